@@ -1,0 +1,190 @@
+"""Bags of weighted points, as one ragged array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, offsets_of, ranges
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical:
+    """A column of text: row i holds ``levels[codes[i]]``. A missing value is the level ``""``."""
+
+    codes: Array  # (P,) int32
+    levels: Array  # (k,) distinct str objects, not all of them in use
+
+    def __getitem__(self, rows: slice | Array) -> Categorical:
+        return Categorical(self.codes[rows], self.levels)
+
+    @classmethod
+    def concatenate(cls, columns: Sequence[Categorical]) -> Categorical:
+        """Join columns end to end, over the union of their levels."""
+        levels = np.unique(np.concatenate([column.levels for column in columns]))
+        codes = [np.searchsorted(levels, column.levels)[column.codes] for column in columns]
+        return cls(np.concatenate(codes).astype(np.int32), levels)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bags:
+    """n bags that hold P points between them.
+
+    The ``from_*`` constructors check their input; the plain constructor trusts it. An integer
+    index gives one bag's points, and a slice, mask or index array gives `Bags`.
+
+    Attributes
+    ----------
+    points : (P, d) float32 or float64 array
+        The numeric columns. Bag i is ``points[offsets[i]:offsets[i + 1]]``.
+    offsets : (n + 1,) int64 array
+    ids : (n,) array of str objects
+    weights : (P,) float64 array, or None for equal weights
+        As given: an embedding normalises them within each bag.
+    columns : the names of the d numeric columns, or ``()`` if they have none
+    categories : the text columns by name, each with a value per point
+    covariates : the bag-level columns by name, each (n,) float64 or str objects
+    """
+
+    points: Array
+    offsets: Array
+    ids: Array
+    weights: Array | None = None
+    columns: tuple[str, ...] = ()
+    categories: Mapping[str, Categorical] = field(default_factory=dict)
+    covariates: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        arrays: Iterable[Any],
+        weights: Iterable[Any] | None = None,
+        ids: Iterable[Any] | None = None,
+        covariates: Any = None,
+    ) -> Bags:
+        """Bags from one (N_i, d) array each; a 1-D array is N_i points on a line.
+
+        `weights` has one (N_i,) array per bag. `ids` defaults to "0", "1", …. `covariates` is a
+        frame or a mapping of columns, with a row per bag.
+        """
+        from distreg_dask.readers.memory import bags_from_arrays
+
+        return bags_from_arrays(arrays, weights, ids, covariates)
+
+    @classmethod
+    def from_frame(
+        cls, frame: Any, bag: str = "bag", weight: str | None = None, **options: Any
+    ) -> Bags:
+        """Bags from a long table with a row per point, in order of first appearance.
+
+        `options` are those of `Study.add`, such as ``features``, ``ignore`` and ``covariate``.
+        """
+        from distreg_dask.readers.memory import bags_from_frame
+
+        return bags_from_frame(frame, bag=bag, weight=weight, **options)
+
+    @classmethod
+    def from_images(cls, stack: Any, ids: Iterable[Any] | None = None) -> Bags:
+        """One bag per image of an (n, height, width) stack: intensities weigh the pixels."""
+        from distreg_dask.readers.memory import bags_from_images
+
+        return bags_from_images(stack, ids)
+
+    @classmethod
+    def concatenate(cls, groups: Sequence[Bags]) -> Bags:
+        """Join groups of bags that have the same columns."""
+        first = groups[0]
+        if len(groups) == 1:
+            return first
+        weighted = any(group.weights is not None for group in groups)
+        return cls(
+            np.concatenate([group.points for group in groups]),
+            offsets_of(np.concatenate([group.sizes for group in groups])),
+            np.concatenate([group.ids for group in groups]),
+            np.concatenate([group.point_weights() for group in groups]) if weighted else None,
+            first.columns,
+            {
+                name: Categorical.concatenate([group.categories[name] for group in groups])
+                for name in first.categories
+            },
+            {
+                name: np.concatenate([group.covariates[name] for group in groups])
+                for name in first.covariates
+            },
+        )
+
+    @property
+    def shape(self) -> tuple[int]:
+        """``(n,)``. With it, scikit-learn indexes bags instead of turning them into a list."""
+        return (len(self),)
+
+    @property
+    def dim(self) -> int:
+        """The number of numeric columns."""
+        return int(self.points.shape[1])
+
+    @property
+    def sizes(self) -> Array:
+        """The number of points in each bag."""
+        return np.diff(self.offsets)
+
+    def point_weights(self) -> Array:
+        """The (P,) weights as given, or ones."""
+        return np.ones(len(self.points)) if self.weights is None else self.weights
+
+    def masses(self) -> Array:
+        """Each bag's total weight, at 1 per unweighted point."""
+        if self.weights is None:
+            return self.sizes.astype(np.float64)
+        return np.add.reduceat(self.weights, self.offsets[:-1])
+
+    def shares(self) -> Array:
+        """The (P,) weights, normalised to sum to 1 within each bag."""
+        shares: Array = self.point_weights() / np.repeat(self.masses(), self.sizes)
+        return shares
+
+    def effective_sizes(self) -> Array:
+        """Kish's (Σw)² / Σw²: how many equally weighted points each bag is worth."""
+        if self.weights is None:
+            return self.masses()
+        sizes: Array = 1 / np.add.reduceat(self.shares() ** 2, self.offsets[:-1])
+        return sizes
+
+    def regroup(self, rows: slice | Array, sizes: Array, parents: slice | Array) -> Bags:
+        """New bags of the given `sizes`, from `rows`, with the ids and covariates of `parents`."""
+        return replace(
+            self,
+            points=self.points[rows],
+            offsets=offsets_of(sizes),
+            ids=self.ids[parents],
+            weights=None if self.weights is None else self.weights[rows],
+            categories={name: column[rows] for name, column in self.categories.items()},
+            covariates={name: column[parents] for name, column in self.covariates.items()},
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[index] for index in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Array: ...
+    @overload
+    def __getitem__(self, index: slice | Array | Sequence[int]) -> Bags: ...
+    def __getitem__(self, index: Any) -> Array | Bags:
+        if isinstance(index, tuple) and index[1:] == (...,):  # scikit-learn asks for [rows, ...]
+            index = index[0]
+        starts, stops = self.offsets[:-1][index], self.offsets[1:][index]
+        if np.ndim(starts) == 0:
+            return self.points[starts:stops]
+        adjacent = len(starts) > 0 and np.array_equal(starts[1:], stops[:-1])
+        rows = slice(starts[0], stops[-1]) if adjacent else ranges(starts, stops - starts)
+        return self.regroup(rows, stops - starts, index)
+
+    def __repr__(self) -> str:
+        columns = self.dim + len(self.categories)
+        return f"Bags({len(self):,} bags, {len(self.points):,} points, {columns} columns)"

@@ -1,0 +1,1 @@
+"""Prefect flows over a study."""

@@ -1,0 +1,1 @@
+"""Immutable Zarr objects and numbered manifests."""
