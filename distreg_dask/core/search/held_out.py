@@ -1,0 +1,73 @@
+"""Leave-one-out predictions of kernel ridge regression, from one factorisation."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from distreg_dask.core.arrays import Array
+
+
+def leave_one_out(
+    kernel_matrix: Array, targets: Array, ridge: float, fit_intercept: bool = True
+) -> Array:
+    """Predict each bag from a fit on all the others, with the intercept and nλ of that fit.
+
+    Parameters
+    ----------
+    kernel_matrix : (m, m) array
+    targets : (m, T) array
+        NaN where a bag has no label.
+    ridge : float
+        λ, as in K + nλI.
+
+    Returns
+    -------
+    (m, T) array
+        NaN where a bag has no label. A target's only labelled bag is predicted as 0.
+    """
+    predicted = np.full(targets.shape, np.nan)
+    for rows, columns in label_patterns(targets):
+        labels, others = targets[np.ix_(rows, columns)].astype(np.float64), len(rows) - 1
+        if not others:
+            predicted[rows, columns] = 0
+            continue
+        inverse = _inverse(kernel_matrix[np.ix_(rows, rows)], others * ridge)
+        if fit_intercept:
+            centred = labels - labels.mean(axis=0)
+            # Without bag i the intercept falls by centred[i] / others.
+            coefficients = inverse @ centred + inverse.sum(axis=1)[:, None] * centred / others
+        else:
+            coefficients = inverse @ labels
+        predicted[np.ix_(rows, columns)] = labels - coefficients / np.diag(inverse)[:, None]
+    return predicted
+
+
+def label_patterns(targets: Array) -> list[tuple[Array, Array]]:
+    """The ``(rows, columns)`` of each group of targets that label the same bags, largest first."""
+    groups: dict[bytes, tuple[Array, list[int]]] = {}
+    for column, labelled in enumerate(~np.isnan(targets.T)):
+        if labelled.any():
+            groups.setdefault(labelled.tobytes(), (np.flatnonzero(labelled), []))[1].append(column)
+    patterns = [(rows, np.array(columns)) for rows, columns in groups.values()]
+    return sorted(patterns, key=lambda pattern: -len(pattern[0]) * len(pattern[1]))
+
+
+def factorise(kernel_matrix: Array, shift: float) -> Array:
+    """The lower Cholesky factor of K + shift·I, with the shift raised if rounding swamps it."""
+    if not np.isfinite(kernel_matrix).all():
+        raise FloatingPointError("The kernel matrix holds a NaN or an infinity.")
+    rounding = max(1e-15 * float(np.trace(kernel_matrix)), 1e-150)
+    shift = max(shift, rounding)
+    while True:
+        shifted = np.array(kernel_matrix.T, dtype=np.float64, order="F")
+        shifted[np.diag_indices_from(shifted)] += shift
+        factor: Array
+        factor, failed = lapack.dpotrf(shifted, lower=True, overwrite_a=True)
+        if not failed:
+            return factor
+        shift *= 10
+
+
+def _inverse(kernel_matrix: Array, shift: float) -> Array:
+    lower = lapack.dpotri(factorise(kernel_matrix, shift), lower=True, overwrite_c=True)[0]
+    inverse: Array = lower + np.tril(lower, -1).T
+    return inverse
