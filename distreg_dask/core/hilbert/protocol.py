@@ -11,6 +11,10 @@ from distreg_dask.core.arrays import Array
 class Embedded(Protocol):
     """n embedded bags."""
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that they occupy."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: slice | Array) -> Self: ...

@@ -1,0 +1,78 @@
+"""Bags in the one form that the compiled loops take."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.core.bags import Bags
+from distreg_dask.errors import InputError, listing
+
+
+class Ragged(NamedTuple):
+    """Bags that each hold at least one point, and only points of positive weight.
+
+    Attributes
+    ----------
+    points : (P, d) C-ordered float64 array
+    offsets : (n + 1,) int64 array
+    weights : (P,) float64 array, or (0,) for equal weights
+    """
+
+    points: Array
+    offsets: Array
+    weights: Array
+
+
+def ragged(bags: Bags, dim: int) -> Ragged:
+    """Check what compiled loops take on trust. Encoded bags are not copied."""
+    if bags.dim != dim:
+        raise InputError(
+            f"The embedding was fitted to points of {dim} columns, but these have {bags.dim}. "
+            "Give the columns that it was fitted to."
+        )
+    points, offsets, weights = bags.points, bags.offsets, bags.weights
+    unusable = bags.sizes < 1
+    if weights is not None and not unusable.any() and not weights.min(initial=1) > 0:
+        sizes = np.add.reduceat(weights > 0, offsets[:-1], dtype=np.int64)
+        unusable = (sizes == 0) | ~(np.minimum.reduceat(weights, offsets[:-1]) >= 0)
+        points, offsets, weights = points[weights > 0], offsets_of(sizes), weights[weights > 0]
+    if unusable.any():
+        raise InputError(
+            "A bag needs a point of positive weight, and none of negative weight. Correct or "
+            f"remove {listing(bags.ids[unusable])}."
+        )
+    return Ragged(
+        np.ascontiguousarray(points, np.float64),
+        np.ascontiguousarray(offsets, np.int64),
+        np.empty(0) if weights is None else np.ascontiguousarray(weights, np.float64),
+    )
+
+
+@compiled
+def weight_of(weights: Array, row: int) -> float:
+    """A point's weight, where an empty `weights` means 1 each."""
+    return weights[row] if len(weights) else 1.0
+
+
+@compiled
+def mass_of(weights: Array, start: int, stop: int) -> float:
+    """The total weight of a run of points."""
+    return weights[start:stop].sum() if len(weights) else float(stop - start)
+
+
+@compiled
+def bag_means(bags: Ragged) -> Array:
+    """The (n, d) weighted means. That of a constant column is exact."""
+    points, offsets, weights = bags
+    means = np.zeros((len(offsets) - 1, points.shape[1]))
+    for bag in range(len(means)):
+        start, stop = offsets[bag], offsets[bag + 1]
+        mass = mass_of(weights, start, stop)
+        for row in range(start + 1, stop):
+            share = weight_of(weights, row) / mass
+            for k in range(points.shape[1]):
+                means[bag, k] += share * (points[row, k] - points[start, k])
+        for k in range(points.shape[1]):
+            means[bag, k] += points[start, k]
+    return means

@@ -1,0 +1,36 @@
+"""A float64 exponential that compiled loops can vectorise, which the C library's is not."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from distreg_dask.core.arrays import compiled
+
+UNDERFLOW = -690.0  # Below this the result is 0, well before slow subnormal numbers begin.
+
+_LOG_2 = math.log(2)
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _from_bits(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(types.float64))
+
+    return types.float64(types.int64), generate
+
+
+@compiled
+def decay(exponent: float) -> float:
+    """exp(x) for x ≤ 0, to a relative error of (2 + |x|)·2⁻⁵², and 0 below `UNDERFLOW`."""
+    bounded = UNDERFLOW if exponent < UNDERFLOW else exponent
+    halvings = np.rint(bounded * (1 / _LOG_2))
+    rest = bounded - halvings * _LOG_2
+    series = 0.0
+    for coefficient in _TAYLOR:
+        series = series * rest + coefficient
+    power: float = _from_bits((np.int32(halvings) + 1023) << 52)
+    return 0.0 if exponent < UNDERFLOW else series * power

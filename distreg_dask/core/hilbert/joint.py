@@ -1,0 +1,82 @@
+"""Several views of the same bags, as one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.hilbert.protocol import Embedded
+from distreg_dask.core.hilbert.vectors import Vectors
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """n bags whose squared distances and norms are weighted sums over `parts`."""
+
+    parts: tuple[Embedded, ...]
+    weights: tuple[float, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[Embedded], weights: Sequence[float]) -> Joint:
+        """Combine views, with all `Vectors` scaled and stacked so that one product serves."""
+        if not all(weight >= 0 for weight in weights):
+            raise ValueError(f"View weights must not be negative, but are {list(weights)}.")
+        used = [
+            (part, float(weight)) for part, weight in zip(parts, weights, strict=True) if weight
+        ]
+        terms = [(part, weight) for part, weight in used if not isinstance(part, Vectors)]
+        scaled = [
+            part.values if weight == 1 else part.values * weight**0.5
+            for part, weight in used
+            if isinstance(part, Vectors)
+        ]
+        if scaled:
+            terms.insert(0, (Vectors(scaled[0] if len(scaled) == 1 else np.hstack(scaled)), 1.0))
+        if not terms:
+            terms.append((Vectors(np.zeros((len(parts[0]), 1))), 1.0))
+        return cls(tuple(part for part, _ in terms), tuple(weight for _, weight in terms))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that they occupy."""
+        return sum(part.nbytes for part in self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def __getitem__(self, index: slice | Array) -> Joint:
+        return Joint(tuple(part[index] for part in self.parts), self.weights)
+
+    @classmethod
+    def concatenate(cls, groups: Sequence[Joint]) -> Joint:
+        """Join groups that have the same views and weights end to end."""
+        views = zip(*(group.parts for group in groups), strict=True)
+        return cls(tuple(type(view[0]).concatenate(view) for view in views), groups[0].weights)
+
+    def squared_norms(self) -> Array:
+        """The (n,) float64 squared distances from the origin."""
+        norms = np.zeros(len(self))
+        for part, weight in zip(self.parts, self.weights, strict=True):
+            norms += weight * part.squared_norms()
+        return norms
+
+    def squared_distances(self, other: Joint, dtype: DTypeLike) -> Array:
+        """The C-ordered (n, m) matrix ‖a − b‖², accurate near zero and 0 between equal bags."""
+        terms = (
+            _scaled(mine.squared_distances(theirs, dtype), weight)
+            for mine, theirs, weight in zip(self.parts, other.parts, self.weights, strict=True)
+        )
+        total = next(terms)
+        for term in terms:
+            total += term
+        return total
+
+
+def _scaled(tile: Array, weight: float) -> Array:
+    if weight != 1:
+        tile *= weight
+    return tile

@@ -1,0 +1,244 @@
+"""Bags in the Hilbert space of a kernel between points, where they have no finite vector."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from distreg_dask.core.arrays import Array, compiled, offsets_of, ranges
+from distreg_dask.core.exponential import decay
+from distreg_dask.core.hilbert.support import whole_support
+
+KERNELS = ("gaussian", "laplace")  # Stored by position.
+
+_STRIP = 256
+_ROUNDING = 2e-14  # A squared distance under this share of the squared norms is only rounding.
+
+
+@dataclass(frozen=True, eq=False)
+class Measures:
+    """n kernel mean embeddings, with ⟨μ, ν⟩ = ΣΣ μ(s) ν(t) k(s, t) summed in float64.
+
+    Attributes
+    ----------
+    points : (P, d) float64 array
+        Bag i is ``points[offsets[i]:offsets[i + 1]]``.
+    offsets : (n + 1,) int64 array
+    weights : (P,) float64 array
+        They sum to 1 within each bag.
+    kernel : "gaussian" or "laplace"
+        exp(−r²/2) or exp(−r), where r = ‖s − t‖ / `bandwidth`.
+    bandwidth : float
+    self_products : (n,) float64 array
+        ⟨μ, μ⟩ for each bag.
+    """
+
+    points: Array
+    offsets: Array
+    weights: Array
+    kernel: str
+    bandwidth: float
+    self_products: Array
+
+    @classmethod
+    def of(
+        cls, points: Array, offsets: Array, weights: Array, kernel: str, bandwidth: float
+    ) -> Measures:
+        """Embed ragged bags: merge each bag's repeated points and normalise its weights."""
+        support, codes = whole_support(points)
+        codes, offsets, shares = _merge_repeats(codes, offsets, weights, len(support))
+        points, bandwidth = support[codes], float(bandwidth)
+        products = _self_products(points, offsets, shares, kernel == "laplace", bandwidth)
+        return cls(points, offsets, shares, kernel, bandwidth, products)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that they occupy."""
+        return sum(array.nbytes for array in self.to_arrays().values())
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: slice | Array) -> Measures:
+        sizes = np.diff(self.offsets)[index]
+        rows = ranges(self.offsets[:-1][index], sizes)
+        return replace(
+            self,
+            points=self.points[rows],
+            offsets=offsets_of(sizes),
+            weights=self.weights[rows],
+            self_products=self.self_products[index],
+        )
+
+    @classmethod
+    def concatenate(cls, groups: Sequence[Measures]) -> Measures:
+        """Join groups that have the same kernel end to end."""
+        return replace(
+            groups[0],
+            points=np.concatenate([group.points for group in groups]),
+            offsets=offsets_of(np.concatenate([np.diff(group.offsets) for group in groups])),
+            weights=np.concatenate([group.weights for group in groups]),
+            self_products=np.concatenate([group.self_products for group in groups]),
+        )
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Measures:
+        """The inverse of `to_arrays`."""
+        return cls(
+            arrays["points"],
+            arrays["offsets"],
+            arrays["weights"],
+            KERNELS[arrays["kernel"].item()],
+            arrays["bandwidth"].item(),
+            arrays["self_products"],
+        )
+
+    def to_arrays(self) -> dict[str, Array]:
+        """Everything that must be stored, as numbers."""
+        return {
+            "points": self.points,
+            "offsets": self.offsets,
+            "weights": self.weights,
+            "kernel": np.array([KERNELS.index(self.kernel)]),
+            "bandwidth": np.array([self.bandwidth]),
+            "self_products": self.self_products,
+        }
+
+    def squared_norms(self) -> Array:
+        """The (n,) float64 squared distances from the origin."""
+        return self.self_products
+
+    def squared_distances(self, other: Measures, dtype: DTypeLike) -> Array:
+        """The C-ordered (n, m) matrix of plug-in MMD², which is 0 between equal bags.
+
+        The kernel is evaluated once per pair of distinct points, however many bags hold them.
+        """
+        mine, theirs = self._by_point(), None if other is self else other._by_point()
+        if other.points.shape[1] != self.points.shape[1]:
+            raise ValueError("Distances need bags with the same number of columns.")
+        products = np.zeros((len(self), len(other)))
+        laplace = self.kernel == "laplace"
+        _add_products(products, mine, theirs or mine, laplace, self.bandwidth, other is self)
+        if other is self:
+            products = products + products.T
+        norms = self.self_products[:, None] + other.self_products
+        products *= -2
+        products += norms
+        norms *= _ROUNDING
+        products[products < norms] = 0
+        return products.astype(dtype, copy=False)
+
+    def _by_point(self) -> _Holdings:
+        support, codes = whole_support(self.points)
+        order = np.argsort(codes, kind="stable")
+        bags = np.repeat(np.arange(len(self)), np.diff(self.offsets))
+        return _Holdings(support, offsets_of(np.bincount(codes)), bags[order], self.weights[order])
+
+
+class _Holdings(NamedTuple):
+    """Which bags hold each distinct point: entries ``offsets[s]:offsets[s + 1]`` hold point s."""
+
+    support: Array
+    offsets: Array
+    bags: Array
+    weights: Array
+
+
+@compiled
+def _merge_repeats(
+    codes: Array, offsets: Array, weights: Array, n_codes: int
+) -> tuple[Array, Array, Array]:
+    merged, shares = np.empty_like(codes), np.zeros(len(codes))
+    bounds, places = np.zeros_like(offsets), np.full(n_codes, -1)
+    count = 0
+    for bag in range(len(offsets) - 1):
+        for row in range(offsets[bag], offsets[bag + 1]):
+            code = codes[row]
+            if places[code] < bounds[bag]:
+                places[code], merged[count] = count, code
+                count += 1
+            shares[places[code]] += weights[row]
+        total = shares[bounds[bag] : count].sum()
+        for place in range(bounds[bag], count):
+            shares[place] /= total
+        bounds[bag + 1] = count
+    return merged[:count], bounds, shares[:count]
+
+
+@compiled
+def _transpose(rows: Array, columns: Array) -> None:
+    for i in range(rows.shape[0]):
+        for k in range(rows.shape[1]):
+            columns[k, i] = rows[i, k]
+
+
+@compiled
+def _kernel_row(point: Array, strip: Array, laplace: bool, bandwidth: float, row: Array) -> None:
+    """Fill `row` with the kernel between a point and the first columns of a (d, width) strip."""
+    row[:] = 0.0
+    paired = len(point) - len(point) % 2
+    for k in range(0, paired, 2):
+        first, second = point[k], point[k + 1]
+        for j in range(len(row)):
+            row[j] += (first - strip[k, j]) ** 2 + (second - strip[k + 1, j]) ** 2
+    for k in range(paired, len(point)):
+        last = point[k]
+        for j in range(len(row)):
+            row[j] += (last - strip[k, j]) ** 2
+    if laplace:
+        for j in range(len(row)):
+            row[j] = np.sqrt(row[j])
+    rate = -1 / bandwidth if laplace else -0.5 / bandwidth**2
+    for j in range(len(row)):
+        row[j] = decay(rate * row[j])
+
+
+@compiled
+def _self_products(
+    points: Array, offsets: Array, weights: Array, laplace: bool, bandwidth: float
+) -> Array:
+    products = np.zeros(len(offsets) - 1)
+    strip, buffer = np.empty((points.shape[1], _STRIP)), np.empty(_STRIP)
+    for bag in range(len(products)):
+        for start in range(offsets[bag], offsets[bag + 1], _STRIP):
+            stop = min(start + _STRIP, offsets[bag + 1])
+            _transpose(points[start:stop], strip)
+            row, shares, subtotal = buffer[: stop - start], weights[start:stop], 0.0
+            for i in range(offsets[bag], stop):
+                _kernel_row(points[i], strip, laplace, bandwidth, row)
+                mean = 0.0
+                for j in range(len(row)):
+                    mean += shares[j] * row[j]
+                subtotal += (2 if i < start else 1) * weights[i] * mean
+            products[bag] += subtotal
+    return products
+
+
+@compiled
+def _add_products(
+    products: Array, left: _Holdings, right: _Holdings, laplace: bool, bandwidth: float, half: bool
+) -> None:
+    """Add ⟨μ, ν⟩ for all pairs. With `half`, add a matrix that gives it with its transpose."""
+    strip, buffer = np.empty((left.support.shape[1], _STRIP)), np.empty(_STRIP)
+    means = np.empty((len(products), _STRIP))  # Each left bag's embedding, at the strip's points.
+    for start in range(0, len(right.support), _STRIP):
+        stop = min(start + _STRIP, len(right.support))
+        _transpose(right.support[start:stop], strip)
+        row = buffer[: stop - start]
+        means[:] = 0.0
+        for point in range(stop if half else len(left.support)):
+            _kernel_row(left.support[point], strip, laplace, bandwidth, row)
+            factor = 0.5 if half and point >= start else 1.0
+            for entry in range(left.offsets[point], left.offsets[point + 1]):
+                bag, weight = left.bags[entry], factor * left.weights[entry]
+                for j in range(len(row)):
+                    means[bag, j] += weight * row[j]
+        for bag in range(len(products)):
+            for point in range(start, stop):
+                mean = means[bag, point - start]
+                for entry in range(right.offsets[point], right.offsets[point + 1]):
+                    products[bag, right.bags[entry]] += right.weights[entry] * mean
