@@ -8,15 +8,14 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.core.search.evidence import Estimate, Evidence, Labels, Prior
+from distreg_dask.core.search.ascent import Ascent, Estimate
+from distreg_dask.core.search.evidence import Labels, Views
 from distreg_dask.core.search.held_out import label_patterns, leave_one_out
+from distreg_dask.errors import InputError
 
 _KERNELS = ("laplace", "matern32", "gaussian")
-_STEPS = 15
-_SCALE, _SCALE_SPREAD, _VIEW_SPREAD = 0.3, 2.0, 2.0
-_NOISE, _NOISE_SPREAD = 0.05, 3.0
-_LOWEST_RIDGE = 1e-7
-_WORTH = 0.002
+_STEPS = 12
+_WORK = 2 * 1024**3  # Σ (labelled bags)³ over the groups of targets that the search heeds.
 
 
 @dataclass(frozen=True)
@@ -57,77 +56,101 @@ def choose(
     required: Sequence[str] = (),
     effort: float = 1.0,
 ) -> Choice:
-    """Choose every setting that is None, on a sample of m bags."""
+    """Choose every setting that is None, on a sample of m bags. The others stay as given.
+
+    Parameters
+    ----------
+    distances : (m, m) array for each view
+        Squared distances.
+    norms : (m,) array for each view
+        Squared norms, for the ``linear`` kernel.
+    targets : (m, T) array
+        NaN where a bag has no label. Classes are one-hot columns. All share the settings.
+    required : labels of views
+        Views that must be kept. The first has the weight 1, so a length scale is in its units.
+        With none, the weights are scaled to make the mean squared distance 1.
+    effort : float
+        Scales the number of steps allowed.
+    """
+    if not 0 < effort < math.inf:
+        raise InputError(f"The search's effort must be a positive number, such as 1, not {effort}.")
     targets = _standardise(targets, classify, fit_intercept)
-    labels = [Labels.of(r, targets[np.ix_(r, c)]) for r, c in label_patterns(targets)][:4]
+    ascent = Ascent(_heeded(targets, effort), len(targets), ridge, math.ceil(_STEPS * effort))
     kernels = _KERNELS if kernel is None else (kernel,)
     if kernel == "linear" and length_scale is None:
         length_scale = 1.0
-    steps = math.ceil(_STEPS * effort)
-    count = len(targets)
-    evaluations = 0
-
-    def run(names, stack, lengths, fixed_scale, kernels, start=None):
-        nonlocal evaluations
-        prior = _prior(len(names), count, fixed_scale, ridge)
-        if not labels:
-            position = np.clip(prior.mean, prior.lowest, prior.highest)
-            return Estimate(kernels[0], position, 0, 0 * position, 0 * prior.precision)
-        evidence = Evidence(stack, lengths, labels)
-        found = []
-        for name in kernels:
-            begin = found[-1].position if found else prior.mean if start is None else start
-            found.append(evidence.maximise(name, begin, prior, steps))
-        evaluations += evidence.evaluations
-        return min(found, key=lambda e: e.loss + prior.penalty(e.position))
 
     if weights is None:
-        names = [*required, *(v for v in distances if v not in required and distances[v].any())]
-        names = names or list(distances)[:1]
-        typical = np.array([_typical(distances[v]) for v in names])
-        stack = np.stack([distances[v] for v in names]) / typical[:, None, None]
-        lengths = np.stack([norms[v] for v in names]) / typical[:, None]
-        anchor = typical[0] / length_scale**2 if required and length_scale else None
-        best = run(names, stack, lengths, anchor, kernels)
-        found = np.exp(best.position[:-1]) / typical
-        found /= found[0] if required else found @ typical
-        weights = dict(zip(names, found.tolist(), strict=True))
-        kernels = (best.kernel,)
-    squared = sum(weight * distances[v] for v, weight in weights.items())
-    total = sum(weight * norms[v] for v, weight in weights.items())
-    unit = _typical(squared)
-    anchor = unit / length_scale**2 if length_scale else None
-    best = run([0], squared[None] / unit, total[None] / unit, anchor, kernels)
-    length_scale = length_scale or math.sqrt(unit / math.exp(best.position[0]))
-    ridge = math.exp(best.position[1]) if ridge is None else ridge
-    matrix = Kernel(best.kernel, length_scale).apply(squared, total, total)
-    errors = leave_one_out(matrix, targets, ridge, fit_intercept) - targets
-    score = 1 - np.nansum(errors**2) / np.nansum(targets**2) if labels else 0.0
-    return Choice(dict(weights), best.kernel, length_scale, ridge, float(score), evaluations)
+        optional = [name for name in sorted(distances) if name not in required]
+        names = [*required, *(name for name in optional if distances[name].any())] or optional[:1]
+        views = Views.of(names, distances, norms)
+    else:
+        names = list(weights)
+        views = _merged(weights, distances, norms)
+    absolute = weights is not None or bool(required)
+    first_weight = views.units[0] / length_scale**2 if absolute and length_scale else None
+    best = _best_kernel(ascent, views, kernels, first_weight)
+    best = ascent.prune(best, len(required), first_weight)
+    if weights is None:
+        found = np.exp(best.position[:-1]) / best.views.units
+        found /= found[0] if required else found @ best.views.units
+        weights = dict(zip(best.views.names, found.tolist(), strict=True))
+        if length_scale and not absolute:
+            views = _merged(weights, distances, norms)
+            best = _best_kernel(ascent, views, kernels, views.units[0] / length_scale**2)
+
+    if length_scale is None:
+        first = weights[best.views.names[0]] if best.views.names[0] in weights else 1.0
+        length_scale = math.sqrt(first * best.views.units[0] / math.exp(best.position[0]))
+    ridge = math.exp(best.position[-1]) if ridge is None else ridge
+    score = _score(best, targets, ridge, fit_intercept)
+    return Choice(dict(weights), best.kernel, length_scale, ridge, score, ascent.evaluations)
 
 
 def _standardise(targets: Array, classify: bool, fit_intercept: bool) -> Array:
+    """Put targets on one scale, and drop those with nothing to explain."""
     columns = []
-    for column in targets.T:
+    for column in targets.T.astype(np.float64):
         known = column[~np.isnan(column)]
-        if len(known) > 1 and np.ptp(known) > 1e-13 * np.abs(known).max():
-            centre = known.mean() if fit_intercept else 0
-            columns.append((column - centre) / (1 if classify else known.std()))
+        if len(known) > 1 and np.ptp(known) > 1e-14 * np.abs(known).max():
+            centre = known.mean() if fit_intercept else 0.0
+            # One-hot columns keep their scale, or the rarest class would count for the most.
+            scale = 1.0 if classify else np.sqrt(np.mean((known - centre) ** 2))
+            columns.append((column - centre) / scale)
     return np.array(columns).reshape(len(columns), len(targets)).T
 
 
-def _typical(squared: Array) -> float:
-    return float(squared.mean()) or 1.0
+def _heeded(targets: Array, effort: float) -> list[Labels]:
+    """The best-labelled groups of targets, as many as the budget has factorisations for."""
+    patterns = label_patterns(targets)
+    work = np.cumsum([max(len(rows), 256) ** 3 for rows, _ in patterns])
+    affordable = max(1, int(np.searchsorted(work, _WORK * effort, "right")))
+    return [Labels.of(rows, targets[rows][:, columns]) for rows, columns in patterns[:affordable]]
 
 
-def _prior(views: int, count: int, anchor: float | None, ridge: float | None) -> Prior:
-    mean = np.log([_SCALE / views] * views + [_NOISE / count])
-    covariance = np.diag([_VIEW_SPREAD**2] * views + [_NOISE_SPREAD**2])
-    covariance[:-1, :-1] += _SCALE_SPREAD**2
-    lowest, highest = mean - 25, mean + 15
-    lowest[-1] = math.log(_LOWEST_RIDGE)
-    if anchor is not None:
-        lowest[0] = highest[0] = math.log(anchor)
-    if ridge is not None:
-        lowest[-1] = highest[-1] = math.log(max(ridge, 1e-300))
-    return Prior(mean, np.linalg.inv(covariance), lowest, highest)
+def _merged(
+    weights: Mapping[str, float], distances: Mapping[str, Array], norms: Mapping[str, Array]
+) -> Views:
+    squared = np.sum([weight * distances[name] for name, weight in weights.items()], axis=0)
+    total = np.sum([weight * norms[name] for name, weight in weights.items()], axis=0)
+    return Views.of([""], {"": squared}, {"": total})
+
+
+def _best_kernel(
+    ascent: Ascent, views: Views, kernels: Sequence[str], first_weight: float | None
+) -> Estimate:
+    found: list[Estimate] = []
+    for kernel in kernels:
+        found.append(
+            ascent.climb(views, kernel, first_weight, found[-1].position if found else None)
+        )
+    return min(found, key=lambda estimate: estimate.objective)
+
+
+def _score(best: Estimate, targets: Array, ridge: float, fit_intercept: bool) -> float:
+    if not targets.size:
+        return 0.0
+    squared, norms = best.views.combine(np.exp(best.position[:-1]))
+    matrix = Kernel(best.kernel, 1.0).apply(squared, norms, norms)
+    errors = leave_one_out(matrix, targets, ridge, fit_intercept) - targets
+    return float(1 - np.nansum(errors**2) / np.nansum((targets - np.nanmean(targets, 0)) ** 2))

@@ -1,0 +1,59 @@
+"""What the search believes before it sees a label. On 50 bags this is what stops it overfitting."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+
+# Each law is normal in the logarithm, with these medians and standard deviations.
+_REACH, _REACH_SPREAD = 0.3, 2.0  # The mean of (distance / length scale)² over pairs of bags.
+_VIEW_SPREAD = 2.0  # A view's share of that, about an equal one.
+_NOISE, _NOISE_SPREAD = 0.05, 3.0  # nλ.
+
+# Below the first ridge float32 tiles stop being enough, so each factor of e has a price per bag.
+_COMFORTABLE_RIDGE, _PRICE = 1e-6, 0.01
+_LOWEST_RIDGE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """A law on positions (θ₁, …, θ_V, log λ). An entry whose bounds are equal is fixed."""
+
+    mean: Array
+    precision: Array
+    lowest: Array
+    highest: Array
+    price: float
+
+    @classmethod
+    def of(cls, n_views: int, n_bags: int, first_weight: float | None, ridge: float | None) -> Self:
+        """The prior for views of mean squared distance 1. A value that is given is fixed."""
+        mean = np.log([_REACH / n_views] * n_views + [_NOISE / n_bags])
+        covariance = np.diag([_VIEW_SPREAD**2] * n_views + [_NOISE_SPREAD**2])
+        covariance[:-1, :-1] += _REACH_SPREAD**2
+        lowest, highest = mean - 25, mean + 15
+        lowest[-1] = math.log(_LOWEST_RIDGE)
+        for index, value in ((0, first_weight), (-1, ridge)):
+            if value is not None:
+                mean[index] = lowest[index] = highest[index] = math.log(max(value, 1e-30))
+        price = _PRICE * n_bags if ridge is None else 0.0
+        return cls(mean, np.linalg.inv(covariance), lowest, highest, price)
+
+    def clip(self, position: Array) -> Array:
+        """The nearest position within the bounds."""
+        clipped: Array = np.clip(position, self.lowest, self.highest)
+        return clipped
+
+    def expand(self, position: Array) -> tuple[float, Array, Array]:
+        """The negative log-density, up to a constant, with its gradient and curvature."""
+        gradient, curvature = self.precision @ (position - self.mean), self.precision.copy()
+        penalty = float((position - self.mean) @ gradient / 2)
+        shortfall = math.log(_COMFORTABLE_RIDGE) - position[-1]
+        if shortfall > 0:
+            penalty += self.price * shortfall**2
+            gradient[-1] -= 2 * self.price * shortfall
+            curvature[-1, -1] += 2 * self.price
+        return penalty, gradient, curvature
