@@ -1,0 +1,55 @@
+"""Users' files, frames and arrays to bags.
+
+A source is opened as a table of Arrow columns (`formats`), its columns get their roles (`roles`),
+its cells become checked rows (`cells`, `rows`), and the rows are grouped by bag (`intake`).
+
+The names below load on first use, so that the command line starts without Arrow and Numba.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from distreg_dask.readers.options import ReadOptions
+from distreg_dask.readers.schema import Schema
+
+if TYPE_CHECKING:
+    from distreg_dask.readers.digests import digest_bags
+    from distreg_dask.readers.intake import Intake, SourceRecord, gather
+    from distreg_dask.readers.memory import as_bags
+    from distreg_dask.readers.parts import Parts
+    from distreg_dask.readers.sources import Source, expand
+    from distreg_dask.readers.targets import TargetTable, read_targets
+
+__all__ = [
+    "Intake",
+    "Parts",
+    "ReadOptions",
+    "Schema",
+    "Source",
+    "SourceRecord",
+    "TargetTable",
+    "as_bags",
+    "digest_bags",
+    "expand",
+    "gather",
+    "read_targets",
+]
+
+_MODULES = {
+    "Intake": "intake",
+    "Parts": "parts",
+    "Source": "sources",
+    "SourceRecord": "intake",
+    "TargetTable": "targets",
+    "as_bags": "memory",
+    "digest_bags": "digests",
+    "expand": "sources",
+    "gather": "intake",
+    "read_targets": "targets",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,97 @@
+"""One module per family of formats. Each opens a source as a `Table`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib import import_module
+from typing import IO
+
+from distreg_dask.core.bags import Bags
+from distreg_dask.errors import DistregError, InputError
+from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.options import ReadOptions
+from distreg_dask.readers.schema import Schema
+from distreg_dask.readers.sources import Source, split_name, without_secrets
+from distreg_dask.readers.table import Batch, Table
+
+# The module that has the function `open_<format>`, and what messages call the format.
+_FORMATS = {
+    "delimited": ("delimited", "a text table"),
+    "json_lines": ("json_lines", "JSON Lines"),
+    "parquet": ("parquet", "Parquet"),
+    "partitioned": ("parquet", "partitioned Parquet"),
+    "feather": ("parquet", "Arrow"),
+    "workbook": ("workbook", "a workbook"),
+    "fcs": ("fcs", "FCS"),
+    "npy": ("arrays", "a NumPy array"),
+    "npz": ("arrays", "a NumPy archive"),
+    "zarr": ("arrays", "Zarr"),
+    "bags": ("arrays", "bags"),
+    "h5ad": ("anndata", "AnnData"),
+    "frame": ("frames", "a table"),
+}
+_SIGNATURES = {
+    b"PAR1\x15": "parquet",
+    b"ARROW1\0": "feather",
+    b"\x93NUMPY": "npy",
+    b"\x89HDF": "h5ad",
+    b"PK\x03\x04": "workbook",
+    b"FCS2.0  ": "fcs",
+    b"FCS3.": "fcs",
+    b'{"': "json_lines",
+}
+
+
+@contextmanager
+def open_table(
+    source: Source, options: ReadOptions, schema: Schema | None, *, of_targets: bool = False
+) -> Iterator[Table]:
+    """Open any source. Whatever is wrong with its content is raised as an `InputError`."""
+    with ExitStack() as resources:
+        with _explained(source, "a file"):
+            kind, file = _format_of(source, resources)
+        module, title = _FORMATS[kind]
+        with _explained(source, title):
+            opener = getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")
+            table: Table = opener(Request(source, options, schema, of_targets, resources, file))
+
+        def read(columns: Sequence[str]) -> Iterator[Batch]:
+            with _explained(source, title):
+                yield from table.read(columns)
+
+        yield replace(table, read=read)
+
+
+def _format_of(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | None]:
+    if source.layout == "memory":
+        return "bags" if isinstance(source.content, Bags) else "frame", None
+    if source.layout != "file":
+        return source.layout, None
+    file = resources.enter_context(source.open())
+    start = file.read(8)
+    file.seek(0)
+    if not start:
+        raise InputError(f"{source.label} is empty.")
+    named = split_name(source.name)[1]
+    if named in (None, "delimited", "zarr"):
+        named = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
+    return named or "delimited", file
+
+
+@contextmanager
+def _explained(source: Source, title: str) -> Iterator[None]:
+    """Parsers raise all manner of exceptions on damaged input. A lost connection is not that."""
+    try:
+        yield
+    except (DistregError, ConnectionError, TimeoutError):
+        raise
+    except Exception as error:
+        reason = re.sub(r"[^ -~]+", " ", without_secrets(str(error))).strip()[:160]
+        advice = "Check that it is complete, and in that format."
+        raise InputError(
+            f"{source.label} cannot be read as {title} ({reason or type(error).__name__}). "
+            + ("Check its permissions." if isinstance(error, PermissionError) else advice)
+        ) from None

@@ -1,0 +1,113 @@
+"""AnnData, in HDF5 or Zarr, read by its published layout a batch of cells at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.errors import InputError, suggestion
+from distreg_dask.readers import limits
+from distreg_dask.readers.cells import as_strings
+from distreg_dask.readers.formats.arrays import Rows, matrix_table, note_missing_chunks, to_column
+from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.table import Column, Table, column_names
+
+
+def open_h5ad(request: Request) -> Table:
+    """An .h5ad file."""
+    file = request.library("h5py", "anndata").File(request.file, "r")
+    return anndata_table(request, request.resources.enter_context(file))
+
+
+def anndata_table(request: Request, root: Any) -> Table:
+    """The columns of X or of an obsm entry as features, with those of obs set aside."""
+    label, key = request.label, request.options.obsm
+    if "obs" not in root or "column-order" not in root["obs"].attrs:
+        raise InputError(f"{label} is not AnnData 0.8 or later. Save it again with anndata.")
+    choices = sorted(root["obsm"]) if "obsm" in root else []
+    if key is not None and key not in choices:
+        raise InputError(f"{label} has no obsm entry {key!r}. {suggestion(key, choices)}")
+    if key is None and "X" not in root:
+        raise InputError(
+            f"{label} has no X. Name its points with --obsm. {suggestion('', choices)}"
+        )
+    node = root["X"] if key is None else root["obsm"][key]
+    (length, dim), points = _matrix(node)
+    limits.check_columns(label, dim)
+    if key is None:
+        names = _distinct(as_strings(_column(root["var"][root["var"].attrs["_index"]], 0, dim)))
+    else:
+        names = tuple(f"{key}_{position + 1}" for position in range(dim))
+    stored = [str(name) for name in root["obs"].attrs["column-order"]]
+    observed = {
+        f"obs.{name}" if name in names else name: _rows(root["obs"][raw])
+        for raw, name in zip(stored, column_names(stored), strict=True)
+    }
+    table = matrix_table(label, length, names, points, observed)
+    if request.source.layout == "zarr":
+        parts = {"X": node} if hasattr(node, "shape") else {"X/data": node["data"]}
+        note_missing_chunks(table, parts)
+    return replace(table, aside=tuple(observed))
+
+
+def _matrix(node: Any) -> tuple[tuple[int, int], Callable[[int, int], Array]]:
+    """The shape of a dense or sparse matrix, and a function that gives its rows, dense."""
+    if hasattr(node, "shape"):
+        return node.shape, lambda start, stop: np.asarray(node[start:stop])
+    if node.attrs.get("encoding-type") == "dataframe":
+        columns = [node[name] for name in node.attrs["column-order"]]
+        shape = (columns[0].shape[0], len(columns))
+        return shape, lambda start, stop: np.column_stack(
+            [column[start:stop] for column in columns]
+        )
+    length, dim = map(int, node.attrs["shape"])
+    pointers = node["indptr"][:]
+    if node.attrs["encoding-type"] == "csc_matrix":  # Its rows are scattered, so it is read whole.
+        whole = scipy.sparse.csc_array(
+            (node["data"][:], node["indices"][:], pointers), (length, dim)
+        )
+        whole.check_format()
+        by_row = whole.tocsr()
+        return (length, dim), lambda start, stop: by_row[start:stop].toarray()
+
+    def rows(start: int, stop: int) -> Array:
+        span = slice(int(pointers[start]), int(pointers[stop]))
+        parts = node["data"][span], node["indices"][span], pointers[start : stop + 1] - span.start
+        block = scipy.sparse.csr_array(parts, (stop - start, dim))
+        block.check_format()
+        return np.asarray(block.toarray())
+
+    return (length, dim), rows
+
+
+def _rows(node: Any) -> Rows:
+    return lambda start, stop: _column(node, start, stop)
+
+
+def _column(node: Any, start: int, stop: int | None) -> Column:
+    """Part of a column of a frame: a plain array, a categorical, or values with a mask."""
+    if hasattr(node, "shape"):
+        return to_column(node[start:stop])
+    if "codes" in node:
+        codes = node["codes"][start:stop]
+        levels = _column(node["categories"], 0, None)
+        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), levels)
+    values = to_column(node["values"][start:stop])
+    return values.take(pa.array(np.arange(len(values)), mask=node["mask"][start:stop]))
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    """Gene symbols repeat. The second is called "name-1", as anndata itself would."""
+    uses: Counter[str] = Counter()
+    distinct = []
+    for name in column_names(names):
+        distinct.append(f"{name}-{uses[name]}" if uses[name] else name)
+        uses[name] += 1
+    return tuple(distinct)

@@ -1,0 +1,150 @@
+"""CSV and its relatives.
+
+Arrow parses each block of text in which every line is a row. A block with anything else in it
+(blank lines, comments, stray delimiters, cells that span lines) goes through Python's parser.
+Both give text, so that `Cells` alone decides what is a number.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from distreg_dask.errors import InputError
+from distreg_dask.readers import limits
+from distreg_dask.readers.formats.grid import PREVIEW_ROWS, Header, Row, find_header, to_batch
+from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.formats.text import blocks
+from distreg_dask.readers.table import Batch, Table, index_columns
+
+# Of two that fit, the earlier is less likely to be there for another reason.
+_DELIMITERS = "\t;|,"
+
+
+def open_delimited(request: Request) -> Table:
+    """Detect the delimiter and the header from the start of the file."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+    notes: list[str] = []
+    start = next(blocks(request, notes), (1, ""))[1]
+    skipped = request.options.skip_rows or 0
+    if declared := re.match(r'"?sep=(.)"?\n', start):  # Excel's own line.
+        skipped = max(skipped, 1)
+    lines = list(islice(io.StringIO(start), skipped, skipped + 1000))
+    delimiter = request.options.separator or (declared[1] if declared else _delimiter(lines))
+    preview = _preview(_rows("".join(lines), skipped + 1, delimiter, request.label, strict=False))
+    header = find_header(preview, request, notes)
+
+    def read(columns: Sequence[str]) -> Iterator[Batch]:
+        for line, text in blocks(request, notes):
+            if line < header.start:
+                line, text = (
+                    header.start,
+                    "".join(text.split("\n", header.start - line)[header.start - line :]),
+                )
+            batch = _parse_regular(text, line, delimiter, header)
+            if batch is None:
+                rows = _rows(text, line, delimiter, request.label, strict=True)
+                batch = to_batch(rows, header.names, request.label)
+            yield batch
+
+    return Table(
+        request.label,
+        header.names,
+        read,
+        aside=index_columns(header.names),
+        unnamed=header.names if request.options.no_header else (),
+        # Semicolons are the mark of countries that write 1.234 for a thousand and more.
+        decimal=None if delimiter == ";" else ".",
+        notes=notes,
+    )
+
+
+def _preview(rows: Iterator[Row]) -> list[Row]:
+    """The first rows, with enough below any comments to show the table's shape."""
+    preview, wanted = [], PREVIEW_ROWS
+    for row in rows:
+        preview.append(row)
+        wanted -= bool(row[1]) and not row[1][0].startswith("#")
+        if not wanted:
+            break
+    return preview
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The delimiter that splits the most lines into the same number of cells."""
+    lines = [line for line in lines if line.strip() and not line.startswith("#")][:PREVIEW_ROWS]
+    text = re.sub(r'"[^"]*"', "x", "".join(lines))
+
+    def agreement(delimiter: str) -> int:
+        counts = Counter(line.rstrip("\n").count(delimiter) for line in text.split("\n"))
+        return max((lines for count, lines in counts.items() if count), default=0)
+
+    best = max(_DELIMITERS, key=agreement)
+    if 2 * agreement(best) >= text.count("\n"):
+        return best
+    spaced = sum(len(line.split()) > 1 for line in text.split("\n"))
+    return " " if 2 * spaced > text.count("\n") else best
+
+
+def _rows(text: str, first: int, delimiter: str, label: str, strict: bool) -> Iterator[Row]:
+    # An apostrophe in a remark is harmless, but a quotation mark would swallow the next lines.
+    lines = (line.replace('"', "") if line.startswith("# ") else line for line in io.StringIO(text))
+    if delimiter == " ":
+        lines = (re.sub(r"^# +", "#\t", line.strip(" \n")) + "\n" for line in lines)
+    elif '" ' in text:
+        padding = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
+        lines = (padding.sub('"', line) for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = first
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{label}, row {line}: a quoted cell is not closed properly ({error}). Close the "
+            'quotes, and write a quotation mark inside them as "".'
+        ) from None
+
+
+def _parse_regular(text: str, line: int, delimiter: str, header: Header) -> Batch | None:
+    """The block's rows if each line is one, else None."""
+    if not text or delimiter == " " or "#" in text and re.search(r'(?m)^[ "]*#', text):
+        return None
+    if '"' in text and (f'{delimiter} "' in text or text.count('"') % 2):
+        return None
+    data = text.encode()
+    with suppress(pa.ArrowInvalid):
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                column_names=header.names, use_threads=False, block_size=len(data) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter=delimiter),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(header.names, pa.string())),
+        )
+        if len(table) == data.count(b"\n"):
+            columns = dict(
+                zip(header.names, table.combine_chunks().to_batches()[0].columns, strict=True)
+            )
+            return _without_blank_rows(Batch(columns, range(line, line + len(table))))
+    return None
+
+
+def _without_blank_rows(batch: Batch) -> Batch:
+    blank = np.ones(len(batch), bool)
+    for column in batch.columns.values():
+        blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
+        if not blank.any():
+            return batch
+    return batch.where(~blank)

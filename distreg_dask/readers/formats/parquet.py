@@ -1,0 +1,103 @@
+"""Parquet files, partitioned folders of them, and Arrow (Feather) files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from distreg_dask.errors import InputError, listing
+from distreg_dask.readers import limits
+from distreg_dask.readers.formats.frames import numbered
+from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.sources import files_under, is_hidden
+from distreg_dask.readers.table import Batch, Table, column_names, index_columns
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def open_parquet(request: Request) -> Table:
+    """One Parquet file, of which only the columns asked for are read."""
+    file = _opened(request.file)
+    names = column_names(file.schema_arrow.names)
+
+    def read(columns: Sequence[str]) -> Iterator[Batch]:
+        return numbered(_batches(file, columns, request.label))
+
+    return Table(request.label, names, read, aside=index_columns(names))
+
+
+def open_partitioned(request: Request) -> Table:
+    """A folder of Parquet files. Each ``key=value`` in their paths is a column of text."""
+    filesystem, root = request.source.filesystem, request.source.path
+    paths = [path for path in files_under(filesystem, root) if not is_hidden(path[len(root) :])]
+    if not paths:
+        raise InputError(f"{request.label} holds no Parquet files.")
+
+    def keys_of(path: str) -> dict[str, str]:
+        pairs = (
+            folder.split("=", 1) for folder in path[len(root) :].split("/")[:-1] if "=" in folder
+        )
+        return {unquote(key): unquote(value).replace(_NULL_PARTITION, "") for key, value in pairs}
+
+    def names_in(file: Any, path: str) -> tuple[str, ...]:
+        return column_names(dict.fromkeys([*file.schema_arrow.names, *keys_of(path)]))
+
+    with filesystem.open(paths[0], "rb") as handle:
+        names = names_in(_opened(handle), paths[0])
+
+    def batches(columns: Sequence[str]) -> Iterator[Any]:
+        for path in paths:
+            with filesystem.open(path, "rb") as handle:
+                file = _opened(handle)
+                if lacking := set(columns) - set(names_in(file, path)):
+                    raise InputError(
+                        f"{request.label}{path[len(root) :]} lacks {listing(sorted(lacking))}, "
+                        "which the folder's first file has. Give every file the same columns."
+                    )
+                for batch in _batches(file, columns, request.label):
+                    for key, value in keys_of(path).items():
+                        if key not in file.schema_arrow.names:
+                            batch = batch.append_column(key, pa.repeat(value, len(batch)))
+                    yield batch
+
+    return Table(
+        request.label, names, lambda columns: numbered(batches(columns)), aside=index_columns(names)
+    )
+
+
+def open_feather(request: Request) -> Table:
+    """An Arrow IPC file."""
+    file = pa.ipc.open_file(request.file)
+    names = column_names(file.schema.names)
+
+    def read(columns: Sequence[str]) -> Iterator[Batch]:
+        return numbered(map(file.get_batch, range(file.num_record_batches)))
+
+    return Table(request.label, names, read, aside=index_columns(names))
+
+
+def _opened(handle: IO[bytes]) -> Any:
+    # Buffered reads keep memory bounded even when the whole file is one row group.
+    return pyarrow.parquet.ParquetFile(
+        handle, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def _batches(file: Any, columns: Sequence[str], label: str) -> Iterator[Any]:
+    metadata = file.metadata
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        packed = sum(
+            group.column(index).total_compressed_size for index in range(group.num_columns)
+        )
+        limits.check_expansion(label, packed, group.total_byte_size)
+    stored = file.schema_arrow.names
+    wanted = set(columns)
+    chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
+    for batch in file.iter_batches(
+        limits.batch_rows(len(chosen)), columns=chosen, use_threads=False
+    ):
+        yield batch

@@ -1,0 +1,77 @@
+"""What every format's reader is given."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import IO, cast
+
+from distreg_dask.errors import InputError
+from distreg_dask.readers.options import ReadOptions
+from distreg_dask.readers.schema import Schema
+from distreg_dask.readers.sources import Source
+
+_DECOMPRESSORS: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A source to open.
+
+    Attributes
+    ----------
+    source, options, schema : what to read, how, and the roles fixed so far
+    of_targets : whether it is the table of targets, and not points
+    resources : closes what is entered into it, once the table is done with
+    handle : the open file, if the source is a single file
+    """
+
+    source: Source
+    options: ReadOptions
+    schema: Schema | None
+    of_targets: bool
+    resources: ExitStack
+    handle: IO[bytes] | None
+
+    @property
+    def label(self) -> str:
+        """What messages call the source."""
+        return self.source.label
+
+    @property
+    def file(self) -> IO[bytes]:
+        """The open file."""
+        assert self.handle is not None
+        return self.handle
+
+    @property
+    def expected(self) -> list[str]:
+        """Names that the header is likely to hold."""
+        options, schema = self.options, self.schema or Schema()
+        names = [options.bag or schema.bag, options.weight, *options.target, *options.features]
+        return [name for name in (*names, *schema.features[:5]) if name]
+
+    def unpacked(self) -> IO[bytes]:
+        """The file from its start, decompressed if it is gzip, bzip2 or xz."""
+        self.file.seek(0)
+        start = self.file.read(8)
+        self.file.seek(0)
+        for signature, module in _DECOMPRESSORS.items():
+            if start.startswith(signature):
+                return cast(IO[bytes], self.resources.enter_context(module.open(self.file)))
+        return self.file
+
+    def library(self, module: str, extra: str) -> ModuleType:
+        """Import a library that only some formats need, or say how to install it."""
+        try:
+            return import_module(module)
+        except ImportError:
+            raise InputError(
+                f"Reading {self.label} needs the {extra!r} extra. Install it from the project's "
+                f'folder with: pip install ".[{extra}]"'
+            ) from None

@@ -1,0 +1,45 @@
+"""The sizes beyond which input is refused. docs/inputs.md lists them."""
+
+from distreg_dask.errors import InputError
+
+COLUMNS = 100_000
+LINE_CHARACTERS = 4 * 2**20
+CATEGORY_LEVELS = 10_000
+
+EXTRA_COLUMNS = 16
+EXTRA_LEVELS = 1_000_000
+
+# Tables compress up to about 50 times. Files made to exhaust memory compress about 1,000 times.
+EXPANSION = 500
+EXPANSION_ALLOWANCE = 64 * 2**20
+
+# These are read whole.
+WORKBOOK_BYTES = 2**30
+WORKBOOK_CELLS = 50_000_000
+TARGET_CELLS = 500_000_000
+
+BATCH_ROWS = 2**18
+BATCH_CELLS = 2**21
+
+
+def batch_rows(columns: int) -> int:
+    """How many rows of a table to hold at a time."""
+    return max(256, min(BATCH_ROWS, BATCH_CELLS // max(columns, 1)))
+
+
+def check_columns(label: str, count: int) -> None:
+    """Refuse a table that is too wide."""
+    if count > COLUMNS:
+        raise InputError(
+            f"{label} has {count:,} columns, and the limit is {COLUMNS:,}. "
+            "Give a row per point and a column per feature."
+        )
+
+
+def check_expansion(label: str, packed: int, unpacked: int) -> None:
+    """Refuse compressed data that unpacks to an implausible size."""
+    if unpacked > max(EXPANSION_ALLOWANCE, EXPANSION * packed):
+        raise InputError(
+            f"{label} unpacks to more than the limit of {EXPANSION} times its size. "
+            "If you trust it, save it uncompressed."
+        )

@@ -1,0 +1,120 @@
+"""The columns' roles, fixed by the first files that a study reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from distreg_dask.errors import InputError
+
+if TYPE_CHECKING:
+    from distreg_dask.readers.targets import TargetTable
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What each column is for, and how later files are to be read.
+
+    Attributes
+    ----------
+    bag : the name of the id column, in input and output
+    weight : the name of the weight column, or None
+    numeric, categorical : the features of a point, in the order in which they are stored
+    targets, covariates : the columns with one value per bag, together called fields
+    extras : columns that are not features, but are kept as text to group or split by
+    ignored : the other columns of the first file
+    kinds : "number" or "text", for each field that has had a value
+    transforms : the rule applied to each transformed column, such as ``"arcsinh:150"``
+    width : the number of columns of the first file if they have no names, else 0
+    arrays : the options that named arrays inside the first file, such as ``obsm``
+    aggregate, missing, bag_from, no_header : as in `ReadOptions`
+    """
+
+    bag: str = "bag"
+    weight: str | None = None
+    numeric: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    covariates: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    transforms: Mapping[str, str] = field(default_factory=dict)
+    width: int = 0
+    arrays: Mapping[str, str] = field(default_factory=dict)
+    aggregate: str | None = None
+    missing: str = "error"
+    bag_from: str | None = None
+    no_header: bool = False
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The numeric and then the categorical columns."""
+        return self.numeric + self.categorical
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The targets and then the covariates."""
+        return self.targets + self.covariates
+
+    def including(self, table: TargetTable) -> Schema:
+        """This schema with the targets and covariates of a table of targets."""
+        return replace(
+            self,
+            targets=tuple(dict.fromkeys(self.targets + table.targets)),
+            covariates=tuple(dict.fromkeys(self.covariates + table.covariates)),
+            kinds={**table.kinds, **self.kinds},
+        )
+
+    def describe(self) -> list[str]:
+        """The roles, a line each, for people to check."""
+
+        def marked(names: Iterable[str]) -> list[str]:
+            return [name + " (text)" * (self.kinds.get(name) == "text") for name in names]
+
+        roles = {
+            "bag": [f"one per {self.bag_from}, named after it" if self.bag_from else self.bag],
+            "weight": [self.weight] if self.weight else [],
+            "numeric": list(self.numeric),
+            "categorical": list(self.categorical),
+            "transformed": [f"{name} ({rule})" for name, rule in self.transforms.items()],
+            "targets": marked(self.targets),
+            "covariates": marked(self.covariates),
+            "ignored": [*self.extras, *self.ignored],
+        }
+        return [f"{role}: {_abridged(names)}" for role, names in roles.items() if names]
+
+    def to_json(self) -> dict[str, Any]:
+        """A dictionary of JSON values."""
+        items = asdict(self).items()
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Schema:
+        """The inverse of `to_json`. The record may come from a stranger's model file."""
+        defaults = cls()
+        known = {field.name for field in fields(cls)}
+        if not isinstance(record, Mapping):
+            raise InputError("The stored roles of the columns are damaged.")
+        for key, value in record.items():
+            if key not in known or not _same_shape(value, getattr(defaults, key)):
+                raise InputError(f"The stored roles of the columns are damaged at {key!r:.40}.")
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
+        }
+        return cls(**values)
+
+
+def _same_shape(value: Any, default: object) -> bool:
+    if isinstance(default, tuple):
+        return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    if isinstance(default, dict):
+        return isinstance(value, dict) and all(isinstance(rule, str) for rule in value.values())
+    return isinstance(value, str | None if default is None else type(default))
+
+
+def _abridged(names: list[str], limit: int = 12) -> str:
+    if len(names) <= limit:
+        return ", ".join(names)
+    return f"{', '.join(names[: limit - 2])}, …, {names[-1]} ({len(names):,} columns)"

@@ -1,0 +1,136 @@
+"""Grouping rows by an integer code, out of core.
+
+Rows are held until they fill the budget, counting-sorted by code into a *run*, and written to a
+temporary folder. The rows of any code are then one contiguous stretch of each run.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.errors import RunError
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Sorted rows: code c is at ``offsets[c - first]:offsets[c - first + 1]``.
+
+    `arrays` holds the offsets and the columns, each in memory or as the path of a .npy file.
+    """
+
+    first: int
+    last: int
+    arrays: dict[str, Array | Path]
+
+    def __getitem__(self, name: str) -> Array:
+        # A map lasts for one use, so that the pages it touched stop counting as our memory.
+        held = self.arrays[name]
+        return np.asarray(np.load(held, mmap_mode="c")) if isinstance(held, Path) else held
+
+
+class Spool:
+    """Takes rows in any order, as named two-dimensional arrays, and gives them back by code.
+
+    Parameters
+    ----------
+    memory : the bytes of rows to hold at once, counting the copy that sorting makes
+    """
+
+    def __init__(self, memory: int) -> None:
+        self._run_bytes = memory // 2
+        self._held: list[tuple[Array, dict[str, Array]]] = []
+        self._held_bytes = 0
+        self._runs: list[_Run] = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def add(self, codes: Array, columns: dict[str, Array]) -> None:
+        """Take rows. Batches may differ in precision, and a column that one lacks holds ones."""
+        self._held.append((codes, columns))
+        self._held_bytes += codes.nbytes + sum(column.nbytes for column in columns.values())
+        if self._held_bytes > self._run_bytes:
+            self._runs.append(self._spilled(self._sorted()))
+
+    def finish(self) -> None:
+        """Sort what is still held. After this, `take` may be called from any thread."""
+        if self._held:
+            run = self._sorted()
+            self._runs.append(self._spilled(run) if self._runs else run)
+
+    def take(self, codes: Array, sizes: Array, into: dict[str, Array]) -> None:
+        """Fill the arrays of `into` with the rows of each code in turn, in their order of arrival."""
+        cursors = offsets_of(sizes)[:-1]
+        for run in self._runs:
+            inside = np.flatnonzero((codes >= run.first) & (codes <= run.last))
+            if not len(inside):
+                continue
+            offsets, positions = run["offsets"], codes[inside] - run.first
+            starts, stops = offsets[positions], offsets[positions + 1]
+            for name in into.keys() & run.arrays.keys():
+                _copy_stretches(run[name], starts, stops, into[name], cursors[inside])
+            cursors[inside] += stops - starts
+
+    def close(self) -> None:
+        """Drop every row, and delete the temporary folder."""
+        self._held, self._held_bytes, self._runs = [], 0, []
+        if self._folder is not None:
+            self._folder.cleanup()
+            self._folder = None
+
+    def _sorted(self) -> _Run:
+        held, self._held, self._held_bytes = self._held, [], 0
+        codes = np.concatenate([codes for codes, _ in held])
+        first, last = int(codes.min()), int(codes.max())
+        codes -= first
+        offsets = offsets_of(np.bincount(codes))
+        arrays: dict[str, Array | Path] = {"offsets": offsets}
+        for name in {name for _, columns in held for name in columns}:
+            present = [columns[name] for _, columns in held if name in columns]
+            dtype = np.result_type(*{column.dtype for column in present})
+            arrays[name] = ordered = np.empty((len(codes), present[0].shape[1]), dtype)
+            cursors, start = offsets[:-1].copy(), 0
+            for batch_codes, columns in held:
+                count = len(batch_codes)
+                column = columns[name] if name in columns else np.ones((count, ordered.shape[1]))
+                column = np.require(column, dtype, ["C", "W"])
+                _scatter(column, codes[start : start + count], cursors, ordered)
+                start += count
+        return _Run(first, last, arrays)
+
+    def _spilled(self, run: _Run) -> _Run:
+        try:
+            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="distreg-rows-")
+            paths = {
+                name: Path(self._folder.name, f"{len(self._runs)}-{name}.npy")
+                for name in run.arrays
+            }
+            for name, path in paths.items():
+                np.save(path, run[name])
+        except OSError as error:
+            raise RunError(
+                f"Rows could not be written to {tempfile.gettempdir()} to be sorted: {error}. "
+                "Set TMPDIR to a folder with room for the points."
+            ) from error
+        return _Run(run.first, run.last, dict(paths))
+
+
+@compiled
+def _scatter(rows: Array, codes: Array, cursors: Array, ordered: Array) -> None:
+    for row in range(len(rows)):
+        place = cursors[codes[row]]
+        cursors[codes[row]] += 1
+        for column in range(rows.shape[1]):
+            ordered[place, column] = rows[row, column]
+
+
+@compiled
+def _copy_stretches(rows: Array, starts: Array, stops: Array, into: Array, places: Array) -> None:
+    for stretch in range(len(starts)):
+        shift = places[stretch] - starts[stretch]
+        for row in range(starts[stretch], stops[stretch]):
+            for column in range(rows.shape[1]):
+                into[row + shift, column] = rows[row, column]
