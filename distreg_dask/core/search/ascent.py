@@ -1,4 +1,4 @@
-"""Newton's method on the posterior, and the removal of views that do not earn their cost."""
+"""Newton's method on the posterior of the settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,7 @@ from distreg_dask.core.search.evidence import Labels, Views, evidence
 from distreg_dask.core.search.prior import Prior
 
 _LONGEST_STEP = 2.0
-
-# In nats per label. A loss of x nats per label is about a share x of the RMSE.
-_TOLERANCE = 5e-5
-_WORTH = 0.002
+_TOLERANCE = 5e-5  # In nats per label.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +42,6 @@ class Estimate:
         step = np.zeros(len(gradient))
         step[free] = -np.linalg.solve(curvature[np.ix_(free, free)], gradient[free])
         return step / max(1.0, np.abs(step).max() / _LONGEST_STEP), -float(gradient @ step) / 2
-
-    def without(self, view: int) -> tuple[float, Array]:
-        """What removing a view would lose, and where the rest would move, to second order.
-
-        The expansion is in relative changes of the weights, among which removal is −1.
-        """
-        curvature = self.information + self.prior.precision
-        free = self.prior.lowest < self.prior.highest
-        free[view] = False
-        change = np.zeros(len(free))
-        change[free] = np.linalg.solve(curvature[np.ix_(free, free)], self.information[free, view])
-        change[view] = -1
-        lost = self.gradient @ change + change @ self.information @ change / 2
-        return float(lost), np.delete(self.position + np.log1p(np.maximum(change, -0.5)), view)
 
 
 @dataclass(eq=False)
@@ -101,21 +84,19 @@ class Ascent:
                 damping /= 3
         return best
 
-    def prune(self, estimate: Estimate, protected: int, first_weight: float | None) -> Estimate:
-        """Remove, one at a time, the views that add little. The first `protected` stay."""
-        allowance = _WORTH * self.n_labels
-        while len(estimate.views) > max(1, protected):
-            views = np.arange(len(estimate.views))
-            weakest = min(views[protected:], key=lambda view: estimate.without(view)[0])
-            lost, start = estimate.without(weakest)
-            if lost >= allowance:
-                break
-            rest = estimate.views.select(np.delete(views, weakest))
-            trial = self.climb(rest, estimate.kernel, first_weight, start)
-            if trial.loss - estimate.loss >= allowance:
-                break
-            estimate = trial
-        return estimate
+    def best_kernel(
+        self, views: Views, kernels: Sequence[str], first_weight: float | None
+    ) -> Estimate:
+        """Climb under each kernel, from where the last one ended, and keep the highest."""
+        found = [self.climb(views, kernels[0], first_weight)]
+        for kernel in kernels[1:]:
+            found.append(self.climb(views, kernel, first_weight, found[-1].position))
+        return min(found, key=lambda estimate: estimate.objective)
+
+    def narrow(self, estimate: Estimate, kept: Array, start: Array) -> Estimate:
+        """Climb again with only the views at the positions `kept`."""
+        views = estimate.views.select(kept)
+        return self.climb(views, estimate.kernel, estimate.prior.first_weight, start)
 
     def _evaluate(self, views: Views, kernel: str, prior: Prior, position: Array) -> Estimate:
         self.evaluations += 1

@@ -11,10 +11,12 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.search.ascent import Ascent, Estimate
 from distreg_dask.core.search.evidence import Labels, Views
 from distreg_dask.core.search.held_out import label_patterns, leave_one_out
+from distreg_dask.core.search.pruning import prune
 from distreg_dask.errors import InputError
 
 _KERNELS = ("laplace", "matern32", "gaussian")
 _STEPS = 12
+_ROUNDING = 1e-24
 _WORK = 2 * 1024**3  # Σ (labelled bags)³ over the groups of targets that the search heeds.
 
 
@@ -81,30 +83,21 @@ def choose(
         length_scale = 1.0
 
     if weights is None:
-        optional = [name for name in sorted(distances) if name not in required]
-        names = [*required, *(name for name in optional if distances[name].any())] or optional[:1]
-        views = Views.of(names, distances, norms)
-    else:
-        names = list(weights)
-        views = _merged(weights, distances, norms)
-    absolute = weights is not None or bool(required)
-    first_weight = views.units[0] / length_scale**2 if absolute and length_scale else None
-    best = _best_kernel(ascent, views, kernels, first_weight)
-    best = ascent.prune(best, len(required), first_weight)
-    if weights is None:
-        found = np.exp(best.position[:-1]) / best.views.units
-        found /= found[0] if required else found @ best.views.units
-        weights = dict(zip(best.views.names, found.tolist(), strict=True))
-        if length_scale and not absolute:
-            views = _merged(weights, distances, norms)
-            best = _best_kernel(ascent, views, kernels, views.units[0] / length_scale**2)
+        views = Views.of(_informative(distances, required), distances, norms)
+        first_weight = _first_weight(views, length_scale) if required else None
+        best = prune(ascent, ascent.best_kernel(views, kernels, first_weight), required)
+        absolute = np.exp(best.position[:-1]) / best.views.units
+        scale = absolute[0] if required else absolute @ best.views.units
+        weights = dict(zip(best.views.names, (absolute / scale).tolist(), strict=True))
+        if length_scale is None or required:
+            length_scale = length_scale or float(scale**-0.5)
+            return _conclude(ascent, best, weights, length_scale, targets, fit_intercept)
+        # Free weights would cancel a given length scale, so it applies once they are settled.
 
-    if length_scale is None:
-        first = weights[best.views.names[0]] if best.views.names[0] in weights else 1.0
-        length_scale = math.sqrt(first * best.views.units[0] / math.exp(best.position[0]))
-    ridge = math.exp(best.position[-1]) if ridge is None else ridge
-    score = _score(best, targets, ridge, fit_intercept)
-    return Choice(dict(weights), best.kernel, length_scale, ridge, score, ascent.evaluations)
+    views = _merged(weights, distances, norms)
+    best = ascent.best_kernel(views, kernels, _first_weight(views, length_scale))
+    length_scale = length_scale or math.sqrt(views.units[0] / math.exp(best.position[0]))
+    return _conclude(ascent, best, weights, length_scale, targets, fit_intercept)
 
 
 def _standardise(targets: Array, classify: bool, fit_intercept: bool) -> Array:
@@ -128,29 +121,38 @@ def _heeded(targets: Array, effort: float) -> list[Labels]:
     return [Labels.of(rows, targets[rows][:, columns]) for rows, columns in patterns[:affordable]]
 
 
+def _informative(distances: Mapping[str, Array], required: Sequence[str]) -> list[str]:
+    """The required views, then those in which the bags differ by more than rounding."""
+    means = {name: distances[name].mean() for name in sorted(distances)}
+    floor = _ROUNDING * max(means.values())
+    optional = [name for name, mean in means.items() if mean > floor and name not in required]
+    return [*required, *optional] or list(distances)[:1]
+
+
 def _merged(
     weights: Mapping[str, float], distances: Mapping[str, Array], norms: Mapping[str, Array]
 ) -> Views:
     squared = np.sum([weight * distances[name] for name, weight in weights.items()], axis=0)
     total = np.sum([weight * norms[name] for name, weight in weights.items()], axis=0)
-    return Views.of([""], {"": squared}, {"": total})
+    return Views.of(["merged"], {"merged": squared}, {"merged": total})
 
 
-def _best_kernel(
-    ascent: Ascent, views: Views, kernels: Sequence[str], first_weight: float | None
-) -> Estimate:
-    found: list[Estimate] = []
-    for kernel in kernels:
-        found.append(
-            ascent.climb(views, kernel, first_weight, found[-1].position if found else None)
-        )
-    return min(found, key=lambda estimate: estimate.objective)
+def _first_weight(views: Views, length_scale: float | None) -> float | None:
+    return None if length_scale is None else float(views.units[0]) / length_scale**2
 
 
-def _score(best: Estimate, targets: Array, ridge: float, fit_intercept: bool) -> float:
-    if not targets.size:
-        return 0.0
+def _conclude(
+    ascent: Ascent,
+    best: Estimate,
+    weights: Mapping[str, float],
+    length_scale: float,
+    targets: Array,
+    fit_intercept: bool,
+) -> Choice:
+    ridge = math.exp(best.position[-1]) if ascent.ridge is None else ascent.ridge
     squared, norms = best.views.combine(np.exp(best.position[:-1]))
     matrix = Kernel(best.kernel, 1.0).apply(squared, norms, norms)
     errors = leave_one_out(matrix, targets, ridge, fit_intercept) - targets
-    return float(1 - np.nansum(errors**2) / np.nansum((targets - np.nanmean(targets, 0)) ** 2))
+    spread = np.nansum((targets - np.nanmean(targets, axis=0)) ** 2)
+    score = float(1 - np.nansum(errors**2) / spread) if spread else 0.0
+    return Choice(dict(weights), best.kernel, length_scale, ridge, score, ascent.evaluations)

@@ -10,23 +10,33 @@ from distreg_dask.core.arrays import Array
 
 # Each law is normal in the logarithm, with these medians and standard deviations.
 _REACH, _REACH_SPREAD = 0.3, 2.0  # The mean of (distance / length scale)² over pairs of bags.
-_VIEW_SPREAD = 2.0  # A view's share of that, about an equal one.
+_VIEW_SPREAD = 1.0  # A view's share of that, about an equal one.
 _NOISE, _NOISE_SPREAD = 0.05, 3.0  # nλ.
 
-# Below the first ridge float32 tiles stop being enough, so each factor of e has a price per bag.
+# Float32 tiles and conjugate gradients struggle below the comfortable ridge, so only a real gain
+# goes there: the price is in nats per bag.
 _COMFORTABLE_RIDGE, _PRICE = 1e-6, 0.01
 _LOWEST_RIDGE = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    """A law on positions (θ₁, …, θ_V, log λ). An entry whose bounds are equal is fixed."""
+    """A law on positions (θ₁, …, θ_V, log λ). An entry whose bounds are equal is fixed.
+
+    Attributes
+    ----------
+    price : float
+        What a ridge too small for float32 costs, per squared unit of its logarithm.
+    first_weight : float or None
+        exp(θ₁), if it is fixed.
+    """
 
     mean: Array
     precision: Array
     lowest: Array
     highest: Array
     price: float
+    first_weight: float | None
 
     @classmethod
     def of(cls, n_views: int, n_bags: int, first_weight: float | None, ridge: float | None) -> Self:
@@ -40,7 +50,7 @@ class Prior:
             if value is not None:
                 mean[index] = lowest[index] = highest[index] = math.log(max(value, 1e-30))
         price = _PRICE * n_bags if ridge is None else 0.0
-        return cls(mean, np.linalg.inv(covariance), lowest, highest, price)
+        return cls(mean, np.linalg.inv(covariance), lowest, highest, price, first_weight)
 
     def clip(self, position: Array) -> Array:
         """The nearest position within the bounds."""

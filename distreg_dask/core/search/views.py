@@ -1,5 +1,6 @@
 """The views that ``auto`` tries. They are chosen without labels, so every fold can share them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +13,18 @@ from distreg_dask.core.embeddings import (
     Location,
     MeanEmbedding,
     Shape,
+    Sinkhorn,
     Size,
     SlicedWasserstein,
     Spread,
 )
 from distreg_dask.core.embeddings.protocol import Embedding, Sample
+
+SIZE = "size"
+
+_SAMPLED_BAGS = 1024
+_EXACT_WORK = 2e9  # Multiply-adds for all the distances of one exact view: about a second.
+_SINKHORN_POINTS, _SINKHORN_COLUMNS = 50_000, 8  # A small reference covers only a few dimensions.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,30 +47,63 @@ class Profile:
     size_varies: bool
     has_covariates: bool
 
+    @property
+    def n_points(self) -> float:
+        """An estimate of the points in the whole study."""
+        return self.n_bags * float(np.mean(self.sizes))
+
 
 def sample_size(n_bags: int) -> int:
     """How many of a study's bags the search looks at."""
-    return min(n_bags, 1024)
+    return min(n_bags, _SAMPLED_BAGS)
 
 
 def candidate_views(profile: Profile) -> dict[str, Embedding]:
-    """The views worth trying, under labels that are safe as folder names."""
-    views: dict[str, Embedding] = {
-        "location": Location(),
-        "spread": Spread(),
-        "shape": Shape(),
-        "sliced": SlicedWasserstein(),
-    }
-    points = profile.sample.points
-    gaps = pdist(points[:: -(-len(points) // 512)])
-    if gaps.any():
-        typical = float(np.median(gaps[gaps > 0]))
-        small = profile.n_bags * profile.sizes.mean() <= 2_000
-        for label, share in {"fine": 0.125, "coarse": 0.5}.items():
-            kind = ExactMeanEmbedding if small else MeanEmbedding
-            views[f"{kind.name}-{label}"] = kind(bandwidth=share * typical)
+    """The views worth trying, under labels that are safe as folder names.
+
+    Each is narrower than its embedding's default, as several may be kept for the whole study.
+    """
+    dim, variance = len(profile.sample.mean), float(profile.sample.variance.sum())
+    n_directions, n_quantiles = (1, 64) if dim == 1 else (32, 16)
+    views: dict[str, Embedding] = {"location": Location()}
+    if profile.sizes.max() > 1:
+        views["spread"] = Spread(n_directions=n_directions)
+        views["shape"] = Shape(n_directions=n_directions, n_quantiles=n_quantiles)
+        views["sliced"] = SlicedWasserstein(n_directions=n_directions, n_quantiles=n_quantiles)
+    if variance > 0:
+        exact = _exact_work(profile) <= _EXACT_WORK
+        for grain, bandwidth in _bandwidths(profile.sample).items():
+            if exact:
+                views[f"exact-{grain}"] = ExactMeanEmbedding(bandwidth=bandwidth)
+            else:
+                views[f"mean-{grain}"] = MeanEmbedding(bandwidth=bandwidth, n_features=256)
+        if profile.n_points <= _SINKHORN_POINTS and dim <= _SINKHORN_COLUMNS:
+            views["sinkhorn"] = Sinkhorn(epsilon=0.1 * variance, n_reference=32)
     if profile.size_varies:
-        views["size"] = Size()
+        views[SIZE] = Size()
     if profile.has_covariates:
         views["covariates"] = Covariates()
     return views
+
+
+def _bandwidths(sample: Sample) -> dict[str, float]:
+    """From half the gap between near points up to the spread of all of them.
+
+    In many dimensions no two points are near, and a fixed small bandwidth would see nothing.
+    """
+    coarse = float(np.sqrt(sample.variance.sum()))
+    gaps = pdist(sample.points[:: math.ceil(len(sample.points) / 400)])
+    near = np.quantile(gaps[gaps > 0], 0.03) if gaps.any() else 0.0
+    fine = float(np.clip(near / 2, coarse / 8, coarse / 3))
+    return {"fine": fine, "medium": math.sqrt(fine * coarse), "coarse": coarse}
+
+
+def _exact_work(profile: Profile) -> float:
+    """The cost of an exact view, which evaluates its kernel once per pair of distinct points."""
+    points = np.ascontiguousarray(profile.sample.points)
+    dim = points.shape[1]
+    repeats = np.unique(points.view(f"V{points.itemsize * dim}"), return_counts=True)[1]
+    # The share of draws that were seen once is the chance that a further point is new.
+    unseen = np.sum(repeats == 1) / len(points) * profile.n_points
+    support = min(profile.n_points, len(repeats) + float(unseen))
+    return support**2 * (dim + 20) / 2 + profile.n_points * (support + profile.n_bags)

@@ -1,0 +1,67 @@
+"""Removing the views that do not earn their cost.
+
+Each view must add a *fee* to the log-likelihood. A loss of x nats per label is about a share x of
+the RMSE.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.search.ascent import Ascent, Estimate
+from distreg_dask.core.search.views import SIZE
+
+# Below the break-even number of bags the fee is negative: views are then cheap, and an average of
+# several is safer than a pick among them, so a view stays unless it does harm.
+_FEE_PER_LABEL, _BREAK_EVEN = 0.004, 512
+
+# Size is often an accident of how bags were collected, so it needs odds of about 150 to 1.
+_SIZE_FEE = 5.0
+
+_DOUBT = 1.0  # How far the second-order forecast of a removal is allowed to be wrong.
+
+
+def prune(ascent: Ascent, estimate: Estimate, required: Collection[str]) -> Estimate:
+    """The estimate without the views that fail to pay their fee, other than the `required`."""
+    if not ascent.labels:
+        return estimate
+    fee = _FEE_PER_LABEL * (1 - _BREAK_EVEN / ascent.n_bags) * ascent.n_labels
+    if not required and len(estimate.views) > 2:
+        # The prior pulls the weights together, which can hide a view that does best alone.
+        leader = np.argmax(estimate.position[:-1])
+        start = np.array([np.logaddexp.reduce(estimate.position[:-1]), estimate.position[-1]])
+        alone = ascent.narrow(estimate, np.array([leader]), start)
+        if alone.loss - estimate.loss < fee - _DOUBT:
+            return alone
+
+    fees = {name: fee for name in estimate.views.names if name not in required}
+    if SIZE in fees:
+        fees[SIZE] = max(fee, _SIZE_FEE)
+    while fees and len(estimate.views) > 1:
+        names = estimate.views.names
+        forecasts = {name: _forecast(estimate, names.index(name)) for name in fees}
+        profit, weakest = min((lost - fees[name], name) for name, (lost, _) in forecasts.items())
+        if profit > _DOUBT:
+            break
+        rest = np.flatnonzero([name != weakest for name in names])
+        trial = ascent.narrow(estimate, rest, forecasts[weakest][1])
+        if trial.loss - estimate.loss < fees.pop(weakest):
+            estimate = trial
+    return estimate
+
+
+def _forecast(estimate: Estimate, view: int) -> tuple[float, Array]:
+    """What removing a view would lose, and the position that the rest would move to.
+
+    This is a second-order expansion in relative changes of the weights, among which removal is −1.
+    """
+    information, prior = estimate.information, estimate.prior
+    free = prior.lowest < prior.highest
+    free[view] = False
+    curvature = (information + prior.precision)[np.ix_(free, free)]
+    change = np.zeros(len(free))
+    change[free] = np.linalg.solve(curvature, information[free, view])
+    change[view] = -1
+    lost = estimate.gradient @ change + change @ information @ change / 2
+    return float(lost), np.delete(estimate.position + np.log1p(np.maximum(change, -0.5)), view)
