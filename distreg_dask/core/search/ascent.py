@@ -6,36 +6,35 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.search.evidence import Labels, Views, evidence
+from distreg_dask.core.search.evidence import Evidence, Labels, Views, weigh
 from distreg_dask.core.search.prior import Prior
 
 _LONGEST_STEP = 2.0
 _TOLERANCE = 5e-5  # In nats per label.
+_HALF_TRUST = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A position, with the negative log-likelihood there and its first two derivatives."""
+    """A position, with the evidence there."""
 
     views: Views
     kernel: str
     prior: Prior
     position: Array
-    loss: float
-    gradient: Array
-    information: Array
+    evidence: Evidence
 
     @property
     def objective(self) -> float:
         """The negative log-posterior."""
-        return self.loss + self.prior.expand(self.position)[0]
+        return self.evidence.loss + self.prior.expand(self.position)[0]
 
     def newton_step(self) -> tuple[Array, float]:
         """A step of bounded length, and the gain that the whole step promises."""
         _, gradient, curvature = self.prior.expand(self.position)
-        gradient += self.gradient
+        gradient += self.evidence.gradient
         # Logarithms add the gradient to the curvature, which matters to a weight bound for zero.
-        curvature += self.information + np.diag(np.maximum(self.gradient, 0))
+        curvature += self.evidence.information + np.diag(np.maximum(self.evidence.gradient, 0))
         free = np.where(
             gradient > 0, self.position > self.prior.lowest, self.position < self.prior.highest
         )
@@ -66,6 +65,15 @@ class Ascent:
         """How many independent labels the likelihood rests on."""
         return sum(len(labels.rows) * labels.independent for labels in self.labels)
 
+    def verdict(self, estimate: Estimate) -> float:
+        """What decides between two modes, in nats. Lower is better.
+
+        The likelihood also rewards a kernel for telling which labels are noisy, which predicts
+        nothing. Held-out error does not, but is erratic on few bags, so it takes over gradually.
+        """
+        trust = self.n_bags / (self.n_bags + _HALF_TRUST)
+        return trust * estimate.evidence.held_out + (1 - trust) * estimate.evidence.loss
+
     def climb(
         self, views: Views, kernel: str, first_weight: float | None, start: Array | None = None
     ) -> Estimate:
@@ -87,11 +95,11 @@ class Ascent:
     def best_kernel(
         self, views: Views, kernels: Sequence[str], first_weight: float | None
     ) -> Estimate:
-        """Climb under each kernel, from where the last one ended, and keep the highest."""
+        """Climb under each kernel, from where the last one ended, and keep the best."""
         found = [self.climb(views, kernels[0], first_weight)]
         for kernel in kernels[1:]:
             found.append(self.climb(views, kernel, first_weight, found[-1].position))
-        return min(found, key=lambda estimate: estimate.objective)
+        return min(found, key=self.verdict)
 
     def narrow(self, estimate: Estimate, kept: Array, start: Array) -> Estimate:
         """Climb again with only the views at the positions `kept`."""
@@ -101,8 +109,7 @@ class Ascent:
     def _evaluate(self, views: Views, kernel: str, prior: Prior, position: Array) -> Estimate:
         self.evaluations += 1
         position = prior.clip(position)
-        totals = 0.0, np.zeros_like(position), np.zeros_like(prior.precision)
+        total = Evidence(0.0, 0.0, np.zeros_like(position), np.zeros_like(prior.precision))
         for labels in self.labels:
-            loss, gradient, information = evidence(views, labels, kernel, position)
-            totals = totals[0] + loss, totals[1] + gradient, totals[2] + information
-        return Estimate(views, kernel, prior, position, *totals)
+            total = total.plus(weigh(views, labels, kernel, position))
+        return Estimate(views, kernel, prior, position, total)

@@ -9,7 +9,8 @@ A *position* is the vector (θ₁, …, θ_V, log λ), for the kernel of Σ exp(
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from operator import add
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import cho_solve, lapack, solve_triangular
@@ -101,10 +102,29 @@ class Labels:
         return cls(rows, left[:, kept] * np.sqrt(power[kept]), float(1 / np.sum(power**2)))
 
 
-def evidence(
-    views: Views, labels: Labels, kernel: str, position: Array
-) -> tuple[float, Array, Array]:
-    """The negative log-likelihood, its gradient and its information, for one matrix inverse."""
+class Evidence(NamedTuple):
+    """How well a position explains some labels, in nats and up to a constant. Lower is better.
+
+    Attributes
+    ----------
+    loss : float
+        The negative log-likelihood, whose derivatives are `gradient` and `information`.
+    held_out : float
+        Half the logarithm of the squared leave-one-out error, for each label.
+    """
+
+    loss: float
+    held_out: float
+    gradient: Array
+    information: Array
+
+    def plus(self, other: "Evidence") -> "Evidence":
+        """The evidence of two independent groups of labels."""
+        return Evidence._make(map(add, self, other))
+
+
+def weigh(views: Views, labels: Labels, kernel: str, position: Array) -> Evidence:
+    """The evidence at a position, for the price of one matrix inverse."""
     views = views.among(labels.rows)
     count, weights = len(labels.rows), np.exp(position[:-1])
     squared, norms = views.combine(weights)
@@ -114,9 +134,10 @@ def evidence(
     coefficients = cho_solve((factor, True), labels.values, check_finite=False)
     misfit = np.vdot(labels.values, coefficients)
     loss = count * np.log(misfit) + 2 * np.log(np.diag(factor)).sum()
+    half_inverse = lapack.dpotri(factor, lower=True)[0].T
+    held_out = count * np.log(np.sum((coefficients / np.diag(half_inverse)[:, None]) ** 2))
 
     # With C = K + nλI, each derivative C′ enters through tr(C⁻¹C′) and C′α alone.
-    half_inverse = lapack.dpotri(factor, lower=True)[0].T
     half_inverse[np.diag_indices(count)] /= 2
     slope = None if kernel == "linear" else _slope(kernel, squared, norms, matrix)
     traces, pushes = [], []
@@ -137,7 +158,7 @@ def evidence(
     whitened = whitened.T.reshape(len(pushes), -1)
     information = count * (whitened @ whitened.T / misfit - np.outer(pulls, pulls))
     half = labels.independent / 2
-    return half * float(loss), half * gradient, half * information
+    return Evidence(half * loss, half * held_out, half * gradient, half * information)
 
 
 def _slope(kernel: str, squared: Array, norms: Array, matrix: Array) -> Array:

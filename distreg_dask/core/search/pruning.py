@@ -1,10 +1,10 @@
 """Removing the views that do not earn their cost.
 
-Each view must add a *fee* to the log-likelihood. A loss of x nats per label is about a share x of
-the RMSE.
+Each view must improve the verdict by a *fee*. A loss of x nats per label is about a share x of the
+RMSE.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _FEE_PER_LABEL, _BREAK_EVEN = 0.004, 512
 # Size is often an accident of how bags were collected, so it needs odds of about 150 to 1.
 _SIZE_FEE = 5.0
 
-_DOUBT = 1.0  # How far the second-order forecast of a removal is allowed to be wrong.
+_FEW_BAGS = 200
 
 
 def prune(ascent: Ascent, estimate: Estimate, required: Collection[str]) -> Estimate:
@@ -27,28 +27,37 @@ def prune(ascent: Ascent, estimate: Estimate, required: Collection[str]) -> Esti
     if not ascent.labels:
         return estimate
     fee = _FEE_PER_LABEL * (1 - _BREAK_EVEN / ascent.n_bags) * ascent.n_labels
-    if not required and len(estimate.views) > 2:
-        # The prior pulls the weights together, which can hide a view that does best alone.
-        leader = np.argmax(estimate.position[:-1])
-        start = np.array([np.logaddexp.reduce(estimate.position[:-1]), estimate.position[-1]])
-        alone = ascent.narrow(estimate, np.array([leader]), start)
-        if alone.loss - estimate.loss < fee - _DOUBT:
-            return alone
-
     fees = {name: fee for name in estimate.views.names if name not in required}
     if SIZE in fees:
         fees[SIZE] = max(fee, _SIZE_FEE)
-    while fees and len(estimate.views) > 1:
+    best = _eliminate(ascent, estimate, fees)
+    if required or ascent.n_bags > _FEW_BAGS:
+        return best
+    alone = min(_each_alone(ascent, estimate), key=ascent.verdict, default=best)
+    return alone if ascent.verdict(alone) - ascent.verdict(best) < fee else best
+
+
+def _eliminate(ascent: Ascent, estimate: Estimate, fees: Mapping[str, float]) -> Estimate:
+    """Try once to do without each view that has a fee, starting from the least promising."""
+    untried = set(fees)
+    while untried and len(estimate.views) > 1:
         names = estimate.views.names
-        forecasts = {name: _forecast(estimate, names.index(name)) for name in fees}
-        profit, weakest = min((lost - fees[name], name) for name, (lost, _) in forecasts.items())
-        if profit > _DOUBT:
-            break
+        forecasts = {name: _forecast(estimate, names.index(name)) for name in untried}
+        _, weakest = min((lost - fees[name], name) for name, (lost, _) in forecasts.items())
+        untried.remove(weakest)
         rest = np.flatnonzero([name != weakest for name in names])
         trial = ascent.narrow(estimate, rest, forecasts[weakest][1])
-        if trial.loss - estimate.loss < fees.pop(weakest):
+        if ascent.verdict(trial) - ascent.verdict(estimate) < fees[weakest]:
             estimate = trial
     return estimate
+
+
+def _each_alone(ascent: Ascent, estimate: Estimate) -> Iterator[Estimate]:
+    """Each view by itself: on few bags, a prior that pulls weights together can hide the best."""
+    start = np.array([np.logaddexp.reduce(estimate.position[:-1]), estimate.position[-1]])
+    for view, name in enumerate(estimate.views.names):
+        if name != SIZE:
+            yield ascent.narrow(estimate, np.array([view]), start)
 
 
 def _forecast(estimate: Estimate, view: int) -> tuple[float, Array]:
@@ -56,12 +65,12 @@ def _forecast(estimate: Estimate, view: int) -> tuple[float, Array]:
 
     This is a second-order expansion in relative changes of the weights, among which removal is −1.
     """
-    information, prior = estimate.information, estimate.prior
+    information, prior = estimate.evidence.information, estimate.prior
     free = prior.lowest < prior.highest
     free[view] = False
     curvature = (information + prior.precision)[np.ix_(free, free)]
     change = np.zeros(len(free))
     change[free] = np.linalg.solve(curvature, information[free, view])
     change[view] = -1
-    lost = estimate.gradient @ change + change @ information @ change / 2
+    lost = estimate.evidence.gradient @ change + change @ information @ change / 2
     return float(lost), np.delete(estimate.position + np.log1p(np.maximum(change, -0.5)), view)

@@ -24,7 +24,8 @@ SIZE = "size"
 
 _SAMPLED_BAGS = 1024
 _EXACT_WORK = 2e9  # Multiply-adds for all the distances of one exact view: about a second.
-_SINKHORN_POINTS, _SINKHORN_COLUMNS = 50_000, 8  # A small reference covers only a few dimensions.
+_FEW_POINTS = 50_000
+_SINKHORN_COLUMNS = 8  # A small reference covers only a few dimensions.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +65,13 @@ def candidate_views(profile: Profile) -> dict[str, Embedding]:
     Each is narrower than its embedding's default, as several may be kept for the whole study.
     """
     dim, variance = len(profile.sample.mean), float(profile.sample.variance.sum())
-    n_directions, n_quantiles = (1, 64) if dim == 1 else (32, 16)
-    views: dict[str, Embedding] = {"location": Location()}
-    if profile.sizes.max() > 1:
-        views["spread"] = Spread(n_directions=n_directions)
-        views["shape"] = Shape(n_directions=n_directions, n_quantiles=n_quantiles)
-        views["sliced"] = SlicedWasserstein(n_directions=n_directions, n_quantiles=n_quantiles)
+    n_directions, n_quantiles = _slicing(profile)
+    views: dict[str, Embedding] = {
+        "location": Location(),
+        "spread": Spread(n_directions=n_directions),
+        "shape": Shape(n_directions=n_directions, n_quantiles=n_quantiles),
+        "sliced": SlicedWasserstein(n_directions=n_directions, n_quantiles=n_quantiles),
+    }
     if variance > 0:
         exact = _exact_work(profile) <= _EXACT_WORK
         for grain, bandwidth in _bandwidths(profile.sample).items():
@@ -77,13 +79,24 @@ def candidate_views(profile: Profile) -> dict[str, Embedding]:
                 views[f"exact-{grain}"] = ExactMeanEmbedding(bandwidth=bandwidth)
             else:
                 views[f"mean-{grain}"] = MeanEmbedding(bandwidth=bandwidth, n_features=256)
-        if profile.n_points <= _SINKHORN_POINTS and dim <= _SINKHORN_COLUMNS:
+        if profile.n_points <= _FEW_POINTS and dim <= _SINKHORN_COLUMNS:
             views["sinkhorn"] = Sinkhorn(epsilon=0.1 * variance, n_reference=32)
     if profile.size_varies:
         views[SIZE] = Size()
     if profile.has_covariates:
         views["covariates"] = Covariates()
     return views
+
+
+def _slicing(profile: Profile) -> tuple[int, int]:
+    """The numbers of directions and of quantiles."""
+    dim = len(profile.sample.mean)
+    if dim == 1:
+        return 1, 64
+    # Fewer directions than columns blur the distances, which a small study can afford to avoid.
+    small = profile.n_bags <= _SAMPLED_BAGS and profile.n_points <= _FEW_POINTS
+    n_directions = int(np.clip(2 * dim, 32, 512)) if small else 32
+    return n_directions, 16 if n_directions <= 64 else 4
 
 
 def _bandwidths(sample: Sample) -> dict[str, float]:
@@ -94,7 +107,9 @@ def _bandwidths(sample: Sample) -> dict[str, float]:
     coarse = float(np.sqrt(sample.variance.sum()))
     gaps = pdist(sample.points[:: math.ceil(len(sample.points) / 400)])
     near = np.quantile(gaps[gaps > 0], 0.03) if gaps.any() else 0.0
-    fine = float(np.clip(near / 2, coarse / 8, coarse / 3))
+    # In half octaves, so that a slightly different sample gives the very same views.
+    octaves = round(2 * math.log2(np.clip(near / 2 / coarse, 1 / 8, 1 / 3))) / 2
+    fine = coarse * 2**octaves
     return {"fine": fine, "medium": math.sqrt(fine * coarse), "coarse": coarse}
 
 
@@ -103,7 +118,8 @@ def _exact_work(profile: Profile) -> float:
     points = np.ascontiguousarray(profile.sample.points)
     dim = points.shape[1]
     repeats = np.unique(points.view(f"V{points.itemsize * dim}"), return_counts=True)[1]
-    # The share of draws that were seen once is the chance that a further point is new.
-    unseen = np.sum(repeats == 1) / len(points) * profile.n_points
-    support = min(profile.n_points, len(repeats) + float(unseen))
+    # The share of draws that were seen once is the chance that a further point is new, unless the
+    # bags are so small that their points had to be drawn repeatedly.
+    new = max(np.sum(repeats == 1) / len(points), len(repeats) / profile.sizes.sum())
+    support = min(profile.n_points, len(repeats) + float(new) * profile.n_points)
     return support**2 * (dim + 20) / 2 + profile.n_points * (support + profile.n_bags)
