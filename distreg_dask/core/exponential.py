@@ -12,7 +12,8 @@ from distreg_dask.core.arrays import compiled
 UNDERFLOW = -690.0  # Below this the result is 0, well before slow subnormal numbers begin.
 
 _LOG_2 = math.log(2)
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_EVEN = tuple(1 / math.factorial(power) for power in range(12, -1, -2))
+_ODD = tuple(1 / math.factorial(power) for power in range(11, 0, -2))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -25,12 +26,15 @@ def _from_bits(typing_context: Any, bits: Any) -> Any:
 
 @compiled
 def decay(exponent: float) -> float:
-    """exp(x) for x ≤ 0, to a relative error of (2 + |x|)·2⁻⁵², and 0 below `UNDERFLOW`."""
+    """exp(x) for x ≤ 0, to a relative error of (3 + |x|)·2⁻⁵², and 0 below `UNDERFLOW`."""
     bounded = UNDERFLOW if exponent < UNDERFLOW else exponent
     halvings = np.rint(bounded * (1 / _LOG_2))
     rest = bounded - halvings * _LOG_2
-    series = 0.0
-    for coefficient in _TAYLOR:
-        series = series * rest + coefficient
+    # Taylor's series, in two halves that the processor can overlap.
+    square, even, odd = rest * rest, _EVEN[0], _ODD[0]
+    for coefficient in _EVEN[1:]:
+        even = even * square + coefficient
+    for coefficient in _ODD[1:]:
+        odd = odd * square + coefficient
     power: float = _from_bits((np.int32(halvings) + 1023) << 52)
-    return 0.0 if exponent < UNDERFLOW else series * power
+    return 0.0 if exponent < UNDERFLOW else (even + rest * odd) * power

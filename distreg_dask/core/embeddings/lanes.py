@@ -79,15 +79,52 @@ def splat(typing_context: Any, value: Any) -> Any:
     return _LANES(types.float32), generate
 
 
+def _call(builder: Any, name: str, arguments: Any, result: Any = _VECTOR) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
+    return builder.call(function, arguments, fastmath=["nnan", "nsz", "reassoc"])
+
+
 @_instruction
 def nearest(typing_context: Any, lanes: Any) -> Any:
     """``nearest(lanes)``: the nearest whole numbers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.rint.v{WIDTH}f32"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+        return _call(builder, "rint", arguments)
 
     return _LANES(_LANES), generate
+
+
+@_instruction
+def in_order(typing_context: Any, one: Any, other: Any) -> Any:
+    """``in_order(one, other)``: the lesser and the greater of each lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pair = [_call(builder, name, arguments) for name in ("minnum", "maxnum")]
+        return context.make_tuple(builder, signature.return_type, pair)
+
+    return types.UniTuple(_LANES, 2)(_LANES, _LANES), generate
+
+
+@_instruction
+def total(typing_context: Any, lanes: Any) -> Any:
+    """``total(lanes)``: the sum across the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        zero = ir.FloatType()(0.0)
+        return _call(builder, "vector.reduce.fadd", [zero, *arguments], ir.FloatType())
+
+    return types.float32(_LANES), generate
+
+
+@_instruction
+def greatest(typing_context: Any, lanes: Any) -> Any:
+    """``greatest(lanes)``: the maximum across the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "vector.reduce.fmax", arguments, ir.FloatType())
+
+    return types.float32(_LANES), generate
 
 
 @_instruction

@@ -10,15 +10,59 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
 
-FAINTEST = 1e-280  # A coupling below this may have lost terms to underflow.
-
-_BALANCED = 1e-13  # Masses that agree to this share are equal: weights carry rounding too.
+_FAINTEST = 1e-270  # A coupling below this may have lost terms to underflow.
+_FAINT = 1e-8  # While all that hold the graph together are above this, a sum per site will do.
+_BALANCED = 1e-11  # Masses that agree to this share are equal: weights carry rounding too.
 
 
 @compiled
-def strongest_tree(couplings: Array, root: int) -> tuple[Array, Array]:
+def newton_step(
+    wanted: Array, held: Array, flows: Array, couplings: Array, step: Array
+) -> tuple[bool, float]:
+    """Fill in a damped step of the potential, in units of ε. Both matrices are overwritten.
+
+    Parameters
+    ----------
+    wanted, held : (m,) arrays
+        Each site's weight, and that of the points whose favourite it is.
+    flows : (m, m) array
+        The mass that the points held by site j give to site k.
+    couplings : (m, m) array
+        With its transpose, how strongly each two sites share points.
+
+    Returns
+    -------
+    Whether the step is determined, and its range before damping.
+    """
+    for j in range(len(step)):
+        for k in range(j + 1):
+            coupling, flow = couplings[j, k] + couplings[k, j], flows[j, k] - flows[k, j]
+            couplings[j, k] = couplings[k, j] = coupling
+            flows[j, k], flows[k, j] = flow, -flow
+    order, parents = _strongest_tree(couplings, wanted)
+    _route(wanted, held, order, parents, flows)
+    faint = False
+    for position in range(1, len(step)):
+        faint |= couplings[order[position], parents[order[position]]] < _FAINT
+    connected = _eliminate(couplings, flows, faint, step)
+
+    least = greatest = strain = 0.0
+    for j in range(len(step)):
+        least, greatest = min(least, step[j]), max(greatest, step[j])
+        strain = max(strain, abs(step[j] - step[parents[j]]))
+    # Flows grow exponentially with the step, so a linear model asks for far too much.
+    if strain > 1:
+        for j in range(len(step)):
+            step[j] *= (1 + np.log(strain)) / strain
+    return connected and np.isfinite(step.sum()), greatest - least
+
+
+@compiled
+def _strongest_tree(couplings: Array, weights: Array) -> tuple[Array, Array]:
     """A maximum spanning tree: the sites with parents before children, and each one's parent."""
-    count = len(couplings)
+    count, root = len(couplings), 0
+    for j in range(count):
+        root = j if weights[j] > weights[root] else root
     order, parents = np.full(count, root), np.full(count, root)
     strengths = np.zeros(count)  # Of each site's best edge to the tree, or −1 once it is in.
     site = root
@@ -26,8 +70,9 @@ def strongest_tree(couplings: Array, root: int) -> tuple[Array, Array]:
         strengths[site] = -1.0
         newest, best = site, -1.0
         for j in range(count):
-            if 0 <= strengths[j] < couplings[newest, j]:
-                strengths[j], parents[j] = couplings[newest, j], newest
+            strength, coupling = strengths[j], couplings[newest, j]
+            if (strength >= 0) & (strength < coupling):
+                strengths[j], parents[j] = coupling, newest
             if strengths[j] > best:
                 site, best = j, strengths[j]
         order[position] = site
@@ -35,7 +80,7 @@ def strongest_tree(couplings: Array, root: int) -> tuple[Array, Array]:
 
 
 @compiled
-def route(wanted: Array, held: Array, order: Array, parents: Array, flows: Array) -> None:
+def _route(wanted: Array, held: Array, order: Array, parents: Array, flows: Array) -> None:
     """Add to the antisymmetric `flows` so that row j gains ``wanted[j] - held[j]``.
 
     Only tree edges are used, so nothing crosses into a group whose mass is already right.
@@ -52,28 +97,36 @@ def route(wanted: Array, held: Array, order: Array, parents: Array, flows: Array
 
 
 @compiled
-def solve(couplings: Array, flows: Array, step: Array) -> bool:
+def _eliminate(couplings: Array, flows: Array, by_edge: bool, step: Array) -> bool:
     """Solve Σₖ couplings[j, k]·(step[j] − step[k]) = Σₖ flows[j, k], with ``step[0] = 0``.
 
-    Both lower triangles are overwritten. Returns whether the graph is connected.
+    Both matrices are overwritten. Returns whether the graph is connected.
     """
     connected = True
+    for j in range(len(step)):
+        step[j] = flows[j].sum()
     for site in range(len(step) - 1, 0, -1):
         shares, outflows = couplings[site, :site], flows[site, :site]
-        degree = shares.sum()
-        if not degree > FAINTEST:
-            connected, degree = False, FAINTEST
-        step[site] = outflows.sum() / degree
+        degree, surplus = shares.sum(), outflows.sum() if by_edge else step[site]
+        if not degree > _FAINTEST:
+            connected, degree = False, _FAINTEST
+        step[site] = surplus / degree
         for j in range(site):
             shares[j] /= degree
+            step[j] += shares[j] * surplus
         for j in range(1, site):
-            share, coupling, outflow = shares[j], shares[j] * degree, outflows[j]
-            for k in range(j):
+            # Only the lower triangle is read again, but whole vectors are quicker than a tail.
+            width, coupling = min(site, (j + 15) & ~15), shares[j] * degree
+            for k in range(width):
                 couplings[j, k] += coupling * shares[k]
-            for k in range(j):
-                flows[j, k] += share * outflows[k] - outflow * shares[k]
+            if by_edge:
+                share, outflow = shares[j], outflows[j]
+                for k in range(width):
+                    flows[j, k] += share * outflows[k] - outflow * shares[k]
     step[0] = 0.0
     for site in range(1, len(step)):
+        pull = 0.0
         for j in range(site):
-            step[site] += couplings[site, j] * step[j]
+            pull += couplings[site, j] * step[j]
+        step[site] += pull
     return connected

@@ -8,6 +8,7 @@ from distreg_dask.core.embeddings.lanes import (
     centre_points,
     if_less,
     in_lanes,
+    in_order,
     lane_rows,
     load,
     project,
@@ -120,12 +121,15 @@ def _sort(values: Array, origins: Array, size: int, track: bool) -> None:
             i = first
             while i < size - gap:
                 low, high = load(values, i), load(values, i + gap)
-                store(values, i, if_less(high, low, high, low))
-                store(values, i + gap, if_less(high, low, low, high))
+                lesser, greater = in_order(low, high)
+                store(values, i, lesser)
+                store(values, i + gap, greater)
                 if track:
                     one, other = load(origins, i), load(origins, i + gap)
-                    store(origins, i, if_less(high, low, other, one))
-                    store(origins, i + gap, if_less(high, low, one, other))
+                    # Storing a choice would compile to masked stores, which are slow.
+                    change = if_less(high, low, other - one, splat(0.0))
+                    store(origins, i, one + change)
+                    store(origins, i + gap, other - change)
                 i += 1 + (((i + 1) & run) ^ first)
             gap, span, first = span - run, span // 2, run
         run //= 2
