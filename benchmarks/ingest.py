@@ -68,9 +68,7 @@ def main() -> None:
         # A child's peak memory starts from its parent's, so this process stays small.
         with multiprocessing.Pool(1) as pool:
             pool.apply(write_shuffled, (file, rows, bags, arguments.dim, arguments.text_ids))
-        print(
-            f"{rows:,} rows, {bags:,} bags, {arguments.dim} columns, {file.stat().st_size / 1e9:.2f} GB"
-        )
+        print(f"{rows:,} rows, {bags:,} bags, {file.stat().st_size / 1e9:.2f} GB")
         distreg = Path(sys.executable).with_name("distreg")
         results = {
             "DuckDB sort": measure(

@@ -63,7 +63,7 @@ def bind(table: Table, schema: Schema, options: ReadOptions, keep: Sequence[str]
 
 
 def unknown_columns(table: Table, schema: Schema, binding: Binding) -> list[str]:
-    """The columns that the first file did not have, and that are left out."""
+    """The columns that the schema does not know, and that are left out."""
     known = {
         *binding.columns,
         *table.aside,
@@ -88,7 +88,7 @@ def _weight(table: Table, schema: Schema) -> str | None:
 
 
 def _by_position(table: Table, schema: Schema) -> dict[str, str] | None:
-    """Check the width of a table without names, and pair its columns with the schema's if need be."""
+    """Check the width of a table without names, and pair its columns with any other names."""
     width = len(table.unnamed)
     if not width:
         return None

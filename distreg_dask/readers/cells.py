@@ -31,6 +31,7 @@ MISSING_NUMBER = MISSING_TEXT | {
 
 _GAPS = " '’\u00a0\u202f\u2009"
 _UNITS = "[$€£¥%]"
+_NO_UNIT = pa.array([""])
 _OTHER_MARK = {".": ",", ",": "."}
 _INFINITE = r"^[+-]?inf(inity)?$"
 
@@ -114,7 +115,7 @@ class Cells:
         numbers = _matches(cells, *_NUMBER.values(), _INFINITE)
         words = ~numbers & cells.is_valid().to_numpy(zero_copy_only=False)
         if not numbers.any():
-            return "text" if words.any() else None
+            return None if not words.any() else "number" if _are_measurements(cells) else "text"
         counts = counts.to_numpy()
         mostly = numbers.sum() > words.sum() or counts[numbers].sum() >= counts[words].sum()
         return "number" if mostly else "text"
@@ -160,13 +161,18 @@ class Cells:
 
     def _parsed(self, batch: Batch, name: str, column: Column) -> Column:
         plain = _plain_numbers(column)
-        if plain is not None and (self._marks.get(name) or self._usual_mark) == ".":
-            self._check_unit(batch, name, pa.array([""]))
+        usual = self._marks.get(name) or self._usual_mark
+        if plain is not None and (usual == "." or self._table.stored_numbers):
+            self._settle(name, column, ".")
+            self._check_unit(batch, name, _NO_UNIT)
             return plain
         cells = _bare(column)
         mark = self._mark(batch, name, cells)
+        self._settle(name, column, mark)
         valid = cells.is_valid().to_numpy(zero_copy_only=False)
         stray = valid & ~_matches(cells, _NUMBER[mark], _INFINITE)
+        if self._table.stored_numbers and mark == ",":
+            stray |= _matches(cells, r"^[^,]*\.[^,]*$")  # A stored 1.234 is not a thousand.
         if stray.any():
             raise self._not_a_number(batch, name, int(stray.argmax()), mark)
         units = pc.struct_field(pc.extract_regex(column, f"(?P<unit>{_UNITS}|$)"), "unit")
@@ -176,11 +182,8 @@ class Cells:
         return pc.divide(numbers, 100) if self._units.get(name) == "%" else numbers
 
     def _mark(self, batch: Batch, name: str, cells: Column) -> str:
-        if mark := self._given or self._marks.get(name) or _mark_shown(cells):
-            self._marks[name] = mark
+        if mark := self._given or self._marks.get(name) or _mark_shown(cells) or self._common_mark:
             return mark
-        if self._common_mark:
-            return self._common_mark
         doubtful = _matches(cells, "," if self._table.decimal else "[.,]")
         doubtful &= _matches(cells, _NUMBER["."])
         if doubtful.any():
@@ -191,12 +194,17 @@ class Cells:
             )
         return "."
 
+    def _settle(self, name: str, column: Column, mark: str) -> None:
+        """Hold a column to a mark from the first batch in which the choice matters."""
+        if name not in self._marks and (_contains(column, b".") or _contains(column, b",")):
+            self._marks[name] = mark
+
     @cached_property
     def _usual_mark(self) -> str | None:
         """The decimal mark to try first. A table with no comma in any cell needs no survey."""
         if self._given is None and self._table.decimal:
             texts = filter(is_text, self._first.columns.values())
-            if not any(map(_has_comma, texts)):
+            if not any(_contains(column, b",") for column in texts):
                 return self._table.decimal
         return self._common_mark or self._table.decimal
 
@@ -261,11 +269,20 @@ def _bare(column: Column) -> Column:
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
     missing = pc.is_in(cells, pa.array(sorted(MISSING_NUMBER), cells.type))
     for pattern, replacement in (
-        (rf"[{_GAPS}]*{_UNITS}[{_GAPS}]*", ""),
+        (rf"^([-+−–(]?){_UNITS}[{_GAPS}]*|[{_GAPS}]*{_UNITS}(\)?)$", r"\1\2"),
         (r"^(?:[−–](.+)|\((.+)\)|(.*\d)-)$", r"-\1\2\3"),
     ):
         cells = pc.replace_substring_regex(cells, pattern, replacement, max_replacements=1)
     return pc.if_else(missing, None, cells)
+
+
+def _are_measurements(cells: Column) -> bool:
+    """Whether distinct cells are like "4.5 kg": too many or too fine to be names of categories."""
+    texts = cells.drop_null()
+    if not _matches(texts, r"^-?[\d.,]+ ?[^\d\s]{1,8}$").all():
+        return False
+    units = pc.replace_substring_regex(texts, r"^-?[\d.,]+ ?", "").unique()
+    return len(units) == 1 and (len(texts) > 20 or bool(_matches(texts, r"\d[.,]\d").any()))
 
 
 def _matches(cells: Column, *patterns: str) -> Array:
@@ -274,9 +291,9 @@ def _matches(cells: Column, *patterns: str) -> Array:
     return mask
 
 
-def _has_comma(column: Column) -> bool:
+def _contains(column: Column, character: bytes) -> bool:
     characters = column.buffers()[2]
-    return characters is not None and b"," in characters.to_pybytes()
+    return characters is not None and character in characters.to_pybytes()
 
 
 def _mark_shown(cells: Column) -> str | None:

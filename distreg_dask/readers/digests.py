@@ -87,14 +87,13 @@ def add_by_code(codes: Array, hashes: Array, digests: Array) -> None:
 def hash_strings(column: Column) -> Array:
     """The (m, 2) hashes of Arrow strings. A null hashes as ""."""
     column = column.cast(pa.large_string())
-    _, offsets, characters = (column.fill_null("") if column.null_count else column).buffers()
-    start = 0 if column.null_count else column.offset
+    column = column.fill_null("") if column.null_count else column
+    _, offsets, characters = column.buffers()
     hashes = np.empty((len(column), 2), np.uint64)
     if len(column):
+        offsets = np.frombuffer(offsets, np.int64)[column.offset :]
         characters = np.frombuffer(characters or b"", np.uint8)
-        _hash_strings(
-            _frozen(np.frombuffer(offsets, np.int64)[start:]), _frozen(characters), hashes
-        )
+        _hash_strings(_frozen(offsets), _frozen(characters), hashes)
     return hashes
 
 
@@ -169,9 +168,8 @@ class Sketch:
         if len(self.smallest) == SKETCH_SIZE:
             hashes = hashes[hashes < self.smallest[-1]]
         merged = np.sort(np.concatenate([self.smallest, hashes]))
-        self.smallest = merged[np.concatenate([[True], merged[1:] != merged[:-1]])][
-            :SKETCH_SIZE
-        ].copy()
+        distinct = np.concatenate([[True], merged[1:] != merged[:-1]])
+        self.smallest = merged[distinct][:SKETCH_SIZE].copy()
 
     @property
     def overlap(self) -> float:

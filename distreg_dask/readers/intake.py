@@ -17,11 +17,13 @@ from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.binding import Binding, bind, unknown_columns
 from distreg_dask.readers.codes import Vocabulary
 from distreg_dask.readers.digests import Sketch
+from distreg_dask.readers.doubts import doubtful_levels, doubtful_target
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.parts import Parts
 from distreg_dask.readers.ready import is_ready, parts_of, reordered
-from distreg_dask.readers.roles import infer_schema, inherited, reconcile
+from distreg_dask.readers.reconcile import inherited, reconcile
+from distreg_dask.readers.roles import infer_schema
 from distreg_dask.readers.scan import Scan
 from distreg_dask.readers.schema import Schema
 from distreg_dask.readers.sources import Source, split_name
@@ -163,8 +165,8 @@ class _Gathering:
                 self._progress(len(source.content.points))
             else:
                 parts = self._scan(source, table, schema, binding, sketch, kinds)
-        if unknown := unknown_columns(table, schema, binding):
-            notes.append(f"Left out, because the first file did not have them: {listing(unknown)}.")
+        if self._schema is not None and (unknown := unknown_columns(table, schema, binding)):
+            notes.append(f"Left out, because the study has no role for them: {listing(unknown)}.")
         self._schema = replace(schema, kinds=kinds)
         self._fields_seen.update(binding.fields)
         self._notes += notes + table.notes
@@ -241,6 +243,10 @@ class _Gathering:
                 return self._ready[chosen]
             return self._take(codes[chosen], parts.sizes[chosen], parts.ids[chosen])
 
+        for name in schema.categorical if schema and self._levels else ():
+            self._notes += doubtful_levels(name, self._levels[name].texts)
+        for name in schema.targets if schema else ():
+            self._notes += doubtful_target(name, parts.fields[name])
         notes = list(dict.fromkeys(self._notes))
         return Intake(schema, parts, self._records, self.skipped, notes, dict(self._counts), take)
 
@@ -250,12 +256,13 @@ class _Gathering:
         arrays = {"points": np.empty((rows, len(columns)), self._layout.get("points"))}
         if "weights" in self._layout:
             arrays["weights"] = np.ones((rows, 1))
-        if "categories" in self._layout:
-            arrays["categories"] = np.empty((rows, len(self._levels)), np.int32)
+        arrays["categories"] = np.empty((rows, len(self._levels)), np.int32)
         self._spool.take(codes, sizes, arrays)
         weights = arrays["weights"][:, 0] if "weights" in arrays else None
-        by_column = zip(self._levels.items(), arrays.get("categories", np.empty(0)).T, strict=False)
-        categories = {name: levels.decode(column) for (name, levels), column in by_column}
+        categories = {
+            name: levels.decode(arrays["categories"][:, position])
+            for position, (name, levels) in enumerate(self._levels.items())
+        }
         return Bags(arrays["points"], offsets_of(sizes), ids, weights, columns, categories)
 
 

@@ -16,7 +16,8 @@ EXPANSION_ALLOWANCE = 64 * 2**20
 # These are read whole.
 WORKBOOK_BYTES = 2**30
 WORKBOOK_CELLS = 50_000_000
-TARGET_CELLS = 500_000_000
+TARGET_CELLS = 100_000_000
+CHUNK_BYTES = 2**31
 
 BATCH_ROWS = 2**18
 BATCH_CELLS = 2**21
@@ -24,7 +25,9 @@ BATCH_CELLS = 2**21
 
 def batch_rows(columns: int) -> int:
     """How many rows of a table to hold at a time."""
-    return max(256, min(BATCH_ROWS, BATCH_CELLS // max(columns, 1)))
+    fitting = BATCH_CELLS // max(columns, 1)
+    # A batch has a fixed cost per column, so very wide tables get larger ones.
+    return min(BATCH_ROWS, max(fitting, min(1024, 8 * fitting)))
 
 
 def check_columns(label: str, count: int) -> None:

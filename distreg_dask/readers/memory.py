@@ -103,7 +103,7 @@ def _numbers(values: Any, subject: str) -> Array:
     """A float32 array as it is, and any other real numbers as float64."""
     try:
         if isinstance(values, np.ma.MaskedArray):
-            values = values.astype(np.float64).filled(np.nan)
+            values = np.ma.filled(values.astype(np.float64), np.nan)
         array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
         if array.dtype.kind in "biufO":
             return array if array.dtype == np.float32 else array.astype(np.float64, copy=False)

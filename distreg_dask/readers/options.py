@@ -10,6 +10,8 @@ from typing import Any, Literal
 from distreg_dask.errors import InputError, listing, suggestion
 from distreg_dask.readers.transforms import Transform
 
+ARRAY_OPTIONS = ("points", "offsets", "ids", "obsm")
+
 _CHOICES = {
     "bag_from": ("file", "folder"),
     "unmatched": ("error", "skip"),

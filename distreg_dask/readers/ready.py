@@ -8,7 +8,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags, Categorical
 from distreg_dask.readers.binding import Binding
 from distreg_dask.readers.digests import Sketch, add_by_code, hash_bag_rows, hash_texts
-from distreg_dask.readers.formats.arrays import numbered_columns
+from distreg_dask.readers.formats.matrix import numbered_columns
 from distreg_dask.readers.parts import Parts
 from distreg_dask.readers.schema import Schema
 

@@ -1,25 +1,23 @@
-"""Choosing the columns' roles from a first table, and checking later options against them."""
+"""Choosing the columns' roles from a first table."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-
-import numpy as np
+from itertools import islice
 
 from distreg_dask.errors import InputError, listing, suggestion
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import Cells
-from distreg_dask.readers.names import Names, folded
-from distreg_dask.readers.options import ReadOptions, flag
+from distreg_dask.readers.doubts import FEW_ROWS, doubtful_features
+from distreg_dask.readers.names import Names
+from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema import Schema
-from distreg_dask.readers.table import Batch, Table
+from distreg_dask.readers.table import Batch, Table, index_columns
 from distreg_dask.readers.transforms import Transform
 
-_ARRAY_OPTIONS = ("points", "offsets", "ids", "obsm")
-_ID_NAME = re.compile(r"(^|[ .])(id|index|idx|row|rowid|rownames|serial|key)$")
-_FEW_ROWS = 20  # With fewer, any column may look like ids or codes by chance.
+_SAMPLE_ROWS = 40_000
 
 
 def infer_schema(
@@ -34,10 +32,11 @@ def infer_schema(
     if sample is None:
         raise InputError(f"{table.label} has no rows. Give a row per point.")
     cells = Cells(table, sample, options.decimal)
+    head = sample.head(_SAMPLE_ROWS)
     schema = _named_roles(table, options, among_files)
     taken = _columns_with_roles(table, schema)
     free = [name for name in table.columns if name not in taken]
-    features = _features(table, options, free)
+    features = _features(table, options, free, elsewhere)
     leaks = [name for name in table.names.matching(*elsewhere) if name in features]
     leaks = [name for name in leaks if name not in options.features]
     features = [name for name in features if name not in leaks]
@@ -51,53 +50,23 @@ def infer_schema(
     numeric = tuple(name for name in features if name not in text)
     used = {*features, *leaks}
     spare = [name for name in free if name not in used]
-    extras = [name for name in spare if _groups_rows(cells, sample, name)][: limits.EXTRA_COLUMNS]
+    row_labels = index_columns(spare)
+    groupings = (
+        name for name in spare if name not in row_labels and _groups_rows(cells, head, name)
+    )
+    extras = list(islice(groupings, limits.EXTRA_COLUMNS))
     schema = replace(
         schema,
         numeric=numeric,
         categorical=tuple(name for name in features if name in text),
         extras=tuple(extras),
         ignored=(*(name for name in spare if name not in extras), *leaks),
-        transforms=_transforms(options, numeric),
+        transforms=transform_rules(options, numeric),
     )
     notes = [f"Column {name!r} of the points is not a feature: it is a target." for name in leaks]
-    return schema, notes + _suspicions(cells, sample, schema, options)
-
-
-def reconcile(schema: Schema, options: ReadOptions) -> Schema:
-    """The schema with any new targets, once the options are known not to contradict it."""
-    _check_named_roles(schema, options)
-    _check_features(schema, options)
-    new: tuple[str, ...] = ()
-    if options.targets is None:
-        known = Names(schema.targets, "the study")
-        new = tuple(name for name in options.target if known.find(name) is None)
-    others = Names((schema.bag, schema.weight or "", *schema.features, *schema.covariates), "")
-    for name in new:
-        if others.find(name) is not None:
-            raise _contradiction(f"--target {name}", "that column has another role")
-    named = {folded(name) for name in options.target if options.targets is None}
-    return replace(
-        schema,
-        targets=schema.targets + new,
-        ignored=tuple(name for name in schema.ignored if folded(name) not in named),
-        aggregate=options.aggregate or schema.aggregate,
-        # Stored points may hold gaps once any were let in, so that choice is for good.
-        missing="impute" if schema.missing == "impute" else options.missing or schema.missing,
-    )
-
-
-def inherited(options: ReadOptions, schema: Schema | None) -> ReadOptions:
-    """The options, with what the schema remembers filled in where they say nothing."""
-    if schema is None:
-        return options
-    remembered = {key: schema.arrays.get(key) for key in _ARRAY_OPTIONS}
-    remembered |= {"weight": schema.weight, "missing": schema.missing}
-    return replace(
-        options,
-        no_header=options.no_header or schema.no_header,
-        **{key: getattr(options, key) or value for key, value in remembered.items()},
-    )
+    if not table.self_describing:
+        notes += doubtful_features(cells, head, schema, vouched=options.features)
+    return schema, notes
 
 
 def _named_roles(table: Table, options: ReadOptions, among_files: bool) -> Schema:
@@ -108,8 +77,8 @@ def _named_roles(table: Table, options: ReadOptions, among_files: bool) -> Schem
             table.names.require(bag, "--bag")
         if not (table.one_bag or among_files):
             raise InputError(
-                f"{table.label} has no column named 'bag'. Say which of {listing(table.columns, 8)} "
-                "holds the bags' ids with --bag, or give --bag-from file if the file is one bag."
+                f"{table.label} has no column named 'bag'. Name the column of ids with --bag "
+                f"({listing(table.columns, 8)}), or give --bag-from file if it is all one bag."
             )
         bag_from = "file"
     if options.weight:
@@ -124,7 +93,7 @@ def _named_roles(table: Table, options: ReadOptions, among_files: bool) -> Schem
         targets=targets,
         covariates=covariates,
         width=len(table.unnamed),
-        arrays={key: name for key in _ARRAY_OPTIONS if (name := getattr(options, key))},
+        arrays={key: name for key in ARRAY_OPTIONS if (name := getattr(options, key))},
         aggregate=options.aggregate,
         missing=options.missing or "error",
         bag_from=bag_from,
@@ -146,11 +115,13 @@ def _columns_with_roles(table: Table, schema: Schema) -> set[str]:
     return {*taken, *table.targets, *table.covariates, table.bag or "", table.weight or ""}
 
 
-def _features(table: Table, options: ReadOptions, free: list[str]) -> list[str]:
+def _features(
+    table: Table, options: ReadOptions, free: list[str], elsewhere: Sequence[str]
+) -> list[str]:
+    anywhere = Names([*table.columns, *elsewhere, *options.covariate], table.label)
     for key in ("features", "ignore", "categorical"):
         for pattern in getattr(options, key):
-            may_be_a_target = key == "categorical" and options.targets is not None
-            if not table.names.matching(pattern) and not may_be_a_target:
+            if not (table.names if key == "features" else anywhere).matching(pattern):
                 raise InputError(
                     f"{flag(key)} {pattern!r} matches no column of {table.label}. "
                     f"{suggestion(pattern, table.columns)}"
@@ -162,11 +133,11 @@ def _features(table: Table, options: ReadOptions, free: list[str]) -> list[str]:
     return [name for name in free if name in chosen]
 
 
-def _transforms(options: ReadOptions, numeric: Iterable[str]) -> dict[str, str]:
+def transform_rules(options: ReadOptions, numeric: Iterable[str]) -> dict[str, str]:
     """The rule for each transformed column. The last pattern that matches a column decides."""
     numeric = list(numeric)
     names = Names(numeric, "the points")
-    rules = {}
+    rules: dict[str, str] = {}
     for text in options.transform:
         transform = Transform.parse(text)
         if not (columns := names.matching(transform.pattern)):
@@ -181,89 +152,9 @@ def _transforms(options: ReadOptions, numeric: Iterable[str]) -> dict[str, str]:
 def _groups_rows(cells: Cells, sample: Batch, name: str) -> bool:
     """Whether a column sorts rows into groups, as opposed to naming or measuring them."""
     try:
-        texts = cells.labels(_head(sample, name), name)[1]
+        texts = cells.labels(sample, name)[1]
     except InputError:
         return False
-    rows = min(len(sample), 4 * limits.CATEGORY_LEVELS)
-    if len(texts) > _FEW_ROWS and any(re.fullmatch(r"-?\d*\.\d+(e.*)?", text) for text in texts):
+    if len(texts) > FEW_ROWS and any(re.fullmatch(r"-?\d*\.\d+(e.*)?", text) for text in texts):
         return False
-    return len(texts) <= max(_FEW_ROWS, rows // 2)
-
-
-def _head(sample: Batch, name: str) -> Batch:
-    rows = 4 * limits.CATEGORY_LEVELS
-    return Batch({name: sample.columns[name][:rows]}, sample.rows[:rows])
-
-
-def _suspicions(cells: Cells, sample: Batch, schema: Schema, options: ReadOptions) -> list[str]:
-    """Warnings about features that look like row ids, or like integer codes for categories."""
-    row_ids, codes = [], []
-    for name in schema.features if len(sample) >= _FEW_ROWS else ():
-        head = _head(sample, name)
-        if name in options.features:
-            continue
-        if name in schema.categorical:
-            if len(cells.labels(head, name)[1]) > 0.9 * len(head):
-                row_ids.append(name)
-            continue
-        values = cells.numbers(head, name)
-        values = np.unique(values[np.isfinite(values)])
-        if len(values) < 3 or (values != np.round(values)).any():
-            continue
-        span = values[-1] - values[0] + 1
-        if _ID_NAME.search(folded(name)) or len(values) == len(head) > 0.9 * span:
-            row_ids.append(name)
-        elif len(values) <= 12 and span <= 1.5 * len(values) and values[0] in (0, 1):
-            codes.append(name)
-    notes = []
-    if row_ids:
-        notes.append(
-            f"Used as features, but they look like ids: {listing(row_ids)}. "
-            "If they are, leave them out with --ignore."
-        )
-    if codes:
-        notes.append(
-            f"Read as numbers, but they look like codes for categories: {listing(codes)}. "
-            "If they are, name them with --categorical."
-        )
-    return notes
-
-
-def _check_named_roles(schema: Schema, options: ReadOptions) -> None:
-    for key, fixed in (("bag", schema.bag), ("weight", schema.weight)):
-        given = getattr(options, key)
-        if given is not None and folded(given) != folded(fixed or ""):
-            reason = f"its {key} column is {fixed!r}" if fixed else "it has no weights"
-            raise _contradiction(f"{flag(key)} {given}", reason)
-    if options.no_header and not schema.width:
-        raise _contradiction("--no-header", "its columns are matched by name")
-    covariates = Names(schema.covariates, "the study")
-    for name in options.covariate if options.targets is None else ():
-        if covariates.find(name) is None:
-            raise _contradiction(f"--covariate {name}", "it has no such covariate")
-
-
-def _check_features(schema: Schema, options: ReadOptions) -> None:
-    features = Names(schema.features, "the study")
-    if dropped := features.matching(*options.ignore):
-        raise _contradiction("--ignore", f"its features include {listing(dropped)}")
-    if options.features:
-        chosen = set(features.matching(*options.features))
-        if left_out := [name for name in schema.features if name not in chosen]:
-            raise _contradiction("--features", f"its features include {listing(left_out)}")
-        for pattern in options.features:
-            if not features.matching(pattern):
-                raise _contradiction("--features", f"none of its features matches {pattern!r}")
-    numbers = [*schema.numeric, *(name for name, kind in schema.kinds.items() if kind == "number")]
-    if recast := Names(numbers, "the study").matching(*options.categorical):
-        raise _contradiction("--categorical", f"it reads {listing(recast)} as numbers")
-    if options.transform and _transforms(options, schema.numeric) != schema.transforms:
-        fixed = listing(f"{name}={rule}" for name, rule in schema.transforms.items())
-        raise _contradiction("--transform", f"its transforms are {fixed or 'none'}")
-
-
-def _contradiction(option: str, reason: str) -> InputError:
-    return InputError(
-        f"{option} contradicts the study: {reason}. The first add fixes the columns' roles, "
-        "so leave the option out, or start a new study."
-    )
+    return len(texts) <= max(FEW_ROWS, len(sample) // 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,11 +17,14 @@ from distreg_dask.readers.binding import Binding
 from distreg_dask.readers.cells import Cells
 from distreg_dask.readers.codes import IdCodes, Vocabulary
 from distreg_dask.readers.digests import Sketch, hash_rows
+from distreg_dask.readers.doubts import doubtful_ids
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.parts import Constant, Mean, Parts, Tally
 from distreg_dask.readers.schema import Schema
 from distreg_dask.readers.table import Batch, Table
 from distreg_dask.readers.transforms import Transform
+
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?|average:?", re.IGNORECASE)
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Scan:
         self._field_texts = Vocabulary()
         self._emptied: set[str] = set()
         self._gaps = Counter[str]()
+        self._last_row = 0
         self._batches = (batch for batch in self.table.read(self.binding.columns) if len(batch))
         first = next(self._batches, None)
         if first is None:
@@ -66,7 +71,7 @@ class Scan:
             if not len(batch):
                 continue
             codes = self._part_codes(batch)
-            count = len(self._ids.vocabulary)
+            count, self._last_row = len(self._ids.vocabulary), batch.rows[-1]
             points, weights = self._points(batch, numbers), self._weights(batch, numbers)
             categories = {name: self._category(batch, name) for name in self.binding.categories}
             features, extras = (
@@ -92,6 +97,8 @@ class Scan:
         if not count:
             raise InputError(f"{self.table.label} has a missing value in every row. Fill them in.")
         self._note_gaps()
+        self.notes += doubtful_ids(self.table.label, ids)
+        self._refuse_totals(ids)
         sizes = self._tally.sizes[:count]
         masses = self._tally.masses.result(count) if self.binding.weight else sizes.astype(float)
         fields = {name: self._field(name, count) for name in self._fields}
@@ -230,8 +237,17 @@ class Scan:
         values = self._fields[name].result(count)
         if self.kinds[name] == "number":
             return values
-        texts: Array = np.array([*self._field_texts.texts, ""], object)
-        return texts[np.nan_to_num(values, nan=-1).astype(int)]
+        texts = np.array([*self._field_texts.texts, ""], object)
+        return np.asarray(texts[np.nan_to_num(values, nan=-1).astype(int)])
+
+    def _refuse_totals(self, ids: Array) -> None:
+        """A last row that sums up the others would pass for a bag of one point."""
+        last = len(ids) - 1
+        if last and self._tally.sizes[last] == 1 and _TOTALS.fullmatch(ids[last]):
+            raise InputError(
+                f"{self.table.label}, row {self._last_row}: {ids[last]!r} looks like a row of "
+                "totals. Remove it, or rename it if it is a bag."
+            )
 
     def _note_gaps(self) -> None:
         label = self.table.label

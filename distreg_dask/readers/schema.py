@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from distreg_dask.errors import InputError
+from distreg_dask.readers.transforms import Transform
 
 if TYPE_CHECKING:
     from distreg_dask.readers.targets import TargetTable
@@ -103,7 +104,10 @@ class Schema:
         values: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
         }
-        return cls(**values)
+        schema = cls(**values)
+        for rule in schema.transforms.values():
+            Transform.parse(rule)
+        return schema
 
 
 def _same_shape(value: Any, default: object) -> bool:

@@ -91,8 +91,15 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
 
 def without_secrets(text: str) -> str:
     """The text with the user, password and query cut out of every URL in it."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@", "", text)
+    text = re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)  # A bare ? is a wildcard.
+
+
+def reason_of(error: Exception, address: str) -> str:
+    """A short line on a library's error. It may quote parts of an address that holds secrets."""
+    text = str(error) if without_secrets(address) == address else ""
+    return re.sub(r"[^ -~]+", " ", without_secrets(text)).strip()[:160] or type(error).__name__
 
 
 def split_name(path: str) -> tuple[str, str | None]:
@@ -111,8 +118,11 @@ def files_under(filesystem: Any, folder: str) -> dict[str, Any]:
 
 def is_hidden(relative_path: str) -> bool:
     """Whether a file is a program's own: a lock, a marker, or a download in progress."""
-    parts = relative_path.strip("/").split("/")
-    return any(part.startswith((".", "_", "~$")) and "=" not in part for part in parts)
+    return any(
+        part.startswith((".", "~$"))
+        or (part.startswith("_") and not split_name(part)[1] and "=" not in part)
+        for part in relative_path.split("/")
+    )
 
 
 def _search(pattern: str) -> list[Source]:
@@ -127,7 +137,7 @@ def _search(pattern: str) -> list[Source]:
         return [
             source
             for match, details in matches
-            if not PurePosixPath(match).name.startswith((".", "~$"))
+            if not is_hidden(PurePosixPath(match).name)
             for source in _visit(filesystem, match, details, listed=True)
         ]
     except FileNotFoundError:
@@ -135,7 +145,8 @@ def _search(pattern: str) -> list[Source]:
     except (ConnectionError, TimeoutError):
         raise
     except Exception as error:  # Each of fsspec's back ends has exceptions of its own.
-        raise InputError(without_secrets(f"{pattern} cannot be opened: {error}")) from None
+        reason = reason_of(error, pattern)
+        raise InputError(f"{without_secrets(pattern)} cannot be opened ({reason}).") from None
 
 
 def _visit(

@@ -62,7 +62,7 @@ class Spool:
             self._runs.append(self._spilled(run) if self._runs else run)
 
     def take(self, codes: Array, sizes: Array, into: dict[str, Array]) -> None:
-        """Fill the arrays of `into` with the rows of each code in turn, in their order of arrival."""
+        """Fill the arrays of `into` with the rows of each code in turn, in order of arrival."""
         cursors = offsets_of(sizes)[:-1]
         for run in self._runs:
             inside = np.flatnonzero((codes >= run.first) & (codes <= run.last))

@@ -28,6 +28,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def head(self, count: int) -> Batch:
+        """The first rows."""
+        columns = {name: column[:count] for name, column in self.columns.items()}
+        return Batch(columns, self.rows[:count])
+
     def where(self, mask: Array) -> Batch:
         """The rows at which `mask` is true."""
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
@@ -50,6 +55,7 @@ class Table:
     one_bag : whether the format holds a single bag, unless a column says otherwise
     numbered : whether the bags have no ids but their positions
     decimal : the decimal mark to assume where nothing shows it, or None to ask
+    stored_numbers : whether text cells may be numbers that the format stored as such
     notes : warnings, which may grow as it is read
     """
 
@@ -66,6 +72,7 @@ class Table:
     one_bag: bool = False
     numbered: bool = False
     decimal: str | None = "."
+    stored_numbers: bool = False
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import Cells, decoded
+from distreg_dask.readers.doubts import doubtful_target
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.names import Names
 from distreg_dask.readers.options import ReadOptions
@@ -69,7 +70,7 @@ def read_targets(
     targets, covariates = _roles(table, options, schema, id_column)
     names = {column: name for name, column in (targets | covariates).items()}
     forced = table.names.matching(*options.categorical)
-    fields, kinds = {}, {}
+    fields, kinds = dict[str, Array](), dict[str, str]()
     for column in table.columns:
         if name := names.get(column):
             kind = schema.kinds.get(name) or (
@@ -83,7 +84,9 @@ def read_targets(
         for name, column in covariates.items():
             _check_covariate(table, batch.where(matched), column, fields[name])
     ids = np.array([bag for bag in resolved if bag is not None], object)
-    return TargetTable(ids, (*targets,), (*covariates,), fields, unmatched, kinds, (*table.notes,))
+    doubts = [note for name in targets for note in doubtful_target(name, fields[name])]
+    notes = tuple(dict.fromkeys(table.notes + doubts))
+    return TargetTable(ids, tuple(targets), tuple(covariates), fields, unmatched, kinds, notes)
 
 
 def targets_source(options: ReadOptions) -> Source | None:
@@ -99,8 +102,10 @@ def targets_source(options: ReadOptions) -> Source | None:
 
 def target_names(options: ReadOptions) -> tuple[str, ...]:
     """The columns that the table of targets may bring as targets, from its header alone."""
-    if options.targets is None or options.target:
-        return () if options.targets is None else options.target
+    if options.targets is None:
+        return ()
+    if options.target:
+        return options.target
     with _opened(options, Schema(bag=options.bag or "bag")) as table:
         others = table.names.matching(*options.covariate, *filter(None, [options.targets_id]))
         return tuple(name for name in table.columns if name not in (*others, *table.aside))
@@ -143,8 +148,8 @@ def _opened(options: ReadOptions, schema: Schema) -> Iterator[Table]:
         raise InputError("There is no table of targets to read. Name one with --targets.")
     own = ReadOptions(
         bag=options.targets_id or schema.bag,
+        targets_id=options.targets_id,
         target=options.target or schema.targets,
-        no_header=(options.no_header or schema.no_header) and options.targets_id == "c1",
         encoding=options.encoding,
         sheet=options.targets_sheet,
     )
@@ -194,6 +199,11 @@ def _id_column(
             f"{table.label} has no column {schema.bag!r}, and {len(candidates) or 'none'} of its "
             f"columns could hold the bags' ids. Choose from {listing(candidates or table.columns)} "
             "with --targets-id."
+        )
+    if bags.resolve(candidates[0]) is not None:
+        raise InputError(
+            f"{table.label} seems to have no header: it starts with the bag {candidates[0]!r}. "
+            "Add one, or call the columns c1, c2 and so on, as in --targets-id c1."
         )
     return candidates[0]
 

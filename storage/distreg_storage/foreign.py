@@ -8,7 +8,7 @@ from zarr.storage import FsspecStore, LocalStore
 
 
 def open_foreign(filesystem: Any, path: str) -> Any:
-    """The group or array at a path of an fsspec file system. No chunk is read until it is sliced."""
+    """The group or array at a path of an fsspec file system. Chunks are read on slicing."""
     if "file" in filesystem.protocol:
         return zarr.open(LocalStore(path, read_only=True), mode="r")
     return zarr.open(FsspecStore.from_mapper(filesystem.get_mapper(path), read_only=True), mode="r")
@@ -20,8 +20,8 @@ def arrays_in(group: Any) -> dict[str, Any]:
     return {path: node for path, node in members if isinstance(node, zarr.Array)}
 
 
-def missing_chunks(array: Any) -> int:
-    """How many of an array's chunks are not stored, and so read as its fill value."""
+def count_chunks(array: Any) -> tuple[int, int]:
+    """How many of an array's chunks are stored, and how many it has. The rest read as its fill."""
     sizes = zip(array.shape, array.chunks, strict=True)
     expected = math.prod(math.ceil(length / chunk) for length, chunk in sizes)
-    return max(0, expected - int(array.nchunks_initialized))
+    return int(array.nchunks_initialized), expected

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from distreg_dask.errors import DistregError, InputError
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema import Schema
-from distreg_dask.readers.sources import Source, split_name, without_secrets
+from distreg_dask.readers.sources import Source, reason_of, split_name
 from distreg_dask.readers.table import Batch, Table
 
 # The module that has the function `open_<format>`, and what messages call the format.
@@ -26,9 +25,9 @@ _FORMATS = {
     "feather": ("parquet", "Arrow"),
     "workbook": ("workbook", "a workbook"),
     "fcs": ("fcs", "FCS"),
-    "npy": ("arrays", "a NumPy array"),
-    "npz": ("arrays", "a NumPy archive"),
-    "zarr": ("arrays", "Zarr"),
+    "npy": ("npy", "a NumPy array"),
+    "npz": ("npy", "a NumPy archive"),
+    "zarr": ("stores", "Zarr"),
     "bags": ("arrays", "bags"),
     "h5ad": ("anndata", "AnnData"),
     "frame": ("frames", "a table"),
@@ -89,9 +88,10 @@ def _explained(source: Source, title: str) -> Iterator[None]:
     except (DistregError, ConnectionError, TimeoutError):
         raise
     except Exception as error:
-        reason = re.sub(r"[^ -~]+", " ", without_secrets(str(error))).strip()[:160]
+        local = "://" not in source.name
+        reason = reason_of(error, "" if local else source.filesystem.unstrip_protocol(source.path))
         advice = "Check that it is complete, and in that format."
         raise InputError(
-            f"{source.label} cannot be read as {title} ({reason or type(error).__name__}). "
+            f"{source.label} cannot be read as {title} ({reason}). "
             + ("Check its permissions." if isinstance(error, PermissionError) else advice)
         ) from None

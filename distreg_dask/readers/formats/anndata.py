@@ -15,7 +15,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import as_strings
-from distreg_dask.readers.formats.arrays import Rows, matrix_table, note_missing_chunks, to_column
+from distreg_dask.readers.formats.matrix import Rows, matrix_table, to_column
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.table import Column, Table, column_names
 
@@ -31,15 +31,7 @@ def anndata_table(request: Request, root: Any) -> Table:
     label, key = request.label, request.options.obsm
     if "obs" not in root or "column-order" not in root["obs"].attrs:
         raise InputError(f"{label} is not AnnData 0.8 or later. Save it again with anndata.")
-    choices = sorted(root["obsm"]) if "obsm" in root else []
-    if key is not None and key not in choices:
-        raise InputError(f"{label} has no obsm entry {key!r}. {suggestion(key, choices)}")
-    if key is None and "X" not in root:
-        raise InputError(
-            f"{label} has no X. Name its points with --obsm. {suggestion('', choices)}"
-        )
-    node = root["X"] if key is None else root["obsm"][key]
-    (length, dim), points = _matrix(node)
+    (length, dim), points = _matrix(matrix_node(request, root))
     limits.check_columns(label, dim)
     if key is None:
         names = _distinct(as_strings(_column(root["var"][root["var"].attrs["_index"]], 0, dim)))
@@ -50,11 +42,20 @@ def anndata_table(request: Request, root: Any) -> Table:
         f"obs.{name}" if name in names else name: _rows(root["obs"][raw])
         for raw, name in zip(stored, column_names(stored), strict=True)
     }
-    table = matrix_table(label, length, names, points, observed)
-    if request.source.layout == "zarr":
-        parts = {"X": node} if hasattr(node, "shape") else {"X/data": node["data"]}
-        note_missing_chunks(table, parts)
-    return replace(table, aside=tuple(observed))
+    return replace(matrix_table(label, length, names, points, observed), aside=tuple(observed))
+
+
+def matrix_node(request: Request, root: Any) -> Any:
+    """The array, or the group of a sparse matrix or frame, that holds the points."""
+    label, key = request.label, request.options.obsm
+    choices = sorted(root["obsm"]) if "obsm" in root else []
+    if key is not None and key not in choices:
+        raise InputError(f"{label} has no obsm entry {key!r}. {suggestion(key, choices)}")
+    if key is None and "X" not in root:
+        raise InputError(
+            f"{label} has no X. Name its points with --obsm. {suggestion('', choices)}"
+        )
+    return root["X"] if key is None else root["obsm"][key]
 
 
 def _matrix(node: Any) -> tuple[tuple[int, int], Callable[[int, int], Array]]:

@@ -47,14 +47,12 @@ def open_delimited(request: Request) -> Table:
     def read(columns: Sequence[str]) -> Iterator[Batch]:
         for line, text in blocks(request, notes):
             if line < header.start:
-                line, text = (
-                    header.start,
-                    "".join(text.split("\n", header.start - line)[header.start - line :]),
-                )
+                above = header.start - line
+                line, text = header.start, "".join(text.split("\n", above)[above:])
             batch = _parse_regular(text, line, delimiter, header)
             if batch is None:
                 rows = _rows(text, line, delimiter, request.label, strict=True)
-                batch = to_batch(rows, header.names, request.label)
+                batch = to_batch(rows, header.names, request.label, notes)
             yield batch
 
     return Table(
@@ -97,7 +95,7 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def _rows(text: str, first: int, delimiter: str, label: str, strict: bool) -> Iterator[Row]:
-    # An apostrophe in a remark is harmless, but a quotation mark would swallow the next lines.
+    # A quotation mark in a remark would swallow the next lines.
     lines = (line.replace('"', "") if line.startswith("# ") else line for line in io.StringIO(text))
     if delimiter == " ":
         lines = (re.sub(r"^# +", "#\t", line.strip(" \n")) + "\n" for line in lines)
@@ -119,7 +117,7 @@ def _rows(text: str, first: int, delimiter: str, label: str, strict: bool) -> It
 
 def _parse_regular(text: str, line: int, delimiter: str, header: Header) -> Batch | None:
     """The block's rows if each line is one, else None."""
-    if not text or delimiter == " " or "#" in text and re.search(r'(?m)^[ "]*#', text):
+    if not text or delimiter == " " or ("#" in text and re.search(r'(?m)^[ "]*#', text)):
         return None
     if '"' in text and (f'{delimiter} "' in text or text.count('"') % 2):
         return None

@@ -16,7 +16,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
-from distreg_dask.readers.formats.arrays import matrix_table
+from distreg_dask.readers.formats.matrix import matrix_table
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.table import Table, column_names
 

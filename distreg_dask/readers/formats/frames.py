@@ -72,7 +72,8 @@ def _from_pandas(frame: Any, index: bool, labels: bool) -> Any:
     arrays = [_column(column) for _, column in frame.items()]
     for level, name in enumerate(frame.index.names if index else ()):
         values = frame.index.get_level_values(level)
-        if str(name) not in names and (name is not None or labels and not hasattr(values, "step")):
+        is_range = hasattr(values, "step")
+        if str(name) not in names and (name is not None or (labels and not is_range)):
             names.append(f"__index_level_{level}__" if name is None else str(name))
             arrays.append(_column(values))
     return pa.Table.from_arrays(arrays, names=names)

@@ -54,9 +54,11 @@ def find_header(rows: list[Row], request: Request, notes: list[str]) -> Header:
     width = Counter(len(cells) for _, cells in reversed(body)).most_common(1)[0][0]
     limits.check_columns(request.label, width)
     stated = options.skip_rows is not None
-    if options.no_header:
+    if options.no_header or _is_headerless_targets(body, request):
         filled = max(filled_width(cells) for _, cells in body if len(cells) == width)
-        line = body[0][0] if stated else _first_full_row(body, min(filled, 2), width)[0]
+        line = next(
+            n for n, cells in body if stated or len(cells) == width or filled_width(cells) > 1
+        )
         header = Header(tuple(f"c{position + 1}" for position in range(filled)), line)
     else:
         line, cells = rows[0] if stated else _header_row(rows, body, width, request)
@@ -70,35 +72,41 @@ def find_header(rows: list[Row], request: Request, notes: list[str]) -> Header:
     return header
 
 
+def _is_headerless_targets(body: list[Row], request: Request) -> bool:
+    """Whether --targets-id gives a position, such as c1, that is not a name in the table."""
+    name = request.options.targets_id or ""
+    is_position = request.of_targets and re.fullmatch(r"c\d+", name)
+    return bool(is_position) and not any(name in map(folded, cells) for _, cells in body)
+
+
 def _header_row(rows: list[Row], body: list[Row], width: int, request: Request) -> Row:
+    """The first row that holds an expected name, or else the first full row, if it is words."""
     filled = Counter(filled_width(cells) for _, cells in reversed(body)).most_common(1)[0][0]
     first = _first_full_row(body, filled, width)
+    numbers = [cell.strip() for cell in first[1] if is_number(cell)]
     expected = {folded(name) for name in request.expected}
-    for line, cells in rows:
+    # A remark can mention a name, so it is the header only if the first full row cannot be.
+    for line, cells in rows if numbers else body:
         names = {folded(cell.lstrip("# ")) for cell in cells if not is_number(cell)}
-        if filled_width(cells) >= filled and len(cells) <= width + 1 and names & expected:
-            # A remark can mention a name, so it is the header only if nothing else can be.
-            if not is_comment(cells) or any(map(is_number, first[1])):
-                return line, cells
+        if filled_width(cells) >= filled and names & expected:
+            return line, cells
         if line > first[0] and any(map(is_number, cells)):
             break
-    numbers = [cell.strip() for cell in first[1] if is_number(cell)]
-    if not numbers or (len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]):
+    counts_from_zero = len(numbers) > 3 and numbers == [str(n) for n in range(len(numbers))]
+    known = request.schema is not None and set(numbers) <= set(request.schema.features)
+    if not numbers or counts_from_zero or known:  # pandas numbers the columns of an array.
         return first
     remarks = [row for row in rows if row[0] < first[0] and is_comment(row[1])]
     if remarks and len(remarks[-1][1]) == width > 1:  # As numpy.savetxt writes a header.
         return remarks[-1]
-    remedy = "Add one, or give --no-header and call the columns c1, c2 and so on"
-    if request.of_targets:
-        remedy = "Add one, or name the column of ids with --targets-id"
+    remedy = (
+        "Add one, or call the columns c1, c2 and so on, as in --targets-id c1."
+        if request.of_targets
+        else f"Give --no-header or, if that row is the header, --skip-rows {first[0] - 1}."
+    )
     raise InputError(
         f"{request.label} seems to have no header: row {first[0]} holds {listing(numbers, 3)}. "
-        f"{remedy}."
-        + (
-            ""
-            if request.of_targets
-            else f" If that is the header, give --skip-rows {first[0] - 1}."
-        )
+        + remedy
     )
 
 
@@ -112,12 +120,14 @@ def _first_full_row(body: list[Row], filled: int, width: int) -> Row:
     return body[0]
 
 
-def to_batch(rows: Iterable[Row], names: Sequence[str], label: str) -> Batch:
+def to_batch(rows: Iterable[Row], names: Sequence[str], label: str, notes: list[str]) -> Batch:
     """The rows that hold data, which must have a cell for each column and nothing beyond."""
     lines, records = [], []
     for line, cells in rows:
         filled = filled_width(cells)
         if not filled or is_comment(cells):
+            if filled == len(names) > 1 and any(map(is_number, cells)):
+                notes.append(f"{label}: rows that start with '# ' are passed over as comments.")
             continue
         if len(cells) < len(names) or filled > len(names):
             if cells[0].lstrip().startswith("#") and not any(map(is_number, cells[1:])):

@@ -42,7 +42,7 @@ def open_json_lines(request: Request) -> Table:
             }
             yield Batch(cells, list(records))
 
-    return Table(label, names, read, notes=notes)
+    return Table(label, names, read, stored_numbers=True, notes=notes)
 
 
 def _records(first: int, text: str, label: str) -> dict[int, dict[str, Any]]:

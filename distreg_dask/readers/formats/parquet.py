@@ -97,7 +97,4 @@ def _batches(file: Any, columns: Sequence[str], label: str) -> Iterator[Any]:
     stored = file.schema_arrow.names
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
-    for batch in file.iter_batches(
-        limits.batch_rows(len(chosen)), columns=chosen, use_threads=False
-    ):
-        yield batch
+    yield from file.iter_batches(limits.batch_rows(len(chosen)), columns=chosen, use_threads=False)

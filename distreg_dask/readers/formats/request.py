@@ -16,7 +16,7 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema import Schema
 from distreg_dask.readers.sources import Source
 
-_DECOMPRESSORS: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
+_DECOMPRESSORS: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}
 
 
 @dataclass(frozen=True)

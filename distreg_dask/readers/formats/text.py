@@ -59,9 +59,9 @@ def _encoding(start: bytes) -> str:
         return "utf-32"
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    return {b"\0\0": "utf-16-le"}.get(start[1::2]) or {b"\0\0": "utf-16-be"}.get(
-        start[::2], "utf-8"
-    )
+    if start[1::2] == b"\0\0":
+        return "utf-16-le"
+    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
 
 
 def _rest_of_line(reader: io.TextIOWrapper, text: str, label: str, line: int) -> str:

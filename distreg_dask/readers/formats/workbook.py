@@ -38,19 +38,22 @@ def open_workbook(request: Request) -> Table:
     preview = _preview(sheet, label, request.options.skip_rows or 0)
     width = max((len(cells) for _, cells in preview), default=0)
     header = find_header([_padded(row, width) for row in preview], request, notes)
-    # A table need not start in column A.
-    margin = min(next(n for n, cell in enumerate(cells) if cell) for _, cells in preview)
-    names = header.names[margin:] if not request.options.no_header else header.names
+    names = header.names
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        rows = (
-            _padded(row, len(header.names)) for row in _rows(sheet, label) if row[0] >= header.start
-        )
+        rows = (_padded(row, len(names)) for row in _rows(sheet, label) if row[0] >= header.start)
         while block := list(islice(rows, limits.batch_rows(8 * len(names)))):
-            yield to_batch(block, header.names, label)
+            yield to_batch(block, names, label, notes)
 
-    unnamed = names if request.options.no_header else ()
-    return Table(label, names, read, aside=index_columns(names), unnamed=unnamed, notes=notes)
+    return Table(
+        label,
+        names,
+        read,
+        aside=index_columns(names),
+        unnamed=names if request.options.no_header else (),
+        stored_numbers=True,
+        notes=notes,
+    )
 
 
 def _chosen_sheet(book: Any, request: Request) -> Any:

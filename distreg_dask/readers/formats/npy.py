@@ -1,0 +1,80 @@
+"""NumPy's .npy and .npz files, streamed."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.readers import limits
+from distreg_dask.readers.formats.arrays import group_table
+from distreg_dask.readers.formats.matrix import Rows, matrix_table, to_column
+from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.table import Table
+
+
+def open_npy(request: Request) -> Table:
+    """One bag of shape (N, d) or (N,), n bags of shape (n, N, d), or a table of records."""
+    points = _NpyArray(request.file)
+    if not points.dtype.names:
+        return group_table(request, {request.options.points or "points": points})
+    fields = {name: _field(points, name) for name in points.dtype.names}
+    return matrix_table(
+        request.label, points.shape[0], (), lambda a, b: np.empty((b - a, 0)), fields
+    )
+
+
+def open_npz(request: Request) -> Table:
+    """An archive laid out like a Zarr group, or else with one array per bag."""
+    archive = request.resources.enter_context(zipfile.ZipFile(request.file))
+    arrays = {}
+    for member in archive.infolist():
+        limits.check_expansion(request.label, member.compress_size, member.file_size)
+        handle = request.resources.enter_context(archive.open(member))
+        arrays[member.filename.removesuffix(".npy")] = _NpyArray(handle)
+    shapes = {array.shape[1:] for array in arrays.values()}
+    if request.options.points or "points" in arrays or [len(shape) for shape in shapes] != [1]:
+        return group_table(request, arrays)
+    group = {
+        "points": np.concatenate([array[:] for array in arrays.values()]),
+        "offsets": offsets_of(np.array([array.shape[0] for array in arrays.values()])),
+        "ids": np.array(list(arrays)),
+    }
+    return group_table(request, group)
+
+
+def _field(records: Any, name: str) -> Rows:
+    return lambda start, stop: to_column(records[start:stop][name])
+
+
+class _NpyArray:
+    """An array in NumPy's format, read by slices of its first axis and never unpickled."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        major, _ = np.lib.format.read_magic(file)
+        header = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
+        self.shape, self._fortran, self.dtype = header(file)
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled objects; save points with offsets instead")
+        self._file, self._start = file, file.tell()
+        self._whole: Array | None = None
+
+    def __getitem__(self, rows: slice) -> Array:
+        if self._fortran:
+            if self._whole is None:
+                self._whole = self._read(0, math.prod(self.shape)).reshape(self.shape, order="F")
+            return self._whole[rows]
+        start, stop, _ = rows.indices(self.shape[0])
+        size = math.prod(self.shape[1:])
+        return self._read(start * size, (stop - start) * size).reshape(-1, *self.shape[1:])
+
+    def _read(self, start: int, count: int) -> Array:
+        self._file.seek(self._start + start * self.dtype.itemsize)
+        return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)

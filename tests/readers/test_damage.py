@@ -1,0 +1,91 @@
+"""Truncated and mangled files give a short `InputError` or valid bags, and never a traceback."""
+
+import gzip
+import io
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from distreg_dask.errors import InputError
+
+POINTS = np.random.default_rng(0).normal(size=(12, 2)).round(4)
+FRAME = pd.DataFrame({"bag": list("abc") * 4, "x1": POINTS[:, 0], "x2": POINTS[:, 1]})
+SEALED = ["csv.gz", "parquet", "feather", "xlsx", "npy", "npz", "fcs", "h5ad"]
+
+
+def written(write):
+    write(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def write_h5ad(buffer):
+    with h5py.File(buffer, "w") as root:
+        root["X"], root["obs/bag"], root["var/names"] = POINTS, list(FRAME.bag), ["x1", "x2"]
+        root["obs"].attrs["column-order"], root["var"].attrs["_index"] = ["bag"], "names"
+
+
+@pytest.fixture(scope="module")
+def attempt(read, fcs, tmp_path_factory):
+    """Read a file of some format after changing its bytes: the result, or None if it is refused."""
+    folder = tmp_path_factory.mktemp("damage")
+    text = FRAME.to_csv(index=False).encode()
+    files = {
+        "csv": text,
+        "csv.gz": gzip.compress(text, mtime=0),
+        "jsonl": FRAME.to_json(orient="records", lines=True).encode(),
+        "parquet": written(FRAME.to_parquet),
+        "feather": written(FRAME.to_feather),
+        "xlsx": written(lambda buffer: FRAME.to_excel(buffer, index=False)),
+        "npy": written(lambda buffer: np.save(buffer, POINTS)),
+        "npz": written(lambda buffer: np.savez(buffer, points=POINTS, offsets=[0, 5, 12])),
+        "fcs": fcs(POINTS.astype("<f4").tobytes(), [("x1", {}), ("x2", {})], TOT=12),
+        "h5ad": written(write_h5ad),
+    }
+
+    def attempt(extension, change):
+        path = folder / f"points.{extension}"
+        path.write_bytes(change(bytearray(files[extension])))
+        try:
+            return read(path)
+        except InputError as error:
+            message = str(error)
+        assert path.name in message
+        assert len(message) < 600
+        return None
+
+    assert all(len(attempt(extension, bytes).rows) == 12 for extension in files)
+    return attempt
+
+
+@pytest.mark.parametrize("extension", SEALED)
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_truncated_file_is_always_refused(attempt, extension, fraction):
+    assert attempt(extension, lambda content: content[: int(fraction * len(content))]) is None
+
+
+@pytest.mark.parametrize("extension", ["csv", "jsonl"])
+@given(st.floats(0, 1))
+def test_truncated_text_keeps_its_complete_rows_right(attempt, extension, fraction):
+    result = attempt(extension, lambda content: content[: int(fraction * len(content))])
+    if result is not None:
+        assert len(set(result.rows) - set(FRAME.itertuples(index=False))) <= 1
+
+
+@pytest.mark.parametrize("extension", ["csv", "jsonl", *SEALED])
+@settings(max_examples=40)
+@given(st.integers(0, 10**6))
+def test_a_mangled_file_is_refused_or_gives_finite_points(attempt, extension, seed):
+    random = np.random.default_rng(seed)
+
+    def mangle(content):
+        for position in random.integers(len(content), size=random.integers(1, 5)):
+            content[position] = random.integers(256)
+        return content
+
+    if (result := attempt(extension, mangle)) is not None:
+        assert np.isfinite(result.bags.points).all()
+        assert result.bags.sizes.all()

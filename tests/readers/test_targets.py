@@ -1,0 +1,95 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from distreg_dask.errors import InputError
+from distreg_dask.readers import ReadOptions, Schema, read_targets
+
+BAGS = ["007", "b", "c"]
+
+
+def table_of(source, schema=None, bags=BAGS, **options):
+    return read_targets(ReadOptions.of(targets=source, **options), schema, bags)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "bag,y,class\n007,1.5,é\nb,,NA\n",
+        "Results\n\n BAG ;y;class;\r\n007;1,5;é;\r\nb;n/a;;\r\n".encode("cp1252"),
+        "y\tname\tclass\n1.5\t007\té\n-\tb\t\n".encode("utf-16"),
+        '{"bag": "007", "y": 1.5, "class": "é"}\n{"bag": "b", "y": null}\n',
+    ],
+)
+def test_every_other_column_is_a_target_and_an_empty_cell_is_no_label(save, content):
+    table = table_of(save(content))
+    assert (table.ids.tolist(), table.targets) == (["007", "b"], ("y", "class"))
+    np.testing.assert_array_equal(table.fields["y"], [1.5, np.nan])
+    assert table.fields["class"].tolist() == ["é", ""]
+    assert Schema().including(table).kinds == {"y": "number", "class": "text"}
+
+
+def test_picking_columns_keeps_the_rest_as_fields(save):
+    path = save("bag,Y,size,fold\nb,1,10,1\nc,2,20,spare\n")
+    table = table_of(path, target="y", covariate="size")
+    assert (table.targets, table.covariates) == (("y",), ("size",))
+    assert table.fields["fold"].tolist() == ["1", "spare"]
+    later = table_of(path, Schema().including(table))
+    assert (later.targets, later.covariates) == (("y",), ("size",))
+
+
+def test_classes_written_as_numbers_stay_text_once_they_are(save):
+    schema = Schema().including(table_of(save("bag,y\nb,1\n"), categorical="y"))
+    assert table_of(save("bag,y\nc,2.0\n"), schema).fields["y"].tolist() == ["2"]
+
+
+def test_frames_and_series():
+    series = pd.Series([1, 2], index=["b", "c"], name="y")
+    for source in (series, series.to_frame(), series.rename_axis("bag").reset_index()):
+        table = table_of(source)
+        assert (table.ids.tolist(), table.targets) == (["b", "c"], ("y",))
+
+
+def test_a_table_without_a_header(save):
+    table = table_of(save("b,1\nc,2\n"), targets_id="c1")
+    assert table.fields["c2"].tolist() == [1, 2]
+
+
+def test_unknown_ids_can_be_skipped(save):
+    table = table_of(save("bag,y\nb,1\nz,2\n"), unmatched="skip")
+    assert (table.ids.tolist(), table.unmatched) == (["b"], ("z",))
+
+
+def test_bags_made_from_files_answer_to_their_paths(save):
+    path = save("file,y\n007.fcs,1\nC:\\data\\b.csv.gz,2\nc,3\n")
+    assert table_of(path, Schema(bag_from="file")).ids.tolist() == BAGS
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("bag,y\nb,1\nb,1\n", {}, "row 3.*'b' is repeated from row 2"),
+        ("bag,y\nb,1\nz,2\n", {}, "row 3.*no bag 'z'.*--unmatched skip"),
+        ("bag,y\n7,1\n", {}, "written as in the points: '007'"),
+        ("bag,y\n,1\nb,2\n", {}, "row 2.*id is empty"),
+        ("bag,y\nb,1\nc,high\n", {}, "row 3, column 'y': 'high' is not a number"),
+        ("bag,y\nb,inf\n", {}, "infinite"),
+        ("bag,y\nb,1\n", {"target": "z"}, "no column 'z'"),
+        ("bag,y,v\nb,1,2\nc,1,\n", {"covariate": "v"}, "row 3.*covariate is missing"),
+        ("bag,y\nb,1\n", {"target": "y", "covariate": "y"}, "both a target and a covariate"),
+        ("one,two,y\nb,c,1\nc,b,2\n", {}, "'one', 'two' with --targets-id"),
+        ("b,good\nc,bad\n", {}, "no header"),
+        ("b,1\nc,2\n", {}, "no header"),
+        ("bag\nb\n", {}, "no column beside its ids"),
+    ],
+)
+def test_faulty_tables(save, content, options, message):
+    with pytest.raises(InputError, match=message):
+        table_of(save(content), **options)
+
+
+def test_a_target_that_is_also_among_the_points_is_no_feature(read, save):
+    targets = save("bag,y,size\na,1,5\n", "targets.csv")
+    result = read(save("bag,x,y\na,1,0\na,2,2\n"), targets=targets, covariate="size")
+    assert (result.schema.numeric, result.schema.covariates) == (("x",), ())
+    assert "'y'" in result.warnings
