@@ -11,7 +11,8 @@ from distreg_dask.core.search.prior import Prior
 
 _LONGEST_STEP = 2.0
 _TOLERANCE = 5e-5  # In nats per label.
-_HALF_TRUST = 100
+_HALF_TRUST = 100  # The number of bags at which held-out error is half of a verdict.
+_RIDGE_STRIDE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,30 @@ class Ascent:
         found = [self.climb(views, kernels[0], first_weight)]
         for kernel in kernels[1:]:
             found.append(self.climb(views, kernel, first_weight, found[-1].position))
-        return min(found, key=self.verdict)
+        return min(found, key=lambda estimate: self.verdict(self.polish(estimate)))
+
+    def polish(self, estimate: Estimate) -> Estimate:
+        """Walk the ridge while the verdict improves.
+
+        The likelihood is content to interpolate labels that a larger ridge would predict better.
+        """
+        if self.ridge is not None:
+            return estimate
+
+        def cost(trial: Estimate) -> float:
+            return self.verdict(trial) + trial.prior.expand(trial.position)[0]
+
+        best = estimate
+        for stride in (_RIDGE_STRIDE, -_RIDGE_STRIDE):
+            for _ in range(self.steps):
+                position = np.append(best.position[:-1], best.position[-1] + stride)
+                trial = self._evaluate(best.views, best.kernel, best.prior, position)
+                if cost(trial) >= cost(best):
+                    break
+                best = trial
+            if best is not estimate:
+                break
+        return best
 
     def narrow(self, estimate: Estimate, kept: Array, start: Array) -> Estimate:
         """Climb again with only the views at the positions `kept`."""

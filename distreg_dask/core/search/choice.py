@@ -149,6 +149,7 @@ def _conclude(
     targets: Array,
     fit_intercept: bool,
 ) -> Choice:
+    best = ascent.polish(best)
     ridge = math.exp(best.position[-1]) if ascent.ridge is None else ascent.ridge
     squared, norms = best.views.combine(np.exp(best.position[:-1]))
     matrix = Kernel(best.kernel, 1.0).apply(squared, norms, norms)

@@ -10,11 +10,14 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.search.ascent import Ascent, Estimate
-from distreg_dask.core.search.views import SIZE
+from distreg_dask.core.search.views import SAMPLED_BAGS, SIZE
 
-# Below the break-even number of bags the fee is negative: views are then cheap, and an average of
-# several is safer than a pick among them, so a view stays unless it does harm.
-_FEE_PER_LABEL, _BREAK_EVEN = 0.004, 512
+# When the sample is full, a view that is kept must be computed for every other bag as well.
+_FEE_PER_LABEL = 0.002
+
+# Otherwise it is paid for already, and an average of views is safer than a pick among them. The
+# fee is then negative: a view stays unless it clearly does harm.
+_CREDIT, _CREDIT_PER_LABEL = 2.0, 0.015
 
 # Size is often an accident of how bags were collected, so it needs odds of about 150 to 1.
 _SIZE_FEE = 5.0
@@ -26,7 +29,10 @@ def prune(ascent: Ascent, estimate: Estimate, required: Collection[str]) -> Esti
     """The estimate without the views that fail to pay their fee, other than the `required`."""
     if not ascent.labels:
         return estimate
-    fee = _FEE_PER_LABEL * (1 - _BREAK_EVEN / ascent.n_bags) * ascent.n_labels
+    if ascent.n_bags >= SAMPLED_BAGS:
+        fee = _FEE_PER_LABEL * ascent.n_labels
+    else:
+        fee = -_CREDIT - _CREDIT_PER_LABEL * ascent.n_labels
     fees = {name: fee for name in estimate.views.names if name not in required}
     if SIZE in fees:
         fees[SIZE] = max(fee, _SIZE_FEE)

@@ -21,8 +21,8 @@ from distreg_dask.core.embeddings import (
 from distreg_dask.core.embeddings.protocol import Embedding, Sample
 
 SIZE = "size"
+SAMPLED_BAGS = 1024
 
-_SAMPLED_BAGS = 1024
 _EXACT_WORK = 2e9  # Multiply-adds for all the distances of one exact view: about a second.
 _FEW_POINTS = 50_000
 _SINKHORN_COLUMNS = 8  # A small reference covers only a few dimensions.
@@ -56,7 +56,7 @@ class Profile:
 
 def sample_size(n_bags: int) -> int:
     """How many of a study's bags the search looks at."""
-    return min(n_bags, _SAMPLED_BAGS)
+    return min(n_bags, SAMPLED_BAGS)
 
 
 def candidate_views(profile: Profile) -> dict[str, Embedding]:
@@ -94,7 +94,7 @@ def _slicing(profile: Profile) -> tuple[int, int]:
     if dim == 1:
         return 1, 64
     # Fewer directions than columns blur the distances, which a small study can afford to avoid.
-    small = profile.n_bags <= _SAMPLED_BAGS and profile.n_points <= _FEW_POINTS
+    small = profile.n_bags <= SAMPLED_BAGS and profile.n_points <= _FEW_POINTS
     n_directions = int(np.clip(2 * dim, 32, 512)) if small else 32
     return n_directions, 16 if n_directions <= 64 else 4
 
