@@ -111,3 +111,9 @@ def test_decay_is_the_exponential():
         assert error < (3 - exponent) * 2.0**-52
     assert (decay(0.0), decay(-700.0), decay(-np.inf)) == (1, 0, 0)
     assert np.isnan(decay(np.nan))
+
+
+def test_measures_under_different_kernels_are_refused():
+    rng = np.random.default_rng(4)
+    with pytest.raises(ValueError, match="same kernel"):
+        measures(rng, [2]).squared_distances(measures(rng, [2], "laplace"), np.float64)

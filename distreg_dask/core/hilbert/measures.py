@@ -117,19 +117,14 @@ class Measures:
 
         The kernel is evaluated once per pair of distinct points, however many bags hold them.
         """
-        mine, theirs = self._by_point(), None if other is self else other._by_point()
-        if other.points.shape[1] != self.points.shape[1]:
-            raise ValueError("Distances need bags with the same number of columns.")
+        if len({(each.kernel, each.bandwidth, each.points.shape[1]) for each in (self, other)}) > 1:
+            raise ValueError("Distances need bags with the same kernel, bandwidth and columns.")
+        mine = self._by_point()
+        theirs = mine if other is self else other._by_point()
         products = np.zeros((len(self), len(other)))
         laplace = self.kernel == "laplace"
-        _add_products(products, mine, theirs or mine, laplace, self.bandwidth, other is self)
-        if other is self:
-            products = products + products.T
-        norms = self.self_products[:, None] + other.self_products
-        products *= -2
-        products += norms
-        norms *= _ROUNDING
-        products[products < norms] = 0
+        _add_products(products, mine, theirs, laplace, self.bandwidth, other is self)
+        _expand(products, self.self_products, other.self_products, other is self)
         return products.astype(dtype, copy=False)
 
     def _by_point(self) -> _Holdings:
@@ -216,6 +211,18 @@ def _self_products(
                 subtotal += (2 if i < start else 1) * weights[i] * mean
             products[bag] += subtotal
     return products
+
+
+@compiled
+def _expand(products: Array, row_norms: Array, column_norms: Array, half: bool) -> None:
+    """Turn the result of `_add_products` into squared distances, in place."""
+    for i in range(len(row_norms)):
+        for j in range(i if half else 0, len(column_norms)):
+            norms = row_norms[i] + column_norms[j]
+            distance = norms - 2 * (products[i, j] + (products[j, i] if half else 0.0))
+            products[i, j] = 0.0 if distance < _ROUNDING * norms else distance
+            if half:
+                products[j, i] = products[i, j]
 
 
 @compiled
