@@ -76,13 +76,17 @@ class Cells:
     """Reads the columns of one table, keeping to one way of writing numbers in each.
 
     A column's decimal mark is the one given, or else the one that its own cells show, or else the
-    one that the other columns of the `first` batch show. ``1,234`` alone shows nothing.
+    one that the other columns of the `first` batch show. ``1,234`` alone shows nothing, and is
+    an error unless there is a `tie_break`.
     """
 
-    def __init__(self, table: Table, first: Batch, decimal: str | None) -> None:
+    def __init__(
+        self, table: Table, first: Batch, decimal: str | None = None, tie_break: str | None = None
+    ) -> None:
         self._table = table
         self._first = first
         self._given = decimal
+        self._tie_break = tie_break
         self._marks: dict[str, str] = {}
         self._units: dict[str, str] = {}
 
@@ -187,6 +191,8 @@ class Cells:
         doubtful = _matches(cells, "," if self._table.decimal else "[.,]")
         doubtful &= _matches(cells, _NUMBER["."])
         if doubtful.any():
+            if self._tie_break:
+                return self._tie_break
             row = int(doubtful.argmax())
             raise InputError(
                 f"{self._table.place(batch, row, name)}: in {cells[row].as_py()!r} the mark could "

@@ -52,7 +52,8 @@ def read_targets(
     schema = schema or Schema(bag=options.bag or "bag")
     with _opened(options, schema) as table:
         batch = _whole(table)
-    cells = Cells(table, batch, options.decimal)
+    # --decimal describes the points, and this table may have been saved by someone else.
+    cells = Cells(table, batch, tie_break=options.decimal)
     bags = _Matcher(bag_ids, schema)
     id_column = _id_column(table, cells, batch, options, schema, bags)
     written = cells.ids(batch, id_column)

@@ -43,6 +43,11 @@ def test_classes_written_as_numbers_stay_text_once_they_are(save):
     assert table_of(save("bag,y\nc,2.0\n"), schema).fields["y"].tolist() == ["2"]
 
 
+def test_the_decimal_flag_only_settles_what_the_table_leaves_open(save):
+    assert table_of(save("bag,y\nb,1.234\n"), decimal=",").fields["y"] == [1.234]
+    assert table_of(save("bag;y\nb;1.234\n"), decimal=",").fields["y"] == [1234]
+
+
 def test_frames_and_series():
     series = pd.Series([1, 2], index=["b", "c"], name="y")
     for source in (series, series.to_frame(), series.rename_axis("bag").reset_index()):

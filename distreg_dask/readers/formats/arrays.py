@@ -26,7 +26,7 @@ def open_bags(request: Request) -> Table:
     bags: Bags = request.source.content
     if not len(bags):
         raise InputError("There are no bags. Give at least one.")
-    bag = request.options.bag or (request.schema.bag if request.schema else "bag")
+    bag = request.bag
     names = bags.columns or numbered_columns(bags.dim)
     taken = {*names, *bags.categories, *bags.covariates}
     bag, weight = (
@@ -85,7 +85,7 @@ def group_table(request: Request, arrays: Mapping[str, Any]) -> Table:
             f"Give one value per {unit}."
         )
 
-    bag = options.bag or (request.schema.bag if request.schema else "bag")
+    bag = request.bag
     others: dict[str, Rows] = {}
     if offsets is not None:
         texts = np.arange(len(offsets) - 1) if ids is None else ids[:]
@@ -122,7 +122,7 @@ def group_table(request: Request, arrays: Mapping[str, Any]) -> Table:
 
 def _offsets(label: str, points: Any, stored: Any) -> Array | None:
     if len(points.shape) == 3:
-        return np.arange(points.shape[0] + 1) * points.shape[1]
+        return offsets_of(np.full(points.shape[0], points.shape[1]))
     if stored is None:
         return None
     offsets: Array = np.asarray(stored[:])

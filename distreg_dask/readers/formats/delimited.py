@@ -30,6 +30,9 @@ from distreg_dask.readers.table import Batch, Table, index_columns
 # Of two that fit, the earlier is less likely to be there for another reason.
 _DELIMITERS = "\t;|,"
 
+# Below this, handing a block to Arrow's threads costs more than parsing it in Python.
+ARROW_CHARACTERS = 2**14
+
 
 def open_delimited(request: Request) -> Table:
     """Detect the delimiter and the header from the start of the file."""
@@ -49,7 +52,8 @@ def open_delimited(request: Request) -> Table:
             if line < header.start:
                 above = header.start - line
                 line, text = header.start, "".join(text.split("\n", above)[above:])
-            batch = _parse_regular(text, line, delimiter, header)
+            is_large = len(text) >= ARROW_CHARACTERS
+            batch = _parse_regular(text, line, delimiter, header) if is_large else None
             if batch is None:
                 rows = _rows(text, line, delimiter, request.label, strict=True)
                 batch = to_batch(rows, header.names, request.label, notes)

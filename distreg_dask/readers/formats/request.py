@@ -50,10 +50,15 @@ class Request:
         return self.handle
 
     @property
+    def bag(self) -> str:
+        """The name of the column of ids."""
+        return self.options.bag or (self.schema or Schema()).bag
+
+    @property
     def expected(self) -> list[str]:
         """Names that the header is likely to hold."""
         options, schema = self.options, self.schema or Schema()
-        names = [options.bag or schema.bag, options.weight, *options.target, *options.features]
+        names = [self.bag, options.weight, *options.target, *options.features]
         return [name for name in (*names, *schema.features[:5]) if name]
 
     def unpacked(self) -> IO[bytes]:

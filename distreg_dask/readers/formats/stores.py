@@ -17,14 +17,25 @@ def open_zarr(request: Request) -> Table:
     """A group of arrays, a lone array of points, or AnnData."""
     node = open_foreign(request.source.filesystem, request.source.path)
     name = request.options.points or "points"
+    bag = request.bag
     if node.attrs.get("encoding-type") == "anndata":
         table, matrix = anndata_table(request, node), matrix_node(request, node)
         arrays = {name: matrix} if hasattr(matrix, "shape") else arrays_in(matrix)
+        observed = arrays_in(node["obs"]).items()
+        arrays |= {f"obs/{path}": ids for path, ids in observed if path.split("/")[0] == bag}
         table.notes.extend(_check_chunks(request.label, arrays, None))
         return table
     arrays = {name: node} if hasattr(node, "shape") else arrays_in(node)
     options = request.options
-    named = {name, options.weight, "weights", *options.target, *options.covariate}
+    named = {
+        name,
+        bag,
+        options.ids or "ids",
+        options.weight,
+        "weights",
+        *options.target,
+        *options.covariate,
+    }
     in_use = {path: array for path, array in arrays.items() if path in named or "/" in path}
     notes = _check_chunks(request.label, in_use, name)
     table = group_table(request, arrays)

@@ -9,7 +9,7 @@ import pytest
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
-from distreg_dask.readers.formats import text
+from distreg_dask.readers.formats import delimited, text
 
 CLEAN = """\
 bag,x,total income,kind,y
@@ -71,6 +71,13 @@ SAME_TABLE = {
     "bzip2": bz2.compress(CLEAN.encode(), 1),
     "xz": lzma.compress(CLEAN.encode("utf-16")),
 }
+
+
+@pytest.fixture(autouse=True, params=["Arrow", "Python"])
+def parser(request, monkeypatch):
+    """Small files go to Python's parser, and large ones to Arrow's. The two must agree."""
+    if request.param == "Arrow":
+        monkeypatch.setattr(delimited, "ARROW_CHARACTERS", 0)
 
 
 @pytest.mark.parametrize("form", SAME_TABLE)
