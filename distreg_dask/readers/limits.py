@@ -1,5 +1,7 @@
 """The sizes beyond which input is refused. docs/inputs.md lists them."""
 
+from zipfile import ZipFile
+
 from distreg_dask.errors import InputError
 
 COLUMNS = 100_000
@@ -11,7 +13,7 @@ EXTRA_LEVELS = 1_000_000
 
 # Tables compress up to about 50 times. Files made to exhaust memory compress about 1,000 times.
 EXPANSION = 500
-EXPANSION_ALLOWANCE = 64 * 2**20
+EXPANSION_ALLOWANCE = 8 * 2**20
 
 # These are read whole.
 WORKBOOK_BYTES = 2**30
@@ -46,3 +48,11 @@ def check_expansion(label: str, packed: int, unpacked: int) -> None:
             f"{label} unpacks to more than the limit of {EXPANSION} times its size. "
             "If you trust it, save it uncompressed."
         )
+
+
+def check_archive(label: str, archive: ZipFile) -> int:
+    """Like `check_expansion`, for a whole zip archive. Returns its unpacked size."""
+    members = archive.infolist()
+    unpacked = sum(member.file_size for member in members)
+    check_expansion(label, sum(member.compress_size for member in members), unpacked)
+    return unpacked

@@ -82,10 +82,10 @@ def _format_of(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | N
 
 @contextmanager
 def _explained(source: Source, title: str) -> Iterator[None]:
-    """Parsers raise all manner of exceptions on damaged input. A lost connection is not that."""
+    """Parsers raise all manner of exceptions on damaged input. Other faults pass through."""
     try:
         yield
-    except (DistregError, ConnectionError, TimeoutError):
+    except (DistregError, ConnectionError, TimeoutError, ImportError, NameError):
         raise
     except Exception as error:
         local = "://" not in source.name

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distreg_dask.core.arrays import Array
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import Bags
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits

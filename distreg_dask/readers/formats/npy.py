@@ -30,9 +30,9 @@ def open_npy(request: Request) -> Table:
 def open_npz(request: Request) -> Table:
     """An archive laid out like a Zarr group, or else with one array per bag."""
     archive = request.resources.enter_context(zipfile.ZipFile(request.file))
+    limits.check_archive(request.label, archive)
     arrays = {}
     for member in archive.infolist():
-        limits.check_expansion(request.label, member.compress_size, member.file_size)
         handle = request.resources.enter_context(archive.open(member))
         arrays[member.filename.removesuffix(".npy")] = _NpyArray(handle)
     shapes = {array.shape[1:] for array in arrays.values()}

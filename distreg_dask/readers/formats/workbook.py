@@ -22,9 +22,7 @@ def open_workbook(request: Request) -> Table:
     """One sheet: the one named, the only one with cells, or the only one with the columns."""
     label, notes = request.label, list[str]()
     with zipfile.ZipFile(request.file) as archive:
-        members = archive.infolist()
-    unpacked = sum(member.file_size for member in members)
-    limits.check_expansion(label, sum(member.compress_size for member in members), unpacked)
+        unpacked = limits.check_archive(label, archive)
     if unpacked > limits.WORKBOOK_BYTES:
         raise InputError(
             f"{label} unpacks to more than the limit of {limits.WORKBOOK_BYTES >> 20:,} MiB for a "

@@ -97,6 +97,12 @@ def test_an_archive_with_an_array_per_bag(read, tmp_path):
     assert read(tmp_path / "bags.npz").rows == [("a", 1, 2), ("b", 3, 4)]
 
 
+def test_an_archive_that_unpacks_too_far(read, tmp_path):
+    np.savez_compressed(tmp_path / "bags.npz", points=np.zeros((2, 2**20, 1)))
+    with pytest.raises(InputError, match="unpacks to more than"):
+        read(tmp_path / "bags.npz")
+
+
 def test_records(read, tmp_path):
     np.save(tmp_path / "t", np.array([("a", 1.5), ("b", 2)], [("bag", "U1"), ("x", "f8")]))
     assert read(tmp_path / "t.npy").rows == [("a", 1.5), ("b", 2)]
