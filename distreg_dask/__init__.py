@@ -1,1 +1,70 @@
-"""Learn from bags: examples that are whole samples of points with one label."""
+"""Learn from bags: examples that are whole samples of points with one label.
+
+The names below load on first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distreg_dask.core.bags import Bags
+    from distreg_dask.core.embeddings import (
+        Embedding,
+        ExactMeanEmbedding,
+        MeanEmbedding,
+        Sample,
+        Sinkhorn,
+        SlicedWasserstein,
+    )
+    from distreg_dask.errors import (
+        ConvergenceError,
+        DistregError,
+        DistregWarning,
+        InputError,
+        RunError,
+    )
+    from distreg_dask.estimator import DistributionClassifier, DistributionRegressor
+    from distreg_dask.study import Study
+    from distreg_dask.transformer import BagTransformer
+
+__all__ = [
+    "BagTransformer",
+    "Bags",
+    "ConvergenceError",
+    "DistregError",
+    "DistregWarning",
+    "DistributionClassifier",
+    "DistributionRegressor",
+    "Embedding",
+    "ExactMeanEmbedding",
+    "InputError",
+    "MeanEmbedding",
+    "RunError",
+    "Sample",
+    "Sinkhorn",
+    "SlicedWasserstein",
+    "Study",
+]
+
+_MODULES = {
+    "core.bags": ["Bags"],
+    "core.embeddings": [
+        "Embedding",
+        "ExactMeanEmbedding",
+        "MeanEmbedding",
+        "Sample",
+        "Sinkhorn",
+        "SlicedWasserstein",
+    ],
+    "errors": ["ConvergenceError", "DistregError", "DistregWarning", "InputError", "RunError"],
+    "estimator": ["DistributionClassifier", "DistributionRegressor"],
+    "study": ["Study"],
+    "transformer": ["BagTransformer"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -41,3 +41,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def counted(count: int, noun: str) -> str:
     """``1 bag``, ``2,000 bags``."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def in_bytes(count: float) -> str:
+    """``1.5 GB``, ``20.0 kB``."""
+    power = sum(count >= 1000**k for k in (2, 3, 4))
+    return f"{count / 1000 ** (power + 1):,.1f} {'kMGT'[power]}B"

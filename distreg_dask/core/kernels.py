@@ -47,7 +47,8 @@ class Kernel:
             rate, linear, quadratic = _MATERN.get(self.name, (1.0, 0.0, 0.0))
             shape = np.array([scale * rate**2, linear, quadratic], squared.dtype)
             root = self.name in _MATERN
-            _decay(squared.reshape(-1), root, shape, *_EXPONENTIAL[squared.itemsize], out.ravel())
+            series, numbers, bits = _EXPONENTIAL[squared.itemsize]
+            _decay(squared.reshape(-1), root, shape, series, numbers, bits, out.reshape(-1))
         return out
 
     def diagonal(self, norms: Array) -> Array:

@@ -8,18 +8,12 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
 
-_MANY_VECTORS = 24
-
 
 def accumulate(tile: Array, rows: slice, columns: slice, vectors: Array, out: Array) -> None:
     """Add to `out` the product of `vectors` with the tile and, off the diagonal, its mirror."""
     by_row, by_column = vectors[:, rows].copy(), vectors[:, columns].copy()
-    if len(vectors) >= _MANY_VECTORS:
-        tile = tile.astype(np.float64, copy=False)
-        to_rows, to_columns = by_column @ tile.T, by_row @ tile
-    else:
-        to_rows, to_columns = np.zeros_like(by_row), np.zeros_like(by_column)
-        _both_ways(tile, by_row, by_column, to_rows, to_columns)
+    to_rows, to_columns = np.zeros_like(by_row), np.zeros_like(by_column)
+    _both_ways(tile, by_row, by_column, to_rows, to_columns)
     out[:, rows] += to_rows
     if rows != columns:
         out[:, columns] += to_columns

@@ -1,0 +1,152 @@
+"""A TOML config file: where the data is, how to fit it, what to predict, and what to check."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from distreg_dask.errors import InputError, suggestion
+from distreg_dask.output import Location, is_parquet
+from distreg_dask.readers import ReadOptions
+from distreg_dask.settings import Count, Names, Positive, Section, Settings
+
+Sections = dict[str, dict[str, Any]]
+
+_FIT_SECTIONS = tuple(Settings.model_fields)
+_SECTIONS = ("data", *_FIT_SECTIONS, "predict", "checks")
+_PATHS = {"data": ("study", "files", "targets"), "predict": ("files", "output", "targets")}
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class DataSettings(Section):
+    """The study, and the patterns under which its files arrive."""
+
+    study: str | None = None
+    files: Names = ()
+
+
+class PredictSettings(Section):
+    """What to score after a fit. With no `files`, the study's own bags."""
+
+    files: Names = ()
+    output: str | None = None
+    targets: str | None = None
+    unlabelled: bool = False
+    model: Count | None = None
+    interval: Annotated[float, Field(gt=0, lt=1)] | None = None
+    by: str | None = None
+
+
+class Checks(Section):
+    """Limits on a scheduled run. A breach fails it, and the model in service stays there.
+
+    Attributes
+    ----------
+    max_skipped_files : how many of the files that are present may be unreadable
+    max_rmse, min_r2, min_accuracy : the model in service, on the bags labelled since its fit
+    max_unusual : the share of new bags that may be unlike any that it was fitted on
+    max_distance : their median distance from its nearest bag, as a multiple of the usual one
+    """
+
+    max_skipped_files: Annotated[int, Field(ge=0)] | None = None
+    max_rmse: Positive | None = None
+    min_r2: Annotated[float, Field(le=1)] | None = None
+    min_accuracy: Share | None = None
+    max_unusual: Share | None = None
+    max_distance: Positive | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked config, in which every path is absolute."""
+
+    data: DataSettings
+    reading: ReadOptions
+    settings: Settings
+    predict: PredictSettings
+    checks: Checks
+
+    @classmethod
+    def load(cls, path: Location | None, overrides: Mapping[str, Mapping[str, Any]] = {}) -> Config:
+        """Read a file, if there is one. `overrides`, from flags, beat it."""
+        written = {} if path is None else _resolved(_read(Path(path)), Path(path).parent)
+        layers = [written, _resolved(overrides, Path())]
+        data, predict, checks = (
+            {key: value for layer in layers for key, value in layer.get(section, {}).items()}
+            for section in ("data", "predict", "checks")
+        )
+        reading = {
+            field.name: data.pop(field.name) for field in fields(ReadOptions) if field.name in data
+        }
+        for key in data.keys() - DataSettings.model_fields.keys():
+            known = [*DataSettings.model_fields, *(field.name for field in fields(ReadOptions))]
+            raise InputError(f"There is no setting data.{key}. {suggestion(key, known)}")
+        config = cls(
+            DataSettings.of("data", data),
+            ReadOptions.of(**reading),
+            Settings.from_sections(
+                *({s: v for s, v in layer.items() if s in _FIT_SECTIONS} for layer in layers)
+            ),
+            PredictSettings.of("predict", predict),
+            Checks.of("checks", checks),
+        )
+        if config.predict.output is not None:
+            is_parquet(config.predict.output)
+        return config
+
+
+def assignments(texts: Sequence[str]) -> Sections:
+    """Parse ``SECTION.KEY=VALUE``s. A value is read as TOML or, failing that, as text."""
+    sections: Sections = {}
+    for text in texts:
+        name, equals, written = text.partition("=")
+        section, dot, key = name.strip().partition(".")
+        if not (equals and dot and key):
+            raise InputError(
+                f"--set {text!r} should be SECTION.KEY=VALUE, such as regression.kernel=laplace."
+            )
+        try:
+            value = tomllib.loads(f"value = {written}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = {"True": True, "False": False}.get(written, written)
+        sections.setdefault(section, {})[key.replace("-", "_")] = value
+    return sections
+
+
+def _read(path: Path) -> Sections:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _resolved(sections: Mapping[str, Any], folder: Path) -> Sections:
+    """Check the sections' names, and make their paths absolute."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(item) for item in value]
+        if not isinstance(value, str) or "://" in value:
+            return value
+        return os.path.abspath(folder / os.path.expanduser(value))
+
+    for section, values in sections.items():
+        if not isinstance(values, Mapping):
+            raise InputError(
+                f"The setting {section!r} stands outside any section. Put it under one, such as "
+                "[data]."
+            )
+        if section not in _SECTIONS:
+            raise InputError(f"There is no section [{section}]. {suggestion(section, _SECTIONS)}")
+    return {
+        section: {k: absolute(v) if k in _PATHS.get(section, ()) else v for k, v in values.items()}
+        for section, values in sections.items()
+    }

@@ -1,0 +1,120 @@
+"""Targets as one numeric matrix: a column per number, and a one-hot column per class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.errors import InputError, listing
+
+MAX_CLASSES = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    """A column to predict. It has `classes` unless it is a number."""
+
+    name: str
+    classes: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        """How many columns of the matrix it takes."""
+        return len(self.classes) or 1
+
+
+def spans(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:
+    """Each target with its columns of the matrix."""
+    bounds = offsets_of(np.array([target.width for target in targets], int))
+    for index, target in enumerate(targets):
+        yield target, slice(int(bounds[index]), int(bounds[index + 1]))
+
+
+def is_given(column: Array) -> Array:
+    """Where a bag-level column has a value: not NaN for numbers, not empty for text."""
+    given: Array = column != "" if column.dtype == object else ~np.isnan(column)
+    return given
+
+
+def as_text(column: Array) -> Array:
+    """A bag-level column as text, with whole numbers written without a point."""
+    if column.dtype == object:
+        return column
+    values, codes = np.unique(column + 0.0, return_inverse=True)
+    names = ["" if np.isnan(value) else repr(float(value)).removesuffix(".0") for value in values]
+    text: Array = np.array(names, object)[codes]
+    return text
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The targets of n bags as an (n, width) float64 matrix, with NaN where a bag has none."""
+
+    targets: tuple[Target, ...]
+    matrix: Array
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Array], task: str) -> Labels:
+        """Encode columns for the task ``regress``, ``classify`` or ``auto`` (text is classes)."""
+        targets, blocks = [], []
+        for name, column in columns.items():
+            given = is_given(column)
+            if given.sum() < 2:
+                raise InputError(
+                    f"The target {name!r} has a value for {given.sum()} of {len(column):,} bags, "
+                    "and a fit needs at least 2. Add labelled bags, or labels with --targets."
+                )
+            if column.dtype == object and task == "regress":
+                raise InputError(
+                    f"The target {name!r} holds text, such as {column[given][0]!r}, and regression "
+                    "needs numbers. Use --task classify, or pick other targets with --target."
+                )
+            if column.dtype == object or task == "classify":
+                target = Target(name, _classes(name, as_text(np.unique(column[given]))))
+                block = np.equal(as_text(column)[:, None], np.array(target.classes, object))
+            else:
+                target, block = Target(name), column[:, None]
+            targets.append(target)
+            blocks.append(np.where(given[:, None], block, np.nan))
+        return cls(tuple(targets), np.hstack(blocks))
+
+    @property
+    def classify(self) -> bool:
+        """Whether every target is a class."""
+        return all(target.classes for target in self.targets)
+
+    @property
+    def labelled(self) -> Array:
+        """The (n,) mask of bags that have some target."""
+        mask: Array = ~np.isnan(self.matrix).all(axis=1)
+        return mask
+
+    def __getitem__(self, rows: Array) -> Labels:
+        return Labels(self.targets, self.matrix[rows])
+
+    def hiding(self, rows: Array) -> Labels:
+        """The same bags, with no labels for `rows`."""
+        matrix = self.matrix.copy()
+        matrix[rows] = np.nan
+        return Labels(self.targets, matrix)
+
+    def groups(self) -> list[tuple[Array, Array]]:
+        """The (rows, columns) of each set of columns that are given for the same bags."""
+        given = ~np.isnan(self.matrix.T)
+        columns: dict[bytes, list[int]] = {}
+        for index, mask in enumerate(given):
+            columns.setdefault(mask.tobytes(), []).append(index)
+        return [(np.flatnonzero(given[group[0]]), np.array(group)) for group in columns.values()]
+
+
+def _classes(name: str, values: Array) -> tuple[str, ...]:
+    if not 2 <= len(values) <= MAX_CLASSES:
+        raise InputError(
+            f"The target {name!r} has {len(values):,} distinct values ({listing(values)}), and "
+            f"classification takes 2 to {MAX_CLASSES}. Check the column, or pick others with "
+            "--target."
+        )
+    return tuple(values)

@@ -1,0 +1,50 @@
+"""Samples that do not depend on the order of rows or bags, or on the scale of the weights."""
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.bags import Bags
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def representatives(bags: Bags, count: int) -> Array:
+    """`count` equally weighted points of each bag, stacked: (n · count, d).
+
+    They are evenly spaced quantiles along one oblique direction, so that shifting the points,
+    or repeating a row in place of doubling its weight, picks the same ones.
+    """
+    direction = np.sin(np.arange(1, bags.dim + 1) ** 2 * _GOLDEN)
+    # An irrational offset keeps the levels off the steps of the cumulated weights.
+    levels = (np.arange(count) + _GOLDEN**1.5) / count
+    shares, rows = bags.shares(), []
+    for start, stop in zip(bags.offsets[:-1], bags.offsets[1:], strict=True):
+        order = start + np.argsort((bags.points[start:stop] * direction).sum(axis=1))
+        rows.append(order[np.searchsorted(np.cumsum(shares[order]), levels)])
+    picked: Array = bags.points[np.concatenate(rows)]
+    return picked
+
+
+def shuffled(digests: Array, ids: Array, seed: int) -> Array:
+    """A random permutation of bags that follows their content, not their position.
+
+    A prefix of it is a sample, which changes little when bags are added. Equal bags are told
+    apart by the order of their ids, so they are not drawn all together.
+    """
+    order = np.argsort(digests, kind="stable")
+    repeats = digests[order][1:] == digests[order][:-1]
+    tied = np.flatnonzero(np.r_[repeats, False] | np.r_[False, repeats])
+    by_id = order[tied][np.argsort(ids[order[tied]].astype(np.dtypes.StringDType()), kind="stable")]
+    order[tied] = by_id[np.argsort(digests[by_id], kind="stable")]
+    ranked = digests[order]
+    copy = (np.arange(len(order)) - np.searchsorted(ranked, ranked)).astype(np.uint64)
+    salt = _scramble(np.array([seed], np.uint64))
+    permutation: Array = order[np.argsort(_scramble(_scramble(ranked ^ salt) + copy))]
+    return permutation
+
+
+def _scramble(words: Array) -> Array:
+    """The finaliser of SplitMix64."""
+    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(words ^ (words >> 31))

@@ -1,0 +1,179 @@
+"""From the user's columns to points in R^d: z-scores for numbers, one-hot columns for text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, batches, compiled
+from distreg_dask.core.bags import Bags, Categorical
+
+_BATCH_NUMBERS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """What scaling needs to know of a set of bags that all weigh the same.
+
+    Attributes
+    ----------
+    mass, mean, variance : (d,) arrays
+        For each numeric column; `mass` counts bags, less the share of missing values.
+    levels : for each text column, the mass of each of its values
+    """
+
+    mass: Array
+    mean: Array
+    variance: Array
+    levels: Mapping[str, Counter[str]]
+
+    @classmethod
+    def of(cls, bags: Bags, categorical: Sequence[str]) -> Moments:
+        """Measure bags. A point of zero weight counts for nothing."""
+        shares, levels = bags.shares(), {}
+        for name in categorical:
+            column = bags.categories[name]
+            masses = np.bincount(column.codes, shares, len(column.levels))
+            levels[name] = +Counter(dict(zip(column.levels, masses, strict=True)))
+        return cls(*_moments(bags.points, shares), levels)
+
+    def __add__(self, other: Moments) -> Moments:
+        mass = self.mass + other.mass
+        share = other.mass / np.where(mass > 0, mass, 1)
+        gap = other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        levels = {name: masses + other.levels[name] for name, masses in self.levels.items()}
+        return Moments(mass, self.mean + share * gap, variance, levels)
+
+
+@compiled
+def _moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
+    """Sums are taken about each column's first value, so a constant column's variance is 0."""
+    count, dim = points.shape
+    origin, mass, first, second = np.zeros(dim), np.zeros(dim), np.zeros(dim), np.zeros(dim)
+    for j in range(dim):
+        for i in range(count):
+            if shares[i] > 0 and not np.isnan(points[i, j]):
+                origin[j] = points[i, j]
+                break
+    for i in range(count):
+        for j in range(dim):
+            absent = np.isnan(points[i, j])
+            share = 0.0 if absent else shares[i]
+            gap = 0.0 if absent else points[i, j] - origin[j]
+            mass[j] += share
+            first[j] += share * gap
+            second[j] += share * gap * gap
+    total = np.where(mass > 0, mass, 1.0)
+    return mass, origin + first / total, np.maximum(second / total - (first / total) ** 2, 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """A frozen encoding of some columns: the numeric ones first, then a column per level.
+
+    Attributes
+    ----------
+    numeric : the names of the numeric columns that are used
+    mean, shift, scale : (len(numeric),) arrays
+        x becomes ``(x - shift) / scale``, and a missing x is taken to be `mean`.
+    levels : for each text column, its sorted values. Any other value becomes all zeros.
+    """
+
+    numeric: tuple[str, ...]
+    mean: Array
+    shift: Array
+    scale: Array
+    levels: Mapping[str, tuple[str, ...]]
+
+    @classmethod
+    def of(
+        cls, moments: Moments, columns: Sequence[str], used: Sequence[str], standardize: bool
+    ) -> Scaling:
+        """The scaling of those of the measured numeric `columns` that are `used`."""
+        picked = [columns.index(name) for name in used]
+        mean, deviation = moments.mean[picked], np.sqrt(moments.variance[picked])
+        varies = deviation > 1e-13 * np.abs(mean)
+        return cls(
+            tuple(used),
+            mean,
+            mean if standardize else np.zeros_like(mean),
+            np.where(varies & standardize, deviation, 1.0),
+            {name: tuple(sorted(masses)) for name, masses in moments.levels.items()},
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the encoded columns."""
+        one_hot = (f"{name}={level}" for name, levels in self.levels.items() for level in levels)
+        return (*self.numeric, *one_hot)
+
+    def batches(self, bags: Bags) -> Iterator[Bags]:
+        """A few bags at a time: encoded points can be far larger than stored ones."""
+        return (bags[rows] for rows in batches(bags.sizes * len(self.names), _BATCH_NUMBERS))
+
+    def encode(self, bags: Bags) -> Bags:
+        """Bags of float64 points with no text columns. Points of zero weight are dropped."""
+        bags = _weighty(bags)
+        points = np.zeros((len(bags.points), len(self.names)))
+        picked = np.array([bags.columns.index(name) for name in self.numeric], np.int64)
+        _standardise(bags.points, picked, self.mean, self.shift, self.scale, points)
+        start = len(picked)
+        for name, levels in self.levels.items():
+            places = _places(bags.categories[name], levels)
+            rows = np.flatnonzero(places >= 0)
+            points[rows, start + places[rows]] = 1
+            start += len(levels)
+        return replace(bags, points=points, columns=self.names, categories={})
+
+    def unseen(self, bags: Bags) -> Counter[tuple[str, str]]:
+        """How many points have each (column, value) that this scaling does not know."""
+        counts: Counter[tuple[str, str]] = Counter()
+        for name, levels in self.levels.items():
+            column = bags.categories[name]
+            unknown = (_places(column, levels) < 0) & (bags.point_weights() > 0)
+            codes, sizes = np.unique(column.codes[unknown], return_counts=True)
+            counts.update(
+                {(name, column.levels[c]): int(n) for c, n in zip(codes, sizes, strict=True)}
+            )
+        return counts
+
+
+def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> Bags:
+    """Bags of one point each, which holds the covariates, so that `Scaling` serves for them."""
+    numeric = {name: column for name, column in covariates.items() if column.dtype != object}
+    text = {
+        name: Categorical(*np.unique(column, return_inverse=True)[::-1])
+        for name, column in covariates.items()
+        if name not in numeric
+    }
+    points = np.column_stack([np.empty((len(ids), 0)), *numeric.values()])
+    return Bags(points, np.arange(len(ids) + 1), ids, None, tuple(numeric), text)
+
+
+def _weighty(bags: Bags) -> Bags:
+    if bags.weights is None or bags.weights.all():
+        return bags
+    kept = bags.weights > 0
+    sizes = np.add.reduceat(kept, bags.offsets[:-1], dtype=np.int64)
+    return bags.regroup(np.flatnonzero(kept), sizes, slice(None))
+
+
+def _places(column: Categorical, levels: tuple[str, ...]) -> Array:
+    known = {level: place for place, level in enumerate(levels)}
+    places: Array = np.array([known.get(level, -1) for level in column.levels], int)[column.codes]
+    return places
+
+
+@compiled
+def _standardise(
+    points: Array, picked: Array, mean: Array, shift: Array, scale: Array, out: Array
+) -> None:
+    inverse = 1 / scale
+    for i in range(len(points)):
+        for j in range(len(picked)):
+            value = points[i, picked[j]]
+            out[i, j] = ((mean[j] if np.isnan(value) else value) - shift[j]) * inverse[j]

@@ -1,0 +1,80 @@
+"""Solve several systems on one operator, with all of them sharing each pass over it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.solver.block_cg import BlockCG
+from distreg_dask.core.solver.preconditioner import LowRank
+from distreg_dask.core.solver.problem import Operator, System
+
+# Passes after which the preconditioner is judged too weak, and its rank is multiplied.
+_PATIENCE = 60
+_GROWTH = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Where one system ended, converged or not.
+
+    Attributes
+    ----------
+    coefficients : (k, m) array
+    fitted : (k, n) array
+        The coefficients times K, at all the operator's rows, those outside the system included.
+    residual : the largest relative residual, recomputed from the coefficients
+    """
+
+    coefficients: Array
+    fitted: Array
+    residual: float
+    iterations: int
+
+
+def solve(
+    operator: Operator,
+    systems: Sequence[System],
+    *,
+    rank: int,
+    max_rank: int,
+    max_iterations: int,
+    on_pass: Callable[[Sequence[BlockCG]], None] | None = None,
+) -> list[Solution]:
+    """Iterate until each system converges, stalls or runs out of iterations.
+
+    The preconditioner starts at `rank`, is built only if some system needs a step, and grows
+    towards `max_rank` while convergence is slow. The caller judges each `Solution.residual`.
+    """
+    rows = np.unique(np.concatenate([system.rows for system in systems]))
+    factor = LowRank(operator, rows, np.random.default_rng(0))
+    size, max_rank = len(operator.diagonal()), min(max_rank, len(rows))
+    rank, built = min(rank, max_rank), 0
+
+    def preconditioner(system: System) -> Callable[[Array], Array]:
+        nonlocal built
+        if built < rank:
+            factor.grow(built := rank)
+        return factor.preconditioner(system)
+
+    methods = [BlockCG(system, partial(preconditioner, system)) for system in systems]
+    passes = 0
+    while active := [method for method in methods if not method.settled]:
+        passes += 1
+        last = passes > max_iterations
+        slow = passes % _PATIENCE == 0 and rank < max_rank
+        rank = min(max_rank, rank * _GROWTH) if slow else rank
+        for method in active if last or slow else ():
+            method.recompute()
+        requests = [method.system.spread(method.request(), size) for method in active]
+        products = operator.multiply(np.concatenate(requests))
+        bounds = offsets_of(np.array([len(request) for request in requests]))
+        for method, product in zip(active, np.split(products, bounds[1:-1]), strict=True):
+            method.receive(product)
+        if on_pass is not None:
+            on_pass(methods)
+        if last:
+            break
+    return [Solution(m.solution, m.fitted, m.residual, m.iterations) for m in methods]

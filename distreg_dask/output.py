@@ -1,0 +1,97 @@
+"""Files that distreg writes for people: whole or not at all, and safe to open in a spreadsheet."""
+
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv, parquet
+
+from distreg_dask.core.table import Table
+from distreg_dask.errors import InputError
+from distreg_dask.readers.sources import without_secrets
+
+Location = str | os.PathLike[str]
+
+_FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?!\d*\.?\d*([eE][+-]?\d+)?$)")
+
+
+def is_parquet(location: Location) -> bool:
+    """Whether a table goes out as Parquet, or else as CSV. Any other extension is refused."""
+    suffix = Path(location).suffix.lower()
+    if suffix not in (".csv", ".parquet", ".pq"):
+        raise InputError(
+            f"{without_secrets(os.fspath(location))}: end the output's name in .csv or .parquet."
+        )
+    return suffix != ".csv"
+
+
+@contextmanager
+def replacing(location: Location) -> Iterator[IO[bytes]]:
+    """A file that takes its name, at a path or URL, only once it is complete."""
+    name = os.fspath(location)
+    if "://" in name:
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.seek(0)
+            with fsspec.open(name, "wb") as remote:
+                shutil.copyfileobj(file, remote)
+        return
+    final = Path(name)
+    partial = final.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if final.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except (IsADirectoryError, NotADirectoryError, FileExistsError, PermissionError) as error:
+        raise InputError(
+            f"{name} cannot be written: {error.strerror}. Choose another name."
+        ) from None
+    try:
+        with partial.open("wb") as local:
+            yield local
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_tables(tables: Iterable[Table], location: Location) -> None:
+    """Write tables with the same columns, end to end, as CSV or Parquet by extension."""
+    binary = is_parquet(location)
+    with replacing(location) as file:
+        writer = None
+        for table in tables:
+            batch = _arrow(table if binary else _inert(table))
+            writer = writer or (parquet.ParquetWriter if binary else csv.CSVWriter)(
+                file, batch.schema
+            )
+            writer.write_table(batch)
+        if writer is not None:
+            writer.close()
+
+
+def _arrow(table: Table) -> pa.Table:
+    return pa.table(
+        {n: pa.array(c, pa.string() if c.dtype == object else None) for n, c in table.items()}
+    )
+
+
+def _inert(table: Table) -> Table:
+    """A quote before any text that a spreadsheet would run as a formula."""
+
+    def text(value: str) -> str:
+        return f"'{value}" if _FORMULA.match(value) else value
+
+    return Table(
+        (text(name), np.array([*map(text, column)], object) if column.dtype == object else column)
+        for name, column in table.items()
+    )

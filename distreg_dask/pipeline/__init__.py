@@ -1,0 +1,1 @@
+"""The stages of a run, written once against a store and an executor."""

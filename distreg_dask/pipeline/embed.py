@@ -1,0 +1,79 @@
+"""The stage that embeds, shard by shard, whichever bags are not embedded yet."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.encoder import Encoder, all_settled, deferring
+from distreg_dask.core.hilbert import Embedded, Vectors
+from distreg_dask.pipeline import pieces, shards
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.pieces import Inventory
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import Schema
+from distreg_storage import Store
+
+# Up to this many bags, a study can afford float64 throughout.
+SMALL_STUDY = 4096
+_TASKS_PER_SLOT = 4
+
+
+def embed(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Inventory:
+    """Make sure that every view of the bags at `places` is stored."""
+    inventory = Inventory.of(run.store, encoder)
+    lacking = inventory.lacking(catalog.ordinals[places])
+    labels = [label for label, mask in lacking.items() if mask.any()]
+    if not labels:
+        return inventory
+
+    missing = places[~inventory.holds(catalog.ordinals[places])]
+    selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
+    tasks = [(selection, catalog.ordinals[selection.places]) for selection in selections]
+    folders = {label: pieces.folders(encoder)[label] for label in labels}
+    work = partial(_embed, run.store, encoder.keeping(labels), folders, len(catalog) > SMALL_STUDY)
+    costs = [selection.points for selection in selections]
+    for ordinals in all_settled(run.map("Embedding", partial(deferring, work), tasks, costs)):
+        run.embedded.update(ordinals.tolist())
+    return Inventory.of(run.store, encoder)
+
+
+def _embed(
+    store: Store,
+    encoder: Encoder,
+    folders: Mapping[str, str],
+    compact: bool,
+    task: tuple[shards.Selection, Array],
+) -> Array:
+    selection, ordinals = task
+    for label, embedded in encoder.embed(selection.read(store)).items():
+        pieces.write(store, folders[label], ordinals, _compacted(embedded) if compact else embedded)
+    return ordinals
+
+
+def _compacted(embedded: Embedded) -> Embedded:
+    """Float32, if its rounding is small beside the differences between these bags."""
+    if not isinstance(embedded, Vectors) or embedded.values.shape[1] <= 32:
+        return embedded
+    probe = embedded.values[:64]
+    gap = np.median(np.square(np.diff(probe, axis=0)).sum(axis=1)) if len(probe) > 8 else 0.0
+    safe = np.median(np.square(probe).sum(axis=1)) < 1e3 * gap
+    return Vectors(embedded.values.astype(np.float32)) if safe else embedded
+
+
+def embeddable(catalog: Catalog, encoder: Encoder) -> Array:
+    """The places of the bags that have every covariate that the encoder needs."""
+    return np.flatnonzero(
+        has_covariates(catalog.fields, encoder.covariates.numeric, catalog.roles, len(catalog))
+    )
+
+
+def has_covariates(
+    fields: Mapping[str, Array], names: Sequence[str], schema: Schema, count: int
+) -> Array:
+    """The mask of bags that lack none of the named numbers, or may have them imputed."""
+    needed = [] if schema.missing == "impute" else [fields[name] for name in names]
+    gaps = [np.isnan(column) for column in needed if column.dtype != object]
+    complete: Array = ~np.any([np.zeros(count, bool), *gaps], axis=0)
+    return complete

@@ -1,0 +1,209 @@
+"""A whole fit: make or recall the choices, train, and commit a model if it is a new one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distreg_dask.core.labels import Labels
+from distreg_dask.core.outcomes import grades
+from distreg_dask.errors import InputError, counted, listing, suggestion
+from distreg_dask.pipeline import catalog as catalogs
+from distreg_dask.pipeline import model as models
+from distreg_dask.pipeline import records, survey
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.embed import SMALL_STUDY, has_covariates
+from distreg_dask.pipeline.healing import healing
+from distreg_dask.pipeline.layout import default_block_size
+from distreg_dask.pipeline.model import Model
+from distreg_dask.pipeline.plan import Plan
+from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.search import Search
+from distreg_dask.pipeline.train import Trained, train
+from distreg_dask.settings import Settings
+from distreg_storage import DamagedError, Document, Ledger, fingerprint
+
+STAGES = ("survey", "search", "embed", "gram", "solve")
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What a fit made, and what that took.
+
+    Attributes
+    ----------
+    model : the model's number
+    created : False if the newest model was this one already
+    n_bags : the labelled bags that it was fitted on
+    settings : as resolved, with nothing left at ``auto``
+    held_out : by target, scores on bags left out of the solve. The settings saw some of those
+        bags, so this flatters a little; `Study.evaluate` does not
+    computed : ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call
+    solver : ``iterations``, ``passes``, ``residual``, ``converged`` and ``history``
+    seconds : by stage
+    """
+
+    model: int
+    created: bool
+    n_bags: int
+    settings: dict[str, Any]
+    held_out: dict[str, Any]
+    computed: dict[str, int]
+    solver: dict[str, Any]
+    seconds: dict[str, float]
+    notes: list[str] = field(default_factory=list)
+
+
+def labels_of(catalog: Catalog, settings: Settings) -> Labels:
+    """The labels that a fit would use. Raises if they, or the bags' covariates, are lacking."""
+    schema, fields = catalog.roles, catalog.fields
+    if not len(catalog):
+        raise InputError("The study has no bags. Add some with `distreg add`.")
+    if not schema.targets:
+        raise InputError(
+            "The study has no targets. Add its files again with --target COLUMN, or add labels "
+            "with --targets FILE."
+        )
+    for name in settings.regression.target:
+        if name not in schema.targets:
+            raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
+    names = settings.regression.target or schema.targets
+    labels = Labels.of({name: fields[name] for name in names}, settings.regression.task)
+    covariates = survey.used_columns(schema, settings.embedding.ignore)[2]
+    lacking = catalog.ids[
+        labels.labelled & ~has_covariates(fields, covariates, schema, len(catalog))
+    ]
+    if len(lacking):
+        raise InputError(
+            f"A covariate is missing for {counted(len(lacking), 'labelled bag')} "
+            f"({listing(lacking)}). Add it with --targets, or leave it out with --ignore."
+        )
+    return labels
+
+
+def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
+    """Fit the newest version of the data, doing only what no earlier run has done."""
+    catalog = catalogs.load(run.store)
+    labels = labels_of(catalog, settings)
+    count = int(labels.labelled.sum())
+    compute = settings.compute
+    dtype = settings.regression.precision or ("float32" if count > SMALL_STUDY else "float64")
+    block_size = compute.block_size or default_block_size(count)
+    Plan.of(run.store, run.executor, count, block_size, dtype, compute.gram, present=np.inf)
+    return healing(run, lambda: _fit(run, catalog, labels, settings, retune))
+
+
+def up_to_date(run: Run, settings: Settings) -> FitResult | None:
+    """The result of a fit with nothing to do, if the newest model has these data and settings."""
+    catalog = catalogs.load(run.store)
+    latest, entry = _latest(run)
+    if latest is None or entry["request"] != _request(
+        catalog, labels_of(catalog, settings), settings
+    ):
+        return None
+    return _result(
+        run, latest.number, False, entry, {**entry["solver"], "iterations": 0, "passes": 0}
+    )
+
+
+def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune: bool) -> FitResult:
+    search = Search(run, catalog, labels, settings)
+    space, tuning = search.frozen(retune)
+    latest, last_entry = _latest(run)
+    trained = train(run, catalog, labels, settings, space, tuning, latest)
+    if trained.tuning != tuning:
+        search.tunings(space).save(trained.tuning)
+
+    model = trained.model
+    held_out = Labels(model.targets, model.held_out["actual"])
+    entry = {
+        "created": catalogs.now(),
+        "version": catalog.version,
+        "n_bags": len(model.ordinals),
+        "request": _request(catalog, labels, settings),
+        "settings": _resolved(settings, trained),
+        "held_out": grades(held_out, model.outcomes.calibrated(model.held_out["scores"])),
+        "solver": trained.solver,
+        "seconds": _seconds(run),
+    }
+    if latest is not None and latest.space.key == space.key and _same_recipe(last_entry, entry):
+        return _result(run, latest.number, False, entry, trained.solver)
+    run.confirm()
+    number = Ledger(run.store, models.MODELS).append({**entry, "fit": models.put(run.store, model)})
+    if (pin := models.pinned(run.store)) is not None:
+        run.note(f"Model {pin} is pinned, and stays in service until it is unpinned.")
+    return _result(run, number, True, entry, trained.solver)
+
+
+def _latest(run: Run) -> tuple[Model | None, Document]:
+    """The newest model and its entry, if it can be read."""
+    number = Ledger(run.store, models.MODELS).head()
+    try:
+        return models.load(run.store, number), models.summary(run.store, number)
+    except (DamagedError, InputError):
+        return None, {}
+
+
+def _request(catalog: Catalog, labels: Labels, settings: Settings) -> str:
+    """A fingerprint of the labelled bags and of every setting that can change the answer."""
+    rows = labels.labelled
+    return fingerprint(
+        catalog.ordinals[rows],
+        labels.matrix[rows],
+        [(target.name, target.classes) for target in labels.targets],
+        survey.recipe(catalog.roles, settings.embedding),
+        settings.regression.model_dump(
+            exclude={"max_iterations", "preconditioner_rank"}, exclude_defaults=True
+        ),
+    )
+
+
+def _same_recipe(first: Document, second: Document) -> bool:
+    tuned = ("kernel", "length_scale", "ridge")
+    return first["request"] == second["request"] and all(
+        first["settings"][key] == second["settings"][key] for key in tuned
+    )
+
+
+def _resolved(settings: Settings, trained: Trained) -> Document:
+    named, tuning = settings.embedding.embedding, trained.tuning
+    return {
+        "embedding": "auto" if named is None else named.name,
+        "arguments": {} if named is None else records.describe_embedding(named)[1]["arguments"],
+        "views": trained.model.space.weights(),
+        "standardize": settings.embedding.standardize,
+        "task": "classify"
+        if all(target.classes for target in trained.model.targets)
+        else "regress",
+        "targets": [target.name for target in trained.model.targets],
+        "kernel": tuning.kernel,
+        "length_scale": tuning.length_scale,
+        "ridge": tuning.ridge,
+        "fit_intercept": settings.regression.fit_intercept,
+        "gram": trained.gram,
+        "precision": trained.precision,
+    }
+
+
+def _seconds(run: Run) -> dict[str, float]:
+    return {stage: run.seconds[stage] for stage in STAGES}
+
+
+def _result(run: Run, number: int, created: bool, entry: Document, solver: Document) -> FitResult:
+    computed = {
+        "bags_embedded": len(run.embedded),
+        **{k: run.computed[k] for k in ("tiles", "tiles_copied")},
+    }
+    return FitResult(
+        number,
+        created,
+        entry["n_bags"],
+        entry["settings"],
+        entry["held_out"],
+        computed,
+        solver,
+        _seconds(run),
+        list(run.notes),
+    )

@@ -1,0 +1,169 @@
+"""The blocked matrix of squared distances, and the stage that stores its upper triangle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.encoder import Geometry
+from distreg_dask.core.hilbert import Joint
+from distreg_dask.core.table import grouped, positions
+from distreg_dask.pipeline import layout as layouts
+from distreg_dask.pipeline.choices import Space
+from distreg_dask.pipeline.layout import Layout
+from distreg_dask.pipeline.pieces import Block, Inventory
+from distreg_dask.pipeline.plan import Plan
+from distreg_dask.pipeline.resident import Resident
+from distreg_dask.pipeline.run import Run
+from distreg_dask.settings import ComputeSettings
+from distreg_storage import DamagedError, Store
+
+TILES = "tiles"
+Pair = tuple[int, int]
+
+
+def gram_name(space: Space, dtype: str) -> str:
+    """What the tiles and layouts of a space are filed under."""
+    return f"{space.key}-{dtype}"
+
+
+@dataclass(frozen=True, eq=False)
+class Gram:
+    """All that a worker needs in order to get any tile. `stage` names its kept data."""
+
+    store: Store
+    name: str
+    geometry: Geometry
+    dtype: str
+    layout: Layout
+    blocks: tuple[Block, ...]
+    plan: Plan
+    stage: str
+
+    @classmethod
+    def of(
+        cls,
+        run: Run,
+        space: Space,
+        inventory: Inventory,
+        wanted: Array,
+        alive: Array,
+        dtype: str,
+        compute: ComputeSettings,
+        stage: str,
+    ) -> Gram:
+        """Lay out the `wanted` ordinals. Others that are `alive` keep any place they have."""
+        name = gram_name(space, dtype)
+        found = layouts.last(run.store, name)
+        size = compute.block_size or layouts.default_block_size(len(wanted))
+        before = found[1] if found else Layout(size)
+        held = before.ordinals
+        layout = before.evolved(wanted, np.isin(held, alive), inventory.holds(held))
+        present = sum(map(before.area, before.pairs())) * np.dtype(dtype).itemsize
+        count = len(layout.ordinals)
+        plan = Plan.of(
+            run.store, run.executor, count, layout.block_size, dtype, compute.gram, present
+        )
+        blocks = tuple(map(inventory.block, layout.blocks))
+        return cls(run.store, name, space.geometry, dtype, layout, blocks, plan, stage)
+
+    def key(self, layout: Layout, pair: Pair) -> str:
+        """Where a tile of this or an earlier layout is stored."""
+        return f"{TILES}/{self.name}/{layout.tile_name(pair)}"
+
+    def embedded(self, block: int) -> Joint:
+        """A block's bags, in the tiles' precision."""
+        return Resident(self.stage, "blocks", self.plan.block_memory).get(
+            block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
+        )
+
+    def compute(self, pair: Pair) -> Array:
+        """A tile, from the embeddings."""
+        rows = self.embedded(pair[0])
+        return rows.squared_distances(
+            rows if pair[0] == pair[1] else self.embedded(pair[1]), self.dtype
+        )
+
+    def tile(self, pair: Pair) -> tuple[Array, bool]:
+        """A tile that the caller may overwrite, and whether a stored one had to be recomputed."""
+        if not self.plan.stored:
+            return self.compute(pair), False
+        key = self.key(self.layout, pair)
+        try:
+            return self.store.get(key)["distances"], False
+        except DamagedError:
+            tile = self.compute(pair)
+            self.store.put(key, {"distances": tile})
+            return tile, True
+
+
+def store_tiles(run: Run, gram: Gram) -> None:
+    """Store every tile that is missing, copying what the last layout's tiles hold of it."""
+    if not gram.plan.stored:
+        return
+    found = layouts.last(run.store, gram.name)
+    before = found[1] if found else Layout(gram.layout.block_size)
+    listed = set(run.store.children(f"{TILES}/{gram.name}"))
+    pairs = [
+        pair
+        for pair in gram.layout.pairs()
+        if (key := gram.key(gram.layout, pair)) not in listed or run.store.attributes(key) is None
+    ]
+    # A few tasks per slot: each carries the whole layout, and reads a block once for many tiles.
+    step = max(1, min(32, len(pairs) // (4 * run.executor.slots)))
+    tasks = [pairs[start : start + step] for start in range(0, len(pairs), step)]
+    costs = [sum(map(gram.layout.area, task)) for task in tasks]
+    results = run.map("Tiling", partial(_store, gram, before), tasks, costs)
+    for task, computed in zip(tasks, results, strict=True):
+        run.computed.update(tiles=computed, tiles_copied=len(task) - computed)
+    if before.names != gram.layout.names:
+        layouts.save(run.store, gram.name, gram.layout)
+
+
+def _store(gram: Gram, before: Layout, pairs: Sequence[Pair]) -> int:
+    computed = 0
+    for pair in pairs:
+        try:
+            tile, fresh = _assemble(gram, before, pair)
+        except DamagedError as error:
+            if not error.key.startswith(TILES):
+                raise
+            tile, fresh = gram.compute(pair), True
+        gram.store.put(gram.key(gram.layout, pair), {"distances": tile})
+        computed += fresh
+    return computed
+
+
+def _assemble(gram: Gram, before: Layout, pair: Pair) -> tuple[Array, bool]:
+    """A tile, and whether any of it was computed rather than copied."""
+    rows, columns = (_origins(before, gram.layout.blocks[block]) for block in pair)
+    new_rows, new_columns = rows.pop(-1, None), columns.pop(-1, None)
+    if not rows or not columns:
+        return gram.compute(pair), True
+    tile = np.empty([len(gram.blocks[block]) for block in pair], gram.dtype)
+    for row_block, (to_rows, from_rows) in rows.items():
+        for column_block, (to_columns, from_columns) in columns.items():
+            low, high = sorted((row_block, column_block))
+            old = gram.store.get(gram.key(before, (low, high)))["distances"]
+            old = old.T if row_block > column_block else old
+            tile[np.ix_(to_rows, to_columns)] = old[from_rows][:, from_columns]
+    if new_columns is not None:
+        new = gram.embedded(pair[1])[new_columns[0]]
+        tile[:, new_columns[0]] = gram.embedded(pair[0]).squared_distances(new, gram.dtype)
+    if new_rows is not None:
+        new = gram.embedded(pair[0])[new_rows[0]]
+        tile[new_rows[0]] = new.squared_distances(gram.embedded(pair[1]), gram.dtype)
+        if pair[0] == pair[1]:  # Rounding must not make the matrix unsymmetric.
+            tile = np.minimum(tile, tile.T)
+    return tile, new_rows is not None or new_columns is not None
+
+
+def _origins(before: Layout, block: Array) -> dict[int, tuple[Array, Array]]:
+    """By earlier block, or -1 for none: its bags' rows in `block`, and their rows in it."""
+    rows = positions(block, before.ordinals)
+    homes = np.searchsorted(before.offsets, rows, "right") - 1
+    return {home: (to, rows[to] - before.offsets[home]) for home, to in grouped(homes)}

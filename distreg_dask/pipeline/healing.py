@@ -1,0 +1,52 @@
+"""Derived data that turns out to be damaged is deleted, and so is computed again."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from distreg_dask.errors import RunError
+from distreg_dask.pipeline.choices import SPACES, TUNINGS
+from distreg_dask.pipeline.gram import TILES
+from distreg_dask.pipeline.layout import LAYOUTS
+from distreg_dask.pipeline.model import FITS, MODELS
+from distreg_dask.pipeline.pieces import EMBEDDINGS
+from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.solve import SOLUTIONS
+from distreg_dask.pipeline.survey import ENCODERS
+from distreg_storage import DamagedError, Store
+
+Result = TypeVar("Result")
+
+DERIVED = (ENCODERS, SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS)
+
+
+def healing(run: Run, work: Callable[[], Result]) -> Result:
+    """Do checkpointed work, again and again for as long as it meets new damage."""
+    seen: set[str] = set()
+    while True:
+        try:
+            return work()
+        except DamagedError as error:
+            folder = error.key.partition("/")[0]
+            if folder in (MODELS, FITS):
+                raise RunError(
+                    f"The model cannot be read ({error}). Run `distreg fit` again."
+                ) from None
+            if folder not in DERIVED or error.key in seen:
+                raise
+            seen.add(error.key)
+            run.warn(f"{error}. It is being computed again.")
+            # Damage seldom comes alone, and each restart costs a listing of every stage.
+            for key in run.store.children(error.key.rpartition("/")[0]):
+                if key == error.key or _is_damaged(run.store, key):
+                    run.store.delete(key)
+
+
+def _is_damaged(store: Store, key: str) -> bool:
+    try:
+        if key.endswith(".json"):
+            store.read(key)
+        elif store.attributes(key) is not None:
+            store.get(key)
+    except DamagedError:
+        return True
+    return False

@@ -1,0 +1,249 @@
+"""Add, change and remove bags. Each call commits one version of the data, or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.table import Table, positions
+from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.pipeline import catalog as catalogs
+from distreg_dask.pipeline import changes, fields, rewrite, sources
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.changes import Change, FileRefused, Mode
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import (
+    Intake,
+    ReadOptions,
+    Schema,
+    Source,
+    TargetTable,
+    gather,
+    read_targets,
+)
+from distreg_dask.readers.sources import without_secrets
+
+_GROUPING_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class AddResult:
+    """What a change to the data did, counted in bags.
+
+    Attributes
+    ----------
+    replaced : had their points changed, by `replace` or `append`
+    unchanged : were read, with the points that the study has
+    relabelled : kept their points, and had a target or covariate changed
+    repaired : had damaged points, which were written again
+    version : of the data afterwards
+    skipped_files : the ``file`` and the ``error`` of each that a scheduled run left out
+    roles : the columns' roles, if this call set or changed them
+    """
+
+    added: int = 0
+    replaced: int = 0
+    unchanged: int = 0
+    removed: int = 0
+    relabelled: int = 0
+    repaired: int = 0
+    version: int = 0
+    n_bags: int = 0
+    skipped_files: list[dict[str, str]] = field(default_factory=list)
+    roles: list[str] = field(default_factory=list)
+
+
+def add(
+    run: Run,
+    files: Sequence[Source],
+    options: ReadOptions,
+    mode: Mode = "add",
+    dry_run: bool = False,
+    prepare: Callable[[], None] = lambda: None,
+) -> AddResult:
+    """Take in files, a table of targets, or both.
+
+    ``refresh`` reads only files that are new or changed, lets a changed one replace its own rows,
+    and skips a bad one. `prepare` is called once the input is known to be good, before any write.
+    """
+    head = catalogs.load(run.store)
+    wanted = sources.unread(head, files) if mode == "refresh" else files
+    with ExitStack() as stack:
+        with run.monitor.progress("Reading", None) as report:
+            rows_read = 0
+
+            def advance(rows: int) -> None:
+                nonlocal rows_read
+                report(rows_read := rows_read + rows)
+
+            reading = gather(
+                wanted,
+                options,
+                head.schema,
+                skip_bad=mode == "refresh",
+                known_sketches=sources.sketches(head) if mode == "append" else {},
+                memory=min(_GROUPING_BYTES, run.executor.memory // 4),
+                progress=advance,
+            )
+            intake = stack.enter_context(reading)
+        for note in intake.notes:
+            run.warn(note)
+        addition = _Addition(run, intake, options, mode, {source.name for source in files})
+        while True:
+            result, catalog = addition.attempt(head, dry_run, prepare)
+            if catalog is None or _commit(run, catalog, result):
+                return replace(result, version=head.version + (catalog is not None))
+            newer = catalogs.load(run.store)
+            if head.schema is None and newer.schema not in (None, intake.schema):
+                break  # Another writer has fixed the columns' roles meanwhile.
+            head = newer
+    return add(run, files, options, mode, dry_run, prepare)
+
+
+def remove(run: Run, ids: Sequence[str]) -> AddResult:
+    """Remove bags. An id that is no bag is an error, and then none is removed."""
+    wanted = np.array(list(dict.fromkeys(ids)), object)
+    while True:
+        head = catalogs.load(run.store)
+        places = positions(wanted, head.ids)
+        if (places < 0).any():
+            unknown = wanted[places < 0]
+            raise InputError(
+                f"The study lacks {counted(len(unknown), 'bag')} ({listing(unknown)}), so nothing "
+                "was removed. Ids are text: check their spelling, and any leading zeros."
+            )
+        catalog = head.keeping(np.setdiff1d(np.arange(len(head)), places))
+        result = AddResult(removed=len(wanted), version=head.version, n_bags=len(catalog))
+        if not len(wanted):
+            return result
+        if _commit(run, catalog, result):
+            return replace(result, version=head.version + 1)
+
+
+def _commit(run: Run, catalog: Catalog, result: AddResult) -> bool:
+    run.confirm()
+    kinds = ("added", "replaced", "removed", "relabelled", "repaired")
+    return catalogs.commit(run.store, catalog, {k: getattr(result, k) for k in kinds}) is not None
+
+
+class _Addition:
+    """Rows that were read once, to be set against whichever version is the newest."""
+
+    def __init__(
+        self, run: Run, intake: Intake, options: ReadOptions, mode: Mode, present: set[str]
+    ) -> None:
+        self.run, self.intake, self.options, self.mode = run, intake, options, mode
+        self.present = present
+        self.files = sources.describe(intake)
+        self.refused: dict[int, str] = {}
+
+    def attempt(
+        self, head: Catalog, dry_run: bool, prepare: Callable[[], None]
+    ) -> tuple[AddResult, Catalog | None]:
+        """The result, and the catalog to commit if anything has changed."""
+        catalog = replace(head, schema=self._schema(head))
+        change, values, files, dropped = self._plan(catalog)
+        skipped = [(source.name, source.stamp, message) for source, message in self.intake.skipped]
+        skipped += [
+            (self.files["name"][i], self.files["stamp"][i], m) for i, m in self.refused.items()
+        ]
+        errors = [{"file": name, "error": message} for name, _, message in skipped]
+        emptied = change.total("size") == 0
+        staying = catalog.ids[~np.isin(np.arange(len(head)), change.places)]
+        table = self._targets(catalog, np.concatenate([staying, change.ids[~emptied]]), errors)
+        if table is not None:
+            catalog = replace(catalog, schema=catalog.roles.including(table))
+        result = AddResult(
+            added=int(((change.places < 0) & ~emptied).sum()),
+            replaced=int(((change.places >= 0) & ~change.same & ~emptied).sum()),
+            unchanged=int(change.same.sum()),
+            removed=int(((change.places >= 0) & emptied).sum()),
+            n_bags=len(staying) + int((~emptied).sum()),
+            skipped_files=errors,
+            roles=catalog.roles.describe() if catalog.schema != head.schema else [],
+        )
+        if dry_run:
+            return result, None
+        prepare()
+        repaired = rewrite.repairable(self.run, catalog, change)
+        catalog = rewrite.apply(self.run, catalog, change, self.intake, repaired)
+        catalog = fields.assign(catalog, change.ids, values, erase=False)
+        means = fields.aggregated(catalog).take(positions(change.ids[~emptied], catalog.ids))
+        catalog = fields.assign(catalog, change.ids[~emptied], means, erase=False)
+        if table is not None:
+            catalog = fields.assign(catalog, table.ids, table.fields, erase=True)
+        result = replace(
+            result,
+            relabelled=int(fields.differing(head, catalog, catalog.roles.fields).sum()),
+            repaired=int(repaired.sum()),
+        )
+        catalog = fields.renumbered(
+            catalog, fields.differing(head, catalog, catalog.roles.covariates)
+        )
+        catalog = replace(
+            catalog, sources=sources.updated(head, files, sources.refusals(skipped), dropped)
+        )
+        noted = self.mode == "refresh" and bool(len(self.files["name"]) or skipped)
+        return result, catalog if noted or catalog.identity() != head.identity() else None
+
+    def _schema(self, head: Catalog) -> Schema | None:
+        """The roles as read, with any targets that another writer has brought meanwhile."""
+        schema, other = self.intake.schema, head.roles
+        if schema is None:
+            return head.schema
+        return replace(
+            schema,
+            targets=tuple(dict.fromkeys(other.targets + schema.targets)),
+            covariates=tuple(dict.fromkeys(other.covariates + schema.covariates)),
+            kinds={**schema.kinds, **other.kinds},
+        )
+
+    def _plan(self, catalog: Catalog) -> tuple[Change, Table, Table, Array]:
+        """The change, its bags' fields, the files that count, and the contents that they oust."""
+        parts, records = self.intake.parts, self.intake.sources
+        while True:
+            good = ~np.isin(np.arange(len(records)), list(self.refused))
+            # Under `append`, a name may be a file that has grown, or a new file in an old place.
+            grown = np.array([record.overlap > 0.5 for record in records], bool)
+            ousting = good & (grown | (self.mode == "refresh"))
+            dropped = sources.outdated(catalog, self.files.take(ousting), self.present)
+            try:
+                change = changes.plan(
+                    catalog, parts, self.files, self.mode, dropped, np.flatnonzero(~good)
+                )
+                new, count = change.new, len(change.ids)
+                values = fields.by_bag(
+                    parts, new["part"], new["bag"], count, catalog.roles, self.files["name"]
+                )
+            except FileRefused as error:
+                if self.mode != "refresh" or error.file in self.refused:
+                    raise
+                self.refused[error.file] = str(error)
+            else:
+                return change, values, self.files.take(good), dropped
+
+    def _targets(
+        self, catalog: Catalog, ids: Array, errors: list[dict[str, str]]
+    ) -> TargetTable | None:
+        options = self.options
+        if options.targets is None or (self.mode == "refresh" and not len(ids)):
+            return None
+        if self.mode == "refresh" and (errors or (catalog.sources["error"] != "").any()):
+            options = replace(options, unmatched="skip")  # Their bags may be in the skipped files.
+        try:
+            table = read_targets(options, catalog.schema, ids)
+        except InputError as error:
+            if self.mode != "refresh" or not catalog.roles.targets:
+                raise
+            errors.append({"file": without_secrets(str(options.targets)), "error": str(error)})
+            return None
+        for note in table.notes:
+            self.run.warn(note)
+        if table.unmatched:
+            rows = counted(len(table.unmatched), "row")
+            self.run.warn(f"Skipped {rows} of targets with no bag: {listing(table.unmatched)}.")
+        return table

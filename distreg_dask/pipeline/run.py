@@ -1,0 +1,97 @@
+"""What every stage is given: a store, an executor, and someone to tell."""
+
+import time
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from distreg_dask.errors import DistregWarning
+from distreg_dask.pipeline.executor import Executor, Item
+from distreg_storage import Store
+
+Result = TypeVar("Result")
+
+
+class Monitor:
+    """Watches a run. This one is silent; subclasses draw progress bars or make Prefect tasks."""
+
+    def stage(self, name: str, work: Callable[[], Result]) -> Result:
+        """Run a stage. It may be run again if it fails, since its results are checkpointed."""
+        return work()
+
+    @contextmanager
+    def progress(self, title: str, total: float | None) -> Iterator[Callable[[float], None]]:
+        """Yield a function that takes how much of `total` is done so far."""
+        yield lambda done: None
+
+    def note(self, text: str) -> None:
+        """Hear of a decision that the run made."""
+
+    def warn(self, text: str) -> None:
+        """Hear of something that the user should know."""
+        warnings.warn(text, DistregWarning, stacklevel=4)
+
+
+@dataclass
+class Run:
+    """One command's resources, and its account of what it did.
+
+    `confirm` raises if the run's lease on the store has lapsed; it is called before each commit.
+    """
+
+    store: Store
+    executor: Executor
+    monitor: Monitor = field(default_factory=Monitor)
+    confirm: Callable[[], None] = lambda: None
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    computed: Counter[str] = field(default_factory=Counter)
+    embedded: set[int] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def stage(self, name: str, work: Callable[[], Result]) -> Result:
+        """Run a stage under the monitor, and time it."""
+
+        def timed() -> Result:
+            start = time.perf_counter()
+            try:
+                return work()
+            finally:
+                self.seconds[name] += time.perf_counter() - start
+
+        return self.monitor.stage(name, timed)
+
+    def map(
+        self,
+        title: str,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        costs: Iterable[float],
+    ) -> Iterator[Result]:
+        """`Executor.map`, with progress measured in `costs`."""
+        amounts, done = [float(cost) for cost in costs], 0.0
+        if not amounts:
+            return
+        with self.monitor.progress(title, sum(amounts)) as report:
+            for result, amount in zip(self.executor.map(function, items), amounts, strict=True):
+                report(done := done + amount)
+                yield result
+
+    def call(self, title: str, function: Callable[[Item], Result], item: Item) -> Result:
+        """Run one task on the executor."""
+        (result,) = self.map(title, function, [item], [1])
+        return result
+
+    def note(self, text: str) -> None:
+        """Record a decision."""
+        self.notes.append(text)
+        self.monitor.note(text)
+
+    def warn(self, text: str) -> None:
+        """Record a warning, once."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.monitor.warn(text)

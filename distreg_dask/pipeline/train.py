@@ -1,0 +1,283 @@
+"""From a space and a tuning to a model: embed, tile, solve, and calibrate on held-out bags."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import Labels
+from distreg_dask.core.outcomes import Outcomes
+from distreg_dask.core.search import leave_one_out
+from distreg_dask.core.table import positions
+from distreg_dask.errors import ConvergenceError, InputError, counted, suggestion
+from distreg_dask.pipeline import layout as layouts
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.choices import Space, Tuning
+from distreg_dask.pipeline.embed import SMALL_STUDY, embed, embeddable
+from distreg_dask.pipeline.gram import Gram, gram_name, store_tiles
+from distreg_dask.pipeline.model import Model
+from distreg_dask.pipeline.operator import TiledKernel
+from distreg_dask.pipeline.resident import residence
+from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.solve import Answer, Problem, Solver
+from distreg_dask.pipeline.survey import in_random_order, search_sample
+from distreg_dask.settings import RegressionSettings, Settings
+from distreg_storage import Document
+
+_TOLERANCE = 1e-5
+_SMALL_STUDY_TOLERANCE = 1e-8  # Aimed at where passes are cheap, but not required.
+_HELD_OUT_TOLERANCE = 1e-3
+_REFINING_PASSES = 50
+_LEAVE_ONE_OUT_BAGS = 2048
+_HELD_OUT_BAGS = 2000
+_PROBES = 256
+_LEAST_FLOAT32_RIDGE = 1e-7
+_MOST_ROUNDING = 5e-4
+
+
+class _TooCoarse(Exception):
+    """Float32 tiles are not good enough for this fit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A model that has no number yet, its tuning as refined, and how the solver fared."""
+
+    model: Model
+    tuning: Tuning
+    gram: str
+    precision: str
+    solver: Document
+
+
+def train(
+    run: Run,
+    catalog: Catalog,
+    labels: Labels,
+    settings: Settings,
+    space: Space,
+    tuning: Tuning,
+    previous: Model | None = None,
+) -> Trained:
+    """Fit the bags that have `labels`, starting from a `previous` model of the same space."""
+    ranges = _ranges(settings.regression, labels)
+    places = embeddable(catalog, space.encoder)
+    inventory = run.stage("embed", partial(embed, run, catalog, space.encoder, places))
+    # Bags that await a label are tiled now, so that it costs nothing, unless they are the bulk.
+    labelled = np.flatnonzero(labels.labelled)
+    wanted = catalog.ordinals[places if len(places) <= 2 * len(labelled) else labelled]
+
+    def attempt(dtype: str) -> Trained:
+        with residence(run.executor) as stage:
+            gram = Gram.of(
+                run, space, inventory, wanted, catalog.ordinals, dtype, settings.compute, stage
+            )
+            run.stage("gram", partial(store_tiles, run, gram))
+            operator = TiledKernel(run, gram, Kernel(tuning.kernel, tuning.length_scale))
+            training = _Training(catalog, labels, settings, space, operator, previous)
+            return run.stage("solve", partial(training.run, tuning, ranges))
+
+    try:
+        return attempt(settings.regression.precision or _precision(run, space, tuning, len(wanted)))
+    except _TooCoarse:
+        run.note("Float32 tiles round too much for this ridge: going on in float64.")
+        return attempt("float64")
+
+
+def _precision(run: Run, space: Space, tuning: Tuning, count: int) -> str:
+    """That of the stored tiles, or a first guess. Every float32 fit is checked in float64."""
+    for dtype in ("float64", "float32"):
+        if layouts.last(run.store, gram_name(space, dtype)):
+            return dtype
+    return "float32" if count > SMALL_STUDY and tuning.ridge >= _LEAST_FLOAT32_RIDGE else "float64"
+
+
+def _ranges(settings: RegressionSettings, labels: Labels) -> dict[str, tuple[float, float]]:
+    numeric = [target.name for target in labels.targets if not target.classes]
+    given = settings.range or {}
+    ranges = given if isinstance(given, dict) else dict.fromkeys(numeric, given)
+    for name, (low, high) in ranges.items():
+        if name not in numeric:
+            raise InputError(
+                f"regression.range names {name!r}, which is no numeric target. "
+                f"{suggestion(name, numeric)}"
+            )
+        if not -np.inf < low < high < np.inf:
+            raise InputError(
+                f"regression.range is {low} to {high}. Give two finite numbers, the lower first."
+            )
+    return ranges
+
+
+class _Training:
+    """One fit, with everything laid out along the rows of the operator."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        labels: Labels,
+        settings: Settings,
+        space: Space,
+        operator: TiledKernel,
+        previous: Model | None,
+    ) -> None:
+        self.catalog, self.space, self.operator = catalog, space, operator
+        self.settings = settings.regression
+        self.solver = Solver(operator, self.settings)
+        self.ordinals = operator.gram.layout.ordinals
+        self.places = positions(self.ordinals, catalog.ordinals)
+        self.labels = labels[self.places].hiding(self.places < 0)
+        labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
+        self.rows = positions(
+            catalog.ordinals[in_random_order(catalog, labelled, seed)], self.ordinals
+        )
+        self.sampled = len(search_sample(catalog, labelled, seed))
+        self.small = len(self.rows) <= _LEAVE_ONE_OUT_BAGS
+        self.held = np.sort(
+            self.rows if self.small else self.rows[: min(len(self.rows) // 5, _HELD_OUT_BAGS)]
+        )
+        same = previous is not None and (previous.space.key, previous.targets) == (
+            space.key,
+            labels.targets,
+        )
+        self.previous = previous if same else None
+
+    def run(self, tuning: Tuning, ranges: dict[str, tuple[float, float]]) -> Trained:
+        """Refine the ridge if that is still to do, solve, check and calibrate."""
+        start, partial_start = self._starts()
+        if not tuning.settled:
+            ridge, refined = self._refine(tuning.ridge)
+            tuning = replace(tuning, ridge=ridge, settled=True)
+            start = partial_start = start if refined is None else refined
+        self.solver.history.clear()
+
+        tight = len(self.ordinals) <= SMALL_STUDY and self.operator.gram.dtype == "float64"
+        tolerance = self.settings.tolerance or (_SMALL_STUDY_TOLERANCE if tight else _TOLERANCE)
+        problems = [Problem(self.labels, tuning.ridge, tolerance, start)]
+        if not self.small:
+            problems.append(self._holding_out(tuning.ridge, partial_start))
+        answer, *others = self.solver.solve("Solving", problems, self.settings.max_iterations)
+        self._require_convergence(answer, tuning.ridge)
+        nearest = self._probe(answer)
+
+        rows = np.flatnonzero(self.labels.labelled)
+        rows = rows[np.argsort(self.ordinals[rows])]
+        scores = (
+            others[0].predictions[self.held] if others else self._leave_one_out([tuning.ridge])[0]
+        )
+        held, sizes = self.labels[self.held], self.catalog.bags["effective"][self.places[self.held]]
+        held_out = {"ordinals": self.ordinals[self.held], "actual": held.matrix, "scores": scores}
+        if others:
+            held_out["coefficients"] = others[0].coefficients[rows]
+        model = Model(
+            self.catalog.roles,
+            self.space,
+            self.operator.kernel,
+            self.ordinals[rows],
+            answer.coefficients[rows],
+            answer.intercept,
+            Outcomes.fit(held, scores, sizes, nearest, ranges),
+            held_out,
+        )
+        solver = {
+            "iterations": answer.iterations,
+            "passes": self.operator.passes,
+            "residual": answer.residual,
+            "converged": True,
+            "history": [
+                float(residual) for residual in self.solver.history if np.isfinite(residual)
+            ],
+        }
+        return Trained(
+            model, tuning, self.operator.gram.plan.source, self.operator.gram.dtype, solver
+        )
+
+    def _starts(self) -> tuple[Array | None, Array | None]:
+        """The previous coefficients, of the whole fit and of the one that held bags out."""
+        if self.previous is None:
+            return None, None
+        places = positions(self.ordinals, self.previous.ordinals)
+        whole = self.previous.coefficients
+        both = (whole, self.previous.held_out.get("coefficients", whole))
+        first, second = (np.where((places >= 0)[:, None], start[places], 0.0) for start in both)
+        return first, second
+
+    def _holding_out(self, ridge: float, start: Array | None) -> Problem:
+        return Problem(self.labels.hiding(self.held), ridge, _HELD_OUT_TOLERANCE, start)
+
+    def _leave_one_out(self, ridges: list[float]) -> list[Array]:
+        matrix = self.operator.columns(self.held)[:, self.held].astype(np.float64)
+        targets = self.labels.matrix[self.held]
+        return [
+            leave_one_out(matrix, targets, ridge, self.settings.fit_intercept) for ridge in ridges
+        ]
+
+    def _refine(self, ridge: float) -> tuple[float, Array | None]:
+        """The best ridge at full size, and coefficients to start from.
+
+        If the model is right it is nλ that stays the same as n grows, so the candidates reach
+        from the sample's λ to somewhat below that. All of them share each pass.
+        """
+        scaled = ridge * self.sampled / len(self.rows)
+        lowest = max(scaled / 3, min(ridge, _LEAST_FLOAT32_RIDGE))
+        ridges = np.geomspace(max(ridge, 3 * scaled), lowest, 5).tolist()
+        starts: list[Array | None] = [None] * len(ridges)
+        if self.small:
+            scores = self._leave_one_out(ridges)
+        else:
+            problems = [self._holding_out(candidate, None) for candidate in ridges]
+            answers = self.solver.solve("Refining the ridge", problems, _REFINING_PASSES)
+            scores = [answer.predictions[self.held] for answer in answers]
+            starts = [answer.coefficients for answer in answers]
+        spread = np.where(self.labels.classify, 1.0, self._spread())
+        errors = [
+            np.nansum(((score - self.labels.matrix[self.held]) / spread) ** 2) for score in scores
+        ]
+        best = int(np.argmin(errors))
+        return ridges[best], starts[best]
+
+    def _spread(self) -> Array:
+        spread = np.nanstd(self.labels.matrix, axis=0)
+        return np.where(
+            spread > 1e-12 * np.nanmax(np.abs(self.labels.matrix), axis=0), spread, np.inf
+        )
+
+    def _require_convergence(self, answer: Answer, ridge: float) -> None:
+        tolerance = self.settings.tolerance or _TOLERANCE
+        if answer.residual <= tolerance:
+            return
+        stalled = answer.iterations < 0.8 * self.settings.max_iterations
+        if stalled and self._may_escalate():
+            raise _TooCoarse
+        remedy = (
+            "Rounding stops it from going further: raise --ridge, or regression.tolerance."
+            if stalled
+            else "Raise --ridge, or raise regression.max_iterations and run again to go on from here."
+        )
+        raise ConvergenceError(
+            f"The solver did not converge: after {counted(answer.iterations, 'iteration')} at "
+            "ridge "
+            f"{ridge:.3g} the residual is {answer.residual:.2g}, above {tolerance:.2g}. {remedy}"
+        )
+
+    def _probe(self, answer: Answer) -> Array:
+        """Check some fitted values in float64, and return those bags' nearest distances."""
+        probes = np.sort(self.rows[:_PROBES])
+        exact, nearest = self.operator.probe(probes, answer.coefficients, self.labels.labelled)
+        errors = (exact + answer.intercept - answer.predictions[probes]) / self._spread()
+        rounding = float(np.sqrt(np.mean(errors**2, axis=0)).max())
+        if rounding > _MOST_ROUNDING:
+            if self._may_escalate():
+                raise _TooCoarse
+            self.operator.run.warn(
+                f"Rounding moves the fitted values by about {rounding:.1g} of a target's standard "
+                "deviation. Raise --ridge, and leave regression.precision at auto."
+            )
+        return nearest
+
+    def _may_escalate(self) -> bool:
+        return self.operator.gram.dtype == "float32" and self.settings.precision is None

@@ -1,0 +1,133 @@
+"""One Zarr v3 array, chunked along its first axis, with a CRC-32C on every chunk.
+
+Chunks are read straight into the result and written straight from the source. The Zarr library
+copies each several times, which would set the pace of every pass over the tiles, and it reads a
+missing chunk as zeros. The tests open everything written here with that library.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+from distreg_storage.errors import DamagedError
+from distreg_storage.files import Files, Pieces
+
+CHUNK_BYTES = 8 << 20
+_NUMBERS = {"bool", "float32", "float64"} | {
+    f"{u}int{b}" for u in ("", "u") for b in (8, 16, 32, 64)
+}
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    """An array's type and shape, and how many of its rows make a chunk."""
+
+    data_type: str
+    shape: tuple[int, ...]
+    chunk_rows: int
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> ArrayLayout:
+        """Even chunks, since Zarr pads the last one to full size. Text takes a single chunk."""
+        text = array.dtype.kind in "OUT"
+        if not text and array.dtype.name not in _NUMBERS:
+            raise TypeError(f"an array of {array.dtype} cannot be stored")
+        chunks = 1 if text else max(1, math.ceil(array.nbytes / CHUNK_BYTES))
+        rows = max(1, math.ceil(len(np.atleast_1d(array)) / chunks))
+        return cls("string" if text else array.dtype.name, array.shape, rows)
+
+    def metadata(self) -> dict[str, Any]:
+        """The array's ``zarr.json``."""
+        chunk = [self.chunk_rows, *(max(1, size) for size in self.shape[1:])][: len(self.shape)]
+        if self.data_type == "string":
+            fill, codec = "", {"name": "vlen-utf8", "configuration": {}}
+        else:
+            fill = np.zeros((), self.data_type).item()
+            codec = {"name": "bytes", "configuration": {"endian": "little"}}
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.data_type,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "fill_value": fill,
+            "codecs": [codec, {"name": "crc32c"}],
+        }
+
+    def chunk_name(self, index: int) -> str:
+        """``c/3/0`` for the fourth chunk of a matrix."""
+        return "/".join(["c", str(index), *"0" * len(self.shape)][: len(self.shape) + 1])
+
+
+def write_chunks(
+    files: Files, path: str, layout: ArrayLayout, array: NDArray[Any], durable: bool
+) -> None:
+    """Write every chunk of an array."""
+    array = np.atleast_1d(array)
+    for index, start in enumerate(range(0, len(array) if array.size else 0, layout.chunk_rows)):
+        chunk = array[start : start + layout.chunk_rows]
+        if layout.data_type == "string":
+            payloads = [np.frombuffer(_text_codec().encode(chunk.astype(object)), np.uint8)]
+        else:
+            padding = np.zeros((layout.chunk_rows - len(chunk), *chunk.shape[1:]), chunk.dtype)
+            little = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
+            payloads = [_bytes_of(little), _bytes_of(padding)]
+        checksum = 0
+        for payload in payloads:
+            checksum = google_crc32c.extend(checksum, payload)
+        pieces: Pieces = [*(payload.data for payload in payloads), checksum.to_bytes(4, "little")]
+        files.write(f"{path}/{layout.chunk_name(index)}", pieces, durable)
+
+
+def read_chunks(
+    files: Files, key: str, name: str, layout: ArrayLayout, rows: slice | None
+) -> NDArray[Any]:
+    """Read and check the chunks that hold `rows` of the array `name` in the object `key`."""
+    if layout.data_type != "string" and layout.data_type not in _NUMBERS:
+        raise DamagedError(key, f"{name} has the unknown type {layout.data_type!r}")
+    text, step = layout.data_type == "string", layout.chunk_rows
+    dtype = np.dtype(object) if text else np.dtype(layout.data_type).newbyteorder("<")
+    height, *rest = layout.shape or (1,)
+    start, stop, _ = (rows or slice(None)).indices(height)
+    if stop <= start or 0 in rest:
+        return np.empty((max(0, stop - start), *rest), dtype)
+
+    indices = range(start // step, math.ceil(stop / step))
+    out = np.empty((len(indices), step, *rest), dtype) if not text else None
+    for place, index in enumerate(indices):
+        chunk = f"{name}/{layout.chunk_name(index)}"
+        try:
+            file: Any = files.open(f"{key}/{chunk}")
+        except FileNotFoundError:
+            raise DamagedError(key, f"{chunk} is missing") from None
+        with file:
+            if out is None:
+                data = np.frombuffer(file.read(), np.uint8)
+                payload, checksum = data[:-4], data[-4:].tobytes()
+            else:
+                payload = _bytes_of(out[place : place + 1])
+                file.readinto(payload.data)
+                checksum = file.read(5)
+        if checksum != google_crc32c.value(payload).to_bytes(4, "little"):
+            raise DamagedError(key, f"{chunk} fails its checksum")
+    whole = _text_codec().decode(payload) if out is None else out
+    first = indices[0] * step
+    result: NDArray[Any] = whole.reshape(-1, *rest)[start - first : stop - first]
+    return result if layout.shape else result.reshape(())
+
+
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _text_codec() -> Any:
+    from numcodecs import VLenUTF8
+
+    return VLenUTF8()

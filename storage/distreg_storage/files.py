@@ -1,0 +1,212 @@
+"""Whole files under a root: on a local disk, at a URL, or in a zip archive."""
+
+import io
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Protocol, TypeAlias
+
+from distreg_storage.errors import DamagedError, FormatError
+
+Pieces: TypeAlias = Sequence[bytes | memoryview]
+PARTIAL = ".partial"
+
+
+class Files(Protocol):
+    """Files that appear whole or not at all."""
+
+    root: str
+
+    def open(self, path: str) -> IO[bytes]:
+        """Open for reading. Raises `FileNotFoundError`."""
+
+    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
+        """Write the pieces end to end. If `exclusive`, return False where the file exists."""
+
+    def list(self, folder: str) -> Sequence[str]:
+        """The names directly under a folder, which need not exist."""
+
+    def delete(self, path: str) -> None:
+        """Remove a file or a folder, if it is there."""
+
+    def size(self, folder: str) -> int:
+        """The bytes under a folder."""
+
+    def free_space(self) -> int | None:
+        """The bytes that can still be written, if there is a limit."""
+
+
+def files_at(location: str | os.PathLike[str]) -> Files:
+    """The files under a local path or an fsspec URL."""
+    location = os.fspath(location).removeprefix("file://")
+    return RemoteFiles(location) if "://" in location else LocalFiles(location)
+
+
+class LocalFiles:
+    """Writes go to a temporary name, and are then renamed or, if exclusive, linked."""
+
+    def __init__(self, root: str) -> None:
+        self.root = os.path.abspath(os.path.expanduser(root))
+
+    def open(self, path: str) -> IO[bytes]:
+        try:
+            return open(os.path.join(self.root, path), "rb")
+        except NotADirectoryError as error:
+            raise FileNotFoundError(path) from error
+
+    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
+        final = Path(self.root, path)
+        new_folders = [folder for folder in final.parents if not folder.exists()]
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial = final.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(pieces)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            (os.link if exclusive else os.replace)(partial, final)
+        except FileExistsError:
+            return False
+        finally:
+            partial.unlink(missing_ok=True)
+        if durable:
+            _sync_folders(entry.parent for entry in [final, *new_folders])
+        return True
+
+    def list(self, folder: str) -> Sequence[str]:
+        try:
+            return os.listdir(os.path.join(self.root, folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def delete(self, path: str) -> None:
+        target = Path(self.root, path)
+        if target.is_dir():
+            shutil.rmtree(target, ignore_errors=True)
+        else:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                target.unlink()
+
+    def size(self, folder: str) -> int:
+        total = 0
+        for parent, _, names in os.walk(os.path.join(self.root, folder)):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    total += os.path.getsize(os.path.join(parent, name))
+        return total
+
+    def free_space(self) -> int | None:
+        return shutil.disk_usage(self.root).free
+
+
+def _sync_folders(folders: Iterable[Path]) -> None:
+    """A new name is durable only once its folder is. Windows cannot open a folder."""
+    for folder in folders if os.name == "posix" else ():
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class RemoteFiles:
+    """An object store. Each process takes its credentials from its own environment."""
+
+    def __init__(self, root: str) -> None:
+        if "@" in root.split("/")[2] or "?" in root:
+            raise FormatError(
+                "A study's URL must not hold credentials or a query, since it is logged. "
+                "Put them in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        self.root = root.rstrip("/")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFiles, (self.root,)
+
+    @cached_property
+    def _system(self) -> Any:
+        import fsspec
+
+        return fsspec.filesystem(self.root.partition("://")[0], use_listings_cache=False)
+
+    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+        """Call the file system, so that its client's own errors all count as I/O faults."""
+        try:
+            return getattr(self._system, method)(f"{self.root}/{path}", *arguments, **options)
+        except OSError:
+            raise
+        except Exception as error:
+            raise OSError(f"{self.root}/{path}: {error}") from error
+
+    def open(self, path: str) -> IO[bytes]:
+        return io.BytesIO(self._call("cat_file", path))
+
+    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
+        data = b"".join(pieces)
+        try:
+            self._call("pipe_file", path, data, mode="create" if exclusive else "overwrite")
+        except FileExistsError:
+            # A request that succeeded but lost its answer is retried, and then meets itself.
+            return self.open(path).read() == data
+        return True
+
+    def list(self, folder: str) -> Sequence[str]:
+        try:
+            return [path.rstrip("/").rpartition("/")[2] for path in self._call("ls", folder, False)]
+        except FileNotFoundError:
+            return []
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("rm", path, recursive=True)
+
+    def size(self, folder: str) -> int:
+        return sum(entry["size"] for entry in self._call("find", folder, detail=True).values())
+
+    def free_space(self) -> int | None:
+        return None
+
+
+class ZipFiles:
+    """The members of an open archive. They are read in place, never extracted."""
+
+    def __init__(self, archive: zipfile.ZipFile, root: str) -> None:
+        self._archive = archive
+        self.root = root
+
+    def open(self, path: str) -> IO[bytes]:
+        try:
+            # Stored members are no larger than the archive, so none can be a bomb.
+            if self._archive.getinfo(path).compress_type != zipfile.ZIP_STORED:
+                raise DamagedError(path, "it is compressed")
+            return io.BytesIO(self._archive.read(path))
+        except KeyError as error:
+            raise FileNotFoundError(path) from error
+        except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
+            raise DamagedError(path, str(error)) from error
+
+    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
+        self._archive.writestr(zipfile.ZipInfo(path), b"".join(pieces))
+        return True
+
+    def _below(self, folder: str) -> Sequence[zipfile.ZipInfo]:
+        return [file for file in self._archive.filelist if file.filename.startswith(f"{folder}/")]
+
+    def list(self, folder: str) -> Sequence[str]:
+        depth = folder.count("/") + 1
+        return sorted({file.filename.split("/")[depth] for file in self._below(folder)})
+
+    def delete(self, path: str) -> None:
+        raise PermissionError(f"{self.root} is an archive: nothing can be deleted from it")
+
+    def size(self, folder: str) -> int:
+        return sum(file.file_size for file in self._below(folder))
+
+    def free_space(self) -> int | None:
+        return None

@@ -1,0 +1,88 @@
+"""What the pipeline needs of a place to keep things, and that place in memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from distreg_storage.errors import DamagedError
+
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+Document: TypeAlias = dict[str, Any]
+
+
+class Store(Protocol):
+    """Objects (named arrays with JSON attributes) and JSON documents, under ``/``-separated keys.
+
+    An object appears whole or not at all. Its key must determine its content, since two writers
+    may put it at once. Arrays that are put or got must not be written to afterwards.
+    """
+
+    def put(
+        self, key: str, arrays: Arrays, attributes: Document | None = None, durable: bool = False
+    ) -> None:
+        """Write an object. Only a `durable` one is sure to survive a power cut."""
+
+    def attributes(self, key: str) -> Document | None:
+        """The attributes of an object, or None if it is not complete."""
+
+    def get(
+        self, key: str, names: Iterable[str] | None = None, rows: slice | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """Those of the `names` that an object has, cut to `rows`. Raises `DamagedError`."""
+
+    def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
+        """Write a document durably. If `exclusive`, return False where one exists already."""
+
+    def read(self, key: str) -> Document | None:
+        """A document, or None."""
+
+    def children(self, folder: str) -> list[str]:
+        """The sorted keys directly under a folder, complete or not."""
+
+    def delete(self, key: str) -> None:
+        """Remove an object, a document or a folder, if it is there."""
+
+
+class MemoryStore:
+    """A `Store` that keeps references to what it is given, for one process."""
+
+    def __init__(self) -> None:
+        self._objects: dict[str, tuple[Arrays, Document]] = {}
+        self._documents: dict[str, Document] = {}
+
+    def put(
+        self, key: str, arrays: Arrays, attributes: Document | None = None, durable: bool = False
+    ) -> None:
+        self._objects[key] = (arrays, attributes or {})
+
+    def attributes(self, key: str) -> Document | None:
+        return self._objects[key][1] if key in self._objects else None
+
+    def get(
+        self, key: str, names: Iterable[str] | None = None, rows: slice | None = None
+    ) -> dict[str, NDArray[Any]]:
+        if key not in self._objects:
+            raise DamagedError(key, "it is missing")
+        arrays = self._objects[key][0]
+        wanted = arrays if names is None else [name for name in names if name in arrays]
+        return {name: arrays[name] if rows is None else arrays[name][rows] for name in wanted}
+
+    def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
+        if exclusive:
+            return self._documents.setdefault(key, document) is document
+        self._documents[key] = document
+        return True
+
+    def read(self, key: str) -> Document | None:
+        return self._documents.get(key)
+
+    def children(self, folder: str) -> list[str]:
+        depth = folder.count("/") + 2
+        below = [key for key in [*self._objects, *self._documents] if key.startswith(f"{folder}/")]
+        return sorted({"/".join(key.split("/")[:depth]) for key in below})
+
+    def delete(self, key: str) -> None:
+        for entries in (self._objects, self._documents):
+            for name in [name for name in entries if f"{name}/".startswith(f"{key}/")]:
+                del entries[name]
