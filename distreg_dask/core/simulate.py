@@ -76,7 +76,8 @@ def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tup
 def _scramble(bits: Array) -> Array:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits = bits ^ (bits >> np.uint64(31))
+    return bits
 
 
 @compiled

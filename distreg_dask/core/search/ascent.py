@@ -1,47 +1,62 @@
-"""Newton's method on the posterior of the settings."""
+"""A quasi-Newton climb to the most probable settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.search.evidence import Evidence, Labels, Views, weigh
+from distreg_dask.core.search.evidence import Labels, Views
+from distreg_dask.core.search.loss import Loss, loss_at
 from distreg_dask.core.search.prior import Prior
 
 _LONGEST_STEP = 2.0
-_TOLERANCE = 5e-5  # In nats per label.
-_HALF_TRUST = 100  # The number of bags at which held-out error is half of a verdict.
-_RIDGE_STRIDE = 0.7
+_LONGEST_SECANT = 1.5  # Over a longer step, the old curvature says little about the new one.
+_TOLERANCE = 1e-4  # In nats per label.
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A position, with the evidence there."""
+    """A position, and the loss there."""
 
     views: Views
     kernel: str
     prior: Prior
     position: Array
-    evidence: Evidence
+    loss: Loss
 
     @property
     def objective(self) -> float:
-        """The negative log-posterior."""
-        return self.evidence.loss + self.prior.expand(self.position)[0]
+        """The loss and the prior's penalty together."""
+        return self.loss.value + self.prior.penalty(self.position).value
 
     def newton_step(self) -> tuple[Array, float]:
         """A step of bounded length, and the gain that the whole step promises."""
-        _, gradient, curvature = self.prior.expand(self.position)
-        gradient += self.evidence.gradient
+        total = self.loss + self.prior.penalty(self.position)
         # Logarithms add the gradient to the curvature, which matters to a weight bound for zero.
-        curvature += self.evidence.information + np.diag(np.maximum(self.evidence.gradient, 0))
-        free = np.where(
-            gradient > 0, self.position > self.prior.lowest, self.position < self.prior.highest
+        curvature = total.curvature + np.diag(np.maximum(self.loss.gradient, 0))
+        can_fall, can_rise = self.position > self.prior.lowest, self.position < self.prior.highest
+        free = np.where(total.gradient > 0, can_fall, can_rise)
+        step = np.zeros(len(free))
+        step[free] = -np.linalg.solve(curvature[np.ix_(free, free)], total.gradient[free])
+        promised = -float(total.gradient @ step) / 2
+        return step / max(1.0, np.abs(step).max() / _LONGEST_STEP), promised
+
+    def after(self, previous: "Estimate") -> "Estimate":
+        """This estimate, with the curvature that the step to it revealed: Powell's damped BFGS."""
+        step = self.position - previous.position
+        expected = previous.loss.curvature @ step
+        observed = self.loss.gradient - previous.loss.gradient
+        if np.abs(step).max() > _LONGEST_SECANT or step @ expected < 1e-9:
+            return self
+        shortfall = 1 - (step @ observed) / (step @ expected)
+        observed = expected + (observed - expected) * 0.8 / max(0.8, shortfall)
+        curvature = (
+            previous.loss.curvature
+            - np.outer(expected, expected) / (step @ expected)
+            + np.outer(observed, observed) / (step @ observed)
         )
-        step = np.zeros(len(gradient))
-        step[free] = -np.linalg.solve(curvature[np.ix_(free, free)], gradient[free])
-        return step / max(1.0, np.abs(step).max() / _LONGEST_STEP), -float(gradient @ step) / 2
+        return replace(self, loss=replace(self.loss, curvature=curvature))
 
 
 @dataclass(eq=False)
@@ -52,7 +67,7 @@ class Ascent:
     ----------
     ridge : float, or None to choose it
     steps : int
-        The most Newton steps in one climb.
+        The most steps in one climb.
     """
 
     labels: Sequence[Labels]
@@ -63,77 +78,47 @@ class Ascent:
 
     @property
     def n_labels(self) -> float:
-        """How many independent labels the likelihood rests on."""
+        """How many independent labels the loss rests on."""
         return sum(len(labels.rows) * labels.independent for labels in self.labels)
-
-    def verdict(self, estimate: Estimate) -> float:
-        """What decides between two modes, in nats. Lower is better.
-
-        The likelihood also rewards a kernel for telling which labels are noisy, which predicts
-        nothing. Held-out error does not, but is erratic on few bags, so it takes over gradually.
-        """
-        trust = self.n_bags / (self.n_bags + _HALF_TRUST)
-        return trust * estimate.evidence.held_out + (1 - trust) * estimate.evidence.loss
-
-    def climb(
-        self, views: Views, kernel: str, first_weight: float | None, start: Array | None = None
-    ) -> Estimate:
-        """The mode of the posterior, from `start` or else from the mode of the prior."""
-        prior = Prior.of(len(views), self.n_bags, first_weight, self.ridge)
-        best = self._evaluate(views, kernel, prior, prior.mean if start is None else start)
-        damping = 1.0
-        for _ in range(self.steps):
-            step, promised = best.newton_step()
-            if promised * damping <= _TOLERANCE * self.n_labels:
-                break
-            trial = self._evaluate(views, kernel, prior, best.position + damping * step)
-            if trial.objective < best.objective:
-                best, damping = trial, min(1.0, 2 * damping)
-            else:
-                damping /= 3
-        return best
 
     def best_kernel(
         self, views: Views, kernels: Sequence[str], first_weight: float | None
     ) -> Estimate:
         """Climb under each kernel, from where the last one ended, and keep the best."""
-        found = [self.climb(views, kernels[0], first_weight)]
-        for kernel in kernels[1:]:
-            found.append(self.climb(views, kernel, first_weight, found[-1].position))
-        return min(found, key=lambda estimate: self.verdict(self.polish(estimate)))
-
-    def polish(self, estimate: Estimate) -> Estimate:
-        """Walk the ridge while the verdict improves.
-
-        The likelihood is content to interpolate labels that a larger ridge would predict better.
-        """
-        if self.ridge is not None:
-            return estimate
-
-        def cost(trial: Estimate) -> float:
-            return self.verdict(trial) + trial.prior.expand(trial.position)[0]
-
-        best = estimate
-        for stride in (_RIDGE_STRIDE, -_RIDGE_STRIDE):
-            for _ in range(self.steps):
-                position = np.append(best.position[:-1], best.position[-1] + stride)
-                trial = self._evaluate(best.views, best.kernel, best.prior, position)
-                if cost(trial) >= cost(best):
-                    break
-                best = trial
-            if best is not estimate:
-                break
-        return best
+        prior = Prior.of(len(views), self.n_bags, first_weight, self.ridge)
+        found: list[Estimate] = []
+        for kernel in kernels:
+            start = found[-1].position if found else prior.mean
+            found.append(self._climb(self._evaluate(views, kernel, prior, start), self.steps))
+        return min(found, key=lambda estimate: estimate.objective)
 
     def narrow(self, estimate: Estimate, kept: Array, start: Array) -> Estimate:
-        """Climb again with only the views at the positions `kept`."""
-        views = estimate.views.select(kept)
-        return self.climb(views, estimate.kernel, estimate.prior.first_weight, start)
+        """A short climb with only the views at the positions `kept`."""
+        prior = Prior.of(len(kept), self.n_bags, estimate.prior.first_weight, self.ridge)
+        first = self._evaluate(estimate.views.select(kept), estimate.kernel, prior, start)
+        return self._climb(first, -(-self.steps // 4))
+
+    def settle(self, estimate: Estimate) -> Estimate:
+        """Finish a climb that was cut short."""
+        return self._climb(estimate, self.steps)
+
+    def _climb(self, best: Estimate, steps: int) -> Estimate:
+        damping = 1.0
+        for _ in range(steps):
+            step, promised = best.newton_step()
+            if promised * damping <= _TOLERANCE * self.n_labels:
+                break
+            position = best.position + damping * step
+            trial = self._evaluate(best.views, best.kernel, best.prior, position)
+            if trial.objective < best.objective:
+                best, damping = trial.after(best), min(1.0, 2 * damping)
+            else:
+                damping /= 3
+        return best
 
     def _evaluate(self, views: Views, kernel: str, prior: Prior, position: Array) -> Estimate:
         self.evaluations += 1
         position = prior.clip(position)
-        total = Evidence(0.0, 0.0, np.zeros_like(position), np.zeros_like(prior.precision))
-        for labels in self.labels:
-            total = total.plus(weigh(views, labels, kernel, position))
-        return Estimate(views, kernel, prior, position, total)
+        nothing = Loss(0.0, np.zeros_like(position), np.zeros_like(prior.precision))
+        loss = sum((loss_at(position, views, labels, kernel) for labels in self.labels), nothing)
+        return Estimate(views, kernel, prior, position, loss)

@@ -85,7 +85,8 @@ def choose(
     if weights is None:
         views = Views.of(_informative(distances, required), distances, norms)
         first_weight = _first_weight(views, length_scale) if required else None
-        best = prune(ascent, ascent.best_kernel(views, kernels, first_weight), required)
+        best = ascent.best_kernel(views, kernels, first_weight)
+        best = ascent.settle(prune(ascent, best, required))
         absolute = np.exp(best.position[:-1]) / best.views.units
         scale = absolute[0] if required else absolute @ best.views.units
         weights = dict(zip(best.views.names, (absolute / scale).tolist(), strict=True))
@@ -149,7 +150,6 @@ def _conclude(
     targets: Array,
     fit_intercept: bool,
 ) -> Choice:
-    best = ascent.polish(best)
     ridge = math.exp(best.position[-1]) if ascent.ridge is None else ascent.ridge
     squared, norms = best.views.combine(np.exp(best.position[:-1]))
     matrix = Kernel(best.kernel, 1.0).apply(squared, norms, norms)

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.errors import InputError
 
 
 def leave_one_out(
@@ -30,7 +31,7 @@ def leave_one_out(
         if not others:
             predicted[rows, columns] = 0
             continue
-        inverse = _inverse(kernel_matrix[np.ix_(rows, rows)], others * ridge)
+        inverse, _ = shifted_inverse(kernel_matrix[np.ix_(rows, rows)], others * ridge)
         if fit_intercept:
             centred = labels - labels.mean(axis=0)
             # Without bag i the intercept falls by centred[i] / others.
@@ -51,23 +52,22 @@ def label_patterns(targets: Array) -> list[tuple[Array, Array]]:
     return sorted(patterns, key=lambda pattern: -len(pattern[0]) * len(pattern[1]))
 
 
-def factorise(kernel_matrix: Array, shift: float) -> Array:
-    """The lower Cholesky factor of K + shift·I, with the shift raised if rounding swamps it."""
+def shifted_inverse(kernel_matrix: Array, shift: float) -> tuple[Array, float]:
+    """The inverse and log-determinant of K + shift·I. A shift that rounding swamps is raised."""
     if not np.isfinite(kernel_matrix).all():
-        raise FloatingPointError("The kernel matrix holds a NaN or an infinity.")
-    rounding = max(1e-15 * float(np.trace(kernel_matrix)), 1e-150)
-    shift = max(shift, rounding)
+        raise InputError(
+            "The kernel between bags is not finite. Look for extreme values, or standardise."
+        )
+    shift = max(shift, 1e-13 * float(np.trace(kernel_matrix)), 1e-30)
     while True:
         shifted = np.array(kernel_matrix.T, dtype=np.float64, order="F")
         shifted[np.diag_indices_from(shifted)] += shift
-        factor: Array
         factor, failed = lapack.dpotrf(shifted, lower=True, overwrite_a=True)
         if not failed:
-            return factor
+            break
         shift *= 10
-
-
-def _inverse(kernel_matrix: Array, shift: float) -> Array:
-    lower = lapack.dpotri(factorise(kernel_matrix, shift), lower=True, overwrite_c=True)[0]
-    inverse: Array = lower + np.tril(lower, -1).T
-    return inverse
+    log_determinant = 2 * float(np.log(np.diag(factor)).sum())
+    lower = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
+    inverse = np.add(lower.T, lower, order="C")
+    inverse[np.diag_indices_from(inverse)] /= 2
+    return inverse, log_determinant

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.search.loss import Loss
 
 # Each law is normal in the logarithm, with these medians and standard deviations.
 _REACH, _REACH_SPREAD = 0.3, 2.0  # The mean of (distance / length scale)² over pairs of bags.
@@ -57,8 +58,8 @@ class Prior:
         clipped: Array = np.clip(position, self.lowest, self.highest)
         return clipped
 
-    def expand(self, position: Array) -> tuple[float, Array, Array]:
-        """The negative log-density, up to a constant, with its gradient and curvature."""
+    def penalty(self, position: Array) -> Loss:
+        """The negative log-density, up to a constant."""
         gradient, curvature = self.precision @ (position - self.mean), self.precision.copy()
         penalty = float((position - self.mean) @ gradient / 2)
         shortfall = math.log(_COMFORTABLE_RIDGE) - position[-1]
@@ -66,4 +67,4 @@ class Prior:
             penalty += self.price * shortfall**2
             gradient[-1] -= 2 * self.price * shortfall
             curvature[-1, -1] += 2 * self.price
-        return penalty, gradient, curvature
+        return Loss(penalty, gradient, curvature)

@@ -1,7 +1,6 @@
 """Removing the views that do not earn their cost.
 
-Each view must improve the verdict by a *fee*. A loss of x nats per label is about a share x of the
-RMSE.
+Each view must lower the loss by a *fee*. A gain of x nats per label is about a share x of the RMSE.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -39,8 +38,8 @@ def prune(ascent: Ascent, estimate: Estimate, required: Collection[str]) -> Esti
     best = _eliminate(ascent, estimate, fees)
     if required or ascent.n_bags > _FEW_BAGS:
         return best
-    alone = min(_each_alone(ascent, estimate), key=ascent.verdict, default=best)
-    return alone if ascent.verdict(alone) - ascent.verdict(best) < fee else best
+    alone = min(_each_alone(ascent, estimate), key=lambda one: one.loss.value, default=best)
+    return alone if alone.loss.value - best.loss.value < fee else best
 
 
 def _eliminate(ascent: Ascent, estimate: Estimate, fees: Mapping[str, float]) -> Estimate:
@@ -53,7 +52,7 @@ def _eliminate(ascent: Ascent, estimate: Estimate, fees: Mapping[str, float]) ->
         untried.remove(weakest)
         rest = np.flatnonzero([name != weakest for name in names])
         trial = ascent.narrow(estimate, rest, forecasts[weakest][1])
-        if ascent.verdict(trial) - ascent.verdict(estimate) < fees[weakest]:
+        if trial.loss.value - estimate.loss.value < fees[weakest]:
             estimate = trial
     return estimate
 
@@ -71,12 +70,12 @@ def _forecast(estimate: Estimate, view: int) -> tuple[float, Array]:
 
     This is a second-order expansion in relative changes of the weights, among which removal is −1.
     """
-    information, prior = estimate.evidence.information, estimate.prior
+    loss, prior = estimate.loss, estimate.prior
     free = prior.lowest < prior.highest
     free[view] = False
-    curvature = (information + prior.precision)[np.ix_(free, free)]
+    curvature = (loss.curvature + prior.precision)[np.ix_(free, free)]
     change = np.zeros(len(free))
-    change[free] = np.linalg.solve(curvature, information[free, view])
+    change[free] = np.linalg.solve(curvature, loss.curvature[free, view])
     change[view] = -1
-    lost = estimate.evidence.gradient @ change + change @ information @ change / 2
+    lost = loss.gradient @ change + change @ loss.curvature @ change / 2
     return float(lost), np.delete(estimate.position + np.log1p(np.maximum(change, -0.5)), view)

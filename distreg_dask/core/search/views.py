@@ -122,4 +122,4 @@ def _exact_work(profile: Profile) -> float:
     # bags are so small that their points had to be drawn repeatedly.
     new = max(np.sum(repeats == 1) / len(points), len(repeats) / profile.sizes.sum())
     support = min(profile.n_points, len(repeats) + float(new) * profile.n_points)
-    return support**2 * (dim + 20) / 2 + profile.n_points * (support + profile.n_bags)
+    return float(support**2 * (dim + 20) / 2 + profile.n_points * (support + profile.n_bags))
