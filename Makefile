@@ -1,0 +1,42 @@
+# Needs Python 3.11 or newer, and make. Every target builds .venv first if it is out of date.
+PYTHON ?= python3
+UV ?= uv
+VENV ?= .venv
+JOBS ?= 2
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.ready
+
+.PHONY: install test lint demo lock check-install
+
+install: $(READY)
+
+$(READY): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distreg needs Python 3.11 or newer: run make PYTHON=/path/to/python")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --compile --no-deps --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	$(BIN)/python -m pip check
+	touch $@
+
+# One BLAS thread for each test process. Tests that share a server are in one xdist group.
+test: $(READY)
+	PATH="$(BIN):$$PATH" OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 \
+		$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(READY)
+	PATH="$(BIN):$$PATH" sh examples/demo/run.sh build/demo
+
+# Needs uv. Versions that are locked stay, unless ARGS=--upgrade.
+lock:
+	$(UV) pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
+
+# Needs uv. Installs a wheel and a git URL of the last commit, and runs the flow with each.
+check-install:
+	UV="$(UV)" sh deploy/check_install.sh $(or $(ARGS),3.11 3.13)
