@@ -76,8 +76,8 @@ def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tup
 def _scramble(bits: Array) -> Array:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits = bits ^ (bits >> np.uint64(31))
-    return bits
+    mixed: Array = bits ^ (bits >> np.uint64(31))
+    return mixed
 
 
 @compiled

@@ -17,7 +17,7 @@ _NOISE, _NOISE_SPREAD = 0.05, 3.0  # nλ.
 # Float32 tiles and conjugate gradients struggle below the comfortable ridge, so only a real gain
 # goes there: the price is in nats per bag.
 _COMFORTABLE_RIDGE, _PRICE = 1e-6, 0.01
-_LOWEST_RIDGE = 1e-9
+_LOWEST_RIDGE = 1e-7  # Further down, rounding in the embeddings shows in the predictions.
 
 
 @dataclass(frozen=True, eq=False)

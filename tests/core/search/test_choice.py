@@ -150,7 +150,7 @@ def test_the_ridge_stays_comfortable_unless_labels_are_exact(rng, measure):
     views = {"line": rng.normal(size=(200, 1))}
     noisy = choose(*measure(views), views["line"] + 0.1 * rng.normal(size=(200, 1)))
     exact = choose(*measure(views), np.sin(views["line"]))
-    assert noisy.ridge > 1e-6 > exact.ridge > 0.99e-9
+    assert noisy.ridge > 1e-6 > exact.ridge > 0.99e-7
 
 
 def test_effort_scales_the_budget(rng, measure):
