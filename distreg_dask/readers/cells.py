@@ -166,7 +166,7 @@ class Cells:
     def _parsed(self, batch: Batch, name: str, column: Column) -> Column:
         plain = _plain_numbers(column)
         usual = self._marks.get(name) or self._usual_mark
-        if plain is not None and (usual == "." or self._table.stored_numbers):
+        if plain is not None and (usual == "." or name in batch.stored):
             self._settle(name, column, ".")
             self._check_unit(batch, name, _NO_UNIT)
             return plain
@@ -175,7 +175,7 @@ class Cells:
         self._settle(name, column, mark)
         valid = cells.is_valid().to_numpy(zero_copy_only=False)
         stray = valid & ~_matches(cells, _NUMBER[mark], _INFINITE)
-        if self._table.stored_numbers and mark == ",":
+        if name in batch.stored and mark == ",":
             stray |= _matches(cells, r"^[^,]*\.[^,]*$")  # A stored 1.234 is not a thousand.
         if stray.any():
             raise self._not_a_number(batch, name, int(stray.argmax()), mark)

@@ -18,12 +18,24 @@ from distreg_dask.readers.names import Names, tidy
 Column: TypeAlias = Any  # A pyarrow.Array.
 
 
+class StoredFraction(str):
+    """The text of a number that its format stores as one: its point is surely a decimal mark."""
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Some rows of a table, with the number under which the user would find each of them."""
+    """Some rows of a table.
+
+    Attributes
+    ----------
+    columns : Arrow arrays, by name
+    rows : the number under which the user would find each row
+    stored : the text columns that were made from at least one `StoredFraction`
+    """
 
     columns: Mapping[str, Column]
     rows: Sequence[int] | Array
+    stored: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -31,12 +43,12 @@ class Batch:
     def head(self, count: int) -> Batch:
         """The first rows."""
         columns = {name: column[:count] for name, column in self.columns.items()}
-        return Batch(columns, self.rows[:count])
+        return Batch(columns, self.rows[:count], self.stored)
 
     def where(self, mask: Array) -> Batch:
         """The rows at which `mask` is true."""
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
-        return Batch(columns, np.asarray(self.rows)[mask])
+        return Batch(columns, np.asarray(self.rows)[mask], self.stored)
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,6 @@ class Table:
     one_bag : whether the format holds a single bag, unless a column says otherwise
     numbered : whether the bags have no ids but their positions
     decimal : the decimal mark to assume where nothing shows it, or None to ask
-    stored_numbers : whether text cells may be numbers that the format stored as such
     notes : warnings, which may grow as it is read
     """
 
@@ -72,7 +83,6 @@ class Table:
     one_bag: bool = False
     numbered: bool = False
     decimal: str | None = "."
-    stored_numbers: bool = False
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

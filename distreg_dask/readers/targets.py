@@ -86,6 +86,11 @@ def read_targets(
             _check_covariate(table, batch.where(matched), column, fields[name])
     ids = np.array([bag for bag in resolved if bag is not None], object)
     doubts = [note for name in targets for note in doubtful_target(name, fields[name])]
+    if leaks := Names(schema.features, "the study").matching(*targets):
+        doubts.append(
+            f"The points have a feature named like a target: {listing(leaks)}. If it is the "
+            "target, scores will be too good: start a new study with --ignore."
+        )
     notes = tuple(dict.fromkeys(table.notes + doubts))
     return TargetTable(ids, tuple(targets), tuple(covariates), fields, unmatched, kinds, notes)
 
@@ -178,7 +183,8 @@ def _whole(table: Table) -> Batch:
         if len({piece.type for piece in pieces}) > 1:
             pieces = [piece.cast(pa.large_string()) for piece in pieces]
         columns[name] = pa.concat_arrays(pieces)
-    return Batch(columns, np.concatenate([batch.rows for batch in batches]))
+    stored = frozenset(name for batch in batches for name in batch.stored)
+    return Batch(columns, np.concatenate([batch.rows for batch in batches]), stored)
 
 
 def _id_column(

@@ -98,3 +98,8 @@ def test_a_target_that_is_also_among_the_points_is_no_feature(read, save):
     result = read(save("bag,x,y\na,1,0\na,2,2\n"), targets=targets, covariate="size")
     assert (result.schema.numeric, result.schema.covariates) == (("x",), ())
     assert "'y'" in result.warnings
+
+
+def test_a_later_target_that_is_already_a_feature_gets_a_warning(save):
+    (note,) = table_of(save("bag,y\nb,1\n"), Schema(numeric=("x", "Y"))).notes
+    assert "named like a target: 'Y'" in note

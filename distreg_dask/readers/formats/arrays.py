@@ -26,11 +26,11 @@ def open_bags(request: Request) -> Table:
     bags: Bags = request.source.content
     if not len(bags):
         raise InputError("There are no bags. Give at least one.")
-    bag = request.bag
     names = bags.columns or numbered_columns(bags.dim)
     taken = {*names, *bags.categories, *bags.covariates}
     bag, weight = (
-        f"({name})" if name in taken else name for name in (bag, request.options.weight or "weight")
+        f"({name})" if name in taken else name
+        for name in (request.bag, request.options.weight or "weight")
     )
     others = {bag: _per_bag(_checked_ids(request.label, bags.ids, bags.offsets), bags.offsets)}
     others |= {name: _per_bag(values, bags.offsets) for name, values in bags.covariates.items()}
@@ -71,7 +71,7 @@ def group_table(request: Request, arrays: Mapping[str, Any]) -> Table:
     limits.check_columns(label, dim)
     length = math.prod(points.shape) // dim
     offsets = _offsets(label, points, arrays.get(options.offsets or "offsets"))
-    ids = arrays.get(options.ids or "ids")
+    ids = arrays.get(options.ids or request.bag, arrays.get("ids"))
 
     def aligned(name: str, array: Any, per_point: bool = False) -> Rows:
         if offsets is not None and array.shape == (len(offsets) - 1,) and not per_point:
@@ -90,8 +90,8 @@ def group_table(request: Request, arrays: Mapping[str, Any]) -> Table:
     if offsets is not None:
         texts = np.arange(len(offsets) - 1) if ids is None else ids[:]
         others[bag] = _per_bag(_checked_ids(label, texts, offsets), offsets)
-    elif (column := arrays.get(bag, ids)) is not None:
-        others[bag] = aligned("ids", column)
+    elif ids is not None:
+        others[bag] = aligned("ids", ids)
     weight = next((name for name in (options.weight, "weights") if name in arrays), None)
     if weight:
         others[weight] = aligned(weight, arrays[weight], per_point=True)

@@ -11,10 +11,10 @@ import pyarrow as pa
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.formats.text import blocks
-from distreg_dask.readers.table import Batch, Column, Table, column_names
+from distreg_dask.readers.table import Batch, Column, StoredFraction, Table, column_names
 
 # Numbers stay as they are written, so that a long id is not rounded and "7" and 7 can mix.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=StoredFraction, parse_constant=str)
 
 
 def open_json_lines(request: Request) -> Table:
@@ -35,14 +35,15 @@ def open_json_lines(request: Request) -> Table:
                         f"{label}, row {row} has the key {listing(record.keys() - keys)}, which "
                         "the first rows lack. Add it to the first row, as null if need be."
                     )
-            cells = {
-                name: _column([record.get(key) for record in records.values()])
+            values = {
+                name: [record.get(key) for record in records.values()]
                 for key, name in zip(keys, names, strict=True)
                 if name in columns
             }
-            yield Batch(cells, list(records))
+            stored = frozenset(name for name in values if StoredFraction in map(type, values[name]))
+            yield Batch({name: _column(values[name]) for name in values}, list(records), stored)
 
-    return Table(label, names, read, stored_numbers=True, notes=notes)
+    return Table(label, names, read, notes=notes)
 
 
 def _records(first: int, text: str, label: str) -> dict[int, dict[str, Any]]:

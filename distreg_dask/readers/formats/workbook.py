@@ -7,6 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.formats.grid import PREVIEW_ROWS, Row, filled_width, find_header, to_batch
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.names import folded
-from distreg_dask.readers.table import Batch, Table, index_columns
+from distreg_dask.readers.table import Batch, StoredFraction, Table, index_columns
 
 
 def open_workbook(request: Request) -> Table:
@@ -41,7 +42,13 @@ def open_workbook(request: Request) -> Table:
     def read(columns: Sequence[str]) -> Iterator[Batch]:
         rows = (_padded(row, len(names)) for row in _rows(sheet, label) if row[0] >= header.start)
         while block := list(islice(rows, limits.batch_rows(8 * len(names)))):
-            yield to_batch(block, names, label, notes)
+            stored = frozenset(
+                name
+                for _, cells in block
+                for name, cell in zip(names, cells, strict=False)
+                if isinstance(cell, StoredFraction)
+            )
+            yield replace(to_batch(block, names, label, notes), stored=stored)
 
     return Table(
         label,
@@ -49,7 +56,6 @@ def open_workbook(request: Request) -> Table:
         read,
         aside=index_columns(names),
         unnamed=names if request.options.no_header else (),
-        stored_numbers=True,
         notes=notes,
     )
 
@@ -110,5 +116,5 @@ def _text(cell: Any) -> str:
     if type(value) is int and re.fullmatch("00+", cell.number_format):
         return str(value).zfill(len(cell.number_format))  # An id that is shown as 007.
     if isinstance(value, float):
-        return repr(value).removesuffix(".0")
+        return StoredFraction(repr(value).removesuffix(".0"))
     return "" if value is None else str(value).strip()

@@ -40,6 +40,13 @@ def test_a_ragged_group(read, group):
     assert (result.parts.masses.tolist(), result.field("y")) == ([1, 14], [1, 2])
 
 
+def test_ids_per_point_or_under_the_bag_columns_name(read, group):
+    per_point = read(group({"points": POINTS, "ids": np.array([5, 7, 5, 7, 5, 7])}))
+    assert (per_point.bags.ids.tolist(), per_point.bags.sizes.tolist()) == (["5", "7"], [3, 3])
+    named = read(group(RAGGED | {"donor": np.array(["u", "v"])}), bag="donor")
+    assert named.bags.ids.tolist() == ["u", "v"]
+
+
 def test_a_stack_with_arrays_under_other_names(read, group):
     arrays = {"X": POINTS.reshape(2, 3, 2), "w": np.ones((2, 3)), "label": np.array(["u", "v"])}
     result = read(group(arrays), points="X", weight="w", target="label")

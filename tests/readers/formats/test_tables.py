@@ -140,6 +140,14 @@ def test_a_stored_number_is_never_read_as_thousands(read, workbook):
     assert read(workbook(data=[["bag", "x", "z"], ["a", 1.234, "0,5"]])).rows == [("a", 1.234, 0.5)]
 
 
+def test_typed_text_follows_the_other_columns_mark(read, workbook, save):
+    assert read(workbook(data=[["bag", "x", "z"], ["a", "1.200", "0,5"]])).rows == [
+        ("a", 1200, 0.5)
+    ]
+    lines = save('{"bag": "a", "u": 1.234, "v": "1.234", "z": "0,5"}', "t.jsonl")
+    assert read(lines).rows == [("a", 1.234, 1234, 0.5)]
+
+
 def test_a_workbook_past_the_limit(read, workbook, monkeypatch):
     monkeypatch.setattr(limits, "WORKBOOK_CELLS", 100)
     with pytest.raises(InputError, match="limit of 100 cells"):
