@@ -30,6 +30,8 @@ _WAIT_SECONDS = 120
 class DaskExecutor:
     """An `Executor` on the workers of a client. No task depends on another's result."""
 
+    remote = True
+
     def __init__(self, client: Client, memory: int | None = None) -> None:
         self._client, self._memory = client, memory
         self._workers = self._survey()

@@ -113,6 +113,8 @@ class RegressionSettings(Section):
     ridge: Annotated[Positive | None, Auto] = None
     fit_intercept: bool = True
     effort: Annotated[Positive, Auto] = 1.0
+    solver: Literal["auto", "exact", "landmarks"] = "auto"
+    landmarks: Annotated[Count | None, Auto] = None
     precision: Annotated[Literal["float32", "float64"] | None, Auto] = None
     tolerance: Annotated[Annotated[Positive, Field(lt=1)] | None, Auto] = None
     max_iterations: Annotated[Count, Auto] = 1000

@@ -242,7 +242,7 @@ class Study:
         return verify(self._workspace)
 
     def gc(self, keep: int = 3, *, dry_run: bool = False) -> Collection:
-        """Compact the study, and free what neither the `keep` newest models nor a pinned one need."""
+        """Compact the study, and free what a pinned model and the `keep` newest do not need."""
         from distreg_dask.upkeep import collect
 
         return collect(self._workspace, keep, dry_run)

@@ -54,6 +54,11 @@ def describe_fit(result: Any) -> list[str]:
             "solver",
             f"{counted(solver['iterations'], 'iteration')}, residual {solver['residual']:.1e}",
         ),
+        *(
+            [("approximate", f"on {settings['landmarks']:,} landmarks")]
+            if solver["approximate"]
+            else []
+        ),
         *([("seconds", seconds)] if seconds else []),
         *(
             ("held out", f"{name}: {describe_scores(scores)}")

@@ -114,6 +114,11 @@ class Geometry:
     weights: Mapping[str, float]
     centres: Mapping[str, Array]
 
+    @property
+    def width(self) -> int:
+        """The length of the views that are vectors, end to end."""
+        return sum(len(centre) for centre in self.centres.values())
+
     def join(self, views: Mapping[str, Embedded], dtype: DTypeLike = np.float64) -> Joint:
         """Centre and weigh what `Encoder.embed` returned."""
         parts = [centred(views[label], self.centres.get(label), dtype) for label in self.weights]

@@ -1,7 +1,8 @@
-"""Products of one tile of a symmetric matrix with a few vectors, accumulated in float64.
+"""Products of a float32 or float64 tile with a few vectors, accumulated in float64.
 
-Vectors are stored as rows, (k, n), so that the inner loops run over contiguous memory. BLAS
-would read the tile twice, is slow with few columns, and sums a float32 tile in float32.
+Vectors are stored as rows, (k, n), so that the inner loops run over contiguous memory. BLAS is
+slow with few columns, and sums a float32 tile in float32. The loops take four rows of the tile at
+a time: those stay in cache for every vector, and share each load and store of it.
 """
 
 import numpy as np
@@ -10,21 +11,61 @@ from distreg_dask.core.arrays import Array, compiled
 
 
 def accumulate(tile: Array, rows: slice, columns: slice, vectors: Array, out: Array) -> None:
-    """Add to `out` the product of `vectors` with the tile and, off the diagonal, its mirror."""
-    by_row, by_column = vectors[:, rows].copy(), vectors[:, columns].copy()
-    to_rows, to_columns = np.zeros_like(by_row), np.zeros_like(by_column)
-    _both_ways(tile, by_row, by_column, to_rows, to_columns)
+    """Add to `out` the product of `vectors` with a tile of a symmetric matrix, and its mirror."""
+    by_column = vectors[:, columns].copy()
+    if rows == columns:
+        out[:, rows] += along_rows(tile, by_column)
+        return
+    to_rows, to_columns = _both_ways(tile, vectors[:, rows].copy(), by_column)
     out[:, rows] += to_rows
-    if rows != columns:
-        out[:, columns] += to_columns
+    out[:, columns] += to_columns
 
 
 @compiled
-def _both_ways(
-    tile: Array, by_row: Array, by_column: Array, to_rows: Array, to_columns: Array
-) -> None:
-    """Four rows at a time: they stay in cache for every vector, and share each store."""
+def along_rows(tile: Array, vectors: Array) -> Array:
+    """``vectors @ tile.T``."""
     height, width = tile.shape
+    out = np.zeros((len(vectors), height))
+    for i in range(0, height, 4):
+        last = height - 1
+        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        row0, row1, row2, row3 = tile[i], tile[i1], tile[i2], tile[i3]
+        for k in range(len(vectors)):
+            vector = vectors[k]
+            sum0 = sum1 = sum2 = sum3 = 0.0
+            for j in range(width):
+                sum0 += row0[j] * vector[j]
+                sum1 += row1[j] * vector[j]
+                sum2 += row2[j] * vector[j]
+                sum3 += row3[j] * vector[j]
+            out[k, i], out[k, i1], out[k, i2], out[k, i3] = sum0, sum1, sum2, sum3
+    return out
+
+
+@compiled
+def along_columns(tile: Array, vectors: Array) -> Array:
+    """``vectors @ tile``."""
+    height, width = tile.shape
+    out = np.zeros((len(vectors), width))
+    for i in range(0, height - 3, 4):
+        row0, row1, row2, row3 = tile[i], tile[i + 1], tile[i + 2], tile[i + 3]
+        for k in range(len(vectors)):
+            total = out[k]
+            u0, u1, u2, u3 = vectors[k, i], vectors[k, i + 1], vectors[k, i + 2], vectors[k, i + 3]
+            for j in range(width):
+                total[j] += row0[j] * u0 + row1[j] * u1 + row2[j] * u2 + row3[j] * u3
+    for i in range(height - height % 4, height):
+        for k in range(len(vectors)):
+            for j in range(width):
+                out[k, j] += tile[i, j] * vectors[k, i]
+    return out
+
+
+@compiled
+def _both_ways(tile: Array, by_row: Array, by_column: Array) -> tuple[Array, Array]:
+    """`along_rows` and `along_columns` at once, so that the tile is read only once."""
+    height, width = tile.shape
+    to_rows, to_columns = np.zeros_like(by_row), np.zeros_like(by_column)
     for i in range(0, height - 3, 4):
         row0, row1, row2, row3 = tile[i], tile[i + 1], tile[i + 2], tile[i + 3]
         for k in range(len(by_row)):
@@ -45,3 +86,4 @@ def _both_ways(
             for j in range(width):
                 to_rows[k, i] += tile[i, j] * by_column[k, j]
                 to_columns[k, j] += tile[i, j] * by_row[k, i]
+    return to_rows, to_columns

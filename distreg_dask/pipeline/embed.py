@@ -11,12 +11,11 @@ from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.pipeline import pieces, shards
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.pieces import Inventory
+from distreg_dask.pipeline.plan import SMALL_STUDY
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
 from distreg_storage import Store
 
-# Up to this many bags, a study can afford float64 throughout.
-SMALL_STUDY = 4096
 _TASKS_PER_SLOT = 4
 
 

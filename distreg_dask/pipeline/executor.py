@@ -28,6 +28,10 @@ class Executor(Protocol):
         """How many processes the slots belong to."""
 
     @property
+    def remote(self) -> bool:
+        """Whether those are other processes than this one."""
+
+    @property
     def memory(self) -> int:
         """The bytes that each of those processes may use."""
 
@@ -84,6 +88,7 @@ class InProcess:
     """Threads of this process. The inner loops release the GIL."""
 
     processes = 1
+    remote = False
 
     def __init__(self, memory: int | None = None, slots: int | None = None) -> None:
         self.memory = memory or machine_memory()

@@ -14,16 +14,17 @@ from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import model as models
 from distreg_dask.pipeline import records, survey
 from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.embed import SMALL_STUDY, has_covariates
+from distreg_dask.pipeline.embed import has_covariates
+from distreg_dask.pipeline.gram import TILES
 from distreg_dask.pipeline.healing import healing
 from distreg_dask.pipeline.layout import default_block_size
 from distreg_dask.pipeline.model import Model
-from distreg_dask.pipeline.plan import Plan
+from distreg_dask.pipeline.plan import SMALL_STUDY, Matrix, Plan, landmark_count
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.search import Search
 from distreg_dask.pipeline.train import Trained, train
 from distreg_dask.settings import Settings
-from distreg_storage import DamagedError, Document, Ledger, fingerprint
+from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
 
 STAGES = ("survey", "search", "embed", "gram", "solve")
 
@@ -41,7 +42,8 @@ class FitResult:
     held_out : by target, scores on bags left out of the solve. The settings saw some of those
         bags, so this flatters a little; `Study.evaluate` does not
     computed : ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call
-    solver : ``iterations``, ``passes``, ``residual``, ``converged`` and ``history``
+    solver : ``iterations``, ``passes``, ``residual``, ``converged``, ``history``, and whether
+        the answer is ``approximate``, from landmarks
     seconds : by stage
     """
 
@@ -87,12 +89,29 @@ def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
     """Fit the newest version of the data, doing only what no earlier run has done."""
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
-    count = int(labels.labelled.sum())
-    compute = settings.compute
-    dtype = settings.regression.precision or ("float32" if count > SMALL_STUDY else "float64")
-    block_size = compute.block_size or default_block_size(count)
-    Plan.of(run.store, run.executor, count, block_size, dtype, compute.gram, present=np.inf)
+    # What is sure not to fit is refused before any work. The embedding's width is not known yet.
+    matrix = first_matrix(settings, int(labels.labelled.sum()), width=0)
+    Plan.of(run.store, run.executor, matrix, settings.compute.gram, stored_tiles(run))
     return healing(run, lambda: _fit(run, catalog, labels, settings, retune))
+
+
+def first_matrix(settings: Settings, count: int, width: int) -> Matrix:
+    """The Gram matrix that a first fit of `count` labelled bags would start with."""
+    dtype = settings.regression.precision or ("float32" if count > SMALL_STUDY else "float64")
+    block_size = settings.compute.block_size or default_block_size(count)
+    return Matrix(count, width, block_size, dtype, landmark_count(settings.regression, count))
+
+
+def stored_tiles(run: Run) -> float:
+    """`Plan`'s ``present`` before the layout is known: with any tiles stored, assume the best."""
+    return np.inf if run.store.children(TILES) else 0.0
+
+
+def settings_of(store: Store, model: Model) -> Settings:
+    """The settings that a model was asked for, with ``auto`` where it was left to choose."""
+    asked, views = models.summary(store, model.number)["asked"], model.space.encoder.views
+    name = views["embedding"].embedding if "embedding" in views else "auto"
+    return Settings.from_sections(asked, {"embedding": {"name": name}})
 
 
 def up_to_date(run: Run, settings: Settings) -> FitResult | None:
@@ -117,11 +136,22 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
         search.tunings(space).save(trained.tuning)
 
     model = trained.model
+    if trained.solver["approximate"]:
+        run.note(
+            f"The answer is approximate: it rests on {len(model.ordinals):,} landmarks among "
+            f"{len(model.trained):,} bags."
+        )
     held_out = Labels(model.targets, model.held_out["actual"])
     entry = {
         "created": catalogs.now(),
         "version": catalog.version,
-        "n_bags": len(model.ordinals),
+        "n_bags": len(model.trained),
+        "asked": {
+            "embedding": settings.embedding.model_dump(
+                mode="json", exclude={"embedding"}, exclude_defaults=True
+            ),
+            "regression": settings.regression.model_dump(mode="json", exclude_defaults=True),
+        },
         "request": _request(catalog, labels, settings),
         "settings": _resolved(settings, trained),
         "held_out": grades(held_out, model.outcomes.calibrated(model.held_out["scores"])),
@@ -182,6 +212,8 @@ def _resolved(settings: Settings, trained: Trained) -> Document:
         "length_scale": tuning.length_scale,
         "ridge": tuning.ridge,
         "fit_intercept": settings.regression.fit_intercept,
+        "solver": "landmarks" if trained.solver["approximate"] else "exact",
+        "landmarks": len(trained.model.ordinals) if trained.solver["approximate"] else None,
         "gram": trained.gram,
         "precision": trained.precision,
     }

@@ -16,7 +16,7 @@ from distreg_dask.pipeline import layout as layouts
 from distreg_dask.pipeline.choices import Space
 from distreg_dask.pipeline.layout import Layout
 from distreg_dask.pipeline.pieces import Block, Inventory
-from distreg_dask.pipeline.plan import Plan
+from distreg_dask.pipeline.plan import Matrix, Plan
 from distreg_dask.pipeline.resident import Resident
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import ComputeSettings
@@ -29,6 +29,18 @@ Pair = tuple[int, int]
 def gram_name(space: Space, dtype: str) -> str:
     """What the tiles and layouts of a space are filed under."""
     return f"{space.key}-{dtype}"
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    """The ordinals that a matrix is `wanted` for. Others that are `alive` keep any place they have.
+
+    With `landmarks`, only the tiles between those and the rest are needed.
+    """
+
+    wanted: Array
+    alive: Array
+    landmarks: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,24 +62,31 @@ class Gram:
         run: Run,
         space: Space,
         inventory: Inventory,
-        wanted: Array,
-        alive: Array,
+        members: Members,
         dtype: str,
         compute: ComputeSettings,
         stage: str,
+        scratch: bool,
     ) -> Gram:
-        """Lay out the `wanted` ordinals. Others that are `alive` keep any place they have."""
+        """Lay the members out. A `scratch` matrix neither uses nor leaves any stored tile."""
         name = gram_name(space, dtype)
-        found = layouts.last(run.store, name)
-        size = compute.block_size or layouts.default_block_size(len(wanted))
-        before = found[1] if found else Layout(size)
-        held = before.ordinals
-        layout = before.evolved(wanted, np.isin(held, alive), inventory.holds(held))
-        present = sum(map(before.area, before.pairs())) * np.dtype(dtype).itemsize
-        count = len(layout.ordinals)
-        plan = Plan.of(
-            run.store, run.executor, count, layout.block_size, dtype, compute.gram, present
+        found = None if scratch else layouts.last(run.store, name)
+        size = compute.block_size or layouts.default_block_size(len(members.wanted))
+        layout = before = found[1] if found else Layout(size)
+
+        def masks() -> tuple[Array, Array]:
+            return np.isin(layout.ordinals, members.alive), inventory.holds(layout.ordinals)
+
+        layout = layout.led_by(members.landmarks, *masks())
+        if layout.leading and layout is not before:
+            inventory = inventory.gathering(run.store, space.encoder, layout.blocks)
+        layout = layout.evolved(members.wanted, *masks())
+        landmarks = int(layout.offsets[layout.leading])
+        matrix = Matrix(
+            len(layout.ordinals), space.geometry.width, layout.block_size, dtype, landmarks
         )
+        present = sum(map(before.area, before.pairs())) * matrix.itemsize
+        plan = Plan.of(None if scratch else run.store, run.executor, matrix, compute.gram, present)
         blocks = tuple(map(inventory.block, layout.blocks))
         return cls(run.store, name, space.geometry, dtype, layout, blocks, plan, stage)
 
@@ -120,7 +139,7 @@ def store_tiles(run: Run, gram: Gram) -> None:
     results = run.map("Tiling", partial(_store, gram, before), tasks, costs)
     for task, computed in zip(tasks, results, strict=True):
         run.computed.update(tiles=computed, tiles_copied=len(task) - computed)
-    if before.names != gram.layout.names:
+    if (before.names, before.leading) != (gram.layout.names, gram.layout.leading):
         layouts.save(run.store, gram.name, gram.layout)
 
 

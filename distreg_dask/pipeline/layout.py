@@ -24,10 +24,14 @@ _TINY_SHARE = 16
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The ordinals of each block. The matrix's rows are the blocks end to end."""
+    """The ordinals of each block. The matrix's rows are the blocks end to end.
+
+    The first `leading` blocks, if any, are landmarks: then only their tiles with the rest exist.
+    """
 
     block_size: int
     blocks: tuple[Array, ...] = ()
+    leading: int = 0
 
     @cached_property
     def ordinals(self) -> Array:
@@ -49,8 +53,10 @@ class Layout:
         return slice(int(self.offsets[block]), int(self.offsets[block + 1]))
 
     def pairs(self) -> list[tuple[int, int]]:
-        """The tiles of the upper triangle, row by row."""
-        count = len(self.blocks)
+        """The tiles of the upper triangle, row by row; with landmarks, column by column."""
+        count, leading = len(self.blocks), self.leading
+        if leading:
+            return [(row, column) for column in range(leading, count) for row in range(leading)]
         return [(row, column) for row in range(count) for column in range(row, count)]
 
     def area(self, pair: tuple[int, int]) -> int:
@@ -76,15 +82,29 @@ class Layout:
                 loose.append(block[alive[rows] & embedded[rows]])
         loose.append(np.setdiff1d(wanted, np.concatenate([wanted[:0], *kept, *loose])))
         pending = sum(map(len, loose))
-        while pending and kept:
-            smallest = min(range(len(kept)), key=lambda index: len(kept[index]))
+        while pending and len(kept) > self.leading:
+            smallest = min(range(self.leading, len(kept)), key=lambda index: len(kept[index]))
             size = len(kept[smallest])
             if size >= self.block_size or size > max(2 * pending, self.block_size // _TINY_SHARE):
                 break
             loose.insert(0, kept.pop(smallest))
             pending += size
-        packed, size = np.concatenate(loose), self.block_size
-        return Layout(size, (*kept, *(packed[at : at + size] for at in range(0, pending, size))))
+        return Layout(self.block_size, (*kept, *self.cut(np.concatenate(loose))), self.leading)
+
+    def cut(self, ordinals: Array) -> tuple[Array, ...]:
+        """Ordinals as full blocks, and at most one open one."""
+        starts = range(0, len(ordinals), self.block_size)
+        return tuple(ordinals[start : start + self.block_size] for start in starts)
+
+    def led_by(self, landmarks: Array, alive: Array, embedded: Array) -> Layout:
+        """This layout if its own landmarks can serve instead of these; else one that starts anew."""
+        head = int(self.offsets[self.leading])
+        rows = [self.rows(block) for block in range(self.leading)]
+        sound = all(alive[r].mean() >= _LEAST_ALIVE and embedded[r].all() for r in rows)
+        if sound and head == len(landmarks):
+            return self
+        blocks = self.cut(landmarks)
+        return Layout(self.block_size, blocks, len(blocks))
 
 
 def default_block_size(count: int) -> int:
@@ -98,7 +118,7 @@ def last(store: Store, name: str) -> tuple[str, Layout] | None:
         if (about := store.attributes(key)) is not None:
             arrays = store.get(key)
             blocks = np.split(arrays["ordinals"], arrays["offsets"][1:-1])
-            return key, Layout(about["block_size"], tuple(blocks))
+            return key, Layout(about["block_size"], tuple(blocks), about["leading"])
     return None
 
 
@@ -106,4 +126,4 @@ def save(store: Store, name: str, layout: Layout) -> None:
     """Record that every tile of a layout is stored."""
     key = successor(store, f"{LAYOUTS}/{name}", fingerprint(layout.names))
     arrays = {"ordinals": layout.ordinals, "offsets": layout.offsets}
-    store.put(key, arrays, {"block_size": layout.block_size})
+    store.put(key, arrays, {"block_size": layout.block_size, "leading": layout.leading})

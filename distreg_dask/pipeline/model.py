@@ -30,6 +30,8 @@ class Model:
     Attributes
     ----------
     coefficients : (n, width)
+    trained : the ordinals of all the bags that it was fitted on: `ordinals`, unless those are only
+        landmarks
     held_out : what the model was calibrated on. ``ordinals``, their ``actual`` labels and their
         ``scores``; and, if they were held out together, that fit's ``coefficients``
     number : its place in the study, or 0 until it has one
@@ -43,6 +45,7 @@ class Model:
     intercept: Array
     outcomes: Outcomes
     held_out: Mapping[str, Array]
+    trained: Array
     number: int = 0
 
     @property
@@ -58,6 +61,7 @@ class Model:
             "coefficients": self.coefficients,
             "intercept": self.intercept,
         }
+        arrays["trained"] = self.trained
         arrays |= records.nested("held_out", self.held_out)
         arrays |= records.nested("novelty", self.outcomes.novelty.to_arrays())
         for index, calibration in enumerate(self.outcomes.calibrations):
@@ -91,6 +95,7 @@ class Model:
             arrays["intercept"],
             Outcomes(targets, calibrations, ranges, novelty),
             records.under("held_out", arrays),
+            arrays["trained"],
         )
         shape = (len(model.ordinals), sum(target.width for target in targets))
         if model.kernel.name not in KERNELS or np.shape(model.coefficients) != shape:

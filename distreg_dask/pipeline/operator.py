@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.products import accumulate
 from distreg_dask.core.table import grouped
+from distreg_dask.pipeline.executor import Item
 from distreg_dask.pipeline.gram import Gram, Pair
 from distreg_dask.pipeline.resident import Resident
 from distreg_dask.pipeline.run import Run
@@ -20,18 +22,43 @@ from distreg_dask.pipeline.run import Run
 Result = TypeVar("Result")
 
 
+@dataclass
+class KernelTiles:
+    """Tiles of the kernel matrix on a worker: kept ones, or else read or computed, and kept."""
+
+    gram: Gram
+    kernel: Kernel
+    norms: Array
+    repaired: int = 0
+
+    def get(self, pair: Pair) -> Array:
+        """One tile."""
+        kept = Resident(self.gram.stage, "tiles", self.gram.plan.tile_memory)
+        return kept.get((self.kernel, pair), partial(self._load, pair))
+
+    def _load(self, pair: Pair) -> Array:
+        tile, recomputed = self.gram.tile(pair)
+        self.repaired += recomputed
+        rows, columns = (self.norms[self.gram.layout.rows(block)] for block in pair)
+        return self.kernel.apply(tile, rows, columns, out=tile)
+
+
 class TiledKernel:
-    """An `Operator` over the rows of a layout. A pass is one task per slot."""
+    """An `Operator` over the rows of a layout. A pass is one task per slot.
+
+    `columns` and `probe` reach over the first `support_blocks` blocks: those with coefficients.
+    """
 
     def __init__(self, run: Run, gram: Gram, kernel: Kernel) -> None:
         self.run, self.gram, self.kernel = run, gram, kernel
-        self.size = len(gram.layout.ordinals)
+        self.size, self.dtype = len(gram.layout.ordinals), gram.dtype
+        self.support_blocks = len(gram.blocks)
         self.passes = 0
 
     @cached_property
     def norms(self) -> Array:
         """The squared norm of every bag."""
-        return np.concatenate(list(self._by_block(_norms, None)))
+        return np.concatenate(list(self._by_block(_norms, None, range(len(self.gram.blocks)))))
 
     def diagonal(self) -> Array:
         return self.kernel.diagonal(self.norms)
@@ -39,30 +66,39 @@ class TiledKernel:
     def multiply(self, vectors: Array) -> Array:
         layout = self.gram.layout
         pairs = layout.pairs()
-        norms = self.norms if self.kernel.name == "linear" else np.empty(0)
-        shared = (self.gram, self.kernel, norms, vectors)
-        product = np.zeros_like(vectors)
-        for part, repaired in self.run.executor.deal(
-            _multiply, shared, pairs, [*map(layout.area, pairs)]
-        ):
-            product += part
-            self.run.computed["tiles"] += repaired
+        return reduce(np.add, self.each_pass(_multiply, vectors, pairs, [*map(layout.area, pairs)]))
+
+    def each_pass(
+        self,
+        function: Callable[[KernelTiles, Any, Sequence[Item]], Result],
+        shared: Any,
+        items: Sequence[Item],
+        costs: Sequence[float],
+    ) -> Iterator[Result]:
+        """One pass over the tiles: ``function(tiles, shared, hand)`` for each slot's items."""
         if not self.passes and not self.gram.plan.stored:
-            self.run.computed["tiles"] += len(pairs)
+            self.run.computed["tiles"] += len(self.gram.layout.pairs())
         self.passes += 1
-        return product
+        norms = self.norms if self.kernel.name == "linear" else np.empty(0)
+        common = (KernelTiles(self.gram, self.kernel, norms), shared)
+        for result, repaired in self.run.executor.deal(
+            partial(_counting, function), common, items, costs
+        ):
+            self.run.computed["tiles"] += repaired
+            yield result
 
     def columns(self, indices: Array) -> Array:
         shared = (self.kernel, self.bags(indices))
-        return np.concatenate(list(self._by_block(_columns, shared)), axis=1)
+        return np.concatenate(
+            list(self._by_block(_columns, shared, range(self.support_blocks))), axis=1
+        )
 
     def bags(self, indices: Array, exactly: bool = False) -> Joint:
         """The bags of some rows, in increasing order: in the tiles' precision, or in float64."""
         offsets = self.gram.layout.offsets
         homes = np.searchsorted(offsets, indices, "right") - 1
         rows = {block: indices[members] - offsets[block] for block, members in grouped(homes)}
-        parts = self._by_block(_bags, (rows, exactly))
-        return Joint.concatenate([part for part in parts if part is not None])
+        return Joint.concatenate(list(self._by_block(_bags, (rows, exactly), list(rows))))
 
     def probe(self, indices: Array, coefficients: Array, neighbours: Array) -> tuple[Array, Array]:
         """Look at a few rows in float64, from the embeddings, as a prediction would.
@@ -71,17 +107,17 @@ class TiledKernel:
         the nearest other one in the mask `neighbours`.
         """
         shared = (self.kernel, self.bags(indices, exactly=True), indices, coefficients, neighbours)
-        products, nearest = zip(*self._by_block(_probe, shared), strict=True)
+        products, nearest = zip(
+            *self._by_block(_probe, shared, range(self.support_blocks)), strict=True
+        )
         return np.sum(products, axis=0), np.min(nearest, axis=0)
 
     def _by_block(
-        self, function: Callable[[Gram, Any, int], Result], shared: Any
+        self, function: Callable[[Gram, Any, int], Result], shared: Any, blocks: Sequence[int]
     ) -> Iterator[Result]:
-        blocks = self.gram.blocks
+        sizes = [len(self.gram.blocks[block]) for block in blocks]
         work = partial(_each_block, function)
-        hands = self.run.executor.deal(
-            work, (self.gram, shared), range(len(blocks)), [*map(len, blocks)]
-        )
+        hands = self.run.executor.deal(work, (self.gram, shared), blocks, sizes)
         return (result for hand in hands for result in hand)
 
 
@@ -91,24 +127,20 @@ def _each_block(
     return [function(*shared, block) for block in blocks]
 
 
-def _multiply(
-    shared: tuple[Gram, Kernel, Array, Array], pairs: Sequence[Pair]
-) -> tuple[Array, int]:
-    gram, kernel, norms, vectors = shared
-    kept = Resident(gram.stage, "tiles", gram.plan.tile_memory)
-    rows, repaired = gram.layout.rows, 0
+def _counting(
+    function: Callable[[KernelTiles, Any, Sequence[Item]], Result],
+    common: tuple[KernelTiles, Any],
+    hand: Sequence[Item],
+) -> tuple[Result, int]:
+    tiles = replace(common[0])
+    return function(tiles, common[1], hand), tiles.repaired
 
-    def load(pair: Pair) -> Array:
-        nonlocal repaired
-        tile, recomputed = gram.tile(pair)
-        repaired += recomputed
-        return kernel.apply(tile, norms[rows(pair[0])], norms[rows(pair[1])], out=tile)
 
-    product = np.zeros_like(vectors)
+def _multiply(tiles: KernelTiles, vectors: Array, pairs: Sequence[Pair]) -> Array:
+    rows, product = tiles.gram.layout.rows, np.zeros_like(vectors)
     for pair in pairs:
-        tile = kept.get((kernel, pair), partial(load, pair))
-        accumulate(tile, rows(pair[0]), rows(pair[1]), vectors, product)
-    return product, repaired
+        accumulate(tiles.get(pair), rows(pair[0]), rows(pair[1]), vectors, product)
+    return product
 
 
 def _norms(gram: Gram, _: None, block: int) -> Array:
@@ -121,10 +153,8 @@ def _exactly(gram: Gram, block: int) -> Joint:
     return gram.geometry.join(gram.blocks[block].read(gram.store))
 
 
-def _bags(gram: Gram, shared: tuple[dict[int, Array], bool], block: int) -> Joint | None:
+def _bags(gram: Gram, shared: tuple[dict[int, Array], bool], block: int) -> Joint:
     rows, exactly = shared
-    if block not in rows:
-        return None
     return (_exactly(gram, block) if exactly else gram.embedded(block))[rows[block]]
 
 

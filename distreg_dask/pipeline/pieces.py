@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,13 +26,22 @@ def folders(encoder: Encoder) -> dict[str, str]:
 
 
 def write(
-    store: Store, folder: str, ordinals: Array, embedded: Embedded, durable: bool = False
+    store: Store,
+    folder: str,
+    ordinals: Array,
+    embedded: Embedded,
+    durable: bool = False,
+    preferred: bool = False,
 ) -> str:
-    """Store a piece. Its ordinals go in its record, as runs, so that listing it reads no chunk."""
+    """Store a piece. Its ordinals go in its record, as runs, so that listing it reads no chunk.
+
+    Of the pieces that hold an ordinal, the one whose key sorts first serves it: a `preferred` one.
+    """
     starts = np.flatnonzero(np.diff(ordinals, prepend=-2) != 1)
     runs = np.column_stack([ordinals[starts], np.diff(starts, append=len(ordinals))])
     arrays = embedded.to_arrays()
-    key = f"{folder}/{fingerprint(ordinals, [array.dtype.name for array in arrays.values()])}"
+    name = fingerprint(ordinals, [array.dtype.name for array in arrays.values()])
+    key = f"{folder}/{'0-' * preferred}{name}"
     store.put(key, arrays, {"runs": runs.tolist(), "vectors": list(arrays) == ["values"]}, durable)
     return key
 
@@ -104,8 +113,13 @@ class Shelf:
         """Where to read bags that are all on this shelf."""
         places = np.searchsorted(self.ordinals, ordinals)
         groups = grouped(self.pieces[places])
-        rows = {self.keys[piece]: self.rows[places[members]] for piece, members in groups}
-        return Extract(rows, np.argsort(np.concatenate([members for _, members in groups])))
+        rows = {self.keys[piece]: _brief(self.rows[places[members]]) for piece, members in groups}
+        return Extract(rows, _brief(np.argsort(np.concatenate([members for _, members in groups]))))
+
+
+def _brief(rows: Array) -> Array:
+    """Row numbers in the narrowest type: every pass sends those of every block to the workers."""
+    return rows.astype(np.min_scalar_type(int(rows.max())))
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +147,14 @@ class Inventory:
     def block(self, ordinals: Array) -> Block:
         """Bags that every view has."""
         return Block(ordinals, {label: s.extract(ordinals) for label, s in self.shelves.items()})
+
+    def gathering(self, store: Store, encoder: Encoder, groups: Iterable[Array]) -> Inventory:
+        """Copy each group of scattered bags into pieces of its own, so that it is quick to read."""
+        homes = folders(encoder)
+        for ordinals in groups:
+            for label, embedded in self.block(ordinals).read(store).items():
+                write(store, homes[label], ordinals, embedded, preferred=True)
+        return Inventory.of(store, encoder)
 
     def blocks(self, ordinals: Array, size: int = 2048) -> list[Block]:
         """The same, cut into blocks in order."""

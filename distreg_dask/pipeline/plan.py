@@ -9,25 +9,74 @@ import numpy as np
 
 from distreg_dask.errors import InputError, in_bytes
 from distreg_dask.pipeline.executor import Executor
+from distreg_dask.settings import RegressionSettings
 from distreg_storage import Store, ZarrStore
 
-# What a process takes before it holds any data, and what one task works in.
-_INTERPRETER_BYTES = 350_000_000
-_TASK_BYTES = 150_000_000
+# Up to this many bags, a study can afford float64 throughout.
+SMALL_STUDY = 4096
+# Beyond this many, ``auto`` gives up the exact solve.
+LARGEST_EXACT_STUDY = 150_000
+
+# What a process takes before it holds any data, and what reading and embedding a shard takes.
+INTERPRETER_BYTES = 350_000_000
+SHARD_TASK_BYTES = 150_000_000
 _MAX_RANK = 4096
 
 
-def spare_memory(executor: Executor) -> int:
+def landmark_count(settings: RegressionSettings, count: int) -> int:
+    """How many of `count` labelled bags are landmarks, or 0 for the exact solve."""
+    asked = settings.landmarks is not None or count > LARGEST_EXACT_STUDY
+    if settings.solver == "exact" or (settings.solver == "auto" and not asked):
+        return 0
+    # In steps, so that a growing study keeps its landmarks, and so its tiles.
+    return min(count, settings.landmarks or 4096 * math.ceil(math.sqrt(count) / 1500))
+
+
+def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
     """The bytes per process that may be filled with kept data. Refuses a budget with none."""
-    needed = _INTERPRETER_BYTES + _TASK_BYTES * math.ceil(executor.slots / executor.processes)
+    threads = math.ceil(executor.slots / executor.processes)
+    needed = INTERPRETER_BYTES + threads * max(SHARD_TASK_BYTES, task_bytes)
     if executor.memory < needed:
         raise InputError(
             f"A worker needs an estimated {in_bytes(needed)} for Python and its working arrays, "
-            "and "
-            f"may use {in_bytes(executor.memory)}. Raise --memory, or give each worker fewer "
-            "threads."
+            f"and may use {in_bytes(executor.memory)}. Raise --memory, or lower compute.block_size."
         )
     return executor.memory - needed
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The size of a Gram matrix: `count` bags of `width` numbers, and its `landmarks` if any."""
+
+    count: int
+    width: int
+    block_size: int
+    dtype: str
+    landmarks: int = 0
+
+    @property
+    def entries(self) -> float:
+        """How many entries its tiles have."""
+        if self.landmarks:
+            return self.landmarks * (self.count - self.landmarks)
+        return self.count * (self.count + min(self.count, self.block_size)) / 2
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of an entry."""
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def tile_bytes(self) -> int:
+        """The bytes of all its tiles."""
+        return int(self.entries * self.itemsize)
+
+    @property
+    def task_bytes(self) -> int:
+        """What a task works in: two blocks as they are read and joined, and a few tiles."""
+        side = min(self.count, self.block_size)
+        strip = self.landmarks * (side * self.itemsize + 16 * self.landmarks)
+        return side * (self.width * (16 + 2 * self.itemsize) + side * 20) + strip
 
 
 @dataclass(frozen=True)
@@ -40,6 +89,7 @@ class Plan:
     stored : whether tiles are written to the study
     tile_memory, block_memory : the bytes of tiles and of embeddings that each process keeps
     rank, max_rank : of the preconditioner, at first and at most
+    worker_peak, driver_peak : the most bytes that a worker, and the solver itself, should take
     """
 
     source: str
@@ -48,49 +98,70 @@ class Plan:
     block_memory: int
     rank: int
     max_rank: int
+    worker_peak: int
+    driver_peak: int
 
     @classmethod
     def of(
         cls,
-        store: Store,
+        store: Store | None,
         executor: Executor,
-        count: int,
-        block_size: int,
-        dtype: str,
+        matrix: Matrix,
         source: str,
         present: float = 0,
     ) -> Plan:
-        """Plan for `count` bags, when `present` bytes of their tiles are stored already."""
-        spare = spare_memory(executor)
-        # Dask pauses a worker at 80% of its limit, and counts kept tiles against it.
-        tile_memory, block_memory = int(0.5 * spare), int(0.15 * spare)
-        tiles = count * (count + min(count, block_size)) / 2 * np.dtype(dtype).itemsize
-        fits = tiles <= tile_memory * executor.processes
-        durable = isinstance(store, ZarrStore)
-        free = store.files.free_space() if isinstance(store, ZarrStore) else None
-        storable = free is None or tiles - present <= 0.8 * free
-
-        if source == "memory" and not fits:
+        """Plan for tiles that may go in `store`, which has `present` bytes of them already."""
+        spare, count = spare_memory(executor, matrix.task_bytes), matrix.count
+        # The solver has a budget like a worker's, unless it shares one with the workers' threads.
+        solver_budget = (
+            (executor.memory - INTERPRETER_BYTES) * 0.7 if executor.remote else 0.3 * spare
+        )
+        vectors = 1000 * count  # The catalog, the layout and CG's own.
+        per_rank = 1.7 * matrix.itemsize * count  # The factor, and the columns in flight.
+        max_rank = min(_MAX_RANK, count, max(32, int(min(solver_budget - vectors, 2e9) / per_rank)))
+        rank = min(max_rank, max(128, int(4 * math.sqrt(count))))
+        solver = vectors + (64 * matrix.landmarks**2 or max_rank * (per_rank + 32 * max_rank))
+        if vectors + 64 * matrix.landmarks**2 > executor.memory - INTERPRETER_BYTES:
             raise InputError(
-                f"The tiles of {count:,} bags take an estimated {in_bytes(tiles)}, and the workers "
-                "can "
-                f"keep {in_bytes(tile_memory * executor.processes)}. Use --gram disk or auto, or "
-                "raise "
-                "--memory or --workers."
+                f"The solver needs an estimated {in_bytes(INTERPRETER_BYTES + solver)} for "
+                f"{count:,} bags, and may use {in_bytes(executor.memory)}. Raise --memory"
+                f"{', or lower regression.landmarks' if matrix.landmarks else ''}."
+            )
+
+        # Dask pauses a worker at 80% of its limit, and counts kept data against it.
+        room = max(0, int(spare - 0.25 * executor.memory if executor.remote else spare - solver))
+        block_memory = (
+            min(room // 4, count * matrix.width * matrix.itemsize) if matrix.width else room // 4
+        )
+        tile_memory = room - block_memory
+        capacity = tile_memory * executor.processes
+        free = store.files.free_space() if isinstance(store, ZarrStore) else None
+        storable = free is None or matrix.tile_bytes - present <= 0.8 * free
+        need = f"The tiles of {count:,} bags take an estimated {in_bytes(matrix.tile_bytes)}"
+        if source == "memory" and matrix.tile_bytes > capacity:
+            raise InputError(
+                f"{need}, and the workers can keep {in_bytes(capacity)}. Use --gram disk or auto, "
+                "or raise --memory or --workers."
             )
         if source == "disk" and not storable:
             raise InputError(
-                f"The tiles of {count:,} bags take an estimated {in_bytes(tiles)}, and the disk "
-                "has "
-                f"{in_bytes(free or 0)} free. Use --gram recompute, or free some space."
+                f"{need}, and the disk has {in_bytes(free or 0)} free. Use --gram recompute, or "
+                "free some space."
             )
-        if source == "auto":
-            source = "memory" if fits else "disk" if durable and storable else "recompute"
-        elif source != "memory":
-            tile_memory, block_memory = 0, block_memory + tile_memory * (source == "recompute")
+        storable &= isinstance(store, ZarrStore)
+        if source in ("disk", "recompute"):
+            tile_memory = 0
+        elif matrix.tile_bytes <= capacity:
+            source = "memory"
+        else:
+            source = "disk" if storable else "recompute"
+        if source == "recompute":  # Every pass needs every block, so those come first.
+            block_memory = min(room, count * matrix.width * matrix.itemsize or room)
+            tile_memory = min(tile_memory, room - block_memory)
 
-        # The driver holds the factor in float64, and half as much again while it grows.
-        max_rank = min(_MAX_RANK, max(32, int(min(0.3 * spare, 2e9) / (12 * count))))
-        rank = min(max_rank, max(128, int(4 * math.sqrt(count))))
-        stored = durable and storable and source != "recompute"
-        return cls(source, stored, tile_memory, block_memory, rank, max_rank)
+        kept = block_memory + min(tile_memory, matrix.tile_bytes)
+        stored = storable and source != "recompute"
+        worker_peak, driver_peak = executor.memory - spare + kept, INTERPRETER_BYTES + int(solver)
+        return cls(
+            source, stored, tile_memory, block_memory, rank, max_rank, worker_peak, driver_peak
+        )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.solver import Solution, System, solve
+from distreg_dask.core.solver import Solution, System, solve, solve_on_landmarks
 from distreg_dask.core.solver.block_cg import BlockCG
+from distreg_dask.pipeline.landmarks import LandmarkKernel
 from distreg_dask.pipeline.operator import TiledKernel
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import fingerprint
@@ -52,10 +54,14 @@ class Answer:
 
 @dataclass
 class Solver:
-    """Solves batches of problems on one operator, and keeps the residual of every pass."""
+    """Solves batches of problems on one operator, and keeps the residual of every pass.
+
+    A `scratch` solver writes no checkpoints.
+    """
 
     operator: TiledKernel
     settings: RegressionSettings
+    scratch: bool = False
     history: list[float] = field(default_factory=list)
 
     def solve(self, title: str, problems: Sequence[Problem], max_iterations: int) -> list[Answer]:
@@ -66,7 +72,11 @@ class Solver:
             for rows, columns in problem.labels.groups():
                 cells = np.ix_(rows, columns)
                 targets = (problem.labels.matrix[cells] - intercept[columns]).T.copy()
-                start = None if problem.start is None else problem.start[cells].T.copy()
+                start = (
+                    None
+                    if problem.start is None
+                    else problem.start[self._support(rows, columns)].T.copy()
+                )
                 systems.append(System(rows, targets, problem.ridge, problem.tolerance, start))
                 owners.append((index, columns))
         solved = [system for system in systems if len(system.rows)]
@@ -79,7 +89,7 @@ class Solver:
         for system, (index, columns) in zip(systems, owners, strict=True):
             if len(system.rows):
                 answer, solution = answers[index], next(solutions)
-                answer.coefficients[np.ix_(system.rows, columns)] = solution.coefficients.T
+                answer.coefficients[self._support(system.rows, columns)] = solution.coefficients.T
                 answer.predictions[:, columns] += solution.fitted.T
                 answers[index] = replace(
                     answer,
@@ -87,6 +97,11 @@ class Solver:
                     iterations=max(answer.iterations, solution.iterations),
                 )
         return answers
+
+    def _support(self, rows: Array, columns: Array) -> tuple[Array, ...]:
+        """The cells that hold the coefficients of a fit on `rows`."""
+        operator = self.operator
+        return np.ix_(operator.landmarks if isinstance(operator, LandmarkKernel) else rows, columns)
 
     def _intercept(self, labels: Labels) -> Array:
         """Each column's mean, taken about one of its values so that a constant's is exact."""
@@ -101,7 +116,13 @@ class Solver:
         operator = self.operator
         run, gram, kernel = operator.run, operator.gram, operator.kernel
         recipe = [(system.rows, system.targets, system.ridge) for system in systems]
-        matrix = (gram.name, gram.layout.names, kernel.name, kernel.length_scale)
+        matrix = (
+            gram.name,
+            gram.layout.names,
+            kernel.name,
+            kernel.length_scale,
+            self._support(systems[0].rows, np.arange(1))[0],
+        )
         key = f"{SOLUTIONS}/{fingerprint(matrix, recipe)}"
         if run.store.attributes(key) is not None:
             saved = run.store.get(key)
@@ -111,25 +132,25 @@ class Solver:
         def save(solutions: Sequence[Array]) -> None:
             # The one object that is overwritten: any mixture of versions is still a fair guess.
             nonlocal last_saved
-            run.store.put(key, {str(index): array for index, array in enumerate(solutions)})
+            if not self.scratch:
+                run.store.put(key, {str(index): array for index, array in enumerate(solutions)})
             last_saved = time.monotonic()
 
-        def on_pass(methods: Sequence[BlockCG]) -> None:
+        def on_pass(methods: Sequence[BlockCG], coefficients: Callable[[], list[Array]]) -> None:
             self.history.append(methods[0].residual)
             report(min(_share_done(method) for method in methods))
             if time.monotonic() - last_saved > _CHECKPOINT_SECONDS:
-                save([method.solution for method in methods])
+                save(coefficients())
 
         given = self.settings.preconditioner_rank
+        rank, max_rank = (gram.plan.rank, gram.plan.max_rank) if given is None else (given, given)
+        method = (
+            partial(solve_on_landmarks, operator)
+            if isinstance(operator, LandmarkKernel)
+            else partial(solve, operator, rank=rank, max_rank=max_rank)
+        )
         with run.monitor.progress(title, 1) as report:
-            solutions = solve(
-                operator,
-                systems,
-                rank=gram.plan.rank if given is None else given,
-                max_rank=gram.plan.max_rank if given is None else given,
-                max_iterations=max_iterations,
-                on_pass=on_pass,
-            )
+            solutions = method(systems, max_iterations=max_iterations, on_pass=on_pass)
         if any(solution.iterations for solution in solutions):
             save([solution.coefficients for solution in solutions])
         return solutions

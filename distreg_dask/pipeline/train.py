@@ -11,25 +11,28 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.outcomes import Outcomes
-from distreg_dask.core.search import leave_one_out
+from distreg_dask.core.search import leave_one_out, sample_size
 from distreg_dask.core.table import positions
 from distreg_dask.errors import ConvergenceError, InputError, counted, suggestion
 from distreg_dask.pipeline import layout as layouts
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import Space, Tuning
-from distreg_dask.pipeline.embed import SMALL_STUDY, embed, embeddable
-from distreg_dask.pipeline.gram import Gram, gram_name, store_tiles
+from distreg_dask.pipeline.embed import embed, embeddable
+from distreg_dask.pipeline.gram import Gram, Members, gram_name, store_tiles
+from distreg_dask.pipeline.landmarks import LandmarkKernel
 from distreg_dask.pipeline.model import Model
 from distreg_dask.pipeline.operator import TiledKernel
+from distreg_dask.pipeline.plan import SMALL_STUDY, landmark_count
 from distreg_dask.pipeline.resident import residence
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.solve import Answer, Problem, Solver
-from distreg_dask.pipeline.survey import in_random_order, search_sample
+from distreg_dask.pipeline.survey import in_random_order
 from distreg_dask.settings import RegressionSettings, Settings
 from distreg_storage import Document
 
 _TOLERANCE = 1e-5
 _SMALL_STUDY_TOLERANCE = 1e-8  # Aimed at where passes are cheap, but not required.
+_LANDMARK_TOLERANCE = 5e-4  # There the residual is about the error of the fitted values.
 _HELD_OUT_TOLERANCE = 1e-3
 _REFINING_PASSES = 50
 _LEAVE_ONE_OUT_BAGS = 2048
@@ -62,27 +65,42 @@ def train(
     space: Space,
     tuning: Tuning,
     previous: Model | None = None,
+    scratch: bool = False,
 ) -> Trained:
-    """Fit the bags that have `labels`, starting from a `previous` model of the same space."""
+    """Fit the bags that have `labels`, starting from a `previous` model of the same space.
+
+    A `scratch` fit, such as that of one fold, stores embeddings but no tiles or checkpoints.
+    """
     ranges = _ranges(settings.regression, labels)
     places = embeddable(catalog, space.encoder)
     inventory = run.stage("embed", partial(embed, run, catalog, space.encoder, places))
     # Bags that await a label are tiled now, so that it costs nothing, unless they are the bulk.
     labelled = np.flatnonzero(labels.labelled)
-    wanted = catalog.ordinals[places if len(places) <= 2 * len(labelled) else labelled]
+    tiled = labelled if scratch or len(places) > 2 * len(labelled) else places
+    count, landmarks = landmark_count(settings.regression, len(labelled)), labelled[:0]
+    if count:
+        landmarks = np.sort(
+            in_random_order(catalog, labelled, settings.embedding.random_state + 1)[:count]
+        )
+    members = Members(catalog.ordinals[tiled], catalog.ordinals, catalog.ordinals[landmarks])
 
     def attempt(dtype: str) -> Trained:
+        kernel = Kernel(tuning.kernel, tuning.length_scale)
         with residence(run.executor) as stage:
-            gram = Gram.of(
-                run, space, inventory, wanted, catalog.ordinals, dtype, settings.compute, stage
-            )
+            gram = Gram.of(run, space, inventory, members, dtype, settings.compute, stage, scratch)
             run.stage("gram", partial(store_tiles, run, gram))
-            operator = TiledKernel(run, gram, Kernel(tuning.kernel, tuning.length_scale))
-            training = _Training(catalog, labels, settings, space, operator, previous)
-            return run.stage("solve", partial(training.run, tuning, ranges))
+            alive = np.isin(gram.layout.ordinals, catalog.ordinals)
+            operator = (
+                LandmarkKernel(run, gram, kernel, alive)
+                if count
+                else TiledKernel(run, gram, kernel)
+            )
+            solver = Solver(operator, settings.regression, scratch)
+            training = partial(_Training, catalog, labels, settings, space, solver, previous)
+            return run.stage("solve", lambda: training().run(tuning, ranges))
 
     try:
-        return attempt(settings.regression.precision or _precision(run, space, tuning, len(wanted)))
+        return attempt(settings.regression.precision or _precision(run, space, tuning, len(tiled)))
     except _TooCoarse:
         run.note("Float32 tiles round too much for this ridge: going on in float64.")
         return attempt("float64")
@@ -122,12 +140,12 @@ class _Training:
         labels: Labels,
         settings: Settings,
         space: Space,
-        operator: TiledKernel,
+        solver: Solver,
         previous: Model | None,
     ) -> None:
-        self.catalog, self.space, self.operator = catalog, space, operator
+        self.catalog, self.space, self.solver = catalog, space, solver
         self.settings = settings.regression
-        self.solver = Solver(operator, self.settings)
+        self.operator = operator = solver.operator
         self.ordinals = operator.gram.layout.ordinals
         self.places = positions(self.ordinals, catalog.ordinals)
         self.labels = labels[self.places].hiding(self.places < 0)
@@ -135,10 +153,12 @@ class _Training:
         self.rows = positions(
             catalog.ordinals[in_random_order(catalog, labelled, seed)], self.ordinals
         )
-        self.sampled = len(search_sample(catalog, labelled, seed))
-        self.small = len(self.rows) <= _LEAVE_ONE_OUT_BAGS
+        self.approximate = isinstance(operator, LandmarkKernel)
+        support = operator.landmarks if isinstance(operator, LandmarkKernel) else self.rows
+        self.support = support[np.argsort(self.ordinals[support])]
+        self.small = len(self.rows) <= _LEAVE_ONE_OUT_BAGS and not self.approximate
         self.held = np.sort(
-            self.rows if self.small else self.rows[: min(len(self.rows) // 5, _HELD_OUT_BAGS)]
+            self.rows if self.small else self.rows[: min(len(self.rows) // 5 + 1, _HELD_OUT_BAGS)]
         )
         same = previous is not None and (previous.space.key, previous.targets) == (
             space.key,
@@ -155,17 +175,19 @@ class _Training:
             start = partial_start = start if refined is None else refined
         self.solver.history.clear()
 
-        tight = len(self.ordinals) <= SMALL_STUDY and self.operator.gram.dtype == "float64"
-        tolerance = self.settings.tolerance or (_SMALL_STUDY_TOLERANCE if tight else _TOLERANCE)
-        problems = [Problem(self.labels, tuning.ridge, tolerance, start)]
+        tolerance = self.settings.tolerance or (
+            _LANDMARK_TOLERANCE if self.approximate else _TOLERANCE
+        )
+        cheap = len(self.ordinals) <= SMALL_STUDY and self.operator.dtype == "float64"
+        aim = self.settings.tolerance or (_SMALL_STUDY_TOLERANCE if cheap else tolerance)
+        problems = [Problem(self.labels, tuning.ridge, aim, start)]
         if not self.small:
             problems.append(self._holding_out(tuning.ridge, partial_start))
         answer, *others = self.solver.solve("Solving", problems, self.settings.max_iterations)
-        self._require_convergence(answer, tuning.ridge)
+        self._require_convergence(answer, tuning.ridge, tolerance)
         nearest = self._probe(answer)
 
-        rows = np.flatnonzero(self.labels.labelled)
-        rows = rows[np.argsort(self.ordinals[rows])]
+        rows = self.support
         scores = (
             others[0].predictions[self.held] if others else self._leave_one_out([tuning.ridge])[0]
         )
@@ -182,12 +204,14 @@ class _Training:
             answer.intercept,
             Outcomes.fit(held, scores, sizes, nearest, ranges),
             held_out,
+            np.sort(self.ordinals[self.rows]),
         )
         solver = {
             "iterations": answer.iterations,
             "passes": self.operator.passes,
             "residual": answer.residual,
             "converged": True,
+            "approximate": self.approximate,
             "history": [
                 float(residual) for residual in self.solver.history if np.isfinite(residual)
             ],
@@ -222,7 +246,7 @@ class _Training:
         If the model is right it is nλ that stays the same as n grows, so the candidates reach
         from the sample's λ to somewhat below that. All of them share each pass.
         """
-        scaled = ridge * self.sampled / len(self.rows)
+        scaled = ridge * sample_size(len(self.rows)) / len(self.rows)
         lowest = max(scaled / 3, min(ridge, _LEAST_FLOAT32_RIDGE))
         ridges = np.geomspace(max(ridge, 3 * scaled), lowest, 5).tolist()
         starts: list[Array | None] = [None] * len(ridges)
@@ -246,8 +270,7 @@ class _Training:
             spread > 1e-12 * np.nanmax(np.abs(self.labels.matrix), axis=0), spread, np.inf
         )
 
-    def _require_convergence(self, answer: Answer, ridge: float) -> None:
-        tolerance = self.settings.tolerance or _TOLERANCE
+    def _require_convergence(self, answer: Answer, ridge: float, tolerance: float) -> None:
         if answer.residual <= tolerance:
             return
         stalled = answer.iterations < 0.8 * self.settings.max_iterations
@@ -256,7 +279,7 @@ class _Training:
         remedy = (
             "Rounding stops it from going further: raise --ridge, or regression.tolerance."
             if stalled
-            else "Raise --ridge, or raise regression.max_iterations and run again to go on from here."
+            else "Raise --ridge, or raise regression.max_iterations and run again to go on."
         )
         raise ConvergenceError(
             f"The solver did not converge: after {counted(answer.iterations, 'iteration')} at "
@@ -267,7 +290,8 @@ class _Training:
     def _probe(self, answer: Answer) -> Array:
         """Check some fitted values in float64, and return those bags' nearest distances."""
         probes = np.sort(self.rows[:_PROBES])
-        exact, nearest = self.operator.probe(probes, answer.coefficients, self.labels.labelled)
+        neighbours = np.isin(np.arange(len(self.ordinals)), self.support)
+        exact, nearest = self.operator.probe(probes, answer.coefficients, neighbours)
         errors = (exact + answer.intercept - answer.predictions[probes]) / self._spread()
         rounding = float(np.sqrt(np.mean(errors**2, axis=0)).max())
         if rounding > _MOST_ROUNDING:

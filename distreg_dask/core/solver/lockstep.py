@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.block_cg import BlockCG
 from distreg_dask.core.solver.preconditioner import LowRank
 from distreg_dask.core.solver.problem import Operator, System
@@ -34,6 +34,11 @@ class Solution:
     iterations: int
 
 
+def split_like(stacked: Array, pieces: Sequence[Array]) -> list[Array]:
+    """Cut an array into as many rows as each of the pieces has."""
+    return np.split(stacked, np.cumsum([len(piece) for piece in pieces])[:-1])
+
+
 def solve(
     operator: Operator,
     systems: Sequence[System],
@@ -41,12 +46,13 @@ def solve(
     rank: int,
     max_rank: int,
     max_iterations: int,
-    on_pass: Callable[[Sequence[BlockCG]], None] | None = None,
+    on_pass: Callable[[Sequence[BlockCG], Callable[[], list[Array]]], None] | None = None,
 ) -> list[Solution]:
     """Iterate until each system converges, stalls or runs out of iterations.
 
     The preconditioner starts at `rank`, is built only if some system needs a step, and grows
     towards `max_rank` while convergence is slow. The caller judges each `Solution.residual`.
+    `on_pass` is given the methods, and a function that returns their coefficients so far.
     """
     rows = np.unique(np.concatenate([system.rows for system in systems]))
     factor = LowRank(operator, rows, np.random.default_rng(0))
@@ -70,11 +76,10 @@ def solve(
             method.recompute()
         requests = [method.system.spread(method.request(), size) for method in active]
         products = operator.multiply(np.concatenate(requests))
-        bounds = offsets_of(np.array([len(request) for request in requests]))
-        for method, product in zip(active, np.split(products, bounds[1:-1]), strict=True):
+        for method, product in zip(active, split_like(products, requests), strict=True):
             method.receive(product)
         if on_pass is not None:
-            on_pass(methods)
+            on_pass(methods, lambda: [method.solution for method in methods])
         if last:
             break
     return [Solution(m.solution, m.fitted, m.residual, m.iterations) for m in methods]

@@ -11,6 +11,8 @@ from distreg_dask.core.arrays import Array
 class Operator(Protocol):
     """A symmetric positive semi-definite (n, n) matrix K, wherever its entries come from."""
 
+    dtype: str
+
     def multiply(self, vectors: Array) -> Array:
         """``vectors @ K``, in float64. One call is one pass over the matrix."""
 
@@ -18,7 +20,7 @@ class Operator(Protocol):
         """The (n,) diagonal."""
 
     def columns(self, indices: Array) -> Array:
-        """``K[indices]``, of shape (len(indices), n)."""
+        """``K[indices]``, of shape (len(indices), n), in the precision `dtype`."""
 
 
 @dataclass(frozen=True, eq=False)
