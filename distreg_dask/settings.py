@@ -66,6 +66,7 @@ class EmbeddingSettings(Section):
     embedding: Embedding | None = None
     standardize: bool = True
     ignore: Names = ()
+    max_points: Count | Literal["auto"] | None = None
     random_state: Annotated[int, Field(ge=0, lt=2**63), Auto] = 0
 
     @classmethod

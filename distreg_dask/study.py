@@ -18,6 +18,7 @@ from distreg_dask.pipeline import model as models
 from distreg_dask.pipeline.arrays import Embeddings
 from distreg_dask.pipeline.changes import Mode
 from distreg_dask.pipeline.fit import FitResult, fit
+from distreg_dask.pipeline.forecast import Forecast, forecast
 from distreg_dask.pipeline.healing import healing
 from distreg_dask.pipeline.ingest import AddResult
 from distreg_dask.pipeline.predict import Predictor
@@ -159,6 +160,12 @@ class Study:
         given = _settings(embedding, settings)
         with self._workspace.writing(large=None) as run:
             return fit(run, given, retune)
+
+    def plan(self, embedding: Any = "auto", *, retune: bool = False, **settings: Any) -> Forecast:
+        """The memory, disk and rough time of each stage of that `fit`, which is not run."""
+        given = _settings(embedding, settings)
+        with self._workspace.reading(large=None) as run:
+            return forecast(run, given, retune)
 
     def predict(
         self,

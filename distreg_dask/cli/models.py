@@ -1,7 +1,7 @@
 """The commands that fit and use models."""
 
 from distreg_dask.cli.flags import Compute, Fitting, Json, Output, Reading, open_configured
-from distreg_dask.cli.show import describe_fit, show
+from distreg_dask.cli.show import describe_fit, describe_plan, show
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers.options import ReadOptions
 
@@ -12,6 +12,7 @@ def fit(
     *,
     fitting: Fitting = Fitting(),
     retune: bool = False,
+    dry_run: bool = False,
     compute: Compute = Compute(),
     json: Json = False,
 ) -> None:
@@ -23,11 +24,17 @@ def fit(
         A folder or URL.
     retune
         Make again the choices that earlier fits froze.
+    dry_run
+        Print the memory, disk and rough time of each stage, and fit nothing.
     """
     config = fitting.load(compute)
     with open_configured(study, config) as opened:
-        result = opened.fit(config.settings, retune=retune)
-    show(result, describe_fit(result), json)
+        if dry_run:
+            plan = opened.plan(config.settings, retune=retune)
+            show(plan, describe_plan(plan), json)
+        else:
+            result = opened.fit(config.settings, retune=retune)
+            show(result, describe_fit(result), json)
 
 
 def predict(

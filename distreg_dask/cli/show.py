@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from distreg_dask.errors import counted
+from distreg_dask.errors import counted, in_bytes
 
 
 def show(result: Any, lines: Iterable[str], as_json: bool) -> None:
@@ -67,6 +67,20 @@ def describe_fit(result: Any) -> list[str]:
     ]
     verb = "Fitted model {} on {}." if result.created else "Model {} is up to date, on {}."
     return [verb.format(result.model, counted(result.n_bags, "bag")), *aligned(rows)]
+
+
+def describe_plan(plan: Any) -> list[str]:
+    """The lines for a `Forecast`."""
+    settings = ", ".join(f"{key} {value}" for key, value in plan.settings.items() if value)
+    rows = [
+        (name, in_bytes(stage["memory"]), in_bytes(stage["disk"]), f"{stage['seconds']:,.0f} s")
+        for name, stage in plan.stages.items()
+    ]
+    return [
+        f"Plan for {counted(plan.n_bags, 'bag')}: {settings.replace('_', ' ')}.",
+        *aligned([("stage", "memory", "new disk", "about"), *rows]),
+        *([] if plan.chosen else ["These are for every candidate view; the search keeps a few."]),
+    ]
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:

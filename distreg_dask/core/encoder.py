@@ -14,6 +14,7 @@ from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings import Embedding, State, UnsettledBags
 from distreg_dask.core.hilbert import Embedded, Joint, Vectors
 from distreg_dask.core.scaling import Scaling, covariates_as_points
+from distreg_dask.core.subsample import subsample
 from distreg_dask.errors import InputError, listing
 
 Item = TypeVar("Item")
@@ -53,11 +54,16 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """The scaling of points and covariates, and the views of a bag by label."""
+    """The scaling of points and covariates, and the views of a bag by label.
+
+    A bag of more than `max_points` points is seen through that many, drawn by `seed`.
+    """
 
     points: Scaling
     covariates: Scaling
     views: Mapping[str, View]
+    max_points: int | None = None
+    seed: int = 0
 
     def keeping(self, labels: Iterable[str]) -> Encoder:
         """The same encoder with only some of its views."""
@@ -72,6 +78,9 @@ class Encoder:
 
     def embed(self, bags: Bags) -> dict[str, Embedded]:
         """Every view of the bags, unweighted and uncentred."""
+        if self.max_points is not None:
+            columns = (*self.points.numeric, *self.points.levels)
+            bags = subsample(bags, self.max_points, self.seed, columns)
         results = (deferring(self._embed, batch) for batch in self.points.batches(bags))
         batches = list(all_settled(results))
         groups = {label: [batch[label] for batch in batches] for label in self.views}

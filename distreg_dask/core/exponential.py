@@ -1,4 +1,4 @@
-"""A float64 exponential that compiled loops can vectorise, which the C library's is not."""
+"""Exponentials that compiled loops can vectorise, which the C library's are not."""
 
 import math
 from typing import Any
@@ -14,14 +14,19 @@ UNDERFLOW = -690.0  # Below this the result is 0, well before slow subnormal num
 _LOG_2 = math.log(2)
 _EVEN = tuple(1 / math.factorial(power) for power in range(12, -1, -2))
 _ODD = tuple(1 / math.factorial(power) for power in range(11, 0, -2))
+_SINGLE_SERIES = tuple(
+    np.float32(_LOG_2**power / math.factorial(power)) for power in range(7, -1, -1)
+)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _from_bits(typing_context: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(types.float64))
+    real = types.float32 if bits.bitwidth == 32 else types.float64
 
-    return types.float64(types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(real))
+
+    return real(bits), generate
 
 
 @compiled
@@ -38,3 +43,16 @@ def decay(exponent: float) -> float:
         odd = odd * square + coefficient
     power: float = _from_bits((np.int32(halvings) + 1023) << 52)
     return 0.0 if exponent < UNDERFLOW else (even + rest * odd) * power
+
+
+@compiled
+def single_decay(exponent: np.float32) -> np.float32:
+    """The same in float32, eight at a time. It stops falling at 2⁻⁶⁰, far above the subnormals."""
+    scaled = exponent * np.float32(1 / _LOG_2)
+    bounded = np.float32(-60) if scaled < np.float32(-60) else scaled
+    halvings = np.rint(bounded)
+    rest, value = bounded - halvings, _SINGLE_SERIES[0]
+    for coefficient in _SINGLE_SERIES[1:]:
+        value = value * rest + coefficient
+    power: np.float32 = _from_bits(np.int32(np.int32(halvings + np.float32(127)) << 23))
+    return np.float32(value * power)

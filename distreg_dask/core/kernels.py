@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.exponential import decay, single_decay
 
 KERNELS = ("gaussian", "laplace", "matern32", "matern52", "cauchy", "linear")
 
@@ -16,6 +16,7 @@ _MATERN = {
     "matern32": (math.sqrt(3), 1.0, 0.0),
     "matern52": (math.sqrt(5), 1.0, 1 / 3),
 }
+_FAR = 700.0  # Beyond this s, every one of them is 0 to within rounding.
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,21 @@ class Kernel:
 
         Only ``linear`` uses the (n,) and (m,) squared norms.
         """
-        squared = np.ascontiguousarray(squared)
-        out = np.empty_like(squared) if out is None else out
+        if out is None:
+            out = np.array(squared, order="C")
+        elif out is not squared:
+            out[...] = squared
         scale = self.length_scale**-2
         if self.name == "linear":
-            _linear(squared, row_norms, column_norms, scale, out)
+            _linear(out, row_norms, column_norms, scale)
         elif self.name == "cauchy":
-            np.reciprocal(squared * scale + 1, out=out)
+            out *= scale
+            out += 1
+            np.reciprocal(out, out=out)
         else:
             rate, linear, quadratic = _MATERN.get(self.name, (1.0, 0.0, 0.0))
-            shape = np.array([scale * rate**2, linear, quadratic], squared.dtype)
-            root = self.name in _MATERN
-            series, numbers, bits = _EXPONENTIAL[squared.itemsize]
-            _decay(squared.reshape(-1), root, shape, series, numbers, bits, out.reshape(-1))
+            shape = np.array([scale * rate**2, 1, linear, quadratic, _FAR], out.dtype)
+            _matern(np.reshape(out, -1, copy=False), shape, self.name in _MATERN)
         return out
 
     def diagonal(self, norms: Array) -> Array:
@@ -56,54 +59,21 @@ class Kernel:
         return norms / self.length_scale**2 if self.name == "linear" else np.ones(len(norms))
 
 
-def _exponential(real: Any, whole: Any, degree: int) -> tuple[Any, ...]:
-    """What `_decay` needs to take exp in one precision. Tuples, so that their loops unroll."""
-    info = np.finfo(real)
-    series = tuple(real((-math.log(2)) ** k / math.factorial(k)) for k in range(degree, -1, -1))
-    # Flooring the result far above the subnormals keeps later products at full speed.
-    numbers = tuple(real(x) for x in (1 / math.log(2), -info.minexp // 2, 0.5, 1))
-    return series, numbers, np.array([1 - info.minexp, 1 << info.nmant], whole)
-
-
-_EXPONENTIAL = {
-    4: _exponential(np.float32, np.int32, 7),
-    8: _exponential(np.float64, np.int64, 13),
-}
-_STRIP = 1024
+@compiled
+def _matern(squared: Array, shape: Array, root: bool) -> None:
+    """In place, the Gaussian kernel or, with `root`, a Matérn one."""
+    scale, one, linear, quadratic = shape[0], shape[1], shape[2], shape[3]
+    for i in range(len(squared)):
+        s = np.sqrt(squared[i] * scale) if root else squared[i] * scale
+        s = s if s < shape[4] else shape[4]
+        if isinstance(s, np.float32):
+            squared[i] = single_decay(-s) * (one + s * (linear + s * quadratic))
+        else:
+            squared[i] = decay(-s) * (one + s * (linear + s * quadratic))
 
 
 @compiled
-def _decay(
-    squared: Array, root: bool, shape: Array, series: Any, numbers: Any, bits: Array, out: Array
-) -> None:
-    """The Gaussian and Matérn kernels, by a polynomial that vectorises where libm's exp cannot.
-
-    exp(−s) = 2^−k · 2^−f with k whole and |f| ≤ ½; 2^−k is written straight into float bits.
-    """
-    scale, linear, quadratic = shape[0], shape[1], shape[2]
-    log2_e, floor, half, one = numbers
-    bias, unit = bits[0], bits[1]
-    fractions = np.empty(_STRIP, squared.dtype)
-    exponents = np.empty(_STRIP, bits.dtype)
-    powers = exponents.view(squared.dtype)
-    for start in range(0, len(squared), _STRIP):
-        source, target = squared[start : start + _STRIP], out[start : start + _STRIP]
-        for i in range(len(source)):
-            s = source[i] * scale
-            t = min((np.sqrt(s) if root else s) * log2_e, floor)
-            s = t / log2_e
-            k = np.floor(t + half)
-            value = series[0]
-            for term in series[1:]:
-                value = value * (t - k) + term
-            fractions[i] = value * (one + s * (linear + s * quadratic))
-            exponents[i] = (bias - np.int32(k)) * unit
-        for i in range(len(source)):
-            target[i] = fractions[i] * powers[i]
-
-
-@compiled
-def _linear(squared: Array, rows: Array, columns: Array, scale: float, out: Array) -> None:
+def _linear(squared: Array, rows: Array, columns: Array, scale: float) -> None:
     for i in range(squared.shape[0]):
         for j in range(squared.shape[1]):
-            out[i, j] = (rows[i] + columns[j] - squared[i, j]) * (0.5 * scale)
+            squared[i, j] = (rows[i] + columns[j] - squared[i, j]) * (0.5 * scale)

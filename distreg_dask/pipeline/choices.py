@@ -50,6 +50,10 @@ class FrozenSpace:
     n_bags: int
     basis: str
 
+    def outgrown(self, count: int) -> bool:
+        """Whether `count` labelled bags call for choosing again."""
+        return count >= 2 * self.n_bags
+
 
 @dataclass(frozen=True)
 class Tuning:

@@ -203,6 +203,7 @@ def _resolved(settings: Settings, trained: Trained) -> Document:
         "embedding": "auto" if named is None else named.name,
         "arguments": {} if named is None else records.describe_embedding(named)[1]["arguments"],
         "views": trained.model.space.weights(),
+        "max_points": trained.model.space.encoder.max_points,
         "standardize": settings.embedding.standardize,
         "task": "classify"
         if all(target.classes for target in trained.model.targets)

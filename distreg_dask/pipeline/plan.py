@@ -89,6 +89,7 @@ class Plan:
     stored : whether tiles are written to the study
     tile_memory, block_memory : the bytes of tiles and of embeddings that each process keeps
     rank, max_rank : of the preconditioner, at first and at most
+    kept : the bytes that a process will in fact keep
     worker_peak, driver_peak : the most bytes that a worker, and the solver itself, should take
     """
 
@@ -98,6 +99,7 @@ class Plan:
     block_memory: int
     rank: int
     max_rank: int
+    kept: int
     worker_peak: int
     driver_peak: int
 
@@ -159,9 +161,17 @@ class Plan:
             block_memory = min(room, count * matrix.width * matrix.itemsize or room)
             tile_memory = min(tile_memory, room - block_memory)
 
-        kept = block_memory + min(tile_memory, matrix.tile_bytes)
+        kept = block_memory + min(tile_memory, int(1.25 * matrix.tile_bytes / executor.processes))
         stored = storable and source != "recompute"
         worker_peak, driver_peak = executor.memory - spare + kept, INTERPRETER_BYTES + int(solver)
         return cls(
-            source, stored, tile_memory, block_memory, rank, max_rank, worker_peak, driver_peak
+            source,
+            stored,
+            tile_memory,
+            block_memory,
+            rank,
+            max_rank,
+            kept,
+            worker_peak,
+            driver_peak,
         )

@@ -45,7 +45,7 @@ def describe_embedding(embedding: Embedding) -> Record:
 def describe_encoder(encoder: Encoder) -> Record:
     """The record of an encoder."""
     arrays: dict[str, Array] = {}
-    document: Document = {"views": {}}
+    document: Document = {"views": {}, "max_points": encoder.max_points, "seed": encoder.seed}
     for name, scaling in (("points", encoder.points), ("covariates", encoder.covariates)):
         arrays |= nested(
             name, {"mean": scaling.mean, "shift": scaling.shift, "scale": scaling.scale}
@@ -72,7 +72,9 @@ def restore_encoder(arrays: Mapping[str, Array], document: Document) -> Encoder:
         return View(embedding, under(f"state.{label}", arrays))
 
     views = {label: view(label, about) for label, about in document["views"].items()}
-    return Encoder(scaling("points"), scaling("covariates"), views)
+    return Encoder(
+        scaling("points"), scaling("covariates"), views, document["max_points"], document["seed"]
+    )
 
 
 def describe_space(encoder: Encoder, geometry: Geometry) -> Record:

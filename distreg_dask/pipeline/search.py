@@ -47,7 +47,7 @@ class Search:
         run, count = self.run, len(self.labelled)
         recipe = survey.recipe(self.catalog.roles, self.settings.embedding)
         frozen = choices.frozen_space(run.store, recipe)
-        if frozen is not None and count >= 2 * frozen.n_bags:
+        if frozen is not None and frozen.outgrown(count):
             run.note(
                 f"The labelled bags have doubled, from {frozen.n_bags:,} to {count:,}, since the "
                 "settings were chosen: choosing them again."

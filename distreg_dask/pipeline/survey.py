@@ -69,12 +69,15 @@ def survey(run: Run, catalog: Catalog, places: Array, settings: EmbeddingSetting
     document = run.store.attributes(key)
     if document is not None:
         return records.restore_encoder(run.store.get(key), document)
-    encoder = _fit(run, catalog, places, settings)
+    encoder = fit_encoder(run, catalog, places, settings, len(places))
     run.store.put(key, *records.describe_encoder(encoder))
     return encoder
 
 
-def _fit(run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings) -> Encoder:
+def fit_encoder(
+    run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings, n_bags: int
+) -> Encoder:
+    """An encoder fitted to the bags at `places`, for a study of `n_bags`. It is not stored."""
     numeric, categorical, covariates = used_columns(catalog.roles, settings.ignore)
     selections = shards.select(catalog, places)
     measure = partial(_measure, run.store, categorical)
@@ -94,7 +97,7 @@ def _fit(run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings)
         masses = np.bincount(owners, catalog.parts["mass"])[places]
         varies = bool(np.ptp(masses) > 1e-6 * masses.max())
         sizes = catalog.bags["size"][chosen]
-        embeddings = candidate_views(Profile(len(places), sizes, sample, varies, bool(covariates)))
+        embeddings = candidate_views(Profile(n_bags, sizes, sample, varies, bool(covariates)))
     else:
         embeddings = {"embedding": settings.embedding}
         embeddings |= {"covariates": Covariates()} if covariates else {}
@@ -103,7 +106,8 @@ def _fit(run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings)
     for index, (label, embedding) in enumerate(embeddings.items()):
         state = embedding.fit(sample, np.random.default_rng([settings.random_state, index]))
         views[label] = View(embedding, {name: np.asarray(value) for name, value in state.items()})
-    return replace(encoder, views=views)
+    limit = settings.max_points if isinstance(settings.max_points, int) else None
+    return replace(encoder, views=views, max_points=limit, seed=settings.random_state)
 
 
 def _sample(
