@@ -42,6 +42,10 @@ def ragged(bags: Bags, dim: int) -> Ragged:
             "A bag needs a point of positive weight, and none of negative weight. Correct or "
             f"remove {listing(bags.ids[unusable])}."
         )
+    if weights is not None and np.array_equal(
+        weights, np.repeat(weights[offsets[:-1]], np.diff(offsets))
+    ):
+        weights = None  # Equal within each bag, as in a subsample: sorting is twice as fast.
     return Ragged(
         np.ascontiguousarray(points, np.float64),
         np.ascontiguousarray(offsets, np.int64),
