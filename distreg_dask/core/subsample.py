@@ -1,0 +1,184 @@
+"""Fewer points from each large bag, drawn as if fewer had been collected.
+
+A bag's N rows are lined up in the order of a hash of their values, each as long as its weight.
+N evenly spaced marks go along the line, and a random choice of the marks picks the rows under
+them. With equal weights that is a simple random sample without replacement, in which the copies of
+a repeated row are drawn one by one. The line is never sorted, so the cost is linear in N.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.core.bags import Bags
+from distreg_dask.errors import InputError
+
+_ROWS_PER_BUCKET = 4
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+def subsample(
+    bags: Bags, max_points: int | Array, seed: int, columns: Collection[str] | None = None
+) -> Bags:
+    """Cut each bag that has more than `max_points` points of positive weight to that many.
+
+    Points are drawn in proportion to their weights, so a heavy one may be drawn several times.
+    The draw depends on the seed and on the bag's rows, but not on their order, the scale of the
+    weights, the bag's id or the other bags. Under one seed, a smaller draw is part of a larger one.
+
+    Parameters
+    ----------
+    bags : `Bags`, which may have text columns and missing values
+    max_points : int or (n,) int array
+    columns : names, optional
+        The columns that tell rows apart; by default all. The others do not sway the draw.
+
+    Returns
+    -------
+    `Bags`
+        The points of a bag that was cut share its total weight equally.
+    """
+    limits = np.broadcast_to(max_points, bags.shape).astype(np.int64)
+    if (limits < 1).any():
+        raise InputError(f"max_points is {limits.min()}, but should be at least 1.")
+    if (bags.sizes <= limits).all():
+        return bags
+    weights = np.empty(0) if bags.weights is None else np.ascontiguousarray(bags.weights, float)
+    counts = bags.sizes
+    if len(weights):
+        counts = np.add.reduceat(weights > 0, bags.offsets[:-1], dtype=np.int64)
+    sizes = np.minimum(counts, limits)
+    rows = _pick(_keys(bags, seed, columns), weights, bags.offsets, counts, offsets_of(sizes))
+    drawn = bags.regroup(rows, sizes, slice(None))
+    cut, equal = np.repeat(counts > sizes, sizes), np.repeat(bags.masses() / sizes, sizes)
+    return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
+
+
+def _keys(bags: Bags, seed: int, columns: Collection[str] | None) -> Array:
+    """A hash of each row. Text counts by its spelling, since codes differ from batch to batch."""
+    picked = np.arange(bags.dim)
+    if columns is not None and bags.columns:
+        picked = np.array([bags.columns.index(name) for name in columns if name in bags.columns])
+    salt = np.uint64(xxhash.xxh3_64_intdigest(b"subsample", seed))
+    keys = _hash_numbers(bags.points, picked.astype(np.int64), salt)
+    for name in sorted(bags.categories):
+        if columns is None or name in columns:
+            column = bags.categories[name]
+            words = [xxhash.xxh3_64_intdigest(level.encode()) for level in column.levels]
+            keys = _scramble(keys ^ np.array(words, np.uint64)[column.codes])
+    return keys
+
+
+@compiled
+def _scramble(bits: Any) -> Any:
+    """One step of SplitMix64, on a word or an array of them."""
+    bits = bits + _GAMMA
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@compiled
+def _hash_numbers(points: Array, picked: Array, salt: np.uint64) -> Array:
+    keys = np.empty(len(points), np.uint64)
+    for row in range(len(points)):
+        key = salt
+        for column in picked:
+            value = np.float64(points[row, column])
+            # Zero has two spellings in bits, and NaN has many.
+            bits = value.view(np.uint64) if abs(value) > 0 else np.uint64(value != 0)
+            key = _scramble(key ^ bits)
+        keys[row] = key
+    return keys
+
+
+@compiled
+def _pick(keys: Array, weights: Array, offsets: Array, counts: Array, bounds: Array) -> Array:
+    """The rows that are kept of each bag, where `counts` says how many have a positive weight."""
+    picked = np.empty(bounds[-1], np.int64)
+    for bag in range(len(counts)):
+        start, stop = offsets[bag], offsets[bag + 1]
+        out = picked[bounds[bag] : bounds[bag + 1]]
+        lengths = weights[start:stop] if len(weights) else np.ones(stop - start)
+        if len(out) == counts[bag]:
+            out[:] = np.flatnonzero(lengths)
+        else:
+            marks = _marks(keys[start:stop], lengths, counts[bag], len(out))
+            _rows_under(marks, keys[start:stop], lengths, out)
+        out += start
+    return picked
+
+
+@compiled
+def _marks(keys: Array, lengths: Array, count: int, wanted: int) -> Array:
+    """A random `wanted` of `count` evenly spaced places along the line, in increasing order."""
+    state = np.zeros(1, np.uint64)
+    for row in range(len(keys)):
+        state[0] += keys[row] * np.uint64(lengths[row] > 0)
+    shift = _uniform(state)
+    places, chosen = np.arange(count), np.zeros(count, np.bool_)
+    for draw in range(wanted):
+        other = draw + int(_uniform(state) * (count - draw))
+        chosen[places[other]] = True
+        places[other] = places[draw]
+    marks: Array = (np.flatnonzero(chosen) + shift) * (lengths.sum() / count)
+    return marks
+
+
+@compiled
+def _uniform(state: Array) -> float:
+    state[0] += _GAMMA
+    return float(_scramble(state[0]) >> np.uint64(11)) * 2.0**-53
+
+
+@compiled
+def _rows_under(marks: Array, keys: Array, lengths: Array, out: Array) -> None:
+    """Find each mark's bucket of keys from the buckets' lengths, and then its row inside."""
+    n_rows, n_buckets = len(keys), len(keys) // _ROWS_PER_BUCKET + 1
+    buckets, spans = np.empty(n_rows, np.int64), np.zeros(n_buckets)
+    for row in range(n_rows):
+        buckets[row] = (keys[row] >> np.uint64(32)) * np.uint64(n_buckets) >> np.uint64(32)
+        spans[buckets[row]] += lengths[row]
+    last = n_buckets - 1
+    while spans[last] == 0:
+        last -= 1
+
+    homes, marked = np.empty(len(marks), np.int64), np.zeros(n_buckets, np.bool_)
+    depths, bucket, passed = np.empty(len(marks)), 0, 0.0
+    for index, mark in enumerate(marks):
+        while bucket < last and passed + spans[bucket] <= mark:
+            passed += spans[bucket]
+            bucket += 1
+        homes[index], depths[index], marked[bucket] = bucket, mark - passed, True
+
+    links, held = _chains(keys, lengths, buckets, marked)
+    for index, depth in enumerate(depths):
+        row = links[n_rows + homes[index]]
+        while depth >= held[row] and links[row] >= 0:
+            depth, row = depth - held[row], links[row]
+        out[index] = row
+
+
+@compiled
+def _chains(keys: Array, lengths: Array, buckets: Array, marked: Array) -> tuple[Array, Array]:
+    """Link the distinct rows of each marked bucket by key, and total the lengths of their copies.
+
+    Bucket b starts at ``links[len(keys) + b]``, row r is followed by ``links[r]``, and −1 ends.
+    """
+    links, held = np.full(len(keys) + len(marked), -1), np.empty(len(keys))
+    for row in range(len(keys)):
+        if not marked[buckets[row]] or lengths[row] == 0:
+            continue
+        before = len(keys) + buckets[row]
+        while links[before] >= 0 and keys[links[before]] < keys[row]:
+            before = links[before]
+        after = links[before]
+        if after >= 0 and keys[after] == keys[row]:
+            held[after] += lengths[row]
+        else:
+            links[before], links[row], held[row] = row, after, lengths[row]
+    return links, held
