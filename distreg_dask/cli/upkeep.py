@@ -1,12 +1,15 @@
 """The commands that look after a study."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from distreg_dask.cli.flags import Compute, Json
 from distreg_dask.cli.show import aligned, describe_scores, show
-from distreg_dask.errors import counted, in_bytes
+from distreg_dask.errors import InputError, counted, in_bytes, listing
 
 _RECENT = 5
+_NAMED_BAGS = 50
 
 
 def status(study: str, /, *, json: Json = False) -> None:
@@ -26,7 +29,8 @@ def status(study: str, /, *, json: Json = False) -> None:
     def model(entry: dict[str, Any]) -> str:
         scores = "; ".join(f"{name}: {describe_scores(s)}" for name, s in entry["held_out"].items())
         role = " (pinned)" if state.pinned else " (in service)"
-        return f"{counted(entry['n_bags'], 'bag')}, {scores}{role * (entry['model'] == state.in_service)}"
+        serving = entry["model"] == state.in_service
+        return f"{counted(entry['n_bags'], 'bag')}, {scores}{role if serving else ''}"
 
     lines = [
         f"{counted(state.n_bags, 'bag')} ({state.n_labelled:,} labelled), "
@@ -54,3 +58,78 @@ def status(study: str, /, *, json: Json = False) -> None:
         ]
     )
     show(state, lines, json)
+
+
+def verify(study: str, /, *, json: Json = False) -> int:
+    """Check every stored byte against its checksum. The status is 1 if anything is damaged.
+
+    Parameters
+    ----------
+    study
+        A folder or URL.
+    """
+    result = Compute().open(study).verify()
+    verdict = "All are sound." if result.ok else f"{len(result.damaged):,} damaged:"
+    lines = [f"Checked {counted(result.checked, 'object')}. {verdict}"]
+    for remedy in dict.fromkeys(damage.remedy for damage in result.damaged):
+        alike = [damage for damage in result.damaged if damage.remedy == remedy]
+        lines += [f"  {damage.key}: {damage.reason}" for damage in alike]
+        if bags := [bag for damage in alike for bag in damage.bags]:
+            more = "; --json lists them all" if len(bags) > _NAMED_BAGS else ""
+            names = listing(bags, _NAMED_BAGS)
+            lines.append(f"The points of {counted(len(bags), 'bag')} are damaged: {names}{more}.")
+        lines.append(remedy)
+    show(result, lines, json)
+    return 0 if result.ok else 1
+
+
+def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: Json = False) -> None:
+    """Compact a study, and free what no kept model needs. A study in use is left alone.
+
+    Parameters
+    ----------
+    study
+        A folder or URL.
+    keep
+        How many of the newest models to keep, besides a pinned one. By default 3.
+    dry_run
+        Say what would be freed, but change nothing.
+    """
+    result = Compute().open(study).gc(keep, dry_run=dry_run)
+    rows = [
+        ("models kept", ", ".join(map(str, result.kept_models))),
+        ("models freed", ", ".join(map(str, result.freed_models))),
+        ("compacted", ", ".join(f"{n:,} in {kind}" for kind, n in result.compacted.items() if n)),
+        ("mended", listing(result.mended)),
+    ]
+    lines = [
+        f"{'Would free about' if dry_run else 'Freed'} {in_bytes(max(0, result.freed_bytes))}.",
+        *aligned([row for row in rows if row[1]]),
+    ]
+    show(result, [f"Nothing was freed: {result.busy}."] if result.busy else lines, json)
+
+
+def pin(
+    study: str,
+    model: int | None = None,
+    /,
+    *,
+    clear: Annotated[bool, Parameter(name=["--clear", "--unpin"])] = False,
+    json: Json = False,
+) -> None:
+    """Keep one model in service until it is unpinned.
+
+    Parameters
+    ----------
+    study
+        A folder or URL.
+    model
+        The model's number, as `distreg status` shows it.
+    clear
+        Unpin, so that the newest model is in service.
+    """
+    if clear == (model is not None):
+        raise InputError("Give either a model's number, to pin it, or --clear, to unpin.")
+    Compute().open(study).pin(model)
+    line = "No model is pinned." if clear else f"Model {model} is pinned, and in service."
+    show({"pinned": model}, [line], json)

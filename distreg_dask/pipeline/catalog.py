@@ -13,6 +13,7 @@ from distreg_dask.core.labels import is_given
 from distreg_dask.core.table import Table, blank
 from distreg_dask.readers import Schema
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
+from distreg_storage.root import FORMAT_VERSION
 
 VERSIONS = "versions"
 CATALOGS = "catalogs"
@@ -154,6 +155,7 @@ def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Cata
         shards=tuple(catalog.shards[index] for index in used),
     )
     manifest = {
+        "format": FORMAT_VERSION,
         "created": now(),
         "change": dict(change),
         "n_bags": len(catalog),

@@ -16,7 +16,8 @@ from distreg_storage import DamagedError, Store
 
 Result = TypeVar("Result")
 
-DERIVED = (ENCODERS, SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS)
+ANALYSES = "analyses"
+DERIVED = (ENCODERS, SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS, ANALYSES)
 
 
 def healing(run: Run, work: Callable[[], Result]) -> Result:

@@ -42,6 +42,12 @@ class ArrayLayout:
         rows = max(1, math.ceil(len(np.atleast_1d(array)) / chunks))
         return cls("string" if text else array.dtype.name, array.shape, rows)
 
+    @property
+    def nbytes(self) -> int:
+        """About how many bytes the array takes. A text counts as 16."""
+        width = 16 if self.data_type == "string" else np.dtype(self.data_type).itemsize
+        return width * math.prod(self.shape)
+
     def metadata(self) -> dict[str, Any]:
         """The array's ``zarr.json``."""
         chunk = [self.chunk_rows, *(max(1, size) for size in self.shape[1:])][: len(self.shape)]

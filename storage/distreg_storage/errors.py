@@ -9,6 +9,10 @@ class FormatError(StorageError):
     """The location holds something that this version cannot read."""
 
 
+class NewerFormatError(FormatError):
+    """It was written by a later version."""
+
+
 class DamagedError(StorageError):
     """Part of the object or document at `key` is missing, or fails its checksum."""
 

@@ -35,7 +35,10 @@ class Files(Protocol):
         """Remove a file or a folder, if it is there."""
 
     def size(self, folder: str) -> int:
-        """The bytes under a folder."""
+        """The bytes under a folder, or in a file."""
+
+    def partials(self, folder: str) -> Sequence[str]:
+        """The paths under a folder of writes that are under way, or were cut short."""
 
     def free_space(self) -> int | None:
         """The bytes that can still be written, if there is a limit."""
@@ -95,14 +98,22 @@ class LocalFiles:
 
     def size(self, folder: str) -> int:
         total = 0
-        for parent, _, names in os.walk(os.path.join(self.root, folder)):
-            for name in names:
-                with suppress(FileNotFoundError):
-                    total += os.path.getsize(os.path.join(parent, name))
+        for path in self._walk(folder):
+            with suppress(FileNotFoundError):
+                total += os.path.getsize(path)
         return total
+
+    def partials(self, folder: str) -> Sequence[str]:
+        found = [path for path in self._walk(folder) if path.endswith(PARTIAL)]
+        return [Path(path).relative_to(self.root).as_posix() for path in found]
 
     def free_space(self) -> int | None:
         return shutil.disk_usage(self.root).free
+
+    def _walk(self, folder: str) -> Sequence[str]:
+        top = os.path.join(self.root, folder)
+        below = [os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names]
+        return [top] if os.path.isfile(top) else below
 
 
 def _sync_folders(folders: Iterable[Path]) -> None:
@@ -169,6 +180,9 @@ class RemoteFiles:
     def size(self, folder: str) -> int:
         return sum(entry["size"] for entry in self._call("find", folder, detail=True).values())
 
+    def partials(self, folder: str) -> Sequence[str]:
+        return []
+
     def free_space(self) -> int | None:
         return None
 
@@ -207,6 +221,9 @@ class ZipFiles:
 
     def size(self, folder: str) -> int:
         return sum(file.file_size for file in self._below(folder))
+
+    def partials(self, folder: str) -> Sequence[str]:
+        return []
 
     def free_space(self) -> int | None:
         return None

@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
@@ -21,6 +21,7 @@ from distreg_storage.store import Document, Store
 FOLDER = "leases"
 RENEW_SECONDS = 30.0
 EXPIRY_SECONDS = 600.0
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class BusyError(StorageError):
@@ -96,12 +97,24 @@ def shared(store: Store) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
+def shared_if_writable(store: Store) -> Iterator[None]:
+    """`shared`, for a reader, which does without a lease where it cannot write one."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(shared(store))
+        except OSError as error:
+            if not isinstance(error, PermissionError) and error.errno not in (errno.EROFS, *_FULL):
+                raise
+        yield
+
+
+@contextmanager
 def exclusive(store: Store) -> Iterator[Callable[[], None]]:
     """Be the store's only user, or raise `BusyError` at once. Yields `Lease.confirm`."""
     try:
         lease = Lease(store, exclusive=True)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in _FULL:
             raise
         raise BusyError("the disk is too full to hold a lease; free a few kilobytes") from error
     try:

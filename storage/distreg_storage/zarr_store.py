@@ -36,7 +36,7 @@ class ZarrStore:
             write_chunks(self.files, f"{key}/{name}", layout, arrays[name], durable)
             self.files.write(f"{key}/{name}/{RECORD}", [_encode(layout.metadata())], durable)
         record = {"arrays": {name: asdict(layout) for name, layout in layouts.items()}}
-        sealed = _seal({**record, "content": attributes or {}})
+        sealed = seal({**record, "content": attributes or {}})
         self.files.write(f"{key}/{RECORD}", [_encode(group_metadata(sealed))], durable)
 
     def attributes(self, key: str) -> Document | None:
@@ -46,16 +46,16 @@ class ZarrStore:
     def get(
         self, key: str, names: Iterable[str] | None = None, rows: slice | None = None
     ) -> dict[str, NDArray[Any]]:
-        layouts = self._layouts(key)
+        layouts = self.layouts(key)
         wanted = layouts if names is None else [name for name in names if name in layouts]
         return {name: read_chunks(self.files, key, name, layouts[name], rows) for name in wanted}
 
     def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
-        return self.files.write(key, [_encode(_seal(document))], True, exclusive)
+        return self.files.write(key, [_encode(seal(document))], True, exclusive)
 
     def read(self, key: str) -> Document | None:
         document = self.load_json(key, key)
-        return None if document is None else _unseal(key, document)
+        return None if document is None else unseal(key, document)
 
     def children(self, folder: str) -> list[str]:
         return sorted(f"{folder}/{name}" for name in self.files.list(folder) if name[:1] != ".")
@@ -66,10 +66,20 @@ class ZarrStore:
 
     def check(self, key: str) -> None:
         """Read every byte of an object, and raise `DamagedError` at the first fault."""
-        for name, layout in self._layouts(key).items():
+        for name, layout in self.layouts(key).items():
             if self.load_json(key, f"{key}/{name}/{RECORD}") != layout.metadata():
                 raise DamagedError(key, f"{name}/{RECORD} is missing or altered")
             read_chunks(self.files, key, name, layout, None)
+
+    def layouts(self, key: str) -> dict[str, ArrayLayout]:
+        """The type and shape of each array of an object, from its record alone."""
+        record = self._record(key)
+        if record is None:
+            raise DamagedError(key, "it is missing")
+        return {
+            name: ArrayLayout(layout["data_type"], tuple(layout["shape"]), layout["chunk_rows"])
+            for name, layout in record["arrays"].items()
+        }
 
     def load_json(self, key: str, path: str) -> Document | None:
         """The JSON file at `path`, unchecked. If it cannot be parsed, `key` is damaged."""
@@ -90,16 +100,7 @@ class ZarrStore:
             return None
         if metadata != group_metadata(metadata.get("attributes")):
             raise DamagedError(key, f"{RECORD} is altered")
-        return _unseal(key, metadata["attributes"])
-
-    def _layouts(self, key: str) -> dict[str, ArrayLayout]:
-        record = self._record(key)
-        if record is None:
-            raise DamagedError(key, "it is missing")
-        return {
-            name: ArrayLayout(layout["data_type"], tuple(layout["shape"]), layout["chunk_rows"])
-            for name, layout in record["arrays"].items()
-        }
+        return unseal(key, metadata["attributes"])
 
 
 def group_metadata(attributes: Any) -> Document:
@@ -111,14 +112,16 @@ def _encode(document: Document) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
 
-def _seal(document: Document) -> Document:
+def seal(document: Document) -> Document:
+    """A document with a checksum of itself."""
     return {**document, "crc32c": google_crc32c.value(_encode(document))}
 
 
-def _unseal(key: str, sealed: Any) -> Document:
+def unseal(key: str, sealed: Any) -> Document:
+    """The inverse of `seal`. If the checksum fails, `key` is damaged."""
     try:
         document = {name: value for name, value in sealed.items() if name != "crc32c"}
-        if _seal(document) == sealed:
+        if seal(document) == sealed:
             return document
     except (AttributeError, ValueError):
         pass

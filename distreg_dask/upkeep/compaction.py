@@ -1,0 +1,111 @@
+"""Copying what is live out of sparse and tiny objects. Nothing is recomputed.
+
+Each copy is durable, and for shards committed, before its originals go: so a kill at any moment
+leaves only duplicates, which the next collection frees.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array, batches
+from distreg_dask.core.hilbert import embedded_from_arrays
+from distreg_dask.core.table import Table, grouped
+from distreg_dask.pipeline import pieces, shards
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_storage import DamagedError, ZarrStore
+
+_PIECE_BYTES = 32 << 20
+_MOST_ALIVE = 0.8
+_TRIVIAL_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Remnant:
+    """The part of a shard or a piece that is still needed.
+
+    Attributes
+    ----------
+    members : which bags: places in the catalog for a shard, or rows for a piece
+    size : the object's bytes
+    share : the fraction of them that is needed
+    """
+
+    key: str
+    members: Array
+    size: int
+    share: float
+
+    @property
+    def live(self) -> int:
+        """The bytes that are needed."""
+        return int(self.size * self.share)
+
+    @property
+    def sparse(self) -> bool:
+        """Whether it is worth copying for the space alone."""
+        return self.share <= _MOST_ALIVE
+
+
+def merges(remnants: Sequence[Remnant], limit: int) -> list[list[Remnant]]:
+    """Groups of objects, each to become one of at most `limit` bytes.
+
+    A small object is copied only along with half its own bytes of others. So few stay small, and
+    a bag is copied only a few times on its way to a full one.
+    """
+    small = sorted((r for r in remnants if r.live < limit // 4), key=lambda r: r.live)
+    smaller = np.cumsum([0, *(remnant.live for remnant in small)])[:-1]
+    worthy = [r.live for r, rest in zip(small, smaller, strict=True) if r.live <= 2 * rest]
+    cutoff = max([_TRIVIAL_BYTES, *worthy])
+    chosen = [remnant for remnant in remnants if remnant.sparse or remnant.live <= cutoff]
+    cuts = batches(np.array([remnant.live for remnant in chosen], np.int64), limit)
+    return [chosen[cut] for cut in cuts if len(chosen[cut]) > 1 or chosen[cut][0].sparse]
+
+
+def shard_merges(store: ZarrStore, catalog: Catalog) -> list[list[Remnant]]:
+    """The groups of a catalog's shards that are worth copying."""
+    remnants = []
+    for shard, places in grouped(catalog.bags["shard"]):
+        key = catalog.shards[shard]
+        with suppress(DamagedError):
+            layouts = store.layouts(key)
+            share = catalog.bags["size"][places].sum() / layouts["points"].shape[0]
+            remnants.append(Remnant(key, places, sum(a.nbytes for a in layouts.values()), share))
+    return merges(remnants, shards.SHARD_BYTES)
+
+
+def merge_shards(store: ZarrStore, catalog: Catalog, group: Sequence[Remnant]) -> Catalog:
+    """Write a group's bags as one shard, and return the catalog that finds them there."""
+    places = np.sort(np.concatenate([remnant.members for remnant in group]))
+    key = shards.write(store, shards.read(store, catalog, places))
+    homes, rows = catalog.bags["shard"].copy(), catalog.bags["row"].copy()
+    homes[places], rows[places] = len(catalog.shards), np.arange(len(places))
+    bags = Table(catalog.bags, shard=homes, row=rows)
+    return replace(catalog, bags=bags, shards=(*catalog.shards, key))
+
+
+def piece_merges(
+    store: ZarrStore, held: Mapping[str, Array], rows: Mapping[str, Array]
+) -> list[list[Remnant]]:
+    """The groups of one view's pieces that are worth copying. Each keeps its precision."""
+    alike: dict[tuple[str, ...], list[Remnant]] = {}
+    for key in sorted(rows, key=lambda key: held[key][0]):
+        layouts = store.layouts(key).values()
+        size, share = sum(layout.nbytes for layout in layouts), len(rows[key]) / len(held[key])
+        types = tuple(layout.data_type for layout in layouts)
+        alike.setdefault(types, []).append(Remnant(key, rows[key], size, share))
+    return [group for remnants in alike.values() for group in merges(remnants, _PIECE_BYTES)]
+
+
+def merge_pieces(store: ZarrStore, group: Sequence[Remnant]) -> str:
+    """Write a group's rows as one piece, and return its key."""
+    parts = [embedded_from_arrays(store.get(r.key))[r.members] for r in group]
+    ordinals = np.concatenate([pieces.ordinals_in(store, r.key)[r.members] for r in group])
+    order = np.argsort(ordinals)
+    embedded = type(parts[0]).concatenate(parts)[order]
+    folder = group[0].key.rpartition("/")[0]
+    return pieces.write(store, folder, ordinals[order], embedded, durable=True)

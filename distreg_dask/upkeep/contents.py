@@ -1,0 +1,68 @@
+"""What lies in a study's folders, whether or not anything needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.pipeline import pieces
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.choices import SPACES, TUNINGS
+from distreg_dask.pipeline.gram import TILES
+from distreg_dask.pipeline.layout import LAYOUTS
+from distreg_dask.pipeline.model import Model
+from distreg_storage import DamagedError, ZarrStore
+
+# These hold a folder for each recipe, space or view. The others hold their entries directly.
+NESTED = (SPACES, TUNINGS, pieces.EMBEDDINGS, LAYOUTS, TILES)
+
+
+def entries(store: ZarrStore, folder: str) -> Iterator[str]:
+    """The key of every object or document in one of a study's folders, complete or not."""
+    for child in store.children(folder):
+        yield from store.children(child) if folder in NESTED else [child]
+
+
+def fault(store: ZarrStore, key: str, required: bool = False) -> DamagedError | None:
+    """Read all of an object or document. An unfinished one is a fault only if `required`."""
+    try:
+        if key.endswith(".json"):
+            store.read(key)
+        elif required or store.attributes(key) is not None:
+            store.check(key)
+    except DamagedError as error:
+        return error
+    return None
+
+
+@dataclass
+class Holdings:
+    """Which bags the stored pieces hold. Unlike an `Inventory`, it passes over damaged ones."""
+
+    store: ZarrStore
+    without: frozenset[str] = frozenset()
+    _listed: dict[str, dict[str, Array]] = field(default_factory=dict)
+
+    def of(self, folder: str) -> dict[str, Array]:
+        """The ordinals in each of a view's pieces, by key."""
+        if folder not in self._listed:
+            keys = [key for key in self.store.children(folder) if key not in self.without]
+            self._listed[folder] = {key: self._ordinals(key) for key in keys}
+        return self._listed[folder]
+
+    def lost(self, model: Model, catalog: Catalog) -> int:
+        """How many of a model's bags have neither embeddings nor points to compute them from."""
+        gone = np.setdiff1d(model.ordinals, catalog.ordinals)
+        lost = np.zeros(len(gone), bool)
+        for folder in pieces.folders(model.space.encoder).values() if len(gone) else ():
+            lost |= ~np.isin(gone, np.concatenate([gone[:0], *self.of(folder).values()]))
+        return int(lost.sum())
+
+    def _ordinals(self, key: str) -> Array:
+        try:
+            return pieces.ordinals_in(self.store, key)
+        except DamagedError:
+            return np.empty(0, np.int64)

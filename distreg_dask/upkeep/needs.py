@@ -1,0 +1,144 @@
+"""What a study must keep: its newest data, some models, and the work that the next fit reuses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.pipeline import catalog as catalogs
+from distreg_dask.pipeline import layout as layouts
+from distreg_dask.pipeline import model as models
+from distreg_dask.pipeline import pieces, records
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.choices import SPACES, TUNINGS, Space
+from distreg_dask.pipeline.gram import TILES, gram_name
+from distreg_dask.pipeline.healing import ANALYSES
+from distreg_dask.upkeep.contents import Holdings, fault
+from distreg_storage import DamagedError, Ledger, ZarrStore
+
+
+@dataclass
+class Needs:
+    """Everything that a collection spares.
+
+    Attributes
+    ----------
+    models, versions : the numbers of the entries
+    keys : the objects and documents
+    ordinals : the bags whose embeddings are needed, by the folder of their view
+    rows : where those bags are: by folder and by piece, the rows that serve them
+    """
+
+    models: set[int] = field(default_factory=set)
+    versions: set[int] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)
+    ordinals: dict[str, Array] = field(default_factory=dict)
+    rows: dict[str, dict[str, Array]] = field(default_factory=dict)
+
+    def embed(self, space: Space, *groups: Array) -> None:
+        """Need every view of some more bags."""
+        for folder in pieces.folders(space.encoder).values():
+            known = self.ordinals.get(folder, groups[0])
+            self.ordinals[folder] = np.unique(np.concatenate([known, *groups]))
+
+
+def needs_of(store: ZarrStore, catalog: Catalog, keep: int, holdings: Holdings) -> Needs:
+    """The needs of the newest data, of the `keep` newest sound models, and of a pinned one."""
+    needs = Needs(versions={catalog.version}, keys=set(catalog.shards))
+    grams = _keep_models(store, catalog, keep, holdings, needs)
+    for recipe in store.children(SPACES):
+        _keep_choices(store, catalog, recipe, grams, needs)
+    _keep_versions(store, catalog, needs)
+    for key in store.children(ANALYSES):
+        with suppress(DamagedError):
+            if key.endswith(".json") and (store.read(key) or {}).get("version") in needs.versions:
+                needs.keys.add(key)
+    for folder, ordinals in needs.ordinals.items():
+        needs.rows[folder] = _serving(holdings.of(folder), ordinals)
+    needs.keys = needs.keys.union(*needs.rows.values()) - holdings.without
+    return needs
+
+
+def _keep_models(
+    store: ZarrStore, catalog: Catalog, keep: int, holdings: Holdings, needs: Needs
+) -> set[str]:
+    """Returns the names of the kept models' Gram matrices."""
+    numbers = Ledger(store, models.MODELS).numbers()
+    try:
+        pinned = {models.pinned(store)}
+    except DamagedError:
+        pinned = set(numbers)  # It could be any of them.
+    grams = set()
+    for number in reversed(numbers):
+        if number in pinned:
+            needs.models.add(number)
+        elif keep <= 0:
+            continue
+        with suppress(DamagedError):
+            entry = models.summary(store, number)
+            model = models.load(store, number)
+            if number in pinned or not holdings.lost(model, catalog):
+                keep -= 1
+                needs.models.add(number)
+                needs.versions.add(entry["version"])
+                needs.keys.add(entry["fit"])
+                needs.embed(model.space, model.ordinals, catalog.ordinals)
+                grams.add(gram_name(model.space, entry["settings"]["precision"]))
+    return grams
+
+
+def _keep_choices(
+    store: ZarrStore, catalog: Catalog, recipe: str, grams: set[str], needs: Needs
+) -> None:
+    """Keep a recipe's newest space that a kept model has, with its tunings and tiles.
+
+    Where there is no model, a first fit was interrupted, and its space is kept instead.
+    """
+    for key in reversed(store.children(recipe)):
+        used = [name for name in grams if name.startswith(key.rpartition("-")[2])]
+        if (used or not grams) and fault(store, key, required=True) is None:
+            space = Space(*records.restore_space(store.get(key), store.attributes(key) or {}))
+            tunings = store.children(f"{TUNINGS}/{space.key}")
+            needs.keys |= {key, *(tuning for tuning in tunings if fault(store, tuning) is None)}
+            needs.embed(space, catalog.ordinals)
+            for name in used or [gram_name(space, dtype) for dtype in ("float32", "float64")]:
+                _keep_tiles(store, space, name, needs)
+            return
+
+
+def _keep_tiles(store: ZarrStore, space: Space, name: str, needs: Needs) -> None:
+    with suppress(DamagedError):
+        if (found := layouts.last(store, name)) is not None:
+            key, layout = found
+            needs.keys |= {key, *(f"{TILES}/{name}/{layout.tile_name(p)}" for p in layout.pairs())}
+            # New bags are tiled against whole blocks, masked members included.
+            needs.embed(space, layout.ordinals)
+
+
+def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:
+    """An old version keeps its catalog, which names a model's bags, but not its points."""
+    for version in sorted(needs.versions - {0}):
+        try:
+            if version != catalog.version:
+                catalogs.load(store, version)
+            needs.keys.update(catalogs.read_manifest(store, version)["catalogs"])
+        except DamagedError:
+            if version == catalog.version:
+                raise
+            needs.versions.remove(version)
+
+
+def _serving(held: Mapping[str, Array], needed: Array) -> dict[str, Array]:
+    """The rows of each piece that serve the `needed` ordinals. Larger pieces come first."""
+    wanted, rows = np.ones(len(needed), bool), {}
+    for key in sorted(held, key=lambda key: -len(held[key])) if len(needed) else ():
+        places = np.searchsorted(needed, held[key]).clip(max=len(needed) - 1)
+        useful = np.flatnonzero((needed[places] == held[key]) & wanted[places])
+        wanted[places[useful]] = False
+        if len(useful):
+            rows[key] = useful
+    return rows

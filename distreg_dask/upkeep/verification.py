@@ -1,0 +1,152 @@
+"""Reading every stored byte, and saying of each fault how it is mended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from distreg_dask.core.table import grouped
+from distreg_dask.errors import counted
+from distreg_dask.pipeline import catalog as catalogs
+from distreg_dask.pipeline import model as models
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.pipeline.healing import ANALYSES, DERIVED
+from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.survey import ENCODERS
+from distreg_dask.upkeep import mending
+from distreg_dask.upkeep.contents import Holdings, entries, fault
+from distreg_dask.workspace import Workspace, explained
+from distreg_storage import DamagedError, Ledger, ZarrStore, lease
+
+_REMEDIES = {
+    "points": "Add these bags' files again, all in one command; or remove the bags.",
+    "derived": "Run `distreg fit` to compute it again, or `distreg gc` to delete it.",
+    "cache": "Run `distreg gc` to delete it.",
+    "record": "Run `distreg gc` to restore or free it.",
+    "model": "Run `distreg fit` for a sound model, and `distreg gc` to free this one.",
+    "pin": "Run `distreg pin STUDY N` with a sound model, or `distreg pin STUDY --clear`.",
+    "data": "Both copies are lost. Restore the study from a backup, or add its files to a new one.",
+}
+
+
+@dataclass(frozen=True)
+class Damage:
+    """One damaged object or document.
+
+    Attributes
+    ----------
+    kind : ``points``, ``derived``, ``cache``, ``record``, ``model``, ``pin`` or ``data``
+    bags : for ``points``, the ids of the bags that the shard holds
+    """
+
+    key: str
+    kind: str
+    reason: str
+    remedy: str
+    bags: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A study's health.
+
+    Attributes
+    ----------
+    checked : how many objects and documents were read
+    damaged_bags : the ids of all the bags whose points must be added again
+    """
+
+    ok: bool
+    checked: int
+    damaged: list[Damage]
+    damaged_bags: list[str]
+
+
+def verify(workspace: Workspace) -> Verification:
+    """Check every checksum, but for those of shards that hold no live bag."""
+    store = workspace.store
+    with explained():
+        root_fault = mending.root_fault(workspace)
+        with lease.shared_if_writable(store):
+            run = Run(store, InProcess(workspace.compute.memory), workspace.monitor)
+            verifier = _Verifier(store, run)
+            damaged = [_damage(root_fault, "record")] if root_fault else []
+            damaged += verifier.faults()
+            mending.record_suspects(store, [damage.key for damage in damaged])
+    bags = [bag for damage in damaged for bag in damage.bags]
+    return Verification(not damaged, verifier.checked, damaged, bags)
+
+
+def _damage(error: DamagedError, kind: str, bags: list[str] | None = None) -> Damage:
+    return Damage(error.key, kind, error.reason, _REMEDIES[kind], bags or [])
+
+
+@dataclass
+class _Verifier:
+    store: ZarrStore
+    run: Run
+    checked: int = 1
+
+    def faults(self) -> Iterator[Damage]:
+        yield from self._versions()
+        try:
+            catalog = catalogs.load(self.store)
+        except DamagedError as error:
+            yield _damage(error, "data")
+            catalog = Catalog()
+        ids = {
+            catalog.shards[shard]: catalog.ids[places].tolist()
+            for shard, places in grouped(catalog.bags["shard"])
+        }
+        for found in self._check("points", list(ids), required=True):
+            yield _damage(found, "points", ids[found.key])
+        broken = []
+        for folder in DERIVED:
+            for found in self._check(folder, list(entries(self.store, folder))):
+                broken.append(found.key)
+                yield _damage(found, "cache" if folder in (ENCODERS, ANALYSES) else "derived")
+        holdings = Holdings(self.store, mending.beyond_repair(self.store, broken))
+        yield from self._models(catalog, holdings)
+
+    def _check(self, what: str, keys: list[str], required: bool = False) -> list[DamagedError]:
+        self.checked += len(keys)
+        found = self.run.map(
+            f"Checking {what}", lambda key: fault(self.store, key, required), keys, [1] * len(keys)
+        )
+        return [error for error in found if error is not None]
+
+    def _versions(self) -> Iterator[Damage]:
+        ledger, copies = Ledger(self.store, catalogs.VERSIONS), set()
+        for version in ledger.numbers():
+            self.checked += 1
+            yield from (_damage(error, "record") for error in ledger.faults(version))
+            with suppress(DamagedError):
+                copies.update(catalogs.read_manifest(self.store, version)["catalogs"])
+        for error in self._check("catalogs", sorted(copies), required=True):
+            yield _damage(error, "record")
+
+    def _models(self, catalog: Catalog, holdings: Holdings) -> Iterator[Damage]:
+        store, ledger = self.store, Ledger(self.store, models.MODELS)
+        numbers, pinned = ledger.numbers(), None
+        try:
+            pinned = models.pinned(store)
+            if pinned is not None and pinned not in numbers:
+                raise DamagedError(models.PIN, f"there is no model {pinned}")
+        except DamagedError as error:
+            yield _damage(error, "pin")
+        for number in numbers:
+            self.checked += 1
+            try:
+                model = models.load(store, number)
+                if lost := holdings.lost(model, catalog):
+                    reason = f"it has lost the embeddings of {counted(lost, 'removed bag')}"
+                    raise DamagedError(ledger.key(number), reason)
+            except DamagedError as error:
+                named = DamagedError(error.key, f"model {number}: {error.reason}")
+                yield _damage(named, "pin" if number == pinned else "model")
+                continue
+            content = fault(store, models.summary(store, number)["fit"])
+            faults = [*ledger.faults(number), *([content] if content else [])]
+            yield from (_damage(error, "record") for error in faults)
