@@ -22,7 +22,8 @@ from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
 from distreg_storage.root import establish, identify
 
-FOLDERS = (VERSIONS, CATALOGS, SHARDS, MODELS, FITS, *DERIVED, lease.FOLDER)
+NOTES = "notes"
+FOLDERS = (VERSIONS, CATALOGS, SHARDS, MODELS, FITS, *DERIVED, NOTES, lease.FOLDER)
 
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000

@@ -145,6 +145,7 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
     entry = {
         "created": catalogs.now(),
         "version": catalog.version,
+        "next_ordinal": catalog.next_ordinal,
         "n_bags": len(model.trained),
         "asked": {
             "embedding": settings.embedding.model_dump(
