@@ -1,0 +1,65 @@
+"""The simple predictors that a model has to beat."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from distreg_dask.analysis.splits import Split
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.embeddings import Covariates, Location
+from distreg_dask.core.encoder import Encoder, View
+from distreg_dask.core.labels import Labels, spans
+from distreg_dask.core.scores import linear_baseline
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.embed import embed
+from distreg_dask.pipeline.run import Run
+
+
+def baselines(
+    run: Run, catalog: Catalog, labels: Labels, encoder: Encoder, split: Split
+) -> dict[str, Array]:
+    """Each baseline's (n, width) out-of-fold numbers and probabilities, by name."""
+    linear = _features(run, catalog, encoder)
+    if "covariates" in linear:
+        linear["bag_mean_and_covariates"] = np.hstack(list(linear.values()))
+    fitted = {name: _linear(features, labels, split) for name, features in linear.items()}
+    return {"constant": _constant(labels, split), **fitted}
+
+
+def _features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
+    """The weighted means and the covariates. As views, they are stored, and shared with a fit."""
+    views = {"location": View(Location(), {})}
+    if encoder.covariates.names:
+        views["covariates"] = View(Covariates(), {})
+    work = partial(embed, run, catalog, replace(encoder, views=views), np.arange(len(catalog)))
+    stored = run.stage("embed", work).block(catalog.ordinals).read(run.store)
+    return {
+        "bag_mean" if label == "location" else label: view.to_arrays()["values"]
+        for label, view in stored.items()
+    }
+
+
+def _linear(features: Array, labels: Labels, split: Split) -> Array:
+    predicted = np.full(labels.matrix.shape, np.nan)
+    for test in split.tests:
+        for target, columns in spans(labels.targets):
+            predicted[test, columns] = linear_baseline(
+                features[~test], labels.matrix[~test, columns], features[test], bool(target.classes)
+            )
+    return predicted
+
+
+def _constant(labels: Labels, split: Split) -> Array:
+    """Each fold's training mean for a number, and the same shares in every fold for classes.
+
+    A class is rarer in training exactly where it is commoner in the held-out fold, so shares that
+    varied by fold would pool to an AUC and an accuracy below chance.
+    """
+    predicted = np.full(labels.matrix.shape, np.nan)
+    ever_trained_on = ~np.all(split.tests, axis=0)
+    for test in split.tests:
+        for target, columns in spans(labels.targets):
+            rows = ever_trained_on if target.classes else ~test
+            predicted[test, columns] = np.nanmean(labels.matrix[rows, columns], axis=0)
+    return predicted

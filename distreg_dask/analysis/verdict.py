@@ -1,0 +1,88 @@
+"""Whether a model is clearly better than a baseline, and that in a plain sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import stdtrit
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import Labels, spans
+
+_CONFIDENCE = 0.975
+
+
+def losses(labels: Labels, predicted: Array) -> Array:
+    """The (n, targets) squared errors, which for classes are Brier scores. NaN has no label."""
+    squares = (predicted - labels.matrix) ** 2
+    return np.column_stack([squares[:, part].sum(axis=1) for _, part in spans(labels.targets)])
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model against a baseline, on the same bags.
+
+    Attributes
+    ----------
+    gain : the share of the baseline's squared error that the model saves; negative if it adds.
+        None if the baseline has no error
+    gain_se : its standard error, or None with fewer than two independent bags
+    outcome : ``unclear`` unless a paired t-test tells the two apart at the 5% level
+    """
+
+    gain: float | None
+    gain_se: float | None
+    outcome: Literal["better", "worse", "unclear"]
+
+    @classmethod
+    def of(cls, model: Array, baseline: Array, units: Array) -> Comparison:
+        """Compare (n,) losses. Bags that share one of the (n,) `units` count as one observation."""
+        unit = np.unique(units, return_inverse=True)[1]
+        saved, total = np.bincount(unit, baseline - model), np.bincount(unit, baseline)
+        count = len(total)
+        if not total.sum() > 0:
+            return cls(None, None, "unclear")
+        gain = float(saved.sum() / total.sum())
+        if count < 2:
+            return cls(gain, None, "unclear")
+        # The delta method, for a ratio of two sums.
+        gain_se = float(np.std(saved - gain * total, ddof=1) * count**0.5 / total.sum())
+        margin = stdtrit(count - 1, _CONFIDENCE) * saved.std(ddof=1) / count**0.5
+        if abs(saved.mean()) <= margin or abs(gain) < 1e-6:
+            return cls(gain, gain_se, "unclear")
+        return cls(gain, gain_se, "better" if gain > 0 else "worse")
+
+
+def verdict(target: str, against: Mapping[str, Comparison]) -> str:
+    """What the comparisons with each baseline say about one target."""
+    with_covariates = "covariates" in against
+    means = against["bag_mean_and_covariates" if with_covariates else "bag_mean"]
+    linear = "a linear fit to the bags' means" + " and covariates" * with_covariates
+    if against["constant"].outcome != "better":
+        if means.outcome == "worse":
+            return (
+                f"For {target}, the model is not clearly better than a constant, and is worse "
+                f"than {linear}."
+            )
+        return (
+            f"No signal for {target} shows in these bags: the model is not clearly better than "
+            "a constant."
+        )
+    if with_covariates and against["covariates"].outcome != "better":
+        return (
+            f"For {target}, the points show no more signal than the covariates: the model beats "
+            "a constant, but is not clearly better than a linear fit to the covariates alone."
+        )
+    if means.outcome != "better":
+        relation = "is worse than" if means.outcome == "worse" else "is not clearly better than"
+        return (
+            f"For {target}, the bags show no more signal than their means: the model beats a "
+            f"constant, but {relation} {linear}."
+        )
+    return (
+        f"For {target}, the model clearly beats {linear}: its squared error is "
+        f"{means.gain:.0%} ± {means.gain_se:.0%} lower."
+    )

@@ -1,0 +1,74 @@
+"""What a model predicted for the bags that its fit held out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distreg_dask.analysis.evaluate import LEVEL, has_intervals
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import Target, spans
+from distreg_dask.core.table import positions
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.model import Model
+from distreg_dask.pipeline.survey import in_random_order
+from distreg_dask.report import plots
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """One target of n held-out bags that the study still has, in random order.
+
+    Attributes
+    ----------
+    places : (n,) in the catalog
+    actual, predicted : (n,) numbers, or indices of classes
+    errors : (n,) absolute errors, or the probability given to the wrong classes
+    bounds : the (n,) ends of the intervals, if there are any
+    """
+
+    target: Target
+    places: Array
+    actual: Array
+    predicted: Array
+    errors: Array
+    bounds: tuple[Array, Array] | None = None
+
+    def plot(self) -> bytes:
+        """Predicted against actual, or the confusion matrix."""
+        classes = self.target.classes
+        if not classes:
+            return plots.predicted_against_actual(self.actual, self.predicted, self.bounds)
+        counts = np.zeros((len(classes), len(classes)), int)
+        np.add.at(counts, (self.actual, self.predicted), 1)
+        return plots.confusion(counts, classes)
+
+
+def held_out(model: Model, catalog: Catalog) -> list[HeldOut]:
+    """An entry for each target that any such bag has."""
+    found = positions(model.held_out["ordinals"], catalog.ordinals)
+    places = in_random_order(catalog, found[found >= 0], 0)
+    rows = positions(places, found)
+    labels, scores = model.held_out["actual"][rows], model.held_out["scores"][rows]
+    level = LEVEL if has_intervals(model.outcomes) else None
+    table = model.outcomes.columns(scores, catalog.bags["effective"][places], level)
+    calibrated = model.outcomes.calibrated(scores)
+
+    entries = []
+    for target, columns in spans(model.targets):
+        given = ~np.isnan(labels[:, columns.start])
+        actual, predicted = labels[given, columns], calibrated[given, columns]
+        if target.classes:
+            doubt = 1 - (actual * predicted).sum(axis=1)
+            classes = actual.argmax(axis=1), predicted.argmax(axis=1)
+            entries.append(HeldOut(target, places[given], *classes, doubt))
+            continue
+        bounds = None
+        if level is not None:
+            bounds = table[f"{target.name}_lower"][given], table[f"{target.name}_upper"][given]
+        errors = np.abs(actual - predicted)[:, 0]
+        entries.append(
+            HeldOut(target, places[given], actual[:, 0], predicted[:, 0], errors, bounds)
+        )
+    return [entry for entry in entries if len(entry.places)]
