@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import multiprocessing
 import os
 import pickle
 import uuid
@@ -17,14 +18,16 @@ from typing import Any
 import cloudpickle
 import dask
 from distributed import Client, Future, KilledWorker, LocalCluster
+from distributed.comm import CommClosedError
 
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.pipeline.executor import Item, Result, Shared, hands, machine_memory
 from distreg_dask.readers.sources import without_secrets
-from distreg_storage import ZarrStore
+from distreg_storage import StorageError, ZarrStore
 from distreg_storage.root import identify
 
 _WAIT_SECONDS = 120
+_LOOK_SECONDS = 10
 
 
 class DaskExecutor:
@@ -34,7 +37,9 @@ class DaskExecutor:
 
     def __init__(self, client: Client, memory: int | None = None) -> None:
         self._client, self._memory = client, memory
-        self._workers = self._survey()
+        self._store: ZarrStore | None = None
+        self._workers: dict[str, Any] = {}
+        self._survey()
 
     @property
     def slots(self) -> int:
@@ -52,16 +57,15 @@ class DaskExecutor:
         )
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        self._workers = self._survey()
+        self._survey()
         packed = _pack(function)
-        running: deque[Future[Result]] = deque()
-        with self._watching(running):
+        with _cancelling() as running:
             for item in items:
                 running.append(self._submit(packed, _pack(item)))
                 if len(running) > 2 * self.slots:
-                    yield running.popleft().result()
+                    yield self._next(running)
             while running:
-                yield running.popleft().result()
+                yield self._next(running)
 
     def deal(
         self,
@@ -70,66 +74,83 @@ class DaskExecutor:
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        self._workers = self._survey()
+        self._survey()
         # By name, which a restarted worker keeps, so that the others keep their hands.
         by_name = sorted(self._workers, key=lambda address: str(self._workers[address]["name"]))
         seats = [address for address in by_name for _ in range(self._workers[address]["nthreads"])]
         packed, common = _pack(function), _pack(shared)
-        running = deque(
-            self._submit(packed, common, _pack(hand), workers=[address], allow_other_workers=True)
-            for address, hand in zip(seats, hands(items, costs, len(seats)), strict=True)
-            if hand
-        )
-        with self._watching(running):
+        with _cancelling() as running:
+            for address, hand in zip(seats, hands(items, costs, len(seats)), strict=True):
+                if hand:  # If its worker dies, another takes the hand and loads what it needs.
+                    place = {"workers": [address], "allow_other_workers": True}
+                    running.append(self._submit(packed, common, _pack(hand), **place))
             while running:
-                yield running.popleft().result()
+                yield self._next(running)
 
     def everywhere(self, function: Callable[[], object]) -> None:
-        self._client.run(function, on_error="ignore")
+        if self._client.status == "running":
+            self._client.run(function, on_error="ignore")
 
     def check(self, store: ZarrStore) -> None:
-        """Make sure that every worker has this version of distreg, and sees the same study."""
+        """Make sure that every worker has this version of distreg, and sees the same study.
 
-        def installed() -> str:  # Sent by value: a worker may lack this module.
-            try:
-                return version("distreg-dask")
-            except PackageNotFoundError:
-                return "none"
+        Workers that join later are checked at the start of the next batch of tasks.
+        """
+        self._store = store
+        _require_version("The scheduler", self._client.run_on_scheduler(_version_probe()))
+        self._admit(store, list(self._workers))
 
-        for address, theirs in self._client.run(installed).items():
-            if theirs != installed():
-                raise InputError(
-                    f"The worker at {address} has distreg version {theirs}, and this process has "
-                    f"{installed()}. Install the same version on every worker."
-                )
+    def _admit(self, store: ZarrStore, addresses: list[str]) -> None:
+        def ask(function: Callable[..., object], *arguments: object) -> dict[str, Any]:
+            """A worker that has just died gives no answer, and needs none."""
+            answers = self._client.run(function, *arguments, workers=addresses, on_error="return")
+            return {key: value for key, value in answers.items() if not isinstance(value, OSError)}
+
+        for address, theirs in ask(_version_probe()).items():
+            _require_version(f"The worker at {address}", theirs)
         ours = identify(store, "study")
-        for address, theirs in self._client.run(_seen, store).items():
+        for address, theirs in ask(_seen, store).items():
             if theirs != ours:
                 raise InputError(
                     f"The worker at {address} cannot see the study at {store.files.root} "
-                    f"({theirs or 'nothing is there'}). Put it on a shared file system, at the "
-                    "same "
-                    "path, or at a URL for which the workers have credentials."
+                    f"({theirs}). Put it on a shared file system, at the same path, or at a URL "
+                    "for which the workers have credentials."
                 )
 
     def _submit(self, *packed: bytes, **options: Any) -> Future[Any]:
         # Dask answers a live key with its old result, whatever the arguments: never reuse one.
         key = f"distreg-{uuid.uuid4().hex}"
-        return self._client.submit(_call, *packed, key=key, **options)
+        with self._connected():
+            return self._client.submit(_call, *packed, key=key, **options)
 
-    def _survey(self) -> dict[str, Any]:
-        try:
-            while not (workers := self._client.scheduler_info(n_workers=-1)["workers"]):
-                self._client.wait_for_workers(1, timeout=_WAIT_SECONDS)
-        except TimeoutError:
-            raise RunError(
-                f"The Dask cluster has had no worker for {_WAIT_SECONDS} s. Start one, and run the "
-                "command again."
-            ) from None
-        return dict(workers)
+    def _next(self, running: deque[Future[Result]]) -> Result:
+        """The oldest task's result. Dask alone would wait for ever on a cluster with no worker."""
+        while not running[0].done():
+            with suppress(TimeoutError), self._connected():
+                running[0].exception(timeout=_LOOK_SECONDS)
+                continue
+            self._survey()
+        with self._connected():
+            return running.popleft().result()
+
+    def _survey(self) -> None:
+        with self._connected():
+            try:
+                while not (workers := self._client.scheduler_info(n_workers=-1)["workers"]):
+                    self._client.wait_for_workers(1, timeout=_WAIT_SECONDS)
+            except TimeoutError:
+                raise RunError(
+                    f"The Dask cluster has had no worker for {_WAIT_SECONDS} s. Start one, and run "
+                    "the command again."
+                ) from None
+            joined = [address for address in workers if address not in self._workers]
+            if joined and self._store is not None:
+                self._admit(self._store, joined)
+        self._workers = dict(workers)
 
     @contextmanager
-    def _watching(self, running: Iterable[Future[Any]]) -> Iterator[None]:
+    def _connected(self) -> Iterator[None]:
+        """Turn the ways in which Dask reports a lost worker or scheduler into short errors."""
         try:
             yield
         except KilledWorker:
@@ -137,12 +158,45 @@ class DaskExecutor:
                 "Workers died again and again on one task, most likely for want of memory. Raise "
                 "--memory, and run the command again: finished work is kept."
             ) from None
-        except CancelledError as error:
-            raise ConnectionError(f"The Dask cluster went away ({error}).") from None
-        finally:
-            for future in running:
-                with suppress(OSError):
-                    future.cancel()
+        except Exception as error:
+            lost = isinstance(error, CancelledError | CommClosedError)
+            if not lost and self._client.status == "running":
+                raise
+            raise RunError(
+                "The Dask scheduler went away. Start it, and run the command again: finished work "
+                "is kept."
+            ) from None
+
+
+@contextmanager
+def _cancelling() -> Iterator[deque[Future[Any]]]:
+    """A queue of tasks, of which any that are left at the end are cancelled."""
+    running: deque[Future[Any]] = deque()
+    try:
+        yield running
+    finally:
+        for future in running:
+            future.release()
+
+
+def _version_probe() -> Callable[[], str]:
+    """A function that is pickled by value, since the other end may lack this module."""
+
+    def installed() -> str:
+        try:
+            return version("distreg-dask")
+        except PackageNotFoundError:
+            return "none"
+
+    return installed
+
+
+def _require_version(who: str, theirs: object) -> None:
+    if theirs != (ours := _version_probe()()):
+        raise InputError(
+            f"{who} has distreg version {theirs}, and this process has {ours}. Install the same "
+            "version on the scheduler and on every worker."
+        )
 
 
 def _pack(value: object) -> bytes:
@@ -154,10 +208,10 @@ def _call(function: bytes, *arguments: bytes) -> Any:
     return pickle.loads(function)(*map(pickle.loads, arguments))
 
 
-def _seen(store: ZarrStore) -> str | None:
+def _seen(store: ZarrStore) -> str:
     try:
-        return identify(store, "study")
-    except OSError as error:
+        return identify(store, "study") or "nothing is there"
+    except (OSError, StorageError) as error:
         return without_secrets(str(error))
 
 
@@ -168,15 +222,20 @@ def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator
         stack.enter_context(
             dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
         )
+        # Under Prefect's logging, Dask narrates every connection. What fails is raised anyway.
+        logger = logging.getLogger("distributed")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         address = scheduler or stack.enter_context(_local_cluster(workers, memory))
         try:
             client = Client(
                 address, set_as_default=False, direct_to_workers=scheduler is None or None
             )
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise RunError(
                 without_secrets(
-                    f"No Dask scheduler answers at {scheduler} ({error}). Check --scheduler."
+                    f"No Dask scheduler answers at {scheduler} ({error}). Check --scheduler and, "
+                    "for tls://, Dask's distributed.comm.tls settings."
                 )
             ) from None
         stack.callback(client.close)
@@ -185,6 +244,9 @@ def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator
 
 @contextmanager
 def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        # This is a new worker, running a script that has no main guard. Its parent will say so.
+        raise SystemExit(1)
     environment = dict(os.environ)
     try:
         cluster = LocalCluster(
@@ -194,7 +256,7 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
             scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.ERROR,
+            silence_logs=logging.CRITICAL,
         )
     except RuntimeError as error:
         raise RunError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -25,10 +26,11 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class DataSettings(Section):
-    """The study, and the patterns under which its files arrive."""
+    """The study, the patterns under which its files arrive, and how many models a run keeps."""
 
     study: str | None = None
     files: Names = ()
+    keep_models: Count = 5
 
 
 class PredictSettings(Section):
@@ -41,6 +43,23 @@ class PredictSettings(Section):
     model: Count | None = None
     interval: Annotated[float, Field(gt=0, lt=1)] | None = None
     by: str | None = None
+
+    def check(self) -> None:
+        """Refuse keys that do not go together, before a fit is spent on them."""
+        if self.output is not None:
+            is_parquet(self.output)
+        elif self.files or self.unlabelled:
+            raise InputError(
+                '[predict] has no output. Add one, such as output = "predictions.csv".'
+            )
+        if self.files and self.unlabelled:
+            raise InputError(
+                "predict.unlabelled picks among the study's own bags. Leave out predict.files."
+            )
+        if self.by is not None and self.interval is not None:
+            raise InputError(
+                "There are no intervals for subgroups. Leave out predict.interval or predict.by."
+            )
 
 
 class Checks(Section):
@@ -75,6 +94,8 @@ class Config:
     @classmethod
     def load(cls, path: Location | None, overrides: Mapping[str, Mapping[str, Any]] = {}) -> Config:
         """Read a file, if there is one. `overrides`, from flags, beat it."""
+        if "://" in str(path):
+            raise InputError("A config is read from a local file, not from a URL. Copy it here.")
         written = {} if path is None else _resolved(_read(Path(path)), Path(path).parent)
         layers = [written, _resolved(overrides, Path())]
         data, predict, checks = (
@@ -96,9 +117,23 @@ class Config:
             PredictSettings.of("predict", predict),
             Checks.of("checks", checks),
         )
-        if config.predict.output is not None:
-            is_parquet(config.predict.output)
+        config.predict.check()
         return config
+
+    @property
+    def study(self) -> str:
+        """Where the study is. Only a run needs a config to say."""
+        if self.data.study is None:
+            raise InputError('The config names no study. Add study = "my-study" under [data].')
+        return self.data.study
+
+    @property
+    def reading_to_predict(self) -> ReadOptions:
+        """How ``[data]`` reads files, less the columns' roles, which a model knows."""
+        roles = ("target", "covariate", "features", "ignore", "categorical", "transform")
+        return ReadOptions.of(
+            **{**vars(self.reading), **dict.fromkeys(roles), "targets": self.predict.targets}
+        )
 
 
 def assignments(texts: Sequence[str]) -> Sections:
@@ -131,12 +166,17 @@ def _read(path: Path) -> Sections:
 def _resolved(sections: Mapping[str, Any], folder: Path) -> Sections:
     """Check the sections' names, and make their paths absolute."""
 
-    def absolute(value: Any) -> Any:
-        if isinstance(value, list):
-            return [absolute(item) for item in value]
+    def absolute(key: str, value: Any) -> Any:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, list | tuple):
+            return [absolute(key, item) for item in value]
         if not isinstance(value, str) or "://" in value:
             return value
-        return os.path.abspath(folder / os.path.expanduser(value))
+        path = os.path.abspath(folder / os.path.expanduser(value))
+        if key != "files" or not glob.has_magic(value) or os.path.exists(path):
+            return path
+        literal = glob.escape(os.path.abspath(folder))  # The folder's own name is no pattern.
+        return os.path.normpath(os.path.join(literal, os.path.expanduser(value)))
 
     for section, values in sections.items():
         if not isinstance(values, Mapping):
@@ -147,6 +187,8 @@ def _resolved(sections: Mapping[str, Any], folder: Path) -> Sections:
         if section not in _SECTIONS:
             raise InputError(f"There is no section [{section}]. {suggestion(section, _SECTIONS)}")
     return {
-        section: {k: absolute(v) if k in _PATHS.get(section, ()) else v for k, v in values.items()}
+        section: {
+            k: absolute(k, v) if k in _PATHS.get(section, ()) else v for k, v in values.items()
+        }
         for section, values in sections.items()
     }

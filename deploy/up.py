@@ -1,0 +1,158 @@
+"""Start a Prefect server, its worker and a Dask cluster on loopback, and register the deployments.
+
+Everything stops on Ctrl-C, or when one of the parts does.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+
+from distreg_dask.config import Config
+from distreg_dask.errors import InputError
+from distreg_flows.environment import NO_TELEMETRY
+
+DEPLOYMENTS = Path(__file__).resolve().with_name("prefect.yaml")
+POOL = "distreg"
+LOOPBACK = ("--host", "127.0.0.1")
+NO_DASHBOARD = ("--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+class Services:
+    """Processes that log to a folder, and are stopped together."""
+
+    def __init__(self, folder: Path, environment: dict[str, str]) -> None:
+        self.folder, self.environment = folder, environment
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, name: str, *command: object) -> subprocess.Popen[bytes]:
+        """Start ``python -m COMMAND``, out of reach of Ctrl-C so that `stop` sets the order."""
+        with (self.folder / f"{name}.log").open("ab") as log:
+            self.running[name] = subprocess.Popen(
+                [sys.executable, "-m", *map(str, command)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self.environment,
+                start_new_session=True,
+            )
+        return self.running[name]
+
+    def run(self, name: str, *command: object) -> None:
+        """Run a command to its end."""
+        if self.start(name, *command).wait() == 0:
+            del self.running[name]
+        self.check()
+
+    def check(self) -> None:
+        """Exit if a process has."""
+        for name, process in self.running.items():
+            if process.poll() is not None:
+                sys.exit(f"Error: {name} stopped. See {self.folder / name}.log.")
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Wait, for as long as every process lives."""
+        while not ready():
+            self.check()
+            time.sleep(0.5)
+
+    def stop(self) -> None:
+        """Stop the last to start first, each with its children."""
+        for process in reversed(self.running.values()):
+            with suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(process.pid)
+                family = [parent, *parent.children(recursive=True)]
+                parent.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(20)
+                for member in family:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
+def answers(url: str) -> bool:
+    """Whether a GET on loopback succeeds."""
+    try:
+        build_opener(ProxyHandler({})).open(url, timeout=10).close()
+    except OSError:
+        return False
+    return True
+
+
+def serve(services: Services, options: argparse.Namespace) -> None:
+    """Bring everything up, and keep watch."""
+    api, scheduler = (services.environment[key] for key in ("PREFECT_API_URL", "DISTREG_SCHEDULER"))
+    if answers(f"{api}/health"):
+        sys.exit(f"Error: a server is running at {api} already. Stop it, or choose another --port.")
+    server = ("server", "start", *LOOPBACK, "--port", options.port)
+    services.start("prefect-server", "prefect", *server, "--ui" if options.ui else "--no-ui")
+    dask = (*LOOPBACK, *NO_DASHBOARD)
+    services.start("dask-scheduler", "dask", "scheduler", *dask, "--port", options.dask_port)
+    size = ("--nworkers", options.workers, "--nthreads", 1, "--memory-limit", options.memory)
+    services.start("dask-workers", "dask", "worker", scheduler, *dask, *size)
+    services.wait_until(lambda: answers(f"{api}/health"))
+
+    # The worker creates its pool: `prefect work-pool create` would have the server call GitHub.
+    worker = ("worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never")
+    services.start("prefect-worker", "prefect", *worker)
+    services.wait_until(lambda: answers(f"{api}/work_pools/{POOL}"))
+    deploy = ("prefect", "--no-prompt", "deploy", "--prefect-file", DEPLOYMENTS)
+    services.run("prefect-deploy", *deploy, "--all")
+    if options.every:
+        services.run("prefect-deploy", *deploy, "--name", "refresh", "--interval", options.every)
+
+    print(
+        f"Ready. Prefect is at {api}, Dask at {scheduler}, logs in {services.folder}.", flush=True
+    )
+    services.wait_until(lambda: False)
+
+
+def main() -> None:
+    """The command."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="the study's TOML config")
+    parser.add_argument("--every", type=int, help="seconds between refreshes; by default an hour")
+    parser.add_argument("--workers", type=int, default=2, help="Dask workers; by default 2")
+    parser.add_argument("--memory", default="auto", help="of each Dask worker, such as 4GB")
+    parser.add_argument("--port", type=int, default=4200, help="Prefect's; by default 4200")
+    parser.add_argument("--dask-port", type=int, default=8786, help="by default 8786")
+    parser.add_argument("--no-ui", dest="ui", action="store_false", help="serve only Prefect's API")
+    parser.add_argument("--home", type=Path, help="for logs and Prefect's database")
+    options = parser.parse_args()
+    config = options.config.resolve()
+    try:
+        study = Config.load(config).study
+    except InputError as error:
+        parser.exit(2, f"Error: {error}\n")
+
+    home = (options.home or config.parent / ".distreg").resolve()
+    home.mkdir(parents=True, exist_ok=True)
+    environment = {
+        **os.environ,
+        **NO_TELEMETRY,
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PREFECT_API_URL": f"http://127.0.0.1:{options.port}/api",
+        "PREFECT_HOME": str(home),
+        "DISTREG_CONFIG": str(config),
+        "DISTREG_SCHEDULER": f"tcp://127.0.0.1:{options.dask_port}",
+    }
+    print(f"Starting the services for {study}.", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    services = Services(home, environment)
+    try:
+        with suppress(KeyboardInterrupt):
+            serve(services, options)
+    finally:
+        services.stop()
+
+
+if __name__ == "__main__":
+    main()

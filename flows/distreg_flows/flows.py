@@ -1,0 +1,117 @@
+"""The flows. Their parameters are paths and addresses, never data or credentials."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from prefect import flow
+
+from distreg_dask.cli.flags import Compute, Fitting
+from distreg_dask.config import Config
+from distreg_dask.errors import InputError, RunError, counted
+from distreg_dask.refresh import Refresh
+from distreg_dask.study import Study
+from distreg_flows.artifacts import publish_refresh, publish_text
+from distreg_flows.monitor import PrefectMonitor, discreetly
+
+
+class ChecksFailed(RunError):
+    """A run went beyond a limit of ``[checks]``."""
+
+
+@flow(name="distreg-refresh", persist_result=False)
+def refresh(config: str, scheduler: str | None = None) -> dict[str, Any]:
+    """Take in new files, check the model in service, fit and predict.
+
+    Parameters
+    ----------
+    config : the absolute path of a TOML config
+    scheduler : the address of a Dask cluster, in place of what the config says
+    """
+    return asdict(_refresh(_load(config, scheduler), lambda result: None))
+
+
+@flow(name="distreg-score", persist_result=False)
+def score(
+    config: str,
+    files: list[str],
+    output: str,
+    model: int | None = None,
+    interval: float | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Predict the bags in some files, with a model of the config's study.
+
+    Parameters
+    ----------
+    config, scheduler : as for `refresh`
+    files, output : what to read and to write, as URLs or as paths from the config's folder
+    model : a model's number; by default the one in service
+    interval : the level of conformal intervals, such as 0.9
+    """
+    loaded = _load(config, scheduler)
+    *files, output = (
+        path if "://" in path else os.path.join(os.path.dirname(config), os.path.expanduser(path))
+        for path in (*files, output)
+    )
+    with discreetly(), _opened(loaded) as study:
+        frame = study.predict(
+            files,
+            model=model,
+            interval=interval,
+            output=output,
+            **vars(loaded.reading_to_predict),
+        )
+    flagged = int(frame.iloc[:, -1].sum())
+    count = counted(len(frame), "prediction")
+    publish_text("distreg-scored", [f"Wrote {count} ({flagged:,} unusual) to {output}."])
+    return {"n_predictions": len(frame), "n_flagged": flagged}
+
+
+def refresh_now(config: Config, report: Callable[[Refresh], None]) -> None:
+    """Run `refresh` on a config that is loaded already, and `report` its result, breach or not.
+
+    This run has no parameters, since Prefect stores them and a config may hold credentials.
+    """
+
+    @flow(name=refresh.name, persist_result=False)
+    def run() -> None:
+        _refresh(config, report)
+
+    run()
+
+
+def _refresh(config: Config, report: Callable[[Refresh], None]) -> Refresh:
+    with discreetly(), _opened(config) as study:
+        result = study.refresh(config)
+        report(result)
+        publish_refresh(result)
+    if result.breaches:
+        raise ChecksFailed(
+            f"{' '.join(result.breaches)} Mend the data, change the limit, or accept the new bags "
+            "with `distreg fit`."
+        )
+    return result
+
+
+def _load(path: str, scheduler: str | None) -> Config:
+    if not os.path.isabs(path):
+        raise InputError(
+            f"The config is {path!r}, and a Prefect worker runs in a temporary folder. Give the "
+            "config's absolute path."
+        )
+    return Fitting(config=path).load(Compute(scheduler=scheduler or None))
+
+
+def _opened(config: Config) -> Study:
+    compute = config.settings.compute
+    return Study(
+        config.study,
+        compute.workers,
+        scheduler=compute.scheduler,
+        memory=compute.memory,
+        progress=PrefectMonitor(),
+    )
