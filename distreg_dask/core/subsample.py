@@ -48,14 +48,19 @@ def subsample(
     if (bags.sizes <= limits).all():
         return bags
     weights = np.empty(0) if bags.weights is None else np.ascontiguousarray(bags.weights, float)
-    counts = bags.sizes
-    if len(weights):
-        counts = np.add.reduceat(weights > 0, bags.offsets[:-1], dtype=np.int64)
+    counts = weighty_sizes(bags)
     sizes = np.minimum(counts, limits)
     rows = _pick(_keys(bags, seed, columns), weights, bags.offsets, counts, offsets_of(sizes))
     drawn = bags.regroup(rows, sizes, slice(None))
     cut, equal = np.repeat(counts > sizes, sizes), np.repeat(bags.masses() / sizes, sizes)
     return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
+
+
+def weighty_sizes(bags: Bags) -> Array:
+    """The number of points of positive weight in each bag."""
+    if bags.weights is None:
+        return bags.sizes
+    return np.add.reduceat(bags.weights > 0, bags.offsets[:-1], dtype=np.int64)
 
 
 def _keys(bags: Bags, seed: int, columns: Collection[str] | None) -> Array:

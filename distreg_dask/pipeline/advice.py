@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,16 +17,15 @@ from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose, sample_size
-from distreg_dask.core.subsample import subsample
+from distreg_dask.core.subsample import subsample, weighty_sizes
 from distreg_dask.pipeline import records, shards, survey
 from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.healing import ANALYSES
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import RegressionSettings, Settings
 from distreg_storage import DamagedError, Store, fingerprint
 
-__all__ = ["ANALYSES", "Advice", "measure"]
-
-ANALYSES = "analyses"
+__all__ = ["Advice", "measure"]
 
 _BUDGET_POINTS = 1 << 24  # Over all the sampled bags, at the largest size.
 _BUDGET_NUMBERS = 1 << 28
@@ -41,8 +40,9 @@ def measure(
 ) -> Advice:
     """The advice on the bags that have `labels`, unless it is stored already.
 
-    The `encoder` is that of `survey`, and must embed every point that it is given.
+    The `encoder` is that of `survey`. Its own limit on points is ignored.
     """
+    encoder = replace(encoder, max_points=None)
     labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
     places = survey.in_random_order(catalog, labelled, seed)[: sample_size(len(labelled))]
     recipe = fingerprint(
@@ -53,15 +53,14 @@ def measure(
         [(target.name, target.classes) for target in labels.targets],
         len(labelled),
         settings.regression.model_dump(include=_HEEDED),
-        seed,
     )
     key, stored = f"{ANALYSES}/advice-{recipe}.json", None
     with suppress(DamagedError):
         stored = run.store.read(key)
     if stored is None:
         budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
-        grid = Grid.of(catalog.bags["size"][places], len(labelled), budget)
-        sample = _Sample(run, catalog, places, seed)
+        sample = _Sample(run, catalog, places)
+        grid = Grid.of(sample.sizes, len(labelled), budget)
         advice = _measure(sample, grid, labels[places], settings.regression, encoder)
     else:
         advice = Advice(**stored["advice"])
@@ -78,7 +77,7 @@ def _measure(
         sentence = "No target differs between the bags, so there is no score to advise on."
         return Advice(None, [], metric_of(labels), [sentence], {"bags": None, "points": None})
 
-    sizes = np.minimum(sample.catalog.bags["size"][sample.places], grid.sizes[-1])
+    sizes = np.minimum(sample.sizes, grid.sizes[-1])
     (largest,) = sample.embed(encoder, [sizes])
     # A named embedding is never tuned away, nor are the covariates beside it.
     required = list(encoder.views) if "embedding" in encoder.views else []
@@ -107,30 +106,52 @@ class _Sample:
     run: Run
     catalog: Catalog
     places: Array
-    seed: int
+
+    @cached_property
+    def sizes(self) -> Array:
+        """Their points of positive weight. Cutting the others away would seem to cost nothing."""
+        bags = self.catalog.bags.take(self.places)
+        if np.allclose(bags["effective"], bags["size"], rtol=0, atol=0.01):
+            return bags["size"]
+        work, costs = partial(_count, self.run.store), [part.points for part in self._selections]
+        counts = np.concatenate(list(self.run.map("Counting", work, self._selections, costs)))
+        sizes: Array = counts[np.argsort(np.concatenate(self._ranks))]
+        return sizes
 
     def embed(self, encoder: Encoder, limits: Sequence[Array]) -> list[Views]:
         """The views under each array of limits on the bags' sizes, from one reading."""
         if not limits:
             return []
-        run = self.run
-        selections = shards.select(self.catalog, self.places, _TASKS_PER_SLOT * run.executor.slots)
+        shares = ([limit[ranks] for limit in limits] for ranks in self._ranks)
+        tasks = zip(self._selections, shares, strict=True)
+        work = partial(deferring, partial(_embed, self.run.store, encoder))
+        costs = [part.points for part in self._selections]
+        parts = list(all_settled(self.run.map("Embedding samples", work, tasks, costs)))
+        order = np.argsort(np.concatenate(self._ranks))
+        return [_joined(groups, order) for groups in zip(*parts, strict=True)]
+
+    @cached_property
+    def _selections(self) -> list[shards.Selection]:
+        return shards.select(self.catalog, self.places, _TASKS_PER_SLOT * self.run.executor.slots)
+
+    @cached_property
+    def _ranks(self) -> list[Array]:
+        """Where each selection's bags stand among `places`."""
         ranks = np.empty(len(self.catalog), np.int64)
         ranks[self.places] = np.arange(len(self.places))
-        tasks = [(part, [limit[ranks[part.places]] for limit in limits]) for part in selections]
-        work = partial(deferring, partial(_embed, run.store, encoder, self.seed))
-        costs = [part.points for part in selections]
-        parts = list(all_settled(run.map("Embedding samples", work, tasks, costs)))
-        order = np.argsort(np.concatenate([ranks[part.places] for part in selections]))
-        return [_joined(groups, order) for groups in zip(*parts, strict=True)]
+        return [ranks[part.places] for part in self._selections]
+
+
+def _count(store: Store, selection: shards.Selection) -> Array:
+    return weighty_sizes(selection.read(store))
 
 
 def _embed(
-    store: Store, encoder: Encoder, seed: int, task: tuple[shards.Selection, list[Array]]
+    store: Store, encoder: Encoder, task: tuple[shards.Selection, list[Array]]
 ) -> list[Views]:
     selection, limits = task
     bags, columns = selection.read(store), [*encoder.points.numeric, *encoder.points.levels]
-    return [encoder.embed(subsample(bags, limit, seed, columns)) for limit in limits]
+    return [encoder.embed(subsample(bags, limit, encoder.seed, columns)) for limit in limits]
 
 
 def _joined(groups: Sequence[Views], order: Array) -> Views:

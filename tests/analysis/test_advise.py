@@ -25,9 +25,9 @@ def frame_of(sizes, noise, label_noise=0.0, seed=0):
     return pd.DataFrame({"bag": bag.astype(str), "x": x, "y": labels[bag]})
 
 
-def study_of(folder, frame, target="y"):
+def study_of(folder, frame, target="y", **options):
     study = Study(folder / "study", workers=0)
-    study.add(frame, bag="bag", target=target)
+    study.add(frame, bag="bag", target=target, **options)
     return study
 
 
@@ -61,6 +61,15 @@ def test_a_few_large_bags_do_not_hide_that_the_small_ones_need_points(tmp_path):
     advice = study_of(tmp_path, frame_of([8] * 290 + [2000] * 10, noise=3)).advise("location")
     assert advice.sufficient_points is None
     assert advice.gains["points"]["gain"] > 0.05
+
+
+def test_rows_of_zero_weight_and_a_set_limit_change_nothing(tmp_path):
+    frame = frame_of([8] * 50, noise=2).assign(w=1.0)
+    padded = pd.concat([frame, *(frame.assign(x=shift, w=0.0) for shift in range(7))])
+    plain = study_of(tmp_path / "plain", frame, weight="w").advise("location")
+    advice = study_of(tmp_path / "padded", padded, weight="w").advise("location", max_points=2)
+    assert [cell["points"] for cell in advice.curve] == [cell["points"] for cell in plain.curve]
+    assert advice.curve[-4:] == [pytest.approx(cell, abs=1e-4) for cell in plain.curve[-4:]]
 
 
 def test_labels_that_are_noise_make_no_size_sufficient(tmp_path):
