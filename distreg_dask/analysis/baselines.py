@@ -32,7 +32,8 @@ def _features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
     views = {"location": View(Location(), {})}
     if encoder.covariates.names:
         views["covariates"] = View(Covariates(), {})
-    work = partial(embed, run, catalog, replace(encoder, views=views), np.arange(len(catalog)))
+    plain = replace(encoder, views=views, max_points=None)
+    work = partial(embed, run, catalog, plain, np.arange(len(catalog)))
     stored = run.stage("embed", work).block(catalog.ordinals).read(run.store)
     return {
         "bag_mean" if label == "location" else label: view.to_arrays()["values"]

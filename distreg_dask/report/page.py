@@ -1,0 +1,159 @@
+"""The page: what each section shows, handed to a template that escapes all of it."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from distreg_dask.analysis import wording
+from distreg_dask.analysis.advise import Advice
+from distreg_dask.analysis.evaluate import LEVEL
+from distreg_dask.errors import counted
+from distreg_dask.output import Location, replacing
+from distreg_dask.pipeline import catalog as catalogs
+from distreg_dask.pipeline import model as models
+from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.healing import healing
+from distreg_dask.pipeline.model import Model
+from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.status import status
+from distreg_dask.report import plots
+from distreg_dask.report.findings import flatten, investigate
+from distreg_dask.report.headlines import MOST_TARGETS
+from distreg_dask.report.held_out import HeldOut, held_out
+from distreg_storage import ZarrStore
+
+_WORST = 8
+_MAPPED = 1000
+_RECENT_MODELS = 12
+
+
+def write_report(run: Run, model: Model, output: Location) -> None:
+    """Write the page for a numbered model. It loads nothing else, and runs no script."""
+    with replacing(output) as file:
+        content = healing(run, partial(_content, run, model))
+        file.write(_environment().get_template("page.html").render(content).encode())
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__ or __name__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "png": lambda picture: f"data:image/png;base64,{base64.b64encode(picture).decode()}",
+        "number": _number,
+        "percent": "{:z.0%}".format,
+        "counted": counted,
+        "estimate": wording.estimate,
+        "score": wording.score,
+        "moment": lambda stamp: f"{stamp[:16].replace('T', ' ')} UTC",
+    }
+    environment.globals |= {"METRICS": wording.METRICS, "PREDICTORS": wording.PREDICTORS}
+    return environment
+
+
+def _number(value: float) -> str:
+    """Three significant digits, but every digit of a whole part."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:z.3g}"
+
+
+def _content(run: Run, model: Model) -> dict[str, Any]:
+    store, catalog = run.store, catalogs.load(run.store)
+    assert isinstance(store, ZarrStore), "Only a study has a report."
+    summary, state = models.summary(store, model.number), status(store, ())
+    findings, entries = investigate(run, catalog, model), held_out(model, catalog)
+    by_name = {entry.target.name: entry for entry in entries}
+    history = summary["solver"]["history"]
+    recent = state.models[-_RECENT_MODELS:]
+    return {
+        "title": store.files.root.rstrip("/").rpartition("/")[2],
+        "release": version("distreg-dask"),
+        "written": catalogs.now(),
+        "level": LEVEL,
+        "number": model.number,
+        "summary": summary,
+        "state": state,
+        "roles": [line.split(": ", 1) for line in state.roles],
+        "n_features": len(catalog.roles.features),
+        "sizes": np.quantile(catalog.bags["size"], [0, 0.5, 1]).tolist() if len(catalog) else None,
+        "n_targets": len(model.targets),
+        "targets": {
+            target.name: _target(by_name[target.name], catalog) if target.name in by_name else None
+            for target in model.targets[:MOST_TARGETS]
+        },
+        "n_labelled": findings.n_labelled,
+        "obstacle": findings.obstacle,
+        "evaluation": findings.evaluation and asdict(findings.evaluation),
+        "advice": findings.advice and _advice(findings.advice),
+        "map": _map(run, catalog, model, entries),
+        "convergence": plots.convergence(history) if len(history) > 1 else None,
+        "history": [e for e in state.models if e in recent or e["model"] == model.number][::-1],
+    }
+
+
+def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
+    classes = entry.target.classes
+    worst = [
+        {
+            "id": catalog.ids[entry.places[row]],
+            "n_points": int(catalog.bags["size"][entry.places[row]]),
+            "actual": classes[entry.actual[row]] if classes else _number(entry.actual[row]),
+            "predicted": classes[entry.predicted[row]]
+            if classes
+            else _number(entry.predicted[row]),
+            "error": float(entry.errors[row]),
+        }
+        for row in np.argsort(-entry.errors, kind="stable")[:_WORST]
+    ]
+    return {
+        "classes": classes,
+        "n_bags": len(entry.places),
+        "picture": entry.plot(),
+        "intervals": entry.bounds is not None,
+        "worst": worst,
+    }
+
+
+def _map(
+    run: Run, catalog: Catalog, model: Model, entries: Sequence[HeldOut]
+) -> dict[str, Any] | None:
+    if not entries or len(entries[0].places) < 3:
+        return None
+    target, places, values = entries[0].target, entries[0].places, entries[0].actual
+    coordinates, shown = flatten(run, catalog, model, places[:_MAPPED])
+    colours, names = plots.CLASS_COLOURS, target.classes
+    if len(names) > len(colours):
+        names = (*names[: len(colours) - 1], "the others")
+    return {
+        "picture": plots.bag_map(coordinates, values[:_MAPPED], bool(target.classes)),
+        "n_bags": len(coordinates),
+        "shown": shown,
+        "target": target.name,
+        "legend": list(zip(names, colours, strict=False)),
+    }
+
+
+def _advice(advice: Advice) -> dict[str, Any]:
+    """The curve as a grid, with each cell's shade between the lowest score above 0 and the best."""
+    scores = [max(cell["score"], 0.0) for cell in advice.curve]
+    low, high = min(scores, default=0.0), max(scores, default=0.0)
+    cells = {
+        (cell["points"], cell["bags"]): cell | {"shade": (score - low) / max(high - low, 0.1)}
+        for cell, score in zip(advice.curve, scores, strict=True)
+    }
+    return {
+        "sentences": advice.sentences,
+        "metric": advice.metric,
+        "cells": cells,
+        "points": sorted({points for points, _ in cells}, reverse=True),
+        "bags": sorted({bags for _, bags in cells}),
+    }
