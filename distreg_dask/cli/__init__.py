@@ -42,6 +42,7 @@ app = App(
     version=_version,
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 for _order, (_name, (_module, _line)) in enumerate(_COMMANDS.items()):
     app.command(f"{_module}:{_name}", name=_name, help=_line, sort_key=_order)
