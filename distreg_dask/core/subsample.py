@@ -17,7 +17,6 @@ from distreg_dask.core.arrays import Array, compiled, offsets_of
 from distreg_dask.core.bags import Bags
 from distreg_dask.errors import InputError
 
-_ROWS_PER_BUCKET = 4
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -143,7 +142,7 @@ def _uniform(state: Array) -> float:
 @compiled
 def _rows_under(marks: Array, keys: Array, lengths: Array, out: Array) -> None:
     """Find each mark's bucket of keys from the buckets' lengths, and then its row inside."""
-    n_rows, n_buckets = len(keys), len(keys) // _ROWS_PER_BUCKET + 1
+    n_rows = n_buckets = len(keys)
     buckets, spans = np.empty(n_rows, np.int64), np.zeros(n_buckets)
     for row in range(n_rows):
         buckets[row] = (keys[row] >> np.uint64(32)) * np.uint64(n_buckets) >> np.uint64(32)

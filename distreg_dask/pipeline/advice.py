@@ -12,6 +12,7 @@ import numpy as np
 from distreg_dask.core.advice import Advice, Grid, conclude
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.curves import Score, metric_of, skill, varying, within_groups
+from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder, all_settled, centred, deferring
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.kernels import Kernel
@@ -61,7 +62,16 @@ def measure(
         budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
         sample = _Sample(run, catalog, places)
         grid = Grid.of(sample.sizes, len(labelled), budget)
-        advice = _measure(sample, grid, labels[places], settings.regression, encoder)
+        attempt = partial(_measure, sample, grid, labels[places], settings.regression)
+        try:
+            advice = attempt(encoder)
+        except UnsettledBags as error:
+            if settings.embedding.embedding is not None:
+                raise
+            run.note(f"The advice leaves out one view. {error}")
+            views = encoder.views.items()
+            others = (label for label, view in views if not isinstance(view.embedding, Sinkhorn))
+            advice = attempt(encoder.keeping(others))
     else:
         advice = Advice(**stored["advice"])
     if stored is None or stored["version"] != catalog.version:

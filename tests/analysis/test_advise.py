@@ -11,6 +11,7 @@ from distreg_dask import Study
 from distreg_dask.cli import execute
 from distreg_dask.core.advice import Grid
 from distreg_dask.core.curves import skill
+from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.labels import Labels
 from distreg_dask.pipeline import advice as stage
 
@@ -128,6 +129,17 @@ def test_what_cannot_be_measured_is_said(tmp_path, frame, words):
     assert advice.sufficient_points is None
     assert advice.gains["points"] is None
     assert words in " ".join(advice.sentences)
+
+
+def test_sinkhorn_may_fail_only_where_it_was_named(tmp_path, monkeypatch):
+    def unsettled(self, bags, state):
+        raise UnsettledBags(bags.ids[:1], 0.1, 1000)
+
+    monkeypatch.setattr(Sinkhorn, "transform", unsettled)
+    study = study_of(tmp_path, frame_of([4] * 30, noise=0.1))
+    assert study.advise().curve[-1]["score"] > 0.8
+    with pytest.raises(UnsettledBags):
+        study.advise("sinkhorn")
 
 
 def test_the_grid_keeps_to_its_budget():
