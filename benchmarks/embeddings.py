@@ -1,4 +1,4 @@
-"""The embeddings beside what a user would otherwise write: ``python benchmarks/embeddings.py``.
+"""The embeddings beside what a user would otherwise write: ``python -m benchmarks.embeddings``.
 
 Both sides run on one thread and are timed in process CPU time, per bag of 1,000 points. Each
 row's accuracy is checked first, and its note gives the errors.
@@ -16,6 +16,7 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.kernel_approximation import RBFSampler
 from threadpoolctl import threadpool_limits
 
+from benchmarks.instruments import Row, print_comparisons
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings import (
@@ -30,8 +31,6 @@ from distreg_dask.core.embeddings import (
 POINTS = 1000
 SLICED_ACCURACY = 1e-2  # Relative to SW₂ along the same directions.
 SINKHORN_ACCURACY = 1e-4  # In L²(U).
-
-Row = dict[str, Any]
 
 
 def measure() -> list[Row]:
@@ -73,15 +72,7 @@ def _row(
     work: str, peer: str, times: tuple[float, float], count: int, target: float | None, note: str
 ) -> Row:
     peer_seconds, seconds = times
-    return {
-        "work": work,
-        "peer": peer,
-        "peer_seconds": peer_seconds / count,
-        "seconds": seconds / count,
-        "ratio": peer_seconds / seconds,
-        "target": target,
-        "note": note,
-    }
+    return comparison(work, seconds / count, peer, peer_seconds / count, target, note)
 
 
 def _require(condition: bool, note: str) -> str:
@@ -195,9 +186,4 @@ def _sinkhorn(dim: int, targets: dict[str, float | None]) -> list[Row]:
 
 
 if __name__ == "__main__":
-    for row in measure():
-        goal = f"target {row['target']}×" if row["target"] else ""
-        print(
-            f"{row['work']:<44}{row['seconds'] * 1e3:7.2f} ms  {row['peer']:<20}"
-            f"{row['peer_seconds'] * 1e3:9.1f} ms {row['ratio']:7.1f}×  {goal:<12}{row['note']}"
-        )
+    print_comparisons(measure())

@@ -1,6 +1,6 @@
 """Time `distreg add` on shuffled Parquet rows, beside DuckDB sorting the same file by bag.
 
-    python benchmarks/ingest.py [ROWS] [--bags N] [--dim D] [--text-ids]
+    python -m benchmarks.ingest [ROWS] [--bags N] [--dim D] [--text-ids]
 
 Each side runs in a process of its own, from start to exit, and writes its result to disk.
 """

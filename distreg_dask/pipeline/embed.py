@@ -11,7 +11,7 @@ from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.pipeline import pieces, shards
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.pieces import Inventory
-from distreg_dask.pipeline.plan import SMALL_STUDY
+from distreg_dask.pipeline.plan import SMALL_STUDY, bag_bytes, spare_memory
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
 from distreg_storage import Store
@@ -28,6 +28,9 @@ def embed(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Invent
         return inventory
 
     missing = places[~inventory.holds(catalog.ordinals[places])]
+    spare_memory(
+        run.executor, bag_bytes(int(catalog.bags["size"][missing].max()), len(encoder.points.names))
+    )
     selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
     tasks = [(selection, catalog.ordinals[selection.places]) for selection in selections]
     folders = {label: pieces.folders(encoder)[label] for label in labels}

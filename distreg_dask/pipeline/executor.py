@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import chain, islice
 from typing import Protocol, TypeVar
@@ -98,10 +99,13 @@ class InProcess:
         waiting = iter(items)
         first = list(islice(waiting, 2))
         if len(first) < 2 or self.slots == 1:
-            yield from map(function, chain(first, waiting))
+            for item in chain(first, waiting):
+                with one_blas_thread():
+                    result = function(item)
+                yield result
             return
         running: deque[Future[Result]] = deque()
-        with _blas().limit(limits=1), ThreadPoolExecutor(self.slots) as pool:
+        with one_blas_thread(), ThreadPoolExecutor(self.slots) as pool:
             try:
                 for item in chain(first, waiting):
                     running.append(pool.submit(function, item))
@@ -124,6 +128,12 @@ class InProcess:
 
     def everywhere(self, function: Callable[[], object]) -> None:
         function()
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """NumPy's and SciPy's BLAS threads spin between calls, and so starve each other and workers."""
+    limit: AbstractContextManager[object] = _blas().limit(limits=1, user_api="blas")
+    return limit
 
 
 @cache

@@ -19,14 +19,21 @@ from distreg_dask.pipeline.gram import TILES
 from distreg_dask.pipeline.healing import healing
 from distreg_dask.pipeline.layout import default_block_size
 from distreg_dask.pipeline.model import Model
-from distreg_dask.pipeline.plan import SMALL_STUDY, Matrix, Plan, landmark_count
+from distreg_dask.pipeline.plan import (
+    SMALL_STUDY,
+    Matrix,
+    Plan,
+    bag_bytes,
+    landmark_count,
+    spare_memory,
+)
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.search import Search
 from distreg_dask.pipeline.train import Trained, train
 from distreg_dask.settings import Settings
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
 
-STAGES = ("survey", "search", "embed", "gram", "solve")
+STAGES = ("survey", "advise", "search", "embed", "gram", "solve")
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,9 @@ def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
     # What is sure not to fit is refused before any work. The embedding's width is not known yet.
+    spare_memory(
+        run.executor, bag_bytes(int(catalog.bags["size"].max()), len(catalog.roles.features))
+    )
     matrix = first_matrix(settings, int(labels.labelled.sum()), width=0)
     Plan.of(run.store, run.executor, matrix, settings.compute.gram, stored_tiles(run))
     return healing(run, lambda: _fit(run, catalog, labels, settings, retune))

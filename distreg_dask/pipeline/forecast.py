@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.encoder import Encoder, Geometry
@@ -21,7 +20,7 @@ from distreg_dask.pipeline import choices, shards, survey
 from distreg_dask.pipeline import layout as layouts
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import Space
-from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.pipeline.executor import InProcess, one_blas_thread
 from distreg_dask.pipeline.fit import first_matrix, labels_of
 from distreg_dask.pipeline.gram import gram_name
 from distreg_dask.pipeline.pieces import Inventory
@@ -31,6 +30,8 @@ from distreg_dask.pipeline.plan import (
     SMALL_STUDY,
     Matrix,
     Plan,
+    bag_bytes,
+    spare_memory,
 )
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.search import centres_of
@@ -114,9 +115,11 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
             "seconds": shared / executor.slots + serial,
         }
 
+    largest = bag_bytes(int(catalog.bags["size"].max()), len(encoder.points.names))
+    spare_memory(executor, largest)
     threads = executor.slots / executor.processes
     reader, idle = (
-        INTERPRETER_BYTES + threads * SHARD_TASK_BYTES,
+        INTERPRETER_BYTES + threads * max(SHARD_TASK_BYTES, largest),
         INTERPRETER_BYTES + 1000 * len(catalog),
     )
     stages = {}
@@ -187,7 +190,7 @@ def _rates(joint: Joint, matrix: Matrix) -> tuple[float, float, float, float]:
 
 def _seconds(work: Callable[[], object]) -> float:
     """The time of a second call on one thread: the first loads compiled code."""
-    with threadpool_limits(1):
+    with one_blas_thread():
         work()
         start = time.perf_counter()
         work()

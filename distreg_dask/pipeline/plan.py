@@ -39,9 +39,14 @@ def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
     if executor.memory < needed:
         raise InputError(
             f"A worker needs an estimated {in_bytes(needed)} for Python and its working arrays, "
-            f"and may use {in_bytes(executor.memory)}. Raise --memory, or lower compute.block_size."
+            f"and may use {in_bytes(executor.memory)}. Raise --memory."
         )
     return executor.memory - needed
+
+
+def bag_bytes(points: int, columns: int) -> int:
+    """What embedding a bag takes: it is held whole, as stored and as encoded, and may be sorted."""
+    return points * (16 * columns + 40)
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,9 @@ class Predictor:
         blocks = support(run, model, self.catalog).blocks(model.ordinals)
         with residence(run.executor) as stage:
             kept = Resident(stage, "support", spare_memory(run.executor) // 2)
-            yield Scorer(run.store, replace(model, held_out={}), blocks, kept)
+            yield Scorer(
+                run.store, replace(model, held_out={}, trained=model.trained[:0]), blocks, kept
+            )
 
     def _scoring(self, work: Callable[[Scorer], Table]) -> Table:
         def attempt() -> Table:

@@ -1,22 +1,24 @@
 """The stage that chooses, on a bounded sample of labelled bags, whatever the user left open."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder, Geometry, centred
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose
 from distreg_dask.pipeline import choices, survey
+from distreg_dask.pipeline.advice import measure
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import FrozenSpace, Space, Tuning, Tunings
 from distreg_dask.pipeline.embed import embed
-from distreg_dask.pipeline.pieces import Block
+from distreg_dask.pipeline.pieces import Block, Inventory
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
 from distreg_storage import Store, fingerprint
@@ -73,8 +75,11 @@ class Search:
 
     def choose(self, encoder: Encoder) -> tuple[Space, Tuning]:
         """Choose among an encoder's views, and tune the result. Nothing is frozen."""
-        given = self.settings.regression
-        if self.settings.embedding.embedding is None:
+        given, named = self.settings.regression, self.settings.embedding.embedding is not None
+        if self.settings.embedding.max_points == "auto":
+            encoder = self._limited(encoder)
+        if not named:
+            encoder = self._settled(encoder)
             # A length scale is in the units of the space, so it cannot be held while that varies.
             choice, centres = self._search(encoder, {}, length_scale=None, ridge=None)
         elif len(encoder.views) > 1:
@@ -105,6 +110,34 @@ class Search:
             self.catalog, self.labelled, self.settings.embedding.random_state
         )
 
+    def _limited(self, encoder: Encoder) -> Encoder:
+        """The encoder, limited to the bag size beyond which the score stops improving."""
+        work = partial(measure, self.run, self.catalog, self.labels, self.settings, encoder)
+        enough = self.run.stage("advise", work).sufficient_points
+        self.run.note(
+            f"Embedding at most {enough:,} points of each bag: more do not improve the score."
+            if enough
+            else "Embedding every point: the score still rises with the size of the bags."
+        )
+        return replace(encoder, max_points=enough)
+
+    def _settled(self, encoder: Encoder) -> Encoder:
+        """The candidates, less Sinkhorn if it cannot embed the sample: nobody asked for it."""
+        try:
+            self._embed(encoder)
+        except UnsettledBags as error:
+            self.run.note(f"The search leaves out one view. {error}")
+            views = encoder.views.items()
+            return encoder.keeping(
+                k for k, view in views if not isinstance(view.embedding, Sinkhorn)
+            )
+        return encoder
+
+    def _embed(self, encoder: Encoder) -> Inventory:
+        return self.run.stage(
+            "embed", partial(embed, self.run, self.catalog, encoder, self._sample)
+        )
+
     def _tuning(self, choice: Choice) -> Tuning:
         settled = self.settings.regression.ridge is not None or len(self._sample) == len(
             self.labelled
@@ -117,7 +150,6 @@ class Search:
         self, encoder: Encoder, centres: Mapping[str, Array], **fixed: Any
     ) -> tuple[Choice, dict[str, Array]]:
         run, given = self.run, self.settings.regression
-        inventory = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
         arguments = {
             "classify": self.labels.classify,
             **given.model_dump(
@@ -126,7 +158,7 @@ class Search:
             **fixed,
         }
         work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
-        block = inventory.block(self.catalog.ordinals[self._sample])
+        block = self._embed(encoder).block(self.catalog.ordinals[self._sample])
         return run.stage("search", partial(run.call, "Choosing", work, block))
 
 

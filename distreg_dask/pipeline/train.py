@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from distreg_dask.pipeline import layout as layouts
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import Space, Tuning
 from distreg_dask.pipeline.embed import embed, embeddable
+from distreg_dask.pipeline.executor import one_blas_thread
 from distreg_dask.pipeline.gram import Gram, Members, gram_name, store_tiles
 from distreg_dask.pipeline.landmarks import LandmarkKernel
 from distreg_dask.pipeline.model import Model
@@ -97,7 +99,9 @@ def train(
             )
             solver = Solver(operator, settings.regression, scratch)
             training = partial(_Training, catalog, labels, settings, space, solver, previous)
-            return run.stage("solve", lambda: training().run(tuning, ranges))
+            # Only the landmarks' own matrices are large enough for threads to pay.
+            with nullcontext() if count else one_blas_thread():
+                return run.stage("solve", lambda: training().run(tuning, ranges))
 
     try:
         return attempt(settings.regression.precision or _precision(run, space, tuning, len(tiled)))

@@ -9,7 +9,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.products import along_columns, along_rows
 from distreg_dask.core.solver.problem import Operator, System
 
-_ROUNDS = 5
+_ROUNDS = 4
 
 
 class LowRank:

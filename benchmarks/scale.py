@@ -1,0 +1,163 @@
+"""Large studies on a small machine: ``python -m benchmarks.scale FOLDER [exact|landmarks|points]``.
+
+Each command runs as a process of its own on two Dask workers, and the memory of all its processes
+is added up. The figures collect in ``FOLDER/runs.json``; with no part named, all are run, and a
+cost model and a plot are made from them. It needs 30 GB of disk.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy.optimize import nnls
+
+from benchmarks.instruments import Row, distreg, hardware
+from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.pipeline.plan import landmark_count
+from distreg_dask.settings import RegressionSettings
+from distreg_storage import ZarrStore
+
+DIM, MAX_MODES, WIDTH, HELD_OUT = 2, 10, 512, 10_000
+COMPUTE = ["--workers", 2, "--memory", "2.2GB"]
+MODEL = ["--embedding", "sliced", "--kernel", "gaussian", "--length-scale", "1", "--ridge", "1e-5"]
+MODEL += ["--set", "embedding.n_directions=32", "--set", "embedding.n_quantiles=16"]
+
+
+def simulate(out: Path, bags: int, points: int, seed: int = 0) -> tuple[Row, float, int]:
+    shape = ["--bags", bags, "--points", points, "--dim", DIM, "--max-modes", MAX_MODES]
+    return distreg("simulate", "modes", out, *shape, "--seed", seed, *COMPUTE)
+
+
+def fit_and_score(folder: Path, bags: int, solver: str) -> Row:
+    """From `simulate` to predictions. Smaller studies hold the first bags of larger ones."""
+    study, fresh, out = folder / "study", folder / "fresh.parquet", folder / "predicted.parquet"
+    shutil.rmtree(study, ignore_errors=True)
+    if not fresh.exists():
+        simulate(fresh, HELD_OUT, 100, seed=1)
+    _, simulating, simulate_peak = simulate(study, bags, 100)
+    flags = [*MODEL, "--set", f"regression.solver={solver}", *COMPUTE]
+    flags += ["--set", "regression.tolerance=1e-4"] if solver == "exact" else []
+    plan = distreg("fit", study, *flags, "--dry-run")[0]["stages"]
+    fit, fitting, fit_peak = distreg("fit", study, *flags)
+    _, predicting, predict_peak = distreg("predict", study, fresh, "-o", out, *COMPUTE)
+    truth = pd.read_parquet(fresh, columns=["bag", "y"]).drop_duplicates()["y"].to_numpy()
+    row = {
+        "bags": bags,
+        "solver": solver,
+        "landmarks": fit["settings"]["landmarks"],
+        "gram": f"{fit['settings']['gram']}, {fit['settings']['precision']}",
+        "passes": fit["solver"]["passes"],
+        "seconds": {
+            "simulate": simulating,
+            **fit["seconds"],
+            "fit": fitting,
+            "predict": predicting,
+        },
+        "planned_seconds": sum(stage["seconds"] for stage in plan.values()),
+        "reading_tiles": _reading_time(study),
+        "peak": max(simulate_peak, fit_peak, predict_peak),
+        "fit_peak": fit_peak,
+        "planned_peak": max(stage["memory"] for stage in plan.values()),
+        "rmse": float(np.sqrt(np.mean((pd.read_parquet(out)["y"] - truth) ** 2))),
+    }
+    shutil.rmtree(study)
+    return row
+
+
+def _reading_time(study: Path) -> float:
+    """The seconds that two threads take only to read and check every stored tile."""
+    store = ZarrStore.at(study)
+    keys = [key for name in store.children("tiles") for key in store.children(name)]
+    start = time.perf_counter()
+    for _ in InProcess(slots=2).map(lambda key: len(store.get(key)), keys):
+        pass
+    return time.perf_counter() - start
+
+
+def add_and_embed(folder: Path, points: int) -> Row:
+    """`add` and a fit of 2,000 bags, whose cost at these sizes is that of embedding them."""
+    study, file = folder / "study", folder / "points.parquet"
+    shutil.rmtree(study, ignore_errors=True)
+    simulate(file, 2000, points)
+    _, adding, add_peak = distreg("add", study, file, "--target", "y")
+    fit, _, fit_peak = distreg("fit", study, *MODEL, *COMPUTE)
+    shutil.rmtree(study)
+    file.unlink()
+    embedding = fit["seconds"]["survey"] + fit["seconds"]["embed"]
+    return {
+        "points": 2000 * points,
+        "add": adding,
+        "embed": embedding,
+        "add_peak": add_peak,
+        "fit_peak": fit_peak,
+    }
+
+
+def _terms(bags: float, landmarks: float | None, passes: float) -> list[float]:
+    entries = bags * landmarks if landmarks else bags**2 / 2
+    return [1, bags, entries, entries * passes]
+
+
+def summarise(runs: list[Row], picture: Path) -> None:
+    """Fit seconds = a + b·bags + c·entries + d·entries·passes, extrapolate, and plot."""
+    fits = [run for run in runs if "solver" in run]
+    seconds = np.array([run["seconds"]["fit"] for run in fits])
+    terms = (
+        np.array([_terms(run["bags"], run["landmarks"], run["passes"]) for run in fits])
+        / seconds[:, None]
+    )
+    costs = nnls(terms / terms.max(axis=0), np.ones(len(fits)))[0] / terms.max(axis=0)
+    print(
+        "cost model:",
+        ", ".join(f"{cost:.2g}" for cost in costs),
+        f"(worst miss {np.abs(terms @ costs - 1).max():.0%})",
+    )
+
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    time_axes, memory_axes = figure.subplots(1, 2, sharex=True)
+    for solver, bags in (("exact", 10**6), ("landmarks", 10**8)):
+        own = sorted((run for run in fits if run["solver"] == solver), key=lambda run: run["bags"])
+        landmarks = landmark_count(RegressionSettings(solver=solver), bags)
+        needs = _terms(bags, landmarks, own[-1]["passes"])
+        print(
+            f"estimate, {bags:,} bags, {solver}: {costs @ needs / 3600:.1f} h, "
+            f"{4 * needs[2] / 1e12:.1f} TB of tiles"
+        )
+        sizes = [run["bags"] for run in own]
+        time_axes.loglog(sizes, [run["seconds"]["fit"] for run in own], "o-", label=solver)
+        memory_axes.semilogx(sizes, [run["fit_peak"] / 1e9 for run in own], "o-")
+    time_axes.set(xlabel="bags", ylabel="seconds for distreg fit")
+    memory_axes.set(xlabel="bags", ylabel="peak GB, all processes", ylim=(0, None))
+    time_axes.legend(frameon=False)
+    figure.savefig(picture, dpi=100)
+
+
+PARTS = {
+    "exact": [partial(fit_and_score, bags=n, solver="exact") for n in (10_000, 30_000, 100_000)],
+    "landmarks": [partial(fit_and_score, bags=n, solver="landmarks") for n in (100_000, 1_000_000)],
+    "points": [partial(add_and_embed, points=points) for points in (10_000, 100_000)],
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", default=[*PARTS, "summary"])
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    record = arguments.folder / "runs.json"
+    runs = json.loads(record.read_text()) if record.exists() else {}
+    print(hardware())
+    for part in arguments.parts:
+        if part == "summary":
+            summarise(list(runs.values()), arguments.folder / "scaling.png")
+            continue
+        for index, measure in enumerate(PARTS[part]):
+            runs[f"{part}-{index}"] = measure(arguments.folder)
+            print(json.dumps(runs[f"{part}-{index}"]), flush=True)
+            record.write_text(json.dumps(runs))

@@ -1,0 +1,89 @@
+"""A 20,000-bag fit beside scikit-learn and himalaya: ``python -m benchmarks.solver``.
+
+All sides solve the same Gaussian system on the same 512 features, at λ = 1e-5, on every core.
+distreg works through a running Dask cluster and writes its checkpoints; the peers are handed the
+features in memory. Each side's predictions for fresh bags are compared with the float64 solve.
+"""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from himalaya.kernel_ridge import solve_kernel_ridge_conjugate_gradient
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics.pairwise import rbf_kernel
+
+from benchmarks.instruments import Row, comparison, print_comparisons
+from distreg_dask import SlicedWasserstein, Study
+from distreg_dask.cluster import connect
+from distreg_dask.core.simulate import modes
+from distreg_dask.pipeline.executor import cores
+
+BAGS, POINTS, DIM, MAX_MODES = 20_000, 100, 16, 5
+RIDGE, RESIDUAL, LENGTH_SCALE = 1e-5, 1e-4, 1.0
+EMBEDDING = SlicedWasserstein(n_directions=32, n_quantiles=16)
+SETTINGS = {
+    "kernel": "gaussian",
+    "length_scale": LENGTH_SCALE,
+    "ridge": RIDGE,
+    "tolerance": RESIDUAL,
+}
+
+
+def measure(count: int = BAGS) -> list[Row]:
+    """One row per comparison."""
+    fresh, _ = modes(np.arange(count, count + 500), POINTS, DIM, MAX_MODES)
+    labels = modes(np.arange(count), POINTS, DIM, MAX_MODES)[1]
+    with tempfile.TemporaryDirectory() as folder, connect(cores(), None, None) as client:
+        for name, size in (("warm-up", 5000), ("timed", count)):  # Loads the compiled loops.
+            study = Study(Path(folder, name), client=client)
+            study.simulate("modes", size, POINTS, DIM, MAX_MODES)
+            start = time.perf_counter()
+            result = study.fit(EMBEDDING, **SETTINGS)
+            whole = time.perf_counter() - start
+        ours = study.predict(fresh)["y"].to_numpy()
+        study.add(replace(fresh, ids=fresh.ids + "-fresh"))
+        features, new = np.split(study.embeddings().compute(), [count])
+
+    centred, gamma = labels - labels.mean(), LENGTH_SCALE**-2
+    start = time.perf_counter()
+    dense = KernelRidge(alpha=count * RIDGE, kernel="rbf", gamma=gamma).fit(features, centred)
+    dense_seconds = time.perf_counter() - start
+    truth = dense.predict(new)
+
+    start = time.perf_counter()
+    matrix = rbf_kernel((features - features.mean(axis=0)).astype(np.float32), gamma=gamma)
+    coefficients = solve_kernel_ridge_conjugate_gradient(
+        matrix,
+        centred[:, None].astype(np.float32),
+        alpha=count * RIDGE,
+        tol=RESIDUAL,
+        max_iter=1000,
+    )[:, 0]
+    iterative_seconds = time.perf_counter() - start
+    gap = centred - matrix @ coefficients - count * RIDGE * coefficients
+    theirs = rbf_kernel(new, features, gamma=gamma) @ coefficients
+
+    def accuracy(predicted: np.ndarray, residual: float) -> str:
+        error = np.sqrt(np.mean((predicted - truth) ** 2)) / labels.std()
+        return f"residual {residual:.0e}, error {error:.0e} sd"
+
+    ours_note = accuracy(ours - labels.mean(), result.solver["residual"])
+    theirs_note = f"peer: {accuracy(theirs, np.linalg.norm(gap) / np.linalg.norm(centred))}"
+    work, seconds = (
+        f"Gram and solve, {count:,} × 512",
+        result.seconds["gram"] + result.seconds["solve"],
+    )
+    return [
+        comparison(work, seconds, "float64 KernelRidge", dense_seconds, 10, ours_note),
+        comparison(work, seconds, "himalaya's CG", iterative_seconds, 3, theirs_note),
+        comparison(
+            "the whole fit, embedding included", whole, "float64 KernelRidge", dense_seconds, 5
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    print_comparisons(measure())
