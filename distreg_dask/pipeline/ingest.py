@@ -12,7 +12,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table, positions
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import changes, fields, rewrite, sources
+from distreg_dask.pipeline import changes, fields, revisions, rewrite, sources
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.changes import Change, FileRefused, Mode
 from distreg_dask.pipeline.run import Run
@@ -187,7 +187,9 @@ class _Addition:
         catalog = replace(
             catalog, sources=sources.updated(head, files, sources.refusals(skipped), dropped)
         )
-        noted = self.mode == "refresh" and bool(len(self.files["name"]) or skipped)
+        noted = sources.any_unknown(head, files) or (
+            self.mode == "refresh" and bool(len(self.files["name"]) or skipped)
+        )
         return result, catalog if noted or catalog.identity() != head.identity() else None
 
     def _schema(self, head: Catalog) -> Schema | None:
@@ -204,12 +206,11 @@ class _Addition:
 
     def _plan(self, catalog: Catalog) -> tuple[Change, Table, Table, Array]:
         """The change, its bags' fields, the files that count, and the contents that they oust."""
-        parts, records = self.intake.parts, self.intake.sources
+        parts = self.intake.parts
+        revised = revisions.revised(self.run, catalog, self.intake, self.files)
         while True:
-            good = ~np.isin(np.arange(len(records)), list(self.refused))
-            # Under `append`, a name may be a file that has grown, or a new file in an old place.
-            grown = np.array([record.overlap > 0.5 for record in records], bool)
-            ousting = good & (grown | (self.mode == "refresh"))
+            good = ~np.isin(np.arange(len(revised)), list(self.refused))
+            ousting = good & (revised | (self.mode == "refresh"))
             dropped = sources.outdated(catalog, self.files.take(ousting), self.present)
             try:
                 change = changes.plan(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,10 +46,8 @@ def write(store: Store, bags: Bags) -> str:
         arrays[f"levels.{index}"] = column.levels[used]
     attributes = {"columns": list(bags.columns), "categories": list(bags.categories)}
     key = f"{SHARDS}/{fingerprint(arrays, attributes)}"
-    with suppress(DamagedError):
-        if store.attributes(key) is not None and store.get(key):
-            return key
-    store.put(key, arrays, attributes, durable=True)
+    if not is_sound(store, key):
+        store.put(key, arrays, attributes, durable=True)
     return key
 
 
@@ -137,9 +134,9 @@ def joined(groups: Sequence[Bags]) -> Bags:
 
 
 def is_sound(store: Store, key: str) -> bool:
-    """Whether every chunk of a shard can be read."""
+    """Whether a shard is there, with every byte as it was written."""
     try:
-        store.get(key)
+        store.check(key)
     except DamagedError:
         return False
     return True

@@ -64,6 +64,11 @@ def unread(catalog: Catalog, sources: Sequence[Source]) -> list[Source]:
     return [source for source in sources if stamps.get(source.name) != source.stamp]
 
 
+def any_unknown(catalog: Catalog, files: Table) -> bool:
+    """Whether some file has a name or a content that must be noted, lest it count twice later."""
+    return not _pairs(files) <= _pairs(counted(catalog))
+
+
 def outdated(catalog: Catalog, files: Table, present: Collection[str]) -> Array:
     """The contents that `files` last had and have no more, unless a `present` file still has."""
     known = counted(catalog)
@@ -77,7 +82,7 @@ def outdated(catalog: Catalog, files: Table, present: Collection[str]) -> Array:
 def updated(catalog: Catalog, files: Table, skipped: Table, dropped: Array) -> Table:
     """`Catalog.sources` after reading `files`, skipping others and dropping some contents."""
     old = catalog.sources
-    read = set(zip(files["name"], files["content"].tolist(), strict=True))
+    read = _pairs(files)
     tried = {*files["name"], *skipped["name"]}
     stale = [
         name in tried if error else (name, content) in read
@@ -88,3 +93,7 @@ def updated(catalog: Catalog, files: Table, skipped: Table, dropped: Array) -> T
     return Table.stack(
         [old.take(~(np.array(stale, bool) | np.isin(old["content"], dropped))), files, skipped]
     )
+
+
+def _pairs(files: Table) -> set[tuple[str, int]]:
+    return set(zip(files["name"], files["content"].tolist(), strict=True))

@@ -18,10 +18,10 @@ from distreg_dask.upkeep import compaction, mending
 from distreg_dask.upkeep.compaction import Remnant
 from distreg_dask.upkeep.contents import NESTED, Holdings, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
-from distreg_dask.workspace import Workspace, explained
+from distreg_dask.workspace import NOTES, Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
-_OBJECTS = (FITS, CATALOGS, SHARDS, *DERIVED)
+_OBJECTS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,13 @@ class _Collector:
                 catalog = compaction.merge_shards(self.store, catalog, group)
                 self._count(SHARDS, group, catalog.shards[-1])
                 moved += sum(len(remnant.members) for remnant in group)
+        if not moved:
+            return False
         self.confirm()
-        return moved > 0 and catalogs.commit(self.store, catalog, {"compacted": moved}) is not None
+        before = self.store.files.size(CATALOGS)
+        committed = catalogs.commit(self.store, catalog, {"compacted": moved})
+        self.freed[CATALOGS] -= self.store.files.size(CATALOGS) - before
+        return committed is not None
 
     def _affordable(self, group: Sequence[Remnant]) -> bool:
         free = self.store.files.free_space()

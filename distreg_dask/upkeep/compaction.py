@@ -17,6 +17,7 @@ from distreg_dask.core.hilbert import embedded_from_arrays
 from distreg_dask.core.table import Table, grouped
 from distreg_dask.pipeline import pieces, shards
 from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.upkeep.contents import is_preferred
 from distreg_storage import DamagedError, ZarrStore
 
 _PIECE_BYTES = 32 << 20
@@ -91,13 +92,13 @@ def merge_shards(store: ZarrStore, catalog: Catalog, group: Sequence[Remnant]) -
 def piece_merges(
     store: ZarrStore, held: Mapping[str, Array], rows: Mapping[str, Array]
 ) -> list[list[Remnant]]:
-    """The groups of one view's pieces that are worth copying. Each keeps its precision."""
-    alike: dict[tuple[str, ...], list[Remnant]] = {}
+    """The groups of one view's pieces that are worth copying. Only like is joined to like."""
+    alike: dict[tuple[object, ...], list[Remnant]] = {}
     for key in sorted(rows, key=lambda key: held[key][0]):
         layouts = store.layouts(key).values()
         size, share = sum(layout.nbytes for layout in layouts), len(rows[key]) / len(held[key])
-        types = tuple(layout.data_type for layout in layouts)
-        alike.setdefault(types, []).append(Remnant(key, rows[key], size, share))
+        kind = (is_preferred(key), *(layout.data_type for layout in layouts))
+        alike.setdefault(kind, []).append(Remnant(key, rows[key], size, share))
     return [group for remnants in alike.values() for group in merges(remnants, _PIECE_BYTES)]
 
 
@@ -107,5 +108,5 @@ def merge_pieces(store: ZarrStore, group: Sequence[Remnant]) -> str:
     ordinals = np.concatenate([pieces.ordinals_in(store, r.key)[r.members] for r in group])
     order = np.argsort(ordinals)
     embedded = type(parts[0]).concatenate(parts)[order]
-    folder = group[0].key.rpartition("/")[0]
-    return pieces.write(store, folder, ordinals[order], embedded, durable=True)
+    folder, preferred = group[0].key.rpartition("/")[0], is_preferred(group[0].key)
+    return pieces.write(store, folder, ordinals[order], embedded, durable=True, preferred=preferred)

@@ -26,6 +26,11 @@ def entries(store: ZarrStore, folder: str) -> Iterator[str]:
         yield from store.children(child) if folder in NESTED else [child]
 
 
+def is_preferred(key: str) -> bool:
+    """Whether a piece was gathered so that some bags, such as landmarks, are read together."""
+    return key.rpartition("/")[2].startswith("0-")
+
+
 def fault(store: ZarrStore, key: str, required: bool = False) -> DamagedError | None:
     """Read all of an object or document. An unfinished one is a fault only if `required`."""
     try:

@@ -17,7 +17,8 @@ from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import SPACES, TUNINGS, Space
 from distreg_dask.pipeline.gram import TILES, gram_name
 from distreg_dask.pipeline.healing import ANALYSES
-from distreg_dask.upkeep.contents import Holdings, fault
+from distreg_dask.upkeep.contents import Holdings, fault, is_preferred
+from distreg_dask.workspace import NOTES
 from distreg_storage import DamagedError, Ledger, ZarrStore
 
 
@@ -53,6 +54,7 @@ def needs_of(store: ZarrStore, catalog: Catalog, keep: int, holdings: Holdings) 
     for recipe in store.children(SPACES):
         _keep_choices(store, catalog, recipe, grams, needs)
     _keep_versions(store, catalog, needs)
+    needs.keys.update(key for key in store.children(NOTES) if fault(store, key) is None)
     for key in store.children(ANALYSES):
         with suppress(DamagedError):
             if key.endswith(".json") and (store.read(key) or {}).get("version") in needs.versions:
@@ -133,9 +135,13 @@ def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:
 
 
 def _serving(held: Mapping[str, Array], needed: Array) -> dict[str, Array]:
-    """The rows of each piece that serve the `needed` ordinals. Larger pieces come first."""
+    """The rows of each piece that serve the `needed` ordinals.
+
+    Where several hold a bag, a preferred piece serves it, or else the largest.
+    """
+    order = sorted(held, key=lambda key: (not is_preferred(key), -len(held[key])))
     wanted, rows = np.ones(len(needed), bool), {}
-    for key in sorted(held, key=lambda key: -len(held[key])) if len(needed) else ():
+    for key in order if len(needed) else ():
         places = np.searchsorted(needed, held[key]).clip(max=len(needed) - 1)
         useful = np.flatnonzero((needed[places] == held[key]) & wanted[places])
         wanted[places[useful]] = False

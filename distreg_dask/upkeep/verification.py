@@ -17,9 +17,10 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.survey import ENCODERS
 from distreg_dask.upkeep import mending
 from distreg_dask.upkeep.contents import Holdings, entries, fault
-from distreg_dask.workspace import Workspace, explained
+from distreg_dask.workspace import NOTES, Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
+_CACHES = (ENCODERS, ANALYSES, NOTES)  # No fit is sure to read these again.
 _REMEDIES = {
     "points": "Add these bags' files again, all in one command; or remove the bags.",
     "derived": "Run `distreg fit` to compute it again, or `distreg gc` to delete it.",
@@ -103,10 +104,10 @@ class _Verifier:
         for found in self._check("points", list(ids), required=True):
             yield _damage(found, "points", ids[found.key])
         broken = []
-        for folder in DERIVED:
+        for folder in (*DERIVED, NOTES):
             for found in self._check(folder, list(entries(self.store, folder))):
                 broken.append(found.key)
-                yield _damage(found, "cache" if folder in (ENCODERS, ANALYSES) else "derived")
+                yield _damage(found, "cache" if folder in _CACHES else "derived")
         holdings = Holdings(self.store, mending.beyond_repair(self.store, broken))
         yield from self._models(catalog, holdings)
 

@@ -31,6 +31,9 @@ class Store(Protocol):
     ) -> dict[str, NDArray[Any]]:
         """Those of the `names` that an object has, cut to `rows`. Raises `DamagedError`."""
 
+    def check(self, key: str) -> None:
+        """Read every byte of an object, and raise `DamagedError` at the first fault."""
+
     def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
         """Write a document durably. If `exclusive`, return False where one exists already."""
 
@@ -67,6 +70,9 @@ class MemoryStore:
         arrays = self._objects[key][0]
         wanted = arrays if names is None else [name for name in names if name in arrays]
         return {name: arrays[name] if rows is None else arrays[name][rows] for name in wanted}
+
+    def check(self, key: str) -> None:
+        self.get(key)
 
     def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
         if exclusive:

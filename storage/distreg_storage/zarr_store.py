@@ -65,7 +65,6 @@ class ZarrStore:
         self.files.delete(key)
 
     def check(self, key: str) -> None:
-        """Read every byte of an object, and raise `DamagedError` at the first fault."""
         for name, layout in self.layouts(key).items():
             if self.load_json(key, f"{key}/{name}/{RECORD}") != layout.metadata():
                 raise DamagedError(key, f"{name}/{RECORD} is missing or altered")

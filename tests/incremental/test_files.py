@@ -1,0 +1,198 @@
+"""Which rows count when files come again, grow, or are found by a scheduled run."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from distreg_dask.errors import InputError
+from distreg_dask.pipeline import catalog as catalogs
+from distreg_dask.pipeline import ingest
+from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import ReadOptions, expand
+from tests.incremental.world import World, files_in, names
+
+
+def grown(rows, more):
+    return rows | {n: np.concatenate([rows.get(n, b[:0]), b]) for n, b in more.items()}
+
+
+def refresh(world):
+    files = expand([str(world.path.parent / "*.parquet")], allow_empty=True)
+    return ingest.add(Run(world.store, InProcess()), files, ReadOptions(), "refresh")
+
+
+def test_append_counts_a_file_and_its_copies_once(world, tmp_path):
+    rows = world.draw(["b000", "b001", "new"])
+    path = world.file("a.parquet", rows)
+    copy = shutil.copy(path, tmp_path / "copy.parquet")
+    first = world.study.add(path, copy, append=True)
+    assert (first.added, first.replaced) == (1, 2)
+    shuffled = world.frame(rows).sample(frac=1, random_state=0)
+    for again in (path, copy, shuffled):
+        assert world.study.add(again, append=True).unchanged == 3
+    world.gain(rows)
+    world.assert_stored()
+
+
+def test_append_takes_only_the_new_rows_of_a_grown_file(world):
+    rows, more = world.draw(["b000", "b001"]), world.draw(["b001", "b002"])
+    world.study.add(world.file("log.parquet", rows), append=True)
+    result = world.study.add(world.file("log.parquet", grown(rows, more)), append=True)
+    assert (result.unchanged, result.replaced) == (1, 2)
+    world.gain(grown(rows, more))
+    world.assert_stored()
+
+
+def test_append_knows_a_copy_that_grows_later(world):
+    rows, more = world.draw(["b000"]), world.draw(["b000"])
+    world.study.add(world.file("a.parquet", rows), append=True)
+    world.study.add(world.file("copy.parquet", rows), append=True)
+    world.study.add(world.file("copy.parquet", grown(rows, more)), append=True)
+    world.gain(grown(rows, more))
+    world.assert_stored()
+
+
+def test_append_knows_a_file_that_add_found_unchanged(world):
+    path = world.file("some.parquet", {"b000": world.rows["b000"]})
+    assert world.study.add(path).unchanged == 1
+    assert world.study.add(path, append=True).unchanged == 1
+    world.assert_stored()
+
+
+def test_append_keeps_the_rows_of_each_file_that_had_one_name(world):
+    days = [world.draw(["b000", "b001"]) for _ in range(3)]
+    for rows in days:
+        assert world.study.add(world.file("today.parquet", rows), append=True).replaced == 2
+        world.gain(rows)
+    assert world.study.add(world.file("today.parquet", days[0]), append=True).unchanged == 2
+    world.assert_stored()
+
+
+@pytest.mark.parametrize(
+    ("second", "n_points"), [([1, 2, 2, 2, 2, 2, 3], 13), ([3, 1, 1, 2, 1, 3, 2], 7)]
+)
+def test_append_tells_a_new_file_from_a_grown_one_where_rows_repeat(tmp_path, second, n_points):
+    world, path = World(tmp_path), tmp_path / "today.csv"
+    for ratings in ([3, 1, 1, 2, 1, 3], second):
+        pd.DataFrame({"bag": "shop", "rating": ratings}).to_csv(path, index=False)
+        world.study.add(path, append=True)
+    assert world.study.status().n_points == n_points
+
+
+def test_an_aggregated_target_follows_the_rows(tmp_path):
+    world = World(tmp_path)
+    first = pd.DataFrame({"bag": "a", "u": [0.0, 1.0], "w": [1.0, 3.0], "y": [0.0, 4.0]})
+    world.study.add(first, weight="w", target="y", aggregate="mean")
+    world.study.add(pd.DataFrame({"bag": "a", "u": [2.0], "w": 4.0, "y": 7.0}), append=True)
+    assert catalogs.load(world.store).fields["y"].tolist() == [5.0]
+
+
+def test_refresh_reads_new_files_and_lets_a_changed_one_replace_its_own_rows(world):
+    first, second = world.draw(["b000", "x", "gone"]), world.draw(["x", "z"])
+    world.file("1.parquet", first)
+    assert refresh(world).added == 2
+    world.file("2.parquet", second)
+    result = refresh(world)
+    assert (result.added, result.replaced, result.unchanged) == (1, 1, 0)
+
+    before = files_in(world.path)
+    assert refresh(world).unchanged == 0
+    assert files_in(world.path) == before
+
+    corrected = world.draw(["x"])
+    world.file("1.parquet", corrected)
+    result = refresh(world)
+    assert (result.replaced, result.removed) == (2, 1)
+    world.gain(grown(corrected, second))
+    world.assert_stored()
+
+
+def test_refresh_keeps_the_rows_of_a_file_that_is_renamed_or_deleted(world):
+    rows = world.draw(["b000", "x"])
+    path = world.file("1.parquet", rows)
+    refresh(world)
+    path = path.rename(path.with_name("2.parquet"))
+    assert refresh(world).unchanged == 2
+    path.unlink()
+    assert refresh(world).n_bags == 25
+    world.gain(rows)
+    world.assert_stored()
+
+
+def test_refresh_skips_a_bad_file_until_it_changes(world):
+    good, late = world.draw(["x"]), world.draw(["z"])
+    world.file("1.parquet", good)
+    half = world.file("2.parquet", late)
+    half.write_bytes(half.read_bytes()[:200])
+    result = refresh(world)
+    assert (result.added, [entry["file"] for entry in result.skipped_files]) == (1, [str(half)])
+    assert refresh(world).version == result.version
+    world.file("2.parquet", late)
+    assert refresh(world).added == 1
+    world.gain(good | late)
+    world.assert_stored()
+
+
+def test_refresh_keeps_the_old_rows_of_a_file_that_turns_bad(world):
+    rows, mended = world.draw(["x"]), world.draw(["x"])
+    path = world.file("1.parquet", rows)
+    refresh(world)
+    path.write_bytes(b"PAR1")
+    assert len(refresh(world).skipped_files) == 1
+    world.rows |= rows
+    world.assert_stored()
+    world.file("1.parquet", mended)
+    assert refresh(world).replaced == 1
+    world.rows |= mended
+    world.assert_stored()
+
+
+def test_refresh_skips_the_file_that_contradicts_another(world):
+    rows = world.draw(["x"])
+    world.file("1.parquet", rows, {"x": 1.0})
+    world.file("2.parquet", world.draw(["x", "z"]), {"x": 2.0, "z": 0.0})
+    (skipped,) = refresh(world).skipped_files
+    assert skipped["file"].endswith("2.parquet")
+    world.rows |= rows
+    world.labels["x"] = 1.0
+    world.assert_stored()
+
+
+BAD = {
+    "a changed bag": (lambda good: good.assign(bag="b001"), "'b001'.*--replace"),
+    "no weight": (lambda good: good.assign(w=0.0), "'new'"),
+    "an infinite point": (lambda good: good.assign(u=np.inf), "'u'"),
+    "a lacking column": (lambda good: good.drop(columns="v"), "'v'"),
+    "a varying target": (lambda good: good.assign(y=good["u"]), "'y'"),
+    "a text target": (lambda good: good.assign(y="high"), "'y'"),
+}
+
+
+@pytest.mark.parametrize(("spoil", "message"), BAD.values(), ids=BAD)
+def test_bad_input_leaves_the_study_as_it_was(world, spoil, message):
+    before = files_in(world.path)
+    with pytest.raises(InputError, match=message):
+        world.study.add(world.frame(world.draw(["fine"])), spoil(world.frame(world.draw(["new"]))))
+    assert files_in(world.path) == before
+
+
+def test_bad_labels_and_ids_leave_the_study_as_it_was(world):
+    before, fine = files_in(world.path), world.frame(world.draw(["fine"]))
+    with pytest.raises(InputError, match="nobody"):
+        world.study.add(fine, targets=pd.DataFrame({"bag": ["nobody"], "y": [1.0]}))
+    with pytest.raises(InputError, match="high"):
+        world.study.add(fine, targets=pd.DataFrame({"bag": ["fine"], "y": ["high"]}))
+    with pytest.raises(InputError, match="nobody"):
+        world.study.remove("b000", "nobody")
+    assert world.study.add(fine, dry_run=True).added == 1
+    assert files_in(world.path) == before
+
+
+def test_bad_first_input_makes_no_study(tmp_path):
+    world = World(tmp_path)
+    with pytest.raises(InputError, match="negative"):
+        world.study.add(world.frame(world.draw(names(0, 2))).assign(w=-1.0), weight="w")
+    assert not world.path.exists()
