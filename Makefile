@@ -3,6 +3,7 @@ PYTHON ?= python3
 UV ?= uv
 VENV ?= .venv
 JOBS ?= 2
+DEMO ?= build/demo
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.ready
 
@@ -30,7 +31,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 demo: $(READY)
-	PATH="$(BIN):$$PATH" sh examples/demo/run.sh build/demo
+	PATH="$(BIN):$$PATH" sh examples/demo/run.sh $(DEMO)
 
 # Needs uv. Versions that are locked stay, unless ARGS=--upgrade.
 lock:
