@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.kernel_approximation import RBFSampler
 from threadpoolctl import threadpool_limits
 
-from benchmarks.instruments import Row, print_comparisons
+from benchmarks.instruments import Row, comparison, print_comparisons
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings import (
