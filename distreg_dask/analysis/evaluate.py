@@ -11,9 +11,10 @@ import numpy as np
 from distreg_dask.analysis.baselines import baselines
 from distreg_dask.analysis.importance import Importance, Rises, measure, summarise
 from distreg_dask.analysis.splits import Split, make_split
-from distreg_dask.analysis.verdict import Comparison, losses, verdict
+from distreg_dask.analysis.verdict import Comparison, comparisons, losses, verdict
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.calibration import Intervals
+from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.labels import Labels, spans
 from distreg_dask.core.outcomes import Outcomes, grades
@@ -134,7 +135,14 @@ class CrossValidation:
         state = self.settings.embedding.random_state
         samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in tests]
         needed = np.unique(np.concatenate(samples))
-        run.stage("embed", partial(embed, run, catalog, encoder, needed))
+        try:
+            run.stage("embed", partial(embed, run, catalog, encoder, needed))
+        except UnsettledBags as error:
+            if self.settings.embedding.embedding is not None:
+                raise
+            run.note(f"The search leaves out one view. {error}")
+            encoder = encoder.keeping(label for label in encoder.views if label != Sinkhorn.name)
+            run.stage("embed", partial(embed, run, catalog, encoder, needed))
         work = partial(_choose, run.store, catalog, self.labels, self.settings, encoder)
         return run.stage("search", lambda: list(run.map("Choosing", work, tests, [1] * len(tests))))
 
@@ -194,7 +202,7 @@ class CrossValidation:
         errors = {name: losses(labels, values[rows]) for name, values in predicted.items()}
         rises = [fold.rises for fold in folds if fold.rises is not None]
 
-        scores, comparisons, importance = {}, {}, {}
+        scores, compared, verdicts, importance = {}, {}, {}, {}
         for index, (target, columns) in enumerate(spans(labels.targets)):
             name, given = target.name, ~np.isnan(labels.matrix[:, columns.start])
             if not given.any():
@@ -206,8 +214,8 @@ class CrossValidation:
                 inside = (table[f"{name}_lower"] <= actual) & (actual <= table[f"{name}_upper"])
                 scores[name]["model"]["coverage"] = float(inside.sum() / given.sum())
             loss = {predictor: values[given, index] for predictor, values in errors.items()}
-            mine, units = loss.pop("model"), split.units[rows[given]]
-            comparisons[name] = {key: Comparison.of(mine, loss[key], units) for key in loss}
+            units = split.units[rows[given]]
+            compared[name], verdicts[name] = comparisons(loss, units), verdict(name, loss, units)
             if rises:
                 entries = summarise(rises, index, float(loss["constant"].mean()))
                 importance[name] = [self._named(entry) for entry in entries]
@@ -215,8 +223,8 @@ class CrossValidation:
             len(held),
             split.description,
             scores,
-            comparisons,
-            {name: verdict(name, against) for name, against in comparisons.items()},
+            compared,
+            verdicts,
             importance,
             [{"fold": name, **f.choices} for name, f in zip(split.names, folds, strict=True)],
             {"bags_embedded": len(self.run.embedded)},

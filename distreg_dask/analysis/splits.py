@@ -136,7 +136,7 @@ def bag_column(run: Run, catalog: Catalog, name: str) -> Array:
         known = [*fields, *schema.extras, *schema.features]
         raise InputError(
             f"The study keeps no column {name!r}. {suggestion(name, known)} A --targets table "
-            "can bring in a new one."
+            "can bring in a new one, beside the targets."
         )
     if len(blank := catalog.ids[values == ""]):
         raise InputError(

@@ -56,16 +56,26 @@ class Comparison:
         return cls(gain, gain_se, "better" if gain > 0 else "worse")
 
 
-def verdict(target: str, against: Mapping[str, Comparison]) -> str:
-    """What the comparisons with each baseline say about one target."""
+def comparisons(errors: Mapping[str, Array], units: Array) -> dict[str, Comparison]:
+    """The ``model`` against each of the other predictors that have (n,) losses."""
+    others = [name for name in errors if name != "model"]
+    return {name: Comparison.of(errors["model"], errors[name], units) for name in others}
+
+
+def verdict(target: str, errors: Mapping[str, Array], units: Array) -> str:
+    """What the (n,) losses of the ``model`` and of each baseline say about one target."""
+    against = comparisons(errors, units)
     with_covariates = "covariates" in against
-    means = against["bag_mean_and_covariates" if with_covariates else "bag_mean"]
-    linear = "a linear fit to the bags' means" + " and covariates" * with_covariates
+    key = "bag_mean_and_covariates" if with_covariates else "bag_mean"
+    means, linear = (
+        against[key],
+        "a linear fit to the bags' means" + " and covariates" * with_covariates,
+    )
     if against["constant"].outcome != "better":
-        if means.outcome == "worse":
+        if Comparison.of(errors[key], errors["constant"], units).outcome == "better":
             return (
-                f"For {target}, the model is not clearly better than a constant, and is worse "
-                f"than {linear}."
+                f"For {target}, the model is not clearly better than a constant, although "
+                f"{linear} is."
             )
         return (
             f"No signal for {target} shows in these bags: the model is not clearly better than "

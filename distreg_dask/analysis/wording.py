@@ -24,5 +24,11 @@ def estimate(value: float | None, se: float | None = None, decimals: int = 3) ->
 def score(scores: Mapping[str, Any], metric: str) -> str:
     """One of the `METRICS`, with its standard error. RMSE has units, so it keeps three digits."""
     value = scores[metric]
-    decimals = max(0, 2 - math.floor(math.log10(value))) if metric == "rmse" and value else 3
-    return estimate(value, scores.get(f"{metric}_se"), min(decimals, 12))
+    return estimate(
+        value, scores.get(f"{metric}_se"), decimals_for(value) if metric == "rmse" else 3
+    )
+
+
+def decimals_for(size: float | None) -> int:
+    """How many decimals show three digits of a positive number."""
+    return min(max(0, 2 - math.floor(math.log10(size))), 12) if size else 3

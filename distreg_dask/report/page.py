@@ -95,21 +95,23 @@ def _content(run: Run, model: Model) -> dict[str, Any]:
         "evaluation": findings.evaluation and asdict(findings.evaluation),
         "advice": findings.advice and _advice(findings.advice),
         "map": _map(run, catalog, model, entries),
-        "convergence": plots.convergence(history) if len(history) > 1 else None,
+        "convergence": plots.convergence(history) if history else None,
         "history": [e for e in state.models if e in recent or e["model"] == model.number][::-1],
     }
 
 
 def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
-    classes = entry.target.classes
+    classes, decimals = entry.target.classes, wording.decimals_for(entry.errors.max())
+
+    def text(value: Any) -> str:
+        return str(classes[value]) if classes else wording.estimate(value, decimals=decimals)
+
     worst = [
         {
             "id": catalog.ids[entry.places[row]],
             "n_points": int(catalog.bags["size"][entry.places[row]]),
-            "actual": classes[entry.actual[row]] if classes else _number(entry.actual[row]),
-            "predicted": classes[entry.predicted[row]]
-            if classes
-            else _number(entry.predicted[row]),
+            "actual": text(entry.actual[row]),
+            "predicted": text(entry.predicted[row]),
             "error": float(entry.errors[row]),
         }
         for row in np.argsort(-entry.errors, kind="stable")[:_WORST]

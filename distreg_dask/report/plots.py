@@ -68,7 +68,7 @@ def bag_map(coordinates: Array, values: Array, classes: bool) -> bytes:
     axes = _axes("", "")
     axes.set(xticks=[], yticks=[])
     axes.set_aspect("equal", adjustable="datalim")
-    axes.spines[:].set_visible(False)
+    axes.spines[:].set(visible=True, color=RULE)
     x, y, size = coordinates[:, 0], coordinates[:, 1], _dot(len(values))
     if classes:
         colours = np.array(CLASS_COLOURS)[values.clip(max=len(CLASS_COLOURS) - 1)]
@@ -87,7 +87,9 @@ def convergence(history: Sequence[float]) -> bytes:
     axes = _axes("Pass over the tiles", "Relative residual", height=2.5)
     passes = range(1, len(history) + 1)
     marker = "o" if len(history) < 40 else ""
-    axes.semilogy(passes, np.maximum(history, 1e-17), color=ACCENT, marker=marker, markersize=4)
+    residuals = np.maximum(history, 1e-17)
+    axes.semilogy(passes, residuals, color=ACCENT, marker=marker, markersize=4)
+    axes.set(xlim=(0, len(history) + 1), ylim=(residuals.min() / 10, 3 * max(1, residuals.max())))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return _png(axes)
 

@@ -1,0 +1,64 @@
+"""Public data sets go, as they are published, through the commands to a model with skill."""
+
+import pandas as pd
+import pytest
+
+from tests.analysis.commands import distreg
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, real_data):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").symlink_to(real_data.resolve())
+
+
+def one_fold(labels):
+    """Evaluate with every fifth of the labelled bags held out."""
+    parts = ["train" if index % 5 else "test" for index in range(len(labels))]
+    labels.sort_index().to_frame().assign(part=parts).to_csv("parts.csv")
+    distreg("add study --targets parts.csv")
+    return distreg("evaluate study --split part")
+
+
+def test_musk1():
+    distreg("add study data/musk1/clean1.data --no-header --bag c1 --ignore c2 --target c169")
+    result = distreg("evaluate study --task classify --folds 3")
+    assert result["scores"]["c169"]["model"]["accuracy"] > 0.7
+    assert result["comparisons"]["c169"]["constant"]["outcome"] == "better"
+
+
+def test_freesolv():
+    labels = pd.read_csv("data/freesolv/targets.csv")
+    distreg("add study data/freesolv/atoms.csv --bag molecule --targets data/freesolv/targets.csv")
+    result = one_fold(labels.set_index("molecule").hydration_energy)
+    assert result["scores"]["hydration_energy"]["model"]["r2"] > 0.8
+    assert result["comparisons"]["hydration_energy"]["bag_mean"]["outcome"] == "better"
+
+
+def test_chem97():
+    features = "--features gender --features age --features gcsescore"
+    path = "data/chem97/Chem97.csv"
+    distreg(f"add study {path} --bag school {features} --target score --aggregate mean")
+    result = one_fold(pd.read_csv(path).groupby("school").score.mean())
+    assert result["scores"]["score"]["model"]["r2"] > 0.4
+    assert result["comparisons"]["score"]["constant"]["outcome"] == "better"
+
+
+def test_us_states():
+    labels = "--targets data/us_states/statelevel_predictors.csv --target repvote"
+    distreg(f"add study data/us_states/poststrat_df.csv --bag state --weight n {labels}")
+    result = distreg("evaluate study")
+    assert result["comparisons"]["repvote"]["constant"]["outcome"] == "better"
+
+    distreg("fit study")
+    distreg("predict study --by male -o sexes.csv")
+    sexes = pd.read_csv("sexes.csv")
+    assert len(sexes) == 100
+    assert (sexes.repvote.between(0, 1) | sexes.extrapolation).all()
+
+
+def test_a_cohort_of_fcs_files_is_evaluated_in_two_commands():
+    transforms = "--transform log10 --transform 'FS Lin=none'"
+    distreg(f"add study data/aml --targets data/aml/fcs_info.csv --target Label {transforms}")
+    assert distreg("evaluate study")["scores"]["Label"]["model"]["accuracy"] >= 0.9
+    assert distreg("evaluate study --split dataset")["n_bags"] < 20
