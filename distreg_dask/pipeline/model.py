@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
-import numpy as np
-
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.calibration import Intervals, Novelty, Probabilities
-from distreg_dask.core.kernels import KERNELS, Kernel
+from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Target
 from distreg_dask.core.outcomes import Outcomes
 from distreg_dask.errors import InputError, listing
-from distreg_dask.pipeline import records
+from distreg_dask.pipeline import pieces, records
 from distreg_dask.pipeline.choices import Space
 from distreg_dask.readers import Schema
 from distreg_storage import Document, Ledger, Store, fingerprint
@@ -69,6 +67,7 @@ class Model:
         return arrays, {
             "schema": self.schema.to_json(),
             "space": space,
+            "embeddings": pieces.folders(self.space.encoder),
             "kernel": asdict(self.kernel),
             "targets": [{"name": t.name, "classes": list(t.classes)} for t in self.targets],
             "ranges": {name: list(limits) for name, limits in self.outcomes.ranges.items()},
@@ -86,7 +85,7 @@ class Model:
         )
         ranges = {name: (low, high) for name, (low, high) in about["ranges"].items()}
         novelty = Novelty.from_arrays(records.under("novelty", arrays))
-        model = cls(
+        return cls(
             Schema.from_json(about["schema"]),
             Space(*records.restore_space(arrays, about["space"])),
             Kernel(**about["kernel"]),
@@ -97,10 +96,6 @@ class Model:
             records.under("held_out", arrays),
             arrays["trained"],
         )
-        shape = (len(model.ordinals), sum(target.width for target in targets))
-        if model.kernel.name not in KERNELS or np.shape(model.coefficients) != shape:
-            raise ValueError("its kernel or its coefficients do not fit the rest")
-        return model
 
 
 def put(store: Store, model: Model) -> str:
