@@ -25,6 +25,7 @@ from distreg_dask import (
     SlicedWasserstein,
 )
 from distreg_dask.core.embeddings import Settings
+from distreg_storage.root import new_archive, open_archive
 from tests.examples import gaussian_bags
 
 BAGS, Y = gaussian_bags(80, weighted=True)
@@ -183,6 +184,31 @@ class TestModelFiles:
             archive.writestr("../escaped.txt", "text")
         np.testing.assert_array_equal(DistributionRegressor.load(path).predict(BAGS), saved[1])
         assert [file for file in tmp_path.rglob("*") if file.is_file()] == [path]
+
+    @pytest.mark.parametrize("embedding", ["sliced", "mean", "sinkhorn", "exact"])
+    def test_arrays_that_do_not_fit_are_refused_even_with_good_checksums(self, embedding, tmp_path):
+        DistributionRegressor(embedding).fit(BAGS[:10], Y[:10]).save(tmp_path / "good.zip")
+        with open(tmp_path / "good.zip", "rb") as file, open_archive(file, "good", "model") as good:
+            entry = good.read("models/00000001.json")
+            keys = [entry["fit"], *good.children(good.children("embeddings")[0])]
+            objects = {key: (good.get(key), good.attributes(key)) for key in keys}
+        harmless = ("held_out", "calibration", "trained")
+        victims = [
+            (key, name)
+            for key, (arrays, _) in objects.items()
+            for name, array in arrays.items()
+            if array.size > 1 and not name.startswith(harmless)
+        ]
+        assert len(victims) >= 7
+        for victim, name in victims:
+            with open(tmp_path / "bad.zip", "wb") as file, new_archive(file, "model") as bad:
+                bad.write("models/00000001.json", entry)
+                for key, (arrays, about) in objects.items():
+                    bad.put(
+                        key, arrays | ({name: arrays[name][:-1]} if key == victim else {}), about
+                    )
+            with pytest.raises(InputError, match="not a sound model"):
+                DistributionRegressor.load(tmp_path / "bad.zip")
 
     def test_a_pickle_is_not_a_model(self, tmp_path):
         (tmp_path / "model.pkl").write_bytes(pickle.dumps({"a": 1}))

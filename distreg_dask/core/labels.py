@@ -74,7 +74,7 @@ class Labels:
                 )
             if column.dtype == object or task == "classify":
                 target = Target(name, _classes(name, as_text(np.unique(column[given]))))
-                block = np.equal(as_text(column)[:, None], np.array(target.classes, object))
+                block = np.asarray(as_text(column)[:, None] == np.array(target.classes, object))
             else:
                 target, block = Target(name), column[:, None]
             targets.append(target)

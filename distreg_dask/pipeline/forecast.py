@@ -174,11 +174,14 @@ def _rates(joint: Joint, matrix: Matrix) -> tuple[float, float, float, float]:
     side, rng = _TRIAL_SIDE if matrix.width else len(joint), np.random.default_rng(0)
     # Random vectors of the same width: the few trial bags, repeated, would all be duplicates.
     if matrix.width:
-        rows, columns = (Vectors(rng.random((side, matrix.width), matrix.dtype)) for _ in range(2))
+        rows, columns = (
+            Vectors(rng.random((side, matrix.width)).astype(matrix.dtype)) for _ in range(2)
+        )
         distance = _seconds(lambda: rows.squared_distances(columns, matrix.dtype))
     else:
         distance = _seconds(lambda: joint.squared_distances(joint[:], matrix.dtype))
-    tile, square = rng.random((_TRIAL_SIDE,) * 2, matrix.dtype), rng.random((_TRIAL_SIDE,) * 2)
+    square = rng.random((_TRIAL_SIDE, _TRIAL_SIDE))
+    tile = square.astype(matrix.dtype)
     vectors, first = np.ones((2, 2 * _TRIAL_SIDE)), slice(0, _TRIAL_SIDE)
     kernel = _seconds(lambda: Kernel("laplace", 1.0).apply(tile, vectors[0], vectors[0]))
     product = _seconds(

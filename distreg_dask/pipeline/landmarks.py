@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,13 @@ class LandmarkKernel(TiledKernel):
         )
 
 
+def _strips(tiles: KernelTiles, columns: Sequence[int]) -> Iterator[tuple[int, list[Array]]]:
+    """Each block with its tiles against all the landmarks."""
+    leading = tiles.gram.layout.leading
+    stream = tiles.each([(row, column) for column in columns for row in range(leading)])
+    return ((column, list(islice(stream, leading))) for column in columns)
+
+
 def _project(
     tiles: KernelTiles, shared: tuple[Array, Array], columns: Sequence[int]
 ) -> tuple[Array, Array]:
@@ -80,10 +88,9 @@ def _project(
     head = int(layout.offsets[layout.leading])
     projected, outer = np.zeros((len(vectors), head)), np.zeros((head, head), order="F")
     waiting: list[Array] = []
-    for column in columns:
+    for column, strip in _strips(tiles, columns):
         rows = layout.rows(column)
         picked = sampled[(rows.start <= sampled) & (sampled < rows.stop)] - rows.start
-        strip = [tiles.get((row, column)) for row in range(layout.leading)]
         projected += np.hstack([along_rows(tile, vectors[:, rows].copy()) for tile in strip])
         waiting.append(np.vstack([tile[:, picked] for tile in strip]))
         count = sum(batch.shape[1] for batch in waiting)
@@ -101,8 +108,7 @@ def _there_and_back(
     (coefficients, masks), layout = shared, tiles.gram.layout
     shares = [coefficients[:, layout.rows(row)].copy() for row in range(layout.leading)]
     values, back = [], np.zeros_like(coefficients)
-    for column in columns:
-        strip = [tiles.get((row, column)) for row in range(layout.leading)]
+    for column, strip in _strips(tiles, columns):
         values.append(np.sum([*map(along_columns, strip, shares)], axis=0))
         masked = values[-1] * masks[:, layout.rows(column)]
         back += np.hstack([along_rows(tile, masked) for tile in strip])

@@ -11,6 +11,7 @@ from distreg_dask.pipeline.model import Model
 from distreg_dask.pipeline.pieces import Inventory
 from distreg_dask.pipeline.predict import support
 from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.vetting import vet
 from distreg_storage import Document, FormatError, Ledger, MemoryStore, StorageError, Store
 from distreg_storage.root import new_archive, open_archive
 
@@ -27,6 +28,7 @@ def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
     try:
         with open_archive(file, name, "model") as archive:
             model = models.load(archive)
+            vet(archive, model)
             return detached(archive, model), model
     except FormatError as error:
         raise InputError(str(error)) from None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
@@ -31,13 +33,24 @@ class KernelTiles:
     norms: Array
     repaired: int = 0
 
-    def get(self, pair: Pair) -> Array:
-        """One tile."""
-        kept = Resident(self.gram.stage, "tiles", self.gram.plan.tile_memory)
-        return kept.get((self.kernel, pair), partial(self._load, pair))
+    def each(self, pairs: Sequence[Pair]) -> Iterator[Array]:
+        """The tiles in turn. A stored one is read while the one before it is in use."""
+        gram = self.gram
+        kept = Resident(gram.stage, "tiles", gram.plan.tile_memory)
+        with ThreadPoolExecutor(1) as reader:
 
-    def _load(self, pair: Pair) -> Array:
-        tile, recomputed = self.gram.tile(pair)
+            def fetch(pair: Pair) -> Callable[[], tuple[Array, bool]]:
+                if gram.plan.stored and not kept.has((self.kernel, pair)):
+                    return reader.submit(gram.tile, pair).result
+                return partial(gram.tile, pair)
+
+            coming = deque(map(fetch, pairs[:1]))
+            for index, pair in enumerate(pairs, 1):
+                coming.extend(map(fetch, pairs[index : index + 1]))
+                yield kept.get((self.kernel, pair), partial(self._apply, pair, coming.popleft()))
+
+    def _apply(self, pair: Pair, fetched: Callable[[], tuple[Array, bool]]) -> Array:
+        tile, recomputed = fetched()
         self.repaired += recomputed
         rows, columns = (self.norms[self.gram.layout.rows(block)] for block in pair)
         return self.kernel.apply(tile, rows, columns, out=tile)
@@ -138,8 +151,8 @@ def _counting(
 
 def _multiply(tiles: KernelTiles, vectors: Array, pairs: Sequence[Pair]) -> Array:
     rows, product = tiles.gram.layout.rows, np.zeros_like(vectors)
-    for pair in pairs:
-        accumulate(tiles.get(pair), rows(pair[0]), rows(pair[1]), vectors, product)
+    for pair, tile in zip(pairs, tiles.each(pairs), strict=True):
+        accumulate(tile, rows(pair[0]), rows(pair[1]), vectors, product)
     return product
 
 

@@ -43,6 +43,10 @@ class Resident:
     shelf: str
     budget: int
 
+    def has(self, key: Hashable) -> bool:
+        """Whether a value is kept."""
+        return key in _shelves.get((self.stage, self.shelf), _Shelf()).values
+
     def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
         """The kept value, or ``load()``, which is kept if there is room.
 

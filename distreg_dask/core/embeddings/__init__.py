@@ -12,6 +12,7 @@ from distreg_dask.core.embeddings.views import Covariates, Location, Shape, Size
 from distreg_dask.errors import InputError, suggestion
 
 __all__ = [
+    "BUILT_IN",
     "Covariates",
     "Embedding",
     "ExactMeanEmbedding",
@@ -31,7 +32,7 @@ __all__ = [
 
 ENTRY_POINT_GROUP = "distreg.embeddings"
 
-_BUILT_IN: tuple[type[Embedding], ...] = (
+BUILT_IN: tuple[type[Embedding], ...] = (
     SlicedWasserstein,
     Sinkhorn,
     MeanEmbedding,
@@ -46,7 +47,7 @@ _BUILT_IN: tuple[type[Embedding], ...] = (
 
 def embedding_class(name: str) -> type[Embedding]:
     """The built-in embedding of that name, or else the one an installed package registers."""
-    built_in = {embedding.name: embedding for embedding in _BUILT_IN}
+    built_in = {embedding.name: embedding for embedding in BUILT_IN}
     if name in built_in:
         return built_in[name]
     plugins = entry_points(group=ENTRY_POINT_GROUP)
