@@ -1,0 +1,334 @@
+"""Accuracy, calibration and the cost of the search, all with default settings.
+
+    DISTREG_DATA=FOLDER python benchmarks/accuracy.py [PART ...] [--quick]
+
+Each figure is printed as a row of a Markdown table as soon as it is known. `--quick` shrinks every
+part to check that it runs; its figures are not judged. The data sets are credited in
+docs/evaluation.md.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.kernel_approximation import RBFSampler
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from distreg_dask import Bags, DistributionClassifier, Study
+
+MODE_TARGETS = {(2, 2): 0.95, (2, 10): 0.70, (10, 2): 0.95, (10, 10): 0.78}
+CHEM97_FEATURES = ["gender", "age", "gcsescore"]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measurement, and the range that it should lie in."""
+
+    name: str
+    value: float
+    least: float = -np.inf
+    most: float = np.inf
+    remark: str = ""
+
+    def row(self, judged: bool) -> str:
+        """A line of the table."""
+        limits = [f"≥ {self.least:g}"] * (self.least > -np.inf)
+        limits += [f"≤ {self.most:g}"] * (self.most < np.inf)
+        value = f"{self.value:.3f}" + f" ({self.remark})" * bool(self.remark)
+        outcome = "met" if self.least <= self.value <= self.most else "**missed**"
+        return f"| {self.name} | {value} | {', '.join(limits)} | {outcome if judged else 'quick'} |"
+
+
+class NoData(Exception):
+    """A public data set is not where it should be."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A scratch folder, and the size of the run."""
+
+    folder: Path
+    quick: bool
+
+    def size(self, full: int, quick: int) -> int:
+        """One count or the other."""
+        return quick if self.quick else full
+
+    def data(self, name: str) -> Path:
+        """A file of the public data sets."""
+        path = Path(os.environ.get("DISTREG_DATA", ""), name)
+        if not path.is_file():
+            raise NoData(f"set DISTREG_DATA to a folder that holds {name}")
+        return path
+
+    def study(self, *files: Any, **options: Any) -> Study:
+        """A new study, which works in this process."""
+        study = Study(Path(tempfile.mkdtemp(dir=self.folder), "study"), workers=0)
+        if files:
+            study.add(*files, **options)
+        return study
+
+
+def modes(bench: Bench) -> Iterator[Figure]:
+    """Each half of 2,048 bags is fitted and predicts the other."""
+    size, seeds = bench.size(2048, 128), range(bench.size(3, 1))
+    for (dim, max_modes), target in MODE_TARGETS.items():
+        scores = []
+        for seed in seeds:
+            study = bench.study()
+            study.simulate("modes", size, size, dim, max_modes, seed)
+            scores.append(study.evaluate(folds=2).scores["y"]["model"]["explained_variance"])
+        name = f"Mode counting, d = {dim}, C = {max_modes}: explained variance"
+        yield Figure(name, float(np.mean(scores)), least=target, remark=_span(scores))
+
+
+def musk1(bench: Bench) -> Iterator[Figure]:
+    study = bench.study(_molecules(bench), target="musk")
+    runs = [
+        study.evaluate(folds=bench.size(10, 2), seed=seed, task="classify").scores["musk"]
+        for seed in range(bench.size(5, 1))
+    ]
+    model, means = (
+        np.mean([run[key]["accuracy"] for run in runs]) for key in ("model", "bag_mean")
+    )
+    yield Figure("MUSK1, 5 × 10-fold: accuracy", model, least=0.88, remark=f"bag means {means:.3f}")
+
+
+def freesolv(bench: Bench) -> Iterator[Figure]:
+    labels = pd.read_csv(bench.data("freesolv/targets.csv"))[:: bench.size(1, 6)]
+    study = bench.study(bench.data("freesolv/atoms.csv"), bag="molecule", targets=labels)
+    scores = study.evaluate(folds=bench.size(5, 2)).scores["hydration_energy"]
+    remark = f"bag means {scores['bag_mean']['rmse']:.3f}"
+    yield Figure("FreeSolv, 5-fold: RMSE", scores["model"]["rmse"], most=1.05, remark=remark)
+
+
+def mnist(bench: Bench) -> Iterator[Figure]:
+    rows, step = pd.read_csv(bench.data("mnist/mnist_5k.csv.gz"), header=None), bench.size(5, 40)
+    train, test = rows.to_numpy()[::step], rows.to_numpy()[4::step]
+    seen, unseen = (Bags.from_images(part[:, :-1].reshape(-1, 28, 28)) for part in (train, test))
+    accuracy = DistributionClassifier().fit(seen, train[:, -1]).score(unseen, test[:, -1])
+    yield Figure("MNIST from 1,000 images: accuracy", accuracy, least=0.95)
+
+
+def chem97(bench: Bench) -> Iterator[Figure]:
+    output = bench.folder / "chem97.parquet"
+    scores = _schools(bench)[0].evaluate(folds=bench.size(5, 2), output=output).scores["score"]
+    yield _beside_means("Chem97, 5-fold", [scores], most=1.03)
+    yield from _coverage("Chem97", pd.read_parquet(output), "score")
+
+
+def us_states(bench: Bench) -> Iterator[Figure]:
+    study = _states(bench)
+    runs = [study.evaluate(seed=seed).scores["repvote"] for seed in range(bench.size(20, 1))]
+    yield _beside_means("US states, 20 × 5-fold", runs, most=1.10)
+
+
+def shuffled(bench: Bench) -> Iterator[Figure]:
+    """Small studies, where a search has the most room to fit noise."""
+    study, labels, count = _states(bench), _votes(bench), bench.size(20, 2)
+    scores, claims = [], []
+    for seed in range(count):
+        votes = np.random.default_rng(seed).permutation(labels.repvote)
+        study.add(targets=labels.assign(repvote=votes))
+        result = study.evaluate()
+        scores.append(result.scores["repvote"]["model"]["r2"])
+        claims.append(result.comparisons["repvote"]["constant"].outcome == "better")
+    name = "US states, labels shuffled 20 times"
+    yield Figure(f"{name}: R²", float(np.mean(scores)), most=0, remark=_span(scores))
+    yield Figure(f"{name}: share said to beat a constant", float(np.mean(claims)), most=0.05)
+
+
+def subgroups(bench: Bench) -> Iterator[Figure]:
+    """Each pupil's own score is known, so the truth about a school's subgroups is too."""
+    study, pupils = _schools(bench)
+    study.fit()
+    grade = pupils.gcsescore
+    pupils = pupils.assign(band=np.select([grade < 6, grade >= 7], ["low", "high"], "middle"))
+    errors, naive, schools = [], [], pupils.groupby("school").score.mean()
+    for column in ("gender", "band"):
+        truth = pupils.groupby(["school", column]).score.agg(["mean", "size"]).reset_index()
+        columns = dict.fromkeys(["school", *CHEM97_FEATURES, column])
+        cells = study.predict(pupils[list(columns)], by=column).merge(truth)
+        cells = cells[(cells["size"] >= 20) & (cells[column] != "middle")]
+        errors += list(cells.score - cells["mean"])
+        naive += list(cells.school.map(schools) - cells["mean"])
+    remark = f"{len(errors)} subgroups; the school's label gives {_root_mean_square(naive):.3f}"
+    name = "Chem97, anchored subgroups: RMSE"
+    yield Figure(name, _root_mean_square(errors), most=0.40, remark=remark)
+
+    study = _states(bench)
+    study.fit()
+    sexes = study.predict(by="male")
+    sound = sexes.repvote.between(0, 1) | sexes.extrapolation
+    remark = f"{_span(sexes.repvote)}; {sexes.extrapolation.mean():.0%} flagged"
+    yield Figure("US states by sex: share in [0, 1] or flagged", sound.mean(), 1, remark=remark)
+
+
+def coverage(bench: Bench) -> Iterator[Figure]:
+    rng, output = np.random.default_rng(0), bench.folder / "coverage.parquet"
+    sizes = np.geomspace(5, 500, bench.size(5000, 150)).round().astype(int)
+    bags, labels = _gaussians(rng.permutation(sizes), rng)
+    bench.study(bags, targets=labels).evaluate(folds=bench.size(5, 2), output=output)
+    yield from _coverage("5,000 simulated bags of 5 to 500 points", pd.read_parquet(output), "y")
+
+
+class FourierMeans(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """The mean of 1,024 random Fourier features over each bag, as scikit-learn's parts give it."""
+
+    def __init__(self, gamma: float = 1.0) -> None:
+        self.gamma = gamma
+
+    def fit(self, bags: list[Any], y: Any = None) -> "FourierMeans":
+        sampler = RBFSampler(gamma=self.gamma, n_components=1024, random_state=0)
+        self.features_ = make_pipeline(StandardScaler(), sampler).fit(np.vstack(bags))
+        return self
+
+    def transform(self, bags: list[Any]) -> Any:
+        ends = np.cumsum([len(bag) for bag in bags])[:-1]
+        features = np.split(self.features_.transform(np.vstack(bags)), ends)
+        return np.array([rows.mean(axis=0) for rows in features])
+
+
+def small_cost(bench: Bench) -> Iterator[Figure]:
+    """The best of a few runs of each, so that neither pays for loading its code."""
+    molecules = [rows.iloc[:, 1:].to_numpy(float) for _, rows in _molecules(bench).groupby("bag")]
+    bags, labels = [rows[:, :-1] for rows in molecules], [rows[0, -1] for rows in molecules]
+    side = bench.size(5, 2)
+    grid = GridSearchCV(
+        make_pipeline(FourierMeans(), KernelRidge()),
+        {
+            "fouriermeans__gamma": np.logspace(-4, -1, side),
+            "kernelridge__alpha": np.logspace(-4, 0, side),
+        },
+        cv=KFold(5, shuffle=True, random_state=0),
+    )
+    ours, theirs = (
+        min(_timed(partial(estimator.fit, bags, labels))[0] for _ in range(bench.size(3, 1)))
+        for estimator in (DistributionClassifier(), grid)
+    )
+    name = "MUSK1: time of a fit over that of a 25-point, 5-fold grid search"
+    yield Figure(name, ours / theirs, most=1, remark=f"{ours:.1f} s and {theirs:.1f} s")
+
+
+def large_cost(bench: Bench) -> Iterator[Figure]:
+    """The second fit has new bags and the first one's choices: the same work, less the search."""
+    rng, sizes = np.random.default_rng(0), np.full(bench.size(20_000, 200), 100)
+    bags, labels = _gaussians(sizes[:50], rng)
+    bench.study(bags, targets=labels).fit()  # Loads the compiled loops.
+    study, fits = bench.study(), []
+    for _ in range(2):
+        bags, labels = _gaussians(sizes, rng)
+        study.add(bags, targets=labels, replace=True)
+        fits.append(_timed(study.fit))
+    (searching, first), (plain, second) = fits
+    if second.seconds["search"] or second.computed != first.computed:
+        sys.exit(f"The fits did not do the same work: {first.computed}, then {second.computed}.")
+    name = "20,000 bags: time of a fit with the search over one without"
+    yield Figure(name, searching / plain, most=2, remark=f"{searching:.0f} s and {plain:.0f} s")
+
+
+def _molecules(bench: Bench) -> pd.DataFrame:
+    rows = pd.read_csv(bench.data("musk1/clean1.data"), header=None).drop(columns=1)
+    return rows.rename(columns={0: "bag", 168: "musk"}).rename(columns=str)
+
+
+def _schools(bench: Bench) -> tuple[Study, pd.DataFrame]:
+    pupils = pd.read_csv(bench.data("chem97/Chem97.csv"))
+    pupils = pupils[pupils.school % bench.size(1, 12) == 0].astype({"school": str})
+    roles = {"bag": "school", "features": CHEM97_FEATURES, "target": "score", "aggregate": "mean"}
+    return bench.study(pupils, **roles), pupils
+
+
+def _votes(bench: Bench) -> pd.DataFrame:
+    return pd.read_csv(bench.data("us_states/statelevel_predictors.csv"))[["state", "repvote"]]
+
+
+def _states(bench: Bench) -> Study:
+    census = bench.data("us_states/poststrat_df.csv")
+    return bench.study(census, bag="state", weight="n", targets=_votes(bench))
+
+
+def _gaussians(sizes: Any, rng: np.random.Generator) -> tuple[Bags, pd.DataFrame]:
+    """Bags in four dimensions, with noisy labels that depend on their centre and spread."""
+    centres, spreads = rng.normal(size=(len(sizes), 4)), rng.uniform(0.5, 2, len(sizes))
+    bags = Bags.from_arrays(
+        rng.normal(centre, spread, (size, 4))
+        for centre, spread, size in zip(centres, spreads, sizes, strict=True)
+    )
+    labels = np.sin(centres[:, 0]) + spreads + rng.normal(0, 0.1, len(sizes))
+    return bags, pd.DataFrame({"bag": bags.ids, "y": labels})
+
+
+def _beside_means(name: str, runs: list[dict[str, Any]], most: float) -> Figure:
+    model, means = (
+        _root_mean_square([run[key]["rmse"] for run in runs]) for key in ("model", "bag_mean")
+    )
+    remark = f"{model:.4g} and {means:.4g}"
+    return Figure(f"{name}: RMSE over the bag means'", model / means, most=most, remark=remark)
+
+
+def _coverage(name: str, table: pd.DataFrame, target: str) -> Iterator[Figure]:
+    inside = table[f"{target}_actual"].between(table[f"{target}_lower"], table[f"{target}_upper"])
+    smallest = table.n_points <= table.n_points.quantile(1 / 3)
+    yield Figure(f"{name}: coverage of 90% intervals", inside.mean(), 0.87, 0.93)
+    yield Figure(f"{name}: the same in the smallest third", inside[smallest].mean(), 0.85)
+
+
+def _root_mean_square(values: list[float]) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+def _span(values: Any) -> str:
+    return f"{min(values):.3f} to {max(values):.3f}"
+
+
+def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(modes, musk1, freesolv, mnist, chem97, us_states),
+        *(shuffled, subgroups, coverage, small_cost, large_cost),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--quick", action="store_true", help="only check that each part runs")
+    arguments = parser.parse_args()
+    for name in set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {name!r}; choose from {', '.join(PARTS)}")
+
+    print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |", flush=True)
+    for name in arguments.parts or PARTS:
+        start = time.process_time()
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for figure in PARTS[name](Bench(Path(folder), arguments.quick)):
+                    print(figure.row(judged=not arguments.quick), flush=True)
+            except NoData as lack:
+                print(f"| {name} | not run: {lack} | | |", flush=True)
+        print(f"{name}: {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
