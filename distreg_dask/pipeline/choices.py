@@ -44,9 +44,10 @@ class Space:
 
 @dataclass(frozen=True, eq=False)
 class FrozenSpace:
-    """A space, with the count and a fingerprint of the labelled bags it was chosen on."""
+    """A space, with the targets it was chosen for, and the count and a fingerprint of the bags."""
 
     space: Space
+    targets: tuple[str, ...]
     n_bags: int
     basis: str
 
@@ -71,7 +72,7 @@ def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
     for key in reversed(store.children(f"{SPACES}/{recipe}")):
         if (about := store.attributes(key)) is not None:
             space = Space(*records.restore_space(store.get(key), about))
-            return FrozenSpace(space, about["n_bags"], about["basis"])
+            return FrozenSpace(space, tuple(about["targets"]), about["n_bags"], about["basis"])
     return None
 
 
@@ -79,7 +80,8 @@ def freeze_space(store: Store, recipe: str, frozen: FrozenSpace) -> None:
     """Make a space the one that these settings use from now on."""
     arrays, about = records.describe_space(frozen.space.encoder, frozen.space.geometry)
     key = successor(store, f"{SPACES}/{recipe}", frozen.space.key)
-    store.put(key, arrays, {**about, "n_bags": frozen.n_bags, "basis": frozen.basis}, durable=True)
+    about |= {"targets": list(frozen.targets), "n_bags": frozen.n_bags, "basis": frozen.basis}
+    store.put(key, arrays, about, durable=True)
 
 
 def successor(store: Store, folder: str, content: str) -> str:

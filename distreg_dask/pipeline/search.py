@@ -13,6 +13,7 @@ from distreg_dask.core.encoder import Encoder, Geometry, centred
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose
+from distreg_dask.errors import listing
 from distreg_dask.pipeline import choices, survey
 from distreg_dask.pipeline.advice import measure
 from distreg_dask.pipeline.catalog import Catalog
@@ -47,6 +48,7 @@ class Search:
     def frozen(self, retune: bool) -> tuple[Space, Tuning]:
         """The frozen choices, which are made now if there are none or they are out of date."""
         run, count = self.run, len(self.labelled)
+        names = tuple(target.name for target in self.labels.targets)
         recipe = survey.recipe(self.catalog.roles, self.settings.embedding)
         frozen = choices.frozen_space(run.store, recipe)
         if frozen is not None and frozen.outgrown(count):
@@ -55,6 +57,11 @@ class Search:
                 "settings were chosen: choosing them again."
             )
         elif frozen is not None and not (retune and frozen.basis != self.basis):
+            if self.settings.embedding.embedding is None and set(names) - set(frozen.targets):
+                run.note(
+                    f"The views were chosen for {listing(frozen.targets)}. Use --retune to choose "
+                    f"them for {listing(names)}."
+                )
             tunings = self.tunings(frozen.space)
             tuning = tunings.find()
             if tuning is None or (retune and tuning.basis != self.basis):
@@ -66,7 +73,7 @@ class Search:
         )
         space, tuning = self.choose(run.stage("survey", fit_encoder))
         self.tunings(space).save(tuning)
-        choices.freeze_space(run.store, recipe, FrozenSpace(space, count, self.basis))
+        choices.freeze_space(run.store, recipe, FrozenSpace(space, names, count, self.basis))
         return space, tuning
 
     def tunings(self, space: Space) -> Tunings:
