@@ -62,7 +62,7 @@ def experiment(
     from distreg_dask.experiments import run_experiment
     from distreg_dask.progress import ConsoleMonitor
 
-    with _executor(compute, large=not quick) as executor:
+    with executor_for(compute, large=not quick) as executor:
         result = run_experiment(
             name,
             output,
@@ -83,7 +83,8 @@ def experiment(
 
 
 @contextmanager
-def _executor(flags: Compute, large: bool) -> Iterator["Executor"]:
+def executor_for(flags: Compute, large: bool) -> Iterator["Executor"]:
+    """The cluster that the flags name; else this process, or a local cluster if `large`."""
     from distreg_dask.pipeline.executor import InProcess, cores
     from distreg_dask.settings import ComputeSettings
 
