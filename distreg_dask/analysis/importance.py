@@ -87,7 +87,8 @@ def measure(
     recipients = np.tile(places, repeats)
     needed, rows = np.unique(np.r_[recipients, donors], return_inverse=True)
     bags = shards.read(run.store, catalog, needed)
-    bench = _Bench(scorer, *(bags[half] for half in np.split(rows, 2)), labels[recipients], seed)
+    taking, giving = np.split(rows, 2)
+    bench = _Bench(scorer, bags[taking], bags[giving], labels[recipients], seed)
 
     intact = bench.losses(bench.views)
     results = run.map("Permuting", bench.attempt, trials, [1] * len(trials))
@@ -100,7 +101,8 @@ def summarise(folds: Sequence[Rises], target: int, constant_loss: float) -> list
     trials = dict.fromkeys(trial for fold in folds for trial in fold.by_trial)
     first = next(iter(trials))
     given = np.concatenate([~np.isnan(fold.by_trial[first][:, target]) for fold in folds])
-    if given.sum() < 2 or not constant_loss > 0:
+    count = int(given.sum())
+    if count < 2 or not constant_loss > 0:
         return []
 
     def estimate(trial: Trial) -> tuple[float, float]:
@@ -111,9 +113,10 @@ def summarise(folds: Sequence[Rises], target: int, constant_loss: float) -> list
     entries = []
     for trial in (trial for trial in trials if not trial.within):
         shuffled = replace(trial, within=True)
-        joint = estimate(shuffled) if shuffled in trials else (None, None)
+        importance, se = estimate(trial)
+        joint, joint_se = estimate(shuffled) if shuffled in trials else (None, None)
         name = " to ".join(dict.fromkeys([trial.members[0], trial.members[-1]]))
-        entries.append(Importance(name, trial.kind, *estimate(trial), *joint, int(given.sum())))
+        entries.append(Importance(name, trial.kind, importance, se, joint, joint_se, count))
     return sorted(entries, key=lambda entry: -entry.importance)
 
 
@@ -181,7 +184,7 @@ def transplanted(bags: Bags, donors: Bags, names: Sequence[str], rng: np.random.
     source[order] = ranked[found.clip(donors.offsets[owners], donors.offsets[owners + 1] - 1)]
 
     points = bags.points.copy()
-    points[:, numeric] = donors.points[np.ix_(source, numeric)]
+    points[:, numeric] = donors.points[:, numeric][source]
     text: dict[str, Categorical] = {
         name: donors.categories[name][source] for name in names if name in donors.categories
     }

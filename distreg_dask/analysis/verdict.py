@@ -94,5 +94,5 @@ def verdict(target: str, errors: Mapping[str, Array], units: Array) -> str:
         )
     return (
         f"For {target}, the model clearly beats {linear}: its squared error is "
-        f"{means.gain:.0%} ± {means.gain_se:.0%} lower."
+        f"{means.gain:.1%} ± {means.gain_se:.1%} lower."
     )

@@ -33,7 +33,8 @@ def predicted_against_actual(
         missed = (actual < bounds[0]) | (actual > bounds[1])
         shown = slice(_MOST_WHISKERS)
         colours = np.where(missed, WARNING, ACCENT)[shown].tolist()
-        axes.vlines(actual[shown], *(b[shown] for b in bounds), colours, linewidth=0.8, alpha=0.22)
+        lower, upper = (bound[shown] for bound in bounds)
+        axes.vlines(actual[shown], lower, upper, colours, linewidth=0.8, alpha=0.22)
     for rows, colour in ((~missed, ACCENT), (missed, WARNING)):
         axes.scatter(actual[rows], predicted[rows], _dot(len(actual)), colour, alpha=0.7, lw=0)
     return _png(axes)

@@ -45,7 +45,7 @@ def test_nothing_is_clear_from_one_bag_or_no_error():
         (1.0, 0.5, "not clearly better than a constant, although a linear fit"),
         (0.7, 0.5, "beats a constant, but is worse than a linear fit"),
         (0.5, 0.5, "no more signal than their means"),
-        (0.2, 0.5, "60% ± 0% lower"),
+        (0.2, 0.5, "60.0% ± 0.0% lower"),
     ],
 )
 def test_the_sentence(model, bag_mean, words):
