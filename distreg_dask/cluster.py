@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import dask
@@ -27,7 +27,14 @@ from distreg_storage import StorageError, ZarrStore
 from distreg_storage.root import identify
 
 _WAIT_SECONDS = 120
-_LOOK_SECONDS = 10
+_LOOK_SECONDS = 2
+
+
+class _Task(NamedTuple):
+    """A future and, if it was meant for one worker, what it takes to submit it again."""
+
+    future: Future[Any]
+    packed: tuple[bytes, ...] | None
 
 
 class DaskExecutor:
@@ -82,8 +89,7 @@ class DaskExecutor:
         with _cancelling() as running:
             for address, hand in zip(seats, hands(items, costs, len(seats)), strict=True):
                 if hand:  # If its worker dies, another takes the hand and loads what it needs.
-                    place = {"workers": [address], "allow_other_workers": True}
-                    running.append(self._submit(packed, common, _pack(hand), **place))
+                    running.append(self._submit(packed, common, _pack(hand), worker=address))
             while running:
                 yield self._next(running)
 
@@ -117,21 +123,38 @@ class DaskExecutor:
                     "for which the workers have credentials."
                 )
 
-    def _submit(self, *packed: bytes, **options: Any) -> Future[Any]:
+    def _submit(self, *packed: bytes, worker: str | None = None) -> _Task:
+        """A task, for a `worker` if that lives, and otherwise for any."""
         # Dask answers a live key with its old result, whatever the arguments: never reuse one.
         key = f"distreg-{uuid.uuid4().hex}"
+        place = {"workers": [worker], "allow_other_workers": True} if worker else {}
         with self._connected():
-            return self._client.submit(_call, *packed, key=key, **options)
+            future = self._client.submit(_call, *packed, key=key, **place)
+        return _Task(future, packed if worker else None)
 
-    def _next(self, running: deque[Future[Result]]) -> Result:
-        """The oldest task's result. Dask alone would wait for ever on a cluster with no worker."""
-        while not running[0].done():
-            with suppress(TimeoutError), self._connected():
-                running[0].exception(timeout=_LOOK_SECONDS)
-                continue
+    def _next(self, running: deque[_Task]) -> Any:
+        """The oldest task's result, with a look at the cluster now and then.
+
+        Dask alone would wait for ever on a cluster that has lost its workers. Nor does it give a
+        new worker the tasks that were meant for another while there was none.
+        """
+        while not self._settles(running[0].future):
             self._survey()
+            future, packed = running[0]
+            if packed is not None and not self._is_assigned(future) and not future.done():
+                future.release()
+                running[0] = self._submit(*packed)
         with self._connected():
-            return running.popleft().result()
+            return running.popleft().future.result()
+
+    def _settles(self, future: Future[Any]) -> bool:
+        with suppress(TimeoutError), self._connected():
+            future.exception(timeout=_LOOK_SECONDS)
+        return bool(future.done())
+
+    def _is_assigned(self, future: Future[Any]) -> bool:
+        with self._connected():
+            return any(future.key in keys for keys in self._client.processing().values())
 
     def _survey(self) -> None:
         with self._connected():
@@ -169,14 +192,14 @@ class DaskExecutor:
 
 
 @contextmanager
-def _cancelling() -> Iterator[deque[Future[Any]]]:
+def _cancelling() -> Iterator[deque[_Task]]:
     """A queue of tasks, of which any that are left at the end are cancelled."""
-    running: deque[Future[Any]] = deque()
+    running: deque[_Task] = deque()
     try:
         yield running
     finally:
-        for future in running:
-            future.release()
+        for task in running:
+            task.future.release()
 
 
 def _version_probe() -> Callable[[], str]:

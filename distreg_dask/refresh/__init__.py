@@ -19,10 +19,9 @@ from distreg_dask.pipeline.ingest import AddResult
 from distreg_dask.refresh.arrivals import Skipped, take_in
 from distreg_dask.refresh.checks import Review, review, skipping_breaches
 from distreg_dask.refresh.scoring import Scoring, score_awaiting
+from distreg_dask.refresh.tidying import tidy
 from distreg_dask.settings import RegressionSettings
-from distreg_dask.upkeep import collect
 from distreg_dask.workspace import Workspace
-from distreg_storage import Ledger
 
 __all__ = ["Refresh", "Review", "Scoring", "refresh"]
 
@@ -64,8 +63,7 @@ def refresh(workspace: Workspace, config: Config) -> Refresh:
         others = [breach for breach in result.breaches if breach not in breaches]
         breaches = [*skipping_breaches(config.checks, skipped), *others]
         result = replace(result, predict=scoring, skipped_files=skipped, breaches=breaches)
-    keep = _models_to_keep(workspace, config)
-    workspace.monitor.stage("gc", lambda: collect(workspace, keep, False))
+    tidy(workspace, config)
     return result
 
 
@@ -100,13 +98,3 @@ def _has_labels(catalog: Catalog, settings: RegressionSettings) -> bool:
 
     known = catalog.roles.targets
     return bool(known) and all(enough(name) for name in settings.target or known if name in known)
-
-
-def _models_to_keep(workspace: Workspace, config: Config) -> int:
-    """A model that the config predicts with must outlive the run, pinned or not."""
-    wanted, keep = config.predict.model, config.data.keep_models
-    if wanted is None or wanted == models.pinned(workspace.store):
-        return keep
-    return max(
-        keep, sum(number >= wanted for number in Ledger(workspace.store, models.MODELS).numbers())
-    )

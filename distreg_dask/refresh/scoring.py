@@ -61,13 +61,14 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
         return None
     with workspace.looking() as run:
         model = healing(run, partial(models.load, run.store, asked.model))
-        predictor = Predictor(run, model, catalogs.load(run.store))
+        catalog = catalogs.load(run.store)
+        predictor = Predictor(run, model, catalog)
         predictor.check(asked.interval, asked.by)
 
         # `terms` decides whether a file is good, and `request` what the rows are.
         stamps = {source.name: source.stamp for source in files}
         terms = fingerprint(vars(options), asked.by, _stamps(asked.targets), model.space.key)
-        bags = predictor.catalog.identity() if asked.by or not files else None
+        bags = [catalog.ordinals, catalog.fields] if asked.by or not files else None
         request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
         topic = f"predict-{fingerprint(output)}"
         last = recall(run.store, topic)

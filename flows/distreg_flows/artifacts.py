@@ -5,12 +5,20 @@ from __future__ import annotations
 import base64
 import textwrap
 from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
+import fsspec
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 
+from distreg_dask.experiments import ExperimentResult
+from distreg_dask.pipeline import model as models
+from distreg_dask.pipeline.run import Monitor
 from distreg_dask.readers.sources import without_secrets
 from distreg_dask.refresh import Refresh
+from distreg_dask.report import headline_plots
+from distreg_dask.settings import ComputeSettings
+from distreg_dask.workspace import Workspace
 from distreg_flows.summary import describe_refresh
 
 
@@ -26,7 +34,22 @@ def publish_text(key: str, lines: Iterable[str]) -> None:
     create_markdown_artifact(text, key=key)
 
 
-def publish_plots(plots: Mapping[str, bytes]) -> None:
+def publish_model(study: str, number: int) -> None:
+    """The headline plots of a model."""
+    with Workspace(study, ComputeSettings(), None, Monitor()).looking() as run:
+        _publish_plots(headline_plots(run, models.load(run.store, number)))
+
+
+def publish_experiment(result: ExperimentResult) -> None:
+    """An experiment's findings, its summary table and its figures."""
+    publish_text(f"distreg-{result.name}", result.findings)
+    create_table_artifact(result.summary, key=f"distreg-{result.name}-table")
+    for location in result.figures:
+        with fsspec.open(location, "rb") as file:
+            _publish_plots({PurePosixPath(location).stem: file.read()})
+
+
+def _publish_plots(plots: Mapping[str, bytes]) -> None:
     """PNG images by title. They are held in Prefect's database, so they need no web server."""
     for title, image in plots.items():
         address = f"data:image/png;base64,{base64.b64encode(image).decode()}"

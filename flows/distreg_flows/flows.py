@@ -9,12 +9,15 @@ from typing import Any
 
 from prefect import flow
 
+from distreg_dask.cli.experiment import executor_for
 from distreg_dask.cli.flags import Compute, Fitting
 from distreg_dask.config import Config
 from distreg_dask.errors import InputError, RunError, counted
+from distreg_dask.experiments import run_experiment
+from distreg_dask.readers.sources import without_secrets
 from distreg_dask.refresh import Refresh
 from distreg_dask.study import Study
-from distreg_flows.artifacts import publish_refresh, publish_text
+from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
 from distreg_flows.monitor import PrefectMonitor, discreetly
 
 
@@ -71,6 +74,27 @@ def score(
     return {"n_predictions": len(frame), "n_flagged": flagged}
 
 
+@flow(name="distreg-count-modes", persist_result=False)
+def count_modes(
+    output: str, quick: bool = False, workers: int | None = None, scheduler: str | None = None
+) -> dict[str, Any]:
+    """The mode-counting experiment, as ``distreg experiment modes`` runs it.
+
+    Parameters
+    ----------
+    output : an absolute path or a URL. Cells that it holds are not computed again
+    quick : use a grid that takes seconds
+    workers, scheduler : the size of a local Dask cluster, or the address of another
+    """
+    if "://" not in output:
+        _require_absolute("output", output)
+    compute = Compute(workers, scheduler or None)
+    with discreetly(), executor_for(compute, large=not quick) as executor:
+        result = run_experiment("modes", output, quick, executor, PrefectMonitor())
+        publish_experiment(result)
+    return asdict(result)
+
+
 def refresh_now(config: Config, report: Callable[[Refresh], None]) -> None:
     """Run `refresh` on a config that is loaded already, and `report` its result, breach or not.
 
@@ -89,6 +113,8 @@ def _refresh(config: Config, report: Callable[[Refresh], None]) -> Refresh:
         result = study.refresh(config)
         report(result)
         publish_refresh(result)
+        if result.fit and result.fit.created:
+            publish_model(study.location, result.fit.model)
     if result.breaches:
         raise ChecksFailed(
             f"{' '.join(result.breaches)} Mend the data, change the limit, or accept the new bags "
@@ -98,12 +124,16 @@ def _refresh(config: Config, report: Callable[[Refresh], None]) -> Refresh:
 
 
 def _load(path: str, scheduler: str | None) -> Config:
+    _require_absolute("config", path)
+    return Fitting(config=path).load(Compute(scheduler=scheduler or None))
+
+
+def _require_absolute(parameter: str, path: str) -> None:
     if not os.path.isabs(path):
         raise InputError(
-            f"The config is {path!r}, and a Prefect worker runs in a temporary folder. Give the "
-            "config's absolute path."
+            f"The parameter {parameter} is {without_secrets(path)!r}, and a Prefect worker runs in "
+            "a temporary folder. Give an absolute path."
         )
-    return Fitting(config=path).load(Compute(scheduler=scheduler or None))
 
 
 def _opened(config: Config) -> Study:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -90,8 +91,18 @@ def _explained(source: Source, title: str) -> Iterator[None]:
     except Exception as error:
         local = "://" not in source.name
         reason = reason_of(error, "" if local else source.filesystem.unstrip_protocol(source.path))
+        if _is_outage(error):
+            raise ConnectionError(f"{source.label} could not be fetched ({reason})") from None
         advice = "Check that it is complete, and in that format."
         raise InputError(
             f"{source.label} cannot be read as {title} ({reason}). "
             + ("Check its permissions." if isinstance(error, PermissionError) else advice)
         ) from None
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Whether the store or the network failed, which says nothing of the file."""
+    faulty = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EBUSY, errno.ESTALE)
+    library = type(error.__cause__ or error).__module__.partition(".")[0]
+    refused = isinstance(error, PermissionError | FileNotFoundError)
+    return faulty or (library in ("aiobotocore", "botocore") and not refused)

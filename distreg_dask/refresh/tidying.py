@@ -1,0 +1,34 @@
+"""Keeping a study's disk use bounded while nobody watches."""
+
+from distreg_dask.config import Config
+from distreg_dask.pipeline.catalog import VERSIONS
+from distreg_dask.pipeline.model import MODELS, pinned
+from distreg_dask.refresh.notebook import recall, remember
+from distreg_dask.upkeep import collect
+from distreg_dask.workspace import Workspace, explained
+from distreg_storage import Document, Ledger, Store
+
+
+def tidy(workspace: Workspace, config: Config) -> None:
+    """Collect garbage, unless the study is just as the last collection left it."""
+    store = workspace.store
+
+    def work() -> None:
+        state = _state(store, config)
+        if recall(store, "gc") == state:
+            return
+        if busy := collect(workspace, state["keep"], False).busy:
+            workspace.monitor.note(f"Nothing is freed this time: {busy}.")
+        else:
+            remember(store, "gc", _state(store, config))
+
+    with explained():
+        workspace.monitor.stage("gc", work)
+
+
+def _state(store: Store, config: Config) -> Document:
+    numbers, pin = Ledger(store, MODELS).numbers(), pinned(store)
+    keep, wanted = config.data.keep_models, config.predict.model
+    if wanted is not None and wanted != pin:  # The next run predicts with it too.
+        keep = max(keep, sum(number >= wanted for number in numbers))
+    return {"version": Ledger(store, VERSIONS).head(), "models": numbers, "pin": pin, "keep": keep}

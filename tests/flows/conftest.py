@@ -1,0 +1,86 @@
+"""One Prefect server, worker and Dask cluster, started as users start them, for all these tests."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.services import ROOT, background, eventually, free_port, s3_server
+
+FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+@dataclass
+class Stack:
+    """The deployments of ``deploy/prefect.yaml``, on a copy of the scheduled example."""
+
+    folder: Path
+    api: httpx.Client
+    process: psutil.Popen
+
+    @property
+    def environment(self):
+        url = str(self.api.base_url).rstrip("/")
+        return {"PREFECT_API_URL": url, "PREFECT_HOME": str(self.folder / ".distreg")}
+
+    def post(self, path, **body):
+        return self.api.post(path, json=body).raise_for_status().json()
+
+    def deployment(self, name):
+        return self.api.get(f"deployments/name/distreg-{name}/{name}").raise_for_status().json()
+
+    def switch(self, verb):
+        """``pause`` or ``resume`` the schedule."""
+        self.post(f"deployments/{self.deployment('refresh')['id']}/{verb}_deployment")
+
+    def runs(self, **conditions):
+        return self.post("flow_runs/filter", flow_runs=conditions, sort="EXPECTED_START_TIME_ASC")
+
+    def launch(self, name, **parameters):
+        eventually(lambda: not self.runs(state={"type": {"any_": ["PENDING", "RUNNING"]}}))
+        eventually(lambda: not self.deployment(name)["global_concurrency_limit"]["active_slots"])
+        path = f"deployments/{self.deployment(name)['id']}/create_flow_run"
+        return self.post(path, parameters=parameters)
+
+    def outcome(self, run):
+        def state():
+            (found,) = self.runs(id={"any_": [run["id"]]})
+            return found["state"] if found["state_type"] in FINAL else None
+
+        return eventually(state)
+
+    def of_run(self, kind, run):
+        """A run's ``artifacts``, ``task_runs`` or ``logs``."""
+        return self.post(f"{kind}/filter", **{kind: {"flow_run_id": {"any_": [run["id"]]}}})
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory, s3):
+    folder = tmp_path_factory.mktemp("stack") / "scheduled"
+    shutil.copytree(ROOT / "examples/scheduled", folder)
+    port, log = free_port(), folder / "up.log"
+    flags = ("--every", 15, "--no-ui", "--port", port, "--dask-port", free_port())
+    eager = {
+        "PREFECT_WORKER_QUERY_SECONDS": "2",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_MAX_RUNS": "10",
+    }
+    command = (ROOT / "deploy/up.py", folder / "config.toml", *flags)
+    with (
+        background(log, *command, **eager, **s3.environment) as up,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}/api/", timeout=120) as api,
+    ):
+        eventually(lambda: "Ready" in log.read_text() or up.poll() is not None)
+        assert up.poll() is None, log.read_text()
+        started = Stack(folder, api, up)
+        started.switch("pause")
+        yield started

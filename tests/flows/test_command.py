@@ -1,0 +1,127 @@
+import errno
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from distreg_dask import DistributionRegressor, InputError, SlicedWasserstein
+from distreg_flows.environment import NO_TELEMETRY
+from tests.services import FIXED, PATIENCE, ROOT, deliver, distreg, long_table, write_config
+
+shares_the_server = pytest.mark.xdist_group("prefect")
+
+
+def python(code, *arguments, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def points(table):
+    return [bag[["x1", "x2"]].to_numpy() for _, bag in table.groupby("bag", sort=False)]
+
+
+@shares_the_server
+def test_the_flow_agrees_with_the_commands_and_the_estimator_until_a_breach(stack, tmp_path):
+    train, new = long_table(0, 40), long_table(100, 6)
+    files = deliver(tmp_path, "inbox/a.csv", train), deliver(tmp_path, "new.csv", new)
+    config = write_config(tmp_path, predict={"files": "new.csv", "output": "flow.csv"})
+    done = distreg("run", config, "--json", **stack.environment)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["add"]["added"], result["fit"]["model"], result["skipped_files"]) == (40, 1, [])
+
+    other = tmp_path / "other"
+    distreg("add", other, files[0], "--target", "y").check_returncode()
+    distreg("fit", other, "--config", config).check_returncode()
+    distreg("predict", other, files[1], "-o", tmp_path / "commands.csv").check_returncode()
+    regressor = DistributionRegressor(SlicedWasserstein(n_directions=8, n_quantiles=8), **FIXED)
+    regressor.fit(points(train), train.groupby("bag", sort=False)["y"].first())
+    by_flow = pd.read_csv(tmp_path / "flow.csv")["y"]
+    np.testing.assert_allclose(by_flow, pd.read_csv(tmp_path / "commands.csv")["y"], atol=1e-6)
+    np.testing.assert_allclose(by_flow, regressor.predict(points(new)), atol=1e-4)
+
+    deliver(tmp_path, "inbox/far.csv", long_table(40, 5, shift=30))
+    done = distreg("run", config, "--json", "--set", "checks.max_distance=3", **stack.environment)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["fit"], result["model"]) == (1, None, 1)
+    assert "checks.max_distance is 3" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert (
+        "checks.max_distance"
+        in stack.runs(state={"type": {"any_": ["FAILED"]}})[-1]["state"]["message"]
+    )
+
+
+@shares_the_server
+def test_bad_input_within_a_task_is_a_short_error_that_is_not_retried(stack, tmp_path):
+    deliver(tmp_path, "inbox/a.csv", long_table(0, 5))
+    done = distreg("run", write_config(tmp_path, data={"target": "z"}), **stack.environment)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Error: No file has the column 'z'" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "Retry 1/3" not in done.stderr
+
+
+@shares_the_server
+def test_the_experiment_flow_publishes_its_figures_and_refuses_a_relative_path(stack, tmp_path):
+    code = (
+        "import sys; from distreg_flows.flows import count_modes\n"
+        "count_modes(sys.argv[1], quick=True); count_modes('results')"
+    )
+    done = python(code, tmp_path, **stack.environment, **NO_TELEMETRY)
+    assert "Give an absolute path" in done.stderr
+    (run,) = [run for run in stack.runs() if run["parameters"].get("output") == str(tmp_path)]
+    assert run["state_type"] == "COMPLETED"
+    kinds = [artifact["type"] for artifact in stack.of_run("artifacts", run)]
+    assert kinds.count("image") == len(list(tmp_path.glob("*.png"))) > 0
+    assert {"markdown", "table"} <= set(kinds)
+
+
+def test_a_bad_config_is_refused_before_prefect_or_dask_loads(tmp_path):
+    code = (
+        "import sys; from distreg_dask.cli import execute\n"
+        "print(execute(['run', sys.argv[1]]), {'prefect', 'dask'} & sys.modules.keys())"
+    )
+    done = python(code, write_config(tmp_path, checks={"max_rsme": 1}))
+    assert done.stdout == "2 set()\n"
+    assert "Did you mean 'max_rmse'?" in done.stderr
+
+
+def test_only_faults_that_may_pass_are_retried_and_none_repeats_a_secret():
+    from distreg_flows.monitor import discreetly, is_passing
+
+    assert all(map(is_passing, [ConnectionError(), TimeoutError(), OSError(errno.EIO, "I/O")]))
+    lasting = [InputError(), KeyError(), PermissionError(), OSError(errno.ENOSPC, "full")]
+    assert not any(map(is_passing, lasting))
+    with pytest.raises(OSError, match=r"^lost s3://bucket/a\.csv$"), discreetly():
+        raise ConnectionError("lost s3://key:secret@bucket/a.csv")
+
+
+def test_the_demo_needs_no_server_and_scores_bags_that_it_never_saw(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if "PREFECT" not in key} | {
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PREFECT_HOME": str(tmp_path / "prefect"),
+        "BAGS": "200",
+        "POINTS": "100",
+    }
+    done = subprocess.run(
+        ["sh", ROOT / "examples/demo/run.sh", tmp_path, "--set", "embedding.name=sliced"],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=3 * PATIENCE,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    assert float(re.search(r"200 new bags: R² (\S+);", done.stdout.splitlines()[-1])[1]) > 0.25
+    assert (tmp_path / "report.html").stat().st_size > 10_000

@@ -1,0 +1,214 @@
+"""Real servers on loopback, and small data to send through them."""
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PATIENCE = 300
+ACCESS_KEY, SECRET_KEY = "AKIADUMMYACCESSKEY00", "dummy-secret-that-must-not-be-stored"
+FIXED = {"ridge": 1e-3, "length_scale": 2.0, "kernel": "gaussian"}
+
+
+def long_table(first, count, shift=0.0, points=30):
+    """Bags ``b<first>`` onwards, each labelled with its spread. A bag depends on its id alone."""
+    frames = []
+    for index in range(first, first + count):
+        random = np.random.default_rng(index)
+        spread = random.uniform(1, 3)
+        x1, x2 = random.normal(shift, spread, (2, points))
+        frames.append(pd.DataFrame({"bag": f"b{index}", "x1": x1, "x2": x2, "y": spread}))
+    return pd.concat(frames, ignore_index=True)
+
+
+def write_config(folder, **sections):
+    """A config that needs no search, with `sections` laid over it. None leaves a key out."""
+    base = {
+        "data": {"study": "study", "files": "inbox/*.csv", "target": "y"},
+        "embedding": {"name": "sliced", "n_directions": 8, "n_quantiles": 8},
+        "regression": FIXED,
+    }
+    lines = []
+    for name in {**base, **sections}:
+        values = {**base.get(name, {}), **sections.get(name, {})}
+        lines += [f"[{name}]"]
+        lines += [f"{k} = {json.dumps(v)}" for k, v in values.items() if v is not None]
+    path = folder / "config.toml"
+    path.write_text("\n".join(lines))
+    return path
+
+
+def deliver(folder, name, table):
+    """Write a CSV file under a folder."""
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    table.to_csv(folder / name, index=False)
+    return folder / name
+
+
+def distreg(*arguments, **environment):
+    """Run the command to its end."""
+    return subprocess.run(
+        [sys.executable, "-m", "distreg_dask", *map(str, arguments)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=2 * PATIENCE,
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition):
+    """The first true value that a function gives."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} never came true"
+        time.sleep(0.3)
+    return value
+
+
+@contextmanager
+def background(log, *arguments, **environment):
+    """Run Python until the block ends, and then end it and its children."""
+    with open(log, "wb") as file:
+        process = psutil.Popen(
+            [sys.executable, *map(str, arguments)],
+            env={**os.environ, **environment},
+            stdout=file,
+            stderr=file,
+        )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            family = [process, *process.children(recursive=True)]
+            process.terminate()
+            with suppress(psutil.TimeoutExpired):
+                process.wait(60)
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+class OutsideCluster(ExitStack):
+    """A ``dask scheduler`` and its ``dask worker``s, as separate commands."""
+
+    _LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+    def __init__(self, folder, protocol="tcp", **environment):
+        super().__init__()
+        port = free_port()
+        self.address = f"{protocol}://127.0.0.1:{port}"
+        self._folder, self._protocol, self._environment = folder, protocol, environment
+        self._workers = 0
+        self.scheduler = self._start("scheduler", "scheduler", "--port", port)
+
+    def add_worker(self, **environment):
+        """Start a worker of one process, and return once it has joined."""
+        self._workers += 1
+        name = f"worker-{self._workers}"
+        arguments = ("worker", self.address, "--nthreads", 1, "--no-nanny", "--name", name)
+        worker = self._start(name, *arguments, **environment)
+        eventually(lambda: "Registered to" in (self._folder / f"{name}.log").read_text())
+        return worker
+
+    def _start(self, name, *arguments, **environment):
+        command = ("-m", "dask", *arguments, "--protocol", self._protocol, *self._LOOPBACK)
+        log = self._folder / f"{name}.log"
+        return self.enter_context(background(log, *command, **self._environment, **environment))
+
+
+class S3:
+    """Moto behind a front that checks the access key, and can be made to fail or to stall.
+
+    `interfere` is called with each request's method and path; a true result makes it a 500.
+    """
+
+    def __init__(self):
+        from moto.server import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import make_server
+
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        self._moto = DomainDispatcherApplication(create_backend_app)
+        self._one_at_a_time = threading.Lock()  # Moto's conditional PUT is not atomic; S3's is.
+        self.interfere = None
+        self.server = make_server("127.0.0.1", 0, self._answer, threaded=True)
+        self.environment = {
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server.port}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_MAX_ATTEMPTS": "1",
+        }
+
+    @contextmanager
+    def bucket(self):
+        """The URL of a new bucket, with this process's environment pointing at the server."""
+        from s3fs import S3FileSystem
+
+        name = f"bucket-{os.urandom(4).hex()}"
+        with pytest.MonkeyPatch.context() as patch:
+            for variable in [key for key in os.environ if key.startswith("AWS_")]:
+                patch.delenv(variable)
+            for variable, value in self.environment.items():
+                patch.setenv(variable, value)
+            S3FileSystem.clear_instance_cache()
+            S3FileSystem().mkdir(name)
+            try:
+                yield f"s3://{name}"
+            finally:
+                self.interfere = None
+                S3FileSystem.clear_instance_cache()
+
+    def contents(self, url):
+        """Every object of a bucket, read from the server's own memory."""
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
+
+        bucket = s3_backends[DEFAULT_ACCOUNT_ID]["aws"].buckets[url.removeprefix("s3://")]
+        return [key.value for key in bucket.keys.values()]
+
+    def _answer(self, request, respond):
+        if ACCESS_KEY not in request.get("HTTP_AUTHORIZATION", ""):
+            return _refusal(request, respond, "403 Forbidden", "InvalidAccessKeyId")
+        if self.interfere and self.interfere(request["REQUEST_METHOD"], request["PATH_INFO"]):
+            return _refusal(request, respond, "500 Internal Server Error", "InternalError")
+        with self._one_at_a_time:
+            return list(self._moto(request, respond))
+
+
+def _refusal(request, respond, status, code):
+    request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+    respond(status, [("Content-Type", "application/xml")])
+    return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+
+
+@contextmanager
+def s3_server():
+    s3 = S3()
+    thread = threading.Thread(target=s3.server.serve_forever, daemon=True)
+    thread.start()
+    try:
+        yield s3
+    finally:
+        s3.server.shutdown()
+        thread.join()
