@@ -214,3 +214,12 @@ class TestModelFiles:
         (tmp_path / "model.pkl").write_bytes(pickle.dumps({"a": 1}))
         with pytest.raises(InputError, match="not a distreg model"):
             DistributionRegressor.load(tmp_path / "model.pkl")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_labels_that_vary_quickly_are_not_taken_for_noise(seed):
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=300)
+    bags, labels = rng.normal(centres[:, None, None], 0.01, (300, 20, 1)), np.sin(40 * centres)
+    model = DistributionRegressor().fit(bags[:200], labels[:200])
+    assert model.score(bags[200:], labels[200:]) > 0.7

@@ -124,7 +124,7 @@ class Search:
         self.run.note(
             f"Embedding at most {enough:,} points of each bag: more do not improve the score."
             if enough
-            else "Embedding every point: the score still rises with the size of the bags."
+            else "Embedding every point: no smaller size is known to be enough."
         )
         return replace(encoder, max_points=enough)
 

@@ -13,6 +13,8 @@ from distreg_dask.core.search.prior import Prior
 _LONGEST_STEP = 2.0
 _LONGEST_SECANT = 1.5  # Over a longer step, the old curvature says little about the new one.
 _TOLERANCE = 1e-4  # In nats per label.
+_LITTLE_GAIN = 0.15  # Likewise: about a quarter of the variance.
+_CLOSER = np.log(400)  # A length scale twenty times shorter.
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,11 @@ class Ascent:
         for kernel in kernels:
             start = found[-1].position if found else prior.mean
             found.append(self._climb(self._evaluate(views, kernel, prior, start), self.steps))
+        best = min(found, key=lambda estimate: estimate.objective)
+        if first_weight is None and self._gain(best) < _LITTLE_GAIN * self.n_labels:
+            # Labels that vary quickly look like noise from afar, and no slope leads to them.
+            start = prior.mean + np.append(np.full(len(views), _CLOSER), 0)
+            found.append(self._climb(self._evaluate(views, kernels[-1], prior, start), self.steps))
         return min(found, key=lambda estimate: estimate.objective)
 
     def narrow(self, estimate: Estimate, kept: Array, start: Array) -> Estimate:
@@ -101,6 +108,17 @@ class Ascent:
     def settle(self, estimate: Estimate) -> Estimate:
         """Finish a climb that was cut short."""
         return self._climb(estimate, self.steps)
+
+    def _gain(self, estimate: Estimate) -> float:
+        """The nats by which an estimate beats a model that explains nothing."""
+        nothing = sum(
+            len(labels.rows)
+            * labels.independent
+            / 2
+            * np.log(np.vdot(labels.values, labels.values))
+            for labels in self.labels
+        )
+        return float(nothing - estimate.loss.value)
 
     def _climb(self, best: Estimate, steps: int) -> Estimate:
         damping = 1.0
