@@ -236,6 +236,8 @@ def large_cost(bench: Bench) -> Iterator[Figure]:
     (searching, first), (plain, second) = fits
     if second.seconds["search"] or second.computed != first.computed:
         sys.exit(f"The fits did not do the same work: {first.computed}, then {second.computed}.")
+    for fit in (first, second):
+        print(", ".join(f"{stage} {s:.1f} s" for stage, s in fit.seconds.items()), file=sys.stderr)
     name = "20,000 bags: time of a fit with the search over one without"
     yield Figure(name, searching / plain, most=2, remark=f"{searching:.0f} s and {plain:.0f} s")
 

@@ -19,6 +19,7 @@ CLASS_COLOURS = (
     *("#d55e00", "#d8c82a", "#000000", "#8c564b", "#999999"),
 )
 _MOST_WHISKERS = 120
+_FEW_VALUES = 20
 _MOST_NAMED_CLASSES = 12
 
 
@@ -26,7 +27,11 @@ def predicted_against_actual(
     actual: Array, predicted: Array, bounds: tuple[Array, Array] | None
 ) -> bytes:
     """A dot per bag. Those that their interval misses stand out; a sample shows its interval."""
-    axes = _axes("Actual", "Predicted")
+    values, across, name = np.unique(actual), actual, "Actual"
+    if 1 < len(values) <= min(_FEW_VALUES, len(actual) / 5):  # Counts would pile up in lines.
+        nudges = np.random.default_rng(0).uniform(-0.2, 0.2, len(actual))
+        across, name = actual + nudges * np.diff(values).min(), "Actual, with dots spread sideways"
+    axes = _axes(name, "Predicted")
     axes.axline((actual[0], actual[0]), slope=1, color=MUTED, linewidth=0.8)
     missed = np.zeros(len(actual), bool)
     if bounds is not None:
@@ -34,9 +39,9 @@ def predicted_against_actual(
         shown = slice(_MOST_WHISKERS)
         colours = np.where(missed, WARNING, ACCENT)[shown].tolist()
         lower, upper = (bound[shown] for bound in bounds)
-        axes.vlines(actual[shown], lower, upper, colours, linewidth=0.8, alpha=0.22)
+        axes.vlines(across[shown], lower, upper, colours, linewidth=0.8, alpha=0.22)
     for rows, colour in ((~missed, ACCENT), (missed, WARNING)):
-        axes.scatter(actual[rows], predicted[rows], _dot(len(actual)), colour, alpha=0.7, lw=0)
+        axes.scatter(across[rows], predicted[rows], _dot(len(actual)), colour, alpha=0.7, lw=0)
     return _png(axes)
 
 
