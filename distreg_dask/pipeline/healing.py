@@ -38,16 +38,17 @@ def healing(run: Run, work: Callable[[], Result]) -> Result:
             run.warn(f"{error}. It is being computed again.")
             # Damage seldom comes alone, and each restart costs a listing of every stage.
             for key in run.store.children(error.key.rpartition("/")[0]):
-                if key == error.key or _is_damaged(run.store, key):
+                if key == error.key or fault(run.store, key):
                     run.store.delete(key)
 
 
-def _is_damaged(store: Store, key: str) -> bool:
+def fault(store: Store, key: str, required: bool = False) -> DamagedError | None:
+    """Read all of an object or document. An unfinished one is a fault only if `required`."""
     try:
         if key.endswith(".json"):
             store.read(key)
-        elif store.attributes(key) is not None:
-            store.get(key)
-    except DamagedError:
-        return True
-    return False
+        elif required or store.attributes(key) is not None:
+            store.check(key)
+    except DamagedError as error:
+        return error
+    return None

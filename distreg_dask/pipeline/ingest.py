@@ -130,6 +130,13 @@ def _commit(run: Run, catalog: Catalog, result: AddResult) -> bool:
     return catalogs.commit(run.store, catalog, {k: getattr(result, k) for k in kinds}) is not None
 
 
+def _with_fields(catalog: Catalog, ids: Array, values: Table, table: TargetTable | None) -> Catalog:
+    """Give bags the `values` that came with their points, and then those of a table of targets."""
+    means = fields.aggregated(catalog).take(positions(ids, catalog.ids))
+    catalog = fields.assign(catalog, ids, values | means, erase=False)
+    return catalog if table is None else fields.assign(catalog, table.ids, table.fields, erase=True)
+
+
 class _Addition:
     """Rows that were read once, to be set against whichever version is the newest."""
 
@@ -147,50 +154,47 @@ class _Addition:
         """The result, and the catalog to commit if anything has changed."""
         catalog = replace(head, schema=self._schema(head))
         change, values, files, dropped = self._plan(catalog)
-        skipped = [(source.name, source.stamp, message) for source, message in self.intake.skipped]
-        skipped += [
-            (self.files["name"][i], self.files["stamp"][i], m) for i, m in self.refused.items()
-        ]
+        skipped = self._skipped()
         errors = [{"file": name, "error": message} for name, _, message in skipped]
-        emptied = change.total("size") == 0
-        staying = catalog.ids[~np.isin(np.arange(len(head)), change.places)]
-        table = self._targets(catalog, np.concatenate([staying, change.ids[~emptied]]), errors)
+        known, remains = change.places >= 0, change.total("size") > 0
+        untouched = np.delete(catalog.ids, change.places[known])
+        ids = np.concatenate([untouched, change.ids[remains]])
+        table = self._targets(catalog, ids, errors)
         if table is not None:
             catalog = replace(catalog, schema=catalog.roles.including(table))
         result = AddResult(
-            added=int(((change.places < 0) & ~emptied).sum()),
-            replaced=int(((change.places >= 0) & ~change.same & ~emptied).sum()),
+            added=int((~known & remains).sum()),
+            replaced=int((known & remains & ~change.same).sum()),
             unchanged=int(change.same.sum()),
-            removed=int(((change.places >= 0) & emptied).sum()),
-            n_bags=len(staying) + int((~emptied).sum()),
+            removed=int((known & ~remains).sum()),
+            n_bags=len(ids),
             skipped_files=errors,
             roles=catalog.roles.describe() if catalog.schema != head.schema else [],
         )
         if dry_run:
             return result, None
+
         prepare()
         repaired = rewrite.repairable(self.run, catalog, change)
         catalog = rewrite.apply(self.run, catalog, change, self.intake, repaired)
-        catalog = fields.assign(catalog, change.ids, values, erase=False)
-        means = fields.aggregated(catalog).take(positions(change.ids[~emptied], catalog.ids))
-        catalog = fields.assign(catalog, change.ids[~emptied], means, erase=False)
-        if table is not None:
-            catalog = fields.assign(catalog, table.ids, table.fields, erase=True)
-        result = replace(
-            result,
-            relabelled=int(fields.differing(head, catalog, catalog.roles.fields).sum()),
-            repaired=int(repaired.sum()),
-        )
-        catalog = fields.renumbered(
-            catalog, fields.differing(head, catalog, catalog.roles.covariates)
-        )
-        catalog = replace(
-            catalog, sources=sources.updated(head, files, sources.refusals(skipped), dropped)
-        )
-        noted = sources.any_unknown(head, files) or (
-            self.mode == "refresh" and bool(len(self.files["name"]) or skipped)
-        )
-        return result, catalog if noted or catalog.identity() != head.identity() else None
+        catalog = _with_fields(catalog, change.ids[remains], values.take(remains), table)
+        relabelled = fields.differing(head, catalog, catalog.roles.fields)
+        result = replace(result, relabelled=int(relabelled.sum()), repaired=int(repaired.sum()))
+        # A covariate is part of a bag's embedding, and a target is not.
+        stale = fields.differing(head, catalog, catalog.roles.covariates)
+        noted = sources.updated(head, files, sources.refusals(skipped), dropped)
+        catalog = replace(fields.renumbered(catalog, stale), sources=noted)
+
+        # A scheduled run notes every file that it tried, so as not to read it again.
+        tried = self.mode == "refresh" and bool(len(self.files["name"]) or skipped)
+        changed = tried or sources.any_unknown(head, files) or catalog.identity() != head.identity()
+        return result, catalog if changed else None
+
+    def _skipped(self) -> list[tuple[str, str, str]]:
+        """The name, stamp and fault of each file that is left out."""
+        names, stamps = self.files["name"], self.files["stamp"]
+        unread = [(source.name, source.stamp, fault) for source, fault in self.intake.skipped]
+        return unread + [(names[file], stamps[file], fault) for file, fault in self.refused.items()]
 
     def _schema(self, head: Catalog) -> Schema | None:
         """The roles as read, with any targets that another writer has brought meanwhile."""

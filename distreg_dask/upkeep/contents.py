@@ -31,18 +31,6 @@ def is_preferred(key: str) -> bool:
     return key.rpartition("/")[2].startswith("0-")
 
 
-def fault(store: ZarrStore, key: str, required: bool = False) -> DamagedError | None:
-    """Read all of an object or document. An unfinished one is a fault only if `required`."""
-    try:
-        if key.endswith(".json"):
-            store.read(key)
-        elif required or store.attributes(key) is not None:
-            store.check(key)
-    except DamagedError as error:
-        return error
-    return None
-
-
 @dataclass
 class Holdings:
     """Which bags the stored pieces hold. Unlike an `Inventory`, it passes over damaged ones."""

@@ -7,9 +7,8 @@ last verification left.
 from contextlib import suppress
 
 from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline.healing import DERIVED
+from distreg_dask.pipeline.healing import DERIVED, fault
 from distreg_dask.pipeline.model import MODELS
-from distreg_dask.upkeep.contents import fault
 from distreg_dask.upkeep.needs import Needs
 from distreg_dask.workspace import Workspace
 from distreg_storage import DamagedError, Ledger, ZarrStore, root
@@ -70,7 +69,7 @@ def mend(store: ZarrStore, needs: Needs, keys: list[str], root_is_damaged: bool)
                 mended += [ledger.key(number)] if ledger.mend(number) else []
     for version in needs.versions - {0}:
         copies = catalogs.read_manifest(store, version)["catalogs"]
-        for key in copies:
+        for key in copies if version == max(needs.versions) else set(copies).intersection(keys):
             if fault(store, key, required=True):
                 _copy(store, next(copy for copy in copies if _is_readable(store, copy)), key)
                 mended.append(key)

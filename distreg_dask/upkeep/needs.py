@@ -16,8 +16,8 @@ from distreg_dask.pipeline import pieces, records
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import SPACES, TUNINGS, Space
 from distreg_dask.pipeline.gram import TILES, gram_name
-from distreg_dask.pipeline.healing import ANALYSES
-from distreg_dask.upkeep.contents import Holdings, fault, is_preferred
+from distreg_dask.pipeline.healing import ANALYSES, fault
+from distreg_dask.upkeep.contents import Holdings, is_preferred
 from distreg_dask.workspace import NOTES
 from distreg_storage import DamagedError, Ledger, ZarrStore
 

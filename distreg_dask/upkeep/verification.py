@@ -12,11 +12,11 @@ from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import model as models
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.healing import ANALYSES, DERIVED
+from distreg_dask.pipeline.healing import ANALYSES, DERIVED, fault
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.survey import ENCODERS
 from distreg_dask.upkeep import mending
-from distreg_dask.upkeep.contents import Holdings, entries, fault
+from distreg_dask.upkeep.contents import Holdings, entries
 from distreg_dask.workspace import NOTES, Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 

@@ -80,8 +80,8 @@ def test_gc_mends_whatever_verify_found(fitted, harm):
     patterns = [
         *CHUNKS.values(),
         "encoders/*/points.mean/c/0",
-        "catalogs/*-a/bags.id/c/0",
-        "catalogs/*-b/bags.id/zarr.json",
+        f"{catalogs.read_manifest(fitted.store, 2)['catalogs'][0]}/bags.id/c/0",
+        f"{catalogs.read_manifest(fitted.store, 1)['catalogs'][1]}/bags.id/zarr.json",
         "shards/*/points/zarr.json",
         "fits/*/coefficients/zarr.json",
         "versions/00000002.json",
