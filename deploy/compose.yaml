@@ -62,3 +62,6 @@ services:
     command: dask worker tcp://dask-scheduler:8786 --nthreads 1 --memory-limit 4GB --no-dashboard
     deploy: {replicas: 2}
     depends_on: [dask-scheduler]
+
+volumes:
+  prefect:

@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+import yaml
 
 from distreg_dask.config import Config
 from distreg_dask.errors import InputError
@@ -87,6 +88,17 @@ def answers(url: str) -> bool:
     return True
 
 
+def rescheduled(seconds: int, folder: Path) -> Path:
+    """A copy of the deployments with another interval. Prefect's own flag would add a second."""
+    document = yaml.safe_load(DEPLOYMENTS.read_text())
+    for deployment in document["deployments"]:
+        if "schedules" in deployment:
+            deployment["schedules"] = [{"interval": seconds}]
+    copy = folder / DEPLOYMENTS.name
+    copy.write_text(yaml.safe_dump(document))
+    return copy
+
+
 def serve(services: Services, options: argparse.Namespace) -> None:
     """Bring everything up, and keep watch."""
     api, scheduler = (services.environment[key] for key in ("PREFECT_API_URL", "DISTREG_SCHEDULER"))
@@ -104,10 +116,9 @@ def serve(services: Services, options: argparse.Namespace) -> None:
     worker = ("worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never")
     services.start("prefect-worker", "prefect", *worker)
     services.wait_until(lambda: answers(f"{api}/work_pools/{POOL}"))
-    deploy = ("prefect", "--no-prompt", "deploy", "--prefect-file", DEPLOYMENTS)
-    services.run("prefect-deploy", *deploy, "--all")
-    if options.every:
-        services.run("prefect-deploy", *deploy, "--name", "refresh", "--interval", options.every)
+    file = rescheduled(options.every, services.folder) if options.every else DEPLOYMENTS
+    deploy = ("--no-prompt", "deploy", "--all", "--prefect-file", file)
+    services.run("prefect-deploy", "prefect", *deploy)
 
     print(
         f"Ready. Prefect is at {api}, Dask at {scheduler}, logs in {services.folder}.", flush=True

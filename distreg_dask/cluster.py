@@ -9,7 +9,7 @@ import os
 import pickle
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import dask
 from distributed import Client, Future, KilledWorker, LocalCluster
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.pipeline.executor import Item, Result, Shared, hands, machine_memory
@@ -270,7 +270,7 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         # This is a new worker, running a script that has no main guard. Its parent will say so.
         raise SystemExit(1)
-    environment = dict(os.environ)
+    before = dict(os.environ)
     try:
         cluster = LocalCluster(
             n_workers=workers,
@@ -283,16 +283,26 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
         )
     except RuntimeError as error:
         raise RunError(
-            "The local Dask cluster could not start. In a script, put the code that uses distreg "
-            "under `if __name__ == '__main__':`, or pass workers=0."
-        ) from error
+            f"The local Dask cluster could not start ({error}). In a script, put the code that "
+            "uses distreg under `if __name__ == '__main__':`, or pass workers=0."
+        ) from None
     finally:
         # Dask sets the workers' thread counts by writing them into this process's environment.
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
-    with cluster:
-        yield cluster
+        written = {name: before.get(name) for name, _ in os.environ.items() - before.items()}
+        _restore(written)
+    try:
+        with cluster:
+            yield cluster
+    finally:
+        _restore(written)  # It does so again whenever it restarts a worker.
+
+
+def _restore(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def lazy_array(shape_chunks: Sequence[Sequence[int]], dtype: str, chunk: Callable[..., Any]) -> Any:
