@@ -95,7 +95,7 @@ def month(path: Path, bags: int, points: int, nights: int) -> list[Row]:
 def measure(
     bags: int = 20_000,
     points: int = 1000,
-    nightly_bags: int = 2000,
+    nightly_bags: int = 1000,
     nightly_points: int = 200,
     nights: int = 30,
 ) -> list[Row]:

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from distreg_dask import Study
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline import catalog as catalogs
@@ -78,6 +79,21 @@ def test_a_model_of_landmarks_needs_nothing_again(fitted):
     fitted.study.gc(keep=1)
     assert not any(fitted.fit(**settings).computed.values())
     np.testing.assert_allclose(fitted.predictions(), before)
+
+
+def test_a_study_at_a_url_with_automatic_choices_needs_nothing_again(fitted, tmp_path):
+    study = Study(f"memory://{tmp_path}", workers=0)
+    study.add(fitted.frame(fitted.rows, fitted.labels), weight="w", target="y")
+    study.fit(effort=0.1)
+    study.remove(names(0, 6))
+    study.fit(effort=0.1)
+    before = study.predict()
+    result = study.gc(keep=1)
+    assert (result.freed_models, result.compacted["shards"]) == ([1], 1)
+    assert result.freed["embeddings"] > 0
+    assert study.verify().ok
+    assert not any(study.fit(effort=0.1).computed.values())
+    np.testing.assert_array_equal(study.predict()["y"], before["y"])
 
 
 def test_an_interrupted_first_fit_keeps_its_work(fitted):
