@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -14,16 +15,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
+from distreg_dask.core.embeddings import embedding_class
 from distreg_dask.core.labels import as_text, is_given
 from distreg_dask.core.table import Table
-from distreg_dask.errors import InputError, counted
+from distreg_dask.errors import DistregWarning, InputError, counted
 from distreg_dask.output import Location, replacing
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import fields, ingest, model_file
 from distreg_dask.pipeline import model as models
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.fit import fit
+from distreg_dask.pipeline.fit import fit, settings_of
 from distreg_dask.pipeline.model import Model
 from distreg_dask.pipeline.predict import Predictor
 from distreg_dask.pipeline.run import Run
@@ -61,6 +63,20 @@ def seed_of(random_state: Any) -> Any:
 
 class BagEstimator(BaseEstimator):  # type: ignore[misc]
     """An estimator whose samples are bags."""
+
+    embedding: Any
+
+    def set_params(self, **parameters: Any) -> Self:
+        """As scikit-learn's, and ``embedding__...`` also reaches an embedding given by name."""
+        name = parameters.get("embedding", self.embedding)
+        if isinstance(name, str) and any(key.startswith("embedding__") for key in parameters):
+            if name == "auto":
+                raise InputError(
+                    "The embedding 'auto' has no arguments. Name one, such as 'sliced'."
+                )
+            parameters["embedding"] = embedding_class(name)()
+        super().set_params(**parameters)
+        return self
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -106,10 +122,13 @@ class _KernelEstimator(BagEstimator):
                 "DistributionClassifier" if about["task"] == "classify" else "DistributionRegressor"
             )
             raise InputError(f"{path} holds a model of another kind. Load it with {other}.load.")
-        views = model.space.encoder.views
-        embedding = views["embedding"].embedding if "embedding" in views else "auto"
+        asked = settings_of(store, model).embedding
         keys = ("kernel", "length_scale", "ridge", "standardize", "fit_intercept")
-        return cls(embedding, **{key: about[key] for key in keys})._adopt(store, model)
+        return cls(
+            asked.embedding or "auto",
+            **{key: about[key] for key in keys},
+            random_state=asked.random_state,
+        )._adopt(store, model)
 
     def _fit(self, bags: Bags, columns: dict[str, Array]) -> Self:
         parameters = {**self.get_params(deep=False), "random_state": seed_of(self.random_state)}
@@ -125,7 +144,12 @@ class _KernelEstimator(BagEstimator):
                     f"{name} is missing or not finite for bag {bags.ids[bad][0]!r}. Give it a "
                     "value, or leave the bag out."
                 )
+        _warn_of_leaks(bags, columns)
         run, catalog = in_memory(bags)
+        roles = catalog.roles
+        taken = {roles.bag, roles.weight, *roles.features, *roles.covariates}
+        while not taken.isdisjoint(columns):  # Coordinates are often called x and y, too.
+            columns = {f"{name}_": column for name, column in columns.items()}
         kinds = {
             name: "text" if column.dtype == object else "number" for name, column in columns.items()
         }
@@ -257,6 +281,27 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
             raise InputError("The model has several targets. Predict them with `distreg predict`.")
         self.classes_ = _typed(model.targets[0].classes)
         return super()._adopt(store, model)
+
+
+def _warn_of_leaks(bags: Bags, labels: dict[str, Array]) -> None:
+    """A long table often still holds its labels when it is made into bags."""
+    firsts = bags.offsets[:-1]
+    columns = dict(zip(bags.columns, bags.points[firsts].T, strict=False))
+    columns |= {name: text.levels[text.codes[firsts]] for name, text in bags.categories.items()}
+    for name, column in columns.items():
+        for values in labels.values():
+            mine = as_text(column) if values.dtype == object else column
+            if (
+                len(bags.points) > len(bags) > 2
+                and np.array_equal(mine, values)
+                and len(set(values)) > 1
+            ):
+                warnings.warn(
+                    f"The feature {name!r} equals the labels, so the model will only copy it. "
+                    f"Leave it out, as with Bags.from_frame(..., ignore={name!r}).",
+                    DistregWarning,
+                    stacklevel=4,
+                )
 
 
 def _names(y: Any, count: int) -> list[str]:

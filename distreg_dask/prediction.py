@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
@@ -40,6 +41,14 @@ def predictions(
         raise InputError("--unlabelled picks among the study's own bags. Give it no files.")
     if output is not None:
         is_parquet(output)
+        if {os.fspath(output), os.path.abspath(output)} & {source.name for source in sources}:
+            raise InputError(
+                f"{output} is one of the files to predict. Give the output another name."
+            )
+    # These files may call the bags and the weights something else than training did.
+    model = predictor.model
+    names = {key: name for key in ("bag", "weight") if sources and (name := getattr(reading, key))}
+    predictor = replace(predictor, model=replace(model, schema=replace(model.schema, **names)))
     predictor.check(interval, by)
     if sources:
         rows = predictor.new(sources, reading, by)

@@ -110,7 +110,7 @@ class RegressionSettings(Section):
     target: Names = ()
     range: tuple[float, float] | dict[str, tuple[float, float]] | None = None
     kernel: Annotated[KernelName | None, Auto] = None
-    length_scale: Annotated[Positive | None, Auto] = None
+    length_scale: Annotated[Annotated[Positive, Field(ge=1e-15, le=1e30)] | None, Auto] = None
     ridge: Annotated[Positive | None, Auto] = None
     fit_intercept: bool = True
     effort: Annotated[Positive, Auto] = 1.0

@@ -277,7 +277,10 @@ class Study:
             catalog = catalogs.load(run.store)
             if embeddings:
                 is_parquet(output)
-                write_tables(Embeddings.of(run, catalog, chosen).tables(chosen.schema.bag), output)
+                write_tables(
+                    Embeddings.of(run, catalog, chosen).charted(run).tables(chosen.schema.bag),
+                    output,
+                )
                 return chosen.number
 
             def write() -> None:
@@ -291,7 +294,8 @@ class Study:
         """The (n, D) vectors of all the bags, whose Euclidean distances are a model's."""
         from distreg_dask.cluster import lazy_array
 
-        stored, _ = self._embeddings(model)
+        with self._workspace.reading() as run:
+            stored = Embeddings.of(run, catalogs.load(run.store), _load(run, model)).charted(run)
         chunks = [stored.sizes, stored.vectors(0).shape[1:]]
         return LazyArray(stored.ids, lazy_array(chunks, "float64", stored.vectors))
 
@@ -299,7 +303,9 @@ class Study:
         """The (n, n) kernel matrix of all the bags under a model, or their squared `distances`."""
         from distreg_dask.cluster import lazy_array
 
-        stored, chosen = self._embeddings(model)
+        with self._workspace.reading() as run:
+            chosen = _load(run, model)
+            stored = Embeddings.of(run, catalogs.load(run.store), chosen)
         tile = partial(stored.tile, None if distances else chosen.kernel)
         return LazyArray(stored.ids, lazy_array([stored.sizes] * 2, "float64", tile))
 
@@ -315,11 +321,6 @@ class Study:
 
     def __repr__(self) -> str:
         return f"Study({self.location!r})"
-
-    def _embeddings(self, number: int | None) -> tuple[Embeddings, models.Model]:
-        with self._workspace.reading() as run:
-            model = _load(run, number)
-            return Embeddings.of(run, catalogs.load(run.store), model), model
 
 
 def _load(run: Run, number: int | None) -> models.Model:

@@ -16,9 +16,9 @@ from distreg_dask.core.encoder import all_settled, deferring
 from distreg_dask.errors import InputError
 from distreg_dask.estimator import BagEstimator, distinct, in_memory, seed_of
 from distreg_dask.pipeline.arrays import as_vectors
+from distreg_dask.pipeline.embed import warn_of_unseen
 from distreg_dask.pipeline.executor import InProcess
 from distreg_dask.pipeline.incoming import Incoming
-from distreg_dask.pipeline.predict import warn_of_unseen
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.survey import survey
 from distreg_dask.readers import ReadOptions, expand, gather
@@ -68,12 +68,12 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         run, options = Run(MemoryStore(), InProcess()), ReadOptions()
         given = _without_covariates(bags)
         with gather(expand([given]), options, self._schema) as intake:
-            incoming = Incoming.of(intake, self._schema, options, ())
+            incoming = Incoming.of(intake, self._schema, options, self.encoder_.covariates)
             batches = incoming.read(incoming.cuts(self._schema, 2 * run.executor.slots), ())
             views = list(
                 all_settled(run.executor.map(partial(deferring, self.encoder_.embed), batches))
             )
-        warn_of_unseen(run, self.encoder_.points.unseen(given))
+        warn_of_unseen(run, self.encoder_.unseen(given))
         return np.concatenate([as_vectors(view, {"embedding": 1.0}) for view in views])
 
 

@@ -115,6 +115,7 @@ def test_covariates_are_one_more_view(embedding):
         (Y[:5], "80 bags but 5 labels"),
         (np.r_[Y[:-1], np.inf], "bag 'b79'"),
         (["a"] * 80, "Classifier"),
+        (Y * 1e-170, "other units"),
     ],
 )
 def test_bad_labels(labels, message):

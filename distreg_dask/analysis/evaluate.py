@@ -14,7 +14,6 @@ from distreg_dask.analysis.splits import Split, make_split
 from distreg_dask.analysis.verdict import Comparison, comparisons, losses, verdict
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.calibration import Intervals
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.labels import Labels, spans
 from distreg_dask.core.outcomes import Outcomes, grades
@@ -23,7 +22,7 @@ from distreg_dask.output import Location, is_parquet, write_tables
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import Space, Tuning
-from distreg_dask.pipeline.embed import embed
+from distreg_dask.pipeline.embed import embed, embed_candidates
 from distreg_dask.pipeline.executor import InProcess
 from distreg_dask.pipeline.fit import labels_of
 from distreg_dask.pipeline.healing import healing
@@ -135,14 +134,7 @@ class CrossValidation:
         state = self.settings.embedding.random_state
         samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in tests]
         needed = np.unique(np.concatenate(samples))
-        try:
-            run.stage("embed", partial(embed, run, catalog, encoder, needed))
-        except UnsettledBags as error:
-            if self.settings.embedding.embedding is not None:
-                raise
-            run.note(f"The search leaves out one view. {error}")
-            encoder = encoder.keeping(label for label in encoder.views if label != Sinkhorn.name)
-            run.stage("embed", partial(embed, run, catalog, encoder, needed))
+        encoder = run.stage("embed", partial(embed_candidates, run, catalog, encoder, needed))
         work = partial(_choose, run.store, catalog, self.labels, self.settings, encoder)
         return run.stage("search", lambda: list(run.map("Choosing", work, tests, [1] * len(tests))))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -13,6 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings import Embedding, State, UnsettledBags
 from distreg_dask.core.hilbert import Embedded, Joint, Vectors
+from distreg_dask.core.labels import as_text
 from distreg_dask.core.scaling import Scaling, covariates_as_points
 from distreg_dask.core.subsample import subsample
 from distreg_dask.errors import InputError, listing
@@ -71,8 +73,7 @@ class Encoder:
 
     def encode(self, bags: Bags) -> Bags:
         """Bags as the embeddings see them."""
-        names = [*self.covariates.numeric, *self.covariates.levels]
-        given = covariates_as_points({name: bags.covariates[name] for name in names}, bags.ids)
+        given = self._described(bags)
         columns = zip(self.covariates.names, self.covariates.encode(given).points.T, strict=True)
         return replace(self.points.encode(bags), covariates=dict(columns))
 
@@ -85,6 +86,15 @@ class Encoder:
         batches = list(all_settled(results))
         groups = {label: [batch[label] for batch in batches] for label in self.views}
         return {label: type(group[0]).concatenate(group) for label, group in groups.items()}
+
+    def unseen(self, bags: Bags) -> Counter[tuple[str, str]]:
+        """How often each (column, value) that is not known comes up, in points or covariates."""
+        return self.points.unseen(bags) + self.covariates.unseen(self._described(bags))
+
+    def _described(self, bags: Bags) -> Bags:
+        given = {name: bags.covariates[name] for name in self.covariates.numeric}
+        given |= {name: as_text(bags.covariates[name]) for name in self.covariates.levels}
+        return covariates_as_points(given, bags.ids)
 
     def _embed(self, bags: Bags) -> dict[str, Embedded]:
         encoded = self.encode(bags)

@@ -76,6 +76,7 @@ class Labels:
                 target = Target(name, _classes(name, as_text(np.unique(column[given]))))
                 block = np.asarray(as_text(column)[:, None] == np.array(target.classes, object))
             else:
+                _check_magnitude(name, float(np.abs(column[given]).max()))
                 target, block = Target(name), column[:, None]
             targets.append(target)
             blocks.append(np.where(given[:, None], block, np.nan))
@@ -108,6 +109,14 @@ class Labels:
         for index, mask in enumerate(given):
             columns.setdefault(mask.tobytes(), []).append(index)
         return [(np.flatnonzero(given[group[0]]), np.array(group)) for group in columns.values()]
+
+
+def _check_magnitude(name: str, largest: float) -> None:
+    if largest and not 1e-100 < largest < 1e100:
+        raise InputError(
+            f"The target {name!r} reaches {largest:.3g}, and the squares of such numbers cannot be "
+            "computed with. Give it in other units."
+        )
 
 
 def _classes(name: str, values: Array) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from distreg_dask.core.calibration import Intervals, Novelty, Probabilities
 from distreg_dask.core.labels import Labels, Target, spans
 from distreg_dask.core.scores import classification_scores, regression_scores
 from distreg_dask.core.table import Table
+from distreg_dask.errors import InputError, listing
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,27 +56,27 @@ class Outcomes:
 
     def columns(self, scores: Array, effective_sizes: Array, level: float | None = None) -> Table:
         """A column per target, then its interval at `level` or its class probabilities."""
-        table = Table()
+        named: list[tuple[str, Array]] = []
         for (target, columns), calibration in zip(
             spans(self.targets), self.calibrations, strict=True
         ):
+            name = target.name
             if isinstance(calibration, Probabilities):
                 chances = calibration.predict(scores[:, columns])
-                table[target.name] = np.array(target.classes, object)[chances.argmax(axis=1)]
-                table |= zip(
-                    (f"{target.name}_p_{c}" for c in target.classes), chances.T, strict=True
-                )
+                named.append((name, np.array(target.classes, object)[chances.argmax(axis=1)]))
+                named += zip((f"{name}_p_{c}" for c in target.classes), chances.T, strict=True)
                 continue
-            value, limits = (
-                scores[:, columns.start],
-                self.ranges.get(target.name, (-np.inf, np.inf)),
-            )
-            table[target.name] = value.clip(*limits)
+            value, limits = scores[:, columns.start], self.ranges.get(name, (-np.inf, np.inf))
+            named.append((name, value.clip(*limits)))
             if level is not None:
                 width = calibration.half_width(effective_sizes, level)
-                table[f"{target.name}_lower"] = (value - width).clip(*limits)
-                table[f"{target.name}_upper"] = (value + width).clip(*limits)
-        return table
+                named.append((f"{name}_lower", (value - width).clip(*limits)))
+                named.append((f"{name}_upper", (value + width).clip(*limits)))
+        if twice := [name for name, uses in Counter(name for name, _ in named).items() if uses > 1]:
+            raise InputError(
+                f"Two columns of the output would be called {listing(twice)}. Rename that target."
+            )
+        return Table(named)
 
     def calibrated(self, scores: Array) -> Array:
         """The (n, width) predicted numbers and class probabilities."""

@@ -95,6 +95,12 @@ class Catalog:
         mask: Array = np.any([np.zeros(len(self), bool), *given], axis=0)
         return mask
 
+    @property
+    def masses(self) -> Array:
+        """Each bag's total weight."""
+        owners = np.searchsorted(self.ordinals, self.parts["ordinal"])
+        return np.bincount(owners, self.parts["mass"], len(self))
+
     def keeping(self, rows: Array) -> Catalog:
         """The catalog of some bags only, which must stay in order."""
         bags = self.bags.take(rows)

@@ -44,11 +44,15 @@ class Space:
 
 @dataclass(frozen=True, eq=False)
 class FrozenSpace:
-    """A space, with the targets it was chosen for, and the count and a fingerprint of the bags."""
+    """A space, and what it was chosen on: the targets, and the bags' count and fingerprint.
+
+    Bags from `next_ordinal` on came later.
+    """
 
     space: Space
     targets: tuple[str, ...]
     n_bags: int
+    next_ordinal: int
     basis: str
 
     def outgrown(self, count: int) -> bool:
@@ -72,7 +76,13 @@ def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
     for key in reversed(store.children(f"{SPACES}/{recipe}")):
         if (about := store.attributes(key)) is not None:
             space = Space(*records.restore_space(store.get(key), about))
-            return FrozenSpace(space, tuple(about["targets"]), about["n_bags"], about["basis"])
+            return FrozenSpace(
+                space,
+                tuple(about["targets"]),
+                about["n_bags"],
+                about["next_ordinal"],
+                about["basis"],
+            )
     return None
 
 
@@ -80,7 +90,12 @@ def freeze_space(store: Store, recipe: str, frozen: FrozenSpace) -> None:
     """Make a space the one that these settings use from now on."""
     arrays, about = records.describe_space(frozen.space.encoder, frozen.space.geometry)
     key = successor(store, f"{SPACES}/{recipe}", frozen.space.key)
-    about |= {"targets": list(frozen.targets), "n_bags": frozen.n_bags, "basis": frozen.basis}
+    about |= {
+        "targets": list(frozen.targets),
+        "n_bags": frozen.n_bags,
+        "next_ordinal": frozen.next_ordinal,
+        "basis": frozen.basis,
+    }
     store.put(key, arrays, about, durable=True)
 
 
@@ -104,11 +119,12 @@ class Tunings:
         given = self.settings
         self.store.write(self._key(given.kernel, given.length_scale, given.ridge), asdict(tuning))
 
-    def find(self) -> Tuning | None:
-        """The frozen tuning. A value that is fixed only now overrides it, and the rest stay."""
+    def find(self, strictly: bool = False) -> Tuning | None:
+        """The frozen tuning. Unless `strictly`, a value fixed only now overrides that alone."""
         given = self.settings
         fixed = (given.kernel, given.length_scale, given.ridge)
-        for kernel, length_scale, ridge in product(*(dict.fromkeys([v, None]) for v in fixed)):
+        looser = product(*(dict.fromkeys([value, None]) for value in fixed))
+        for kernel, length_scale, ridge in [fixed] if strictly else looser:
             found = self.store.read(self._key(kernel, length_scale, ridge))
             if found is not None and given.kernel in (None, found["kernel"]):
                 tuning = Tuning(**found)

@@ -1,13 +1,16 @@
 """The stage that embeds, shard by shard, whichever bags are not embedded yet."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder, all_settled, deferring
 from distreg_dask.core.hilbert import Embedded, Vectors
+from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline import pieces, shards
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.pieces import Inventory
@@ -36,9 +39,38 @@ def embed(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Invent
     folders = {label: pieces.folders(encoder)[label] for label in labels}
     work = partial(_embed, run.store, encoder.keeping(labels), folders, len(catalog) > SMALL_STUDY)
     costs = [selection.points for selection in selections]
-    for ordinals in all_settled(run.map("Embedding", partial(deferring, work), tasks, costs)):
+    unseen = Counter[tuple[str, str]]()
+    for ordinals, strangers in all_settled(
+        run.map("Embedding", partial(deferring, work), tasks, costs)
+    ):
         run.embedded.update(ordinals.tolist())
+        unseen += strangers
+    warn_of_unseen(run, unseen, " To learn from them, fit with --retune.")
     return Inventory.of(run.store, encoder)
+
+
+def embed_candidates(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Encoder:
+    """`embed`, and return the views that it worked for. Sinkhorn may fail if nobody named it."""
+    try:
+        embed(run, catalog, encoder, places)
+    except (UnsettledBags, InputError) as error:
+        if Sinkhorn.name not in encoder.views:
+            raise
+        encoder = encoder.keeping(label for label in encoder.views if label != Sinkhorn.name)
+        embed(run, catalog, encoder, places)
+        run.note(f"The search leaves out one view. {error}")
+    return encoder
+
+
+def warn_of_unseen(run: Run, unseen: Counter[tuple[str, str]], remedy: str = "") -> None:
+    """Say how many points, or bags for a covariate, had each value that the encoder lacks."""
+    if unseen:
+        values = listing(f"{column}={value}" for column, value in sorted(unseen))
+        run.warn(
+            f"Training never saw the category {values}, which comes up "
+            f"{counted(unseen.total(), 'time')} "
+            f"and counts as none of the known ones.{remedy}"
+        )
 
 
 def _embed(
@@ -47,11 +79,12 @@ def _embed(
     folders: Mapping[str, str],
     compact: bool,
     task: tuple[shards.Selection, Array],
-) -> Array:
+) -> tuple[Array, Counter[tuple[str, str]]]:
     selection, ordinals = task
-    for label, embedded in encoder.embed(selection.read(store)).items():
+    bags = selection.read(store)
+    for label, embedded in encoder.embed(bags).items():
         pieces.write(store, folders[label], ordinals, _compacted(embedded) if compact else embedded)
-    return ordinals
+    return ordinals, encoder.unseen(bags)
 
 
 def _compacted(embedded: Embedded) -> Embedded:

@@ -72,8 +72,8 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
         raise InputError("The study has no bags. Add some with `distreg add`.")
     if not schema.targets:
         raise InputError(
-            "The study has no targets. Add its files again with --target COLUMN, or add labels "
-            "with --targets FILE."
+            "The study has no targets. Add labels with --targets FILE. If they are a column of the "
+            "points, which was taken for a feature, start a new study with --target COLUMN."
         )
     for name in settings.regression.target:
         if name not in schema.targets:

@@ -9,6 +9,8 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array, batches, offsets_of
 from distreg_dask.core.bags import Bags
+from distreg_dask.core.labels import is_given
+from distreg_dask.core.scaling import Scaling
 from distreg_dask.core.table import Table, blank, positions
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline import fields, shards
@@ -31,15 +33,16 @@ class Incoming:
     intake: Intake
     ids: Array
     sizes: Array
+    masses: Array
     parts: Array
     bounds: Array
     fields: Table
 
     @classmethod
     def of(
-        cls, intake: Intake, schema: Schema, options: ReadOptions, covariates: Sequence[str]
+        cls, intake: Intake, schema: Schema, options: ReadOptions, covariates: Scaling
     ) -> Incoming:
-        """Join parts into bags, and check that each has weight and the named covariates."""
+        """Join parts into bags, and check that each has weight and the `covariates`."""
         parts = intake.parts
         ids = np.array(list(dict.fromkeys(parts.ids)), object)
         owners, count = positions(parts.ids, ids), len(ids)
@@ -57,14 +60,19 @@ class Incoming:
                     columns.setdefault(name, blank(values, count))[positions(table.ids, ids)] = (
                         values
                     )
+        # A blank among text is one more value, but a column of nothing else has been left out.
+        absent = any(
+            "" not in levels and not is_given(columns[name]).any()
+            for name, levels in covariates.levels.items()
+        )
         _refuse(
-            ids[~has_covariates(columns, covariates, schema, count)],
-            f"The model needs the covariates {listing(covariates)}, and some are missing for {{}}. "
-            "Give them as columns of the points, or with --targets.",
+            ids[absent | ~has_covariates(columns, covariates.numeric, schema, count)],
+            f"The model needs the covariates {listing([*covariates.numeric, *covariates.levels])}, "
+            "and some are missing for {}. Give them as columns of the points, or with --targets.",
         )
         sizes = np.bincount(owners, parts.sizes, count).astype(np.int64)
         bounds = offsets_of(np.bincount(owners, minlength=count))
-        return cls(intake, ids, sizes, np.argsort(owners, kind="stable"), bounds, columns)
+        return cls(intake, ids, sizes, masses, np.argsort(owners, kind="stable"), bounds, columns)
 
     def cuts(self, schema: Schema, pieces: int) -> list[slice]:
         """Batches that are bounded in bytes and in bags, and at least `pieces` if bags allow."""

@@ -113,7 +113,7 @@ def summary(store: Store, number: int) -> Document:
     if entry is None:
         known = ledger.numbers()
         advice = f"Choose from {listing(known[::-1])}." if known else "Run `distreg fit` first."
-        raise InputError(f"There is no model{f' {number}' if number else ' yet'}. {advice}")
+        raise InputError(f"There is no model{f' {number}' if known else ' yet'}. {advice}")
     return entry
 
 

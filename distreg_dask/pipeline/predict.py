@@ -18,7 +18,7 @@ from distreg_dask.core.table import Table, positions
 from distreg_dask.errors import InputError, RunError, counted, listing, suggestion
 from distreg_dask.pipeline import shards
 from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.embed import embed, embeddable
+from distreg_dask.pipeline.embed import embed, embeddable, warn_of_unseen
 from distreg_dask.pipeline.healing import healing
 from distreg_dask.pipeline.incoming import Incoming
 from distreg_dask.pipeline.model import Model
@@ -82,7 +82,11 @@ class Predictor:
             return Table(self._collected(map(Scored, rows)) | about)
 
         # Only the points show which categories are new to the model.
-        rows = self._scoring(from_points if by or encoder.points.levels else from_embeddings)
+        rows = self._scoring(
+            from_points
+            if by or encoder.points.levels or encoder.covariates.levels
+            else from_embeddings
+        )
         rows = rows.take(np.argsort(positions(rows["id"], catalog.ids[places]), kind="stable"))
         return rows if by is None else self._anchored(rows, [(catalog.ids, catalog.fields)])
 
@@ -94,7 +98,7 @@ class Predictor:
         with gather(files, options, schema, keep=[by] if by else ()) as intake:
             for note in intake.notes:
                 self.run.warn(note)
-            incoming = Incoming.of(intake, schema, options, encoder.covariates.numeric)
+            incoming = Incoming.of(intake, schema, options, encoder.covariates)
             cuts = incoming.cuts(schema, 2 * self.run.executor.slots)
             costs = [incoming.sizes[cut].sum() for cut in cuts]
 
@@ -102,6 +106,8 @@ class Predictor:
                 return self._from_points(scorer, by, incoming.read(cuts, covariates), costs)
 
             rows = self._scoring(from_points)
+        if by is not None:
+            self._warn_of_other_points(incoming)
         known = [(self.catalog.ids, self.catalog.fields), (incoming.ids, incoming.fields)]
         return rows if by is None else self._anchored(rows, known)
 
@@ -134,6 +140,10 @@ class Predictor:
 
     def check(self, level: float | None, by: str | None) -> None:
         """Refuse what cannot be given, before any work."""
+        if by in (self.model.schema.bag, *(target.name for target in self.model.targets)):
+            raise InputError(
+                f"--by {by} names the bags or a target. Give a column that varies within bags."
+            )
         if level is None:
             return
         if by is not None:
@@ -189,6 +199,19 @@ class Predictor:
             effective=nothing,
         )
 
+    def _warn_of_other_points(self, incoming: Incoming) -> None:
+        places = positions(incoming.ids, self.catalog.ids)
+        rows = np.flatnonzero(places >= 0)
+        rows = rows[self.catalog.labelled[places[rows]]]
+        other = incoming.ids[
+            rows[~np.isclose(incoming.masses[rows], self.catalog.masses[places[rows]])]
+        ]
+        if len(other):
+            self.run.warn(
+                f"The subgroups of {listing(other)} are anchored to the study's labels, but the "
+                "study has other points under those ids. If these are other bags, rename them."
+            )
+
     def _anchored(self, rows: Table, known: Sequence[tuple[Array, Mapping[str, Array]]]) -> Table:
         """Move each subgroup by its bag's own error, where the bag's label is known."""
         scores, anchored = rows["scores"].copy(), np.zeros(len(rows["id"]), bool)
@@ -203,15 +226,6 @@ class Predictor:
                     ]
                     anchored |= given
         return Table(rows, scores=scores, anchored=anchored)
-
-
-def warn_of_unseen(run: Run, unseen: Counter[tuple[str, str]]) -> None:
-    """Say how many points had each (column, value) that the encoder does not know."""
-    if unseen:
-        run.warn(
-            f"{counted(unseen.total(), 'point')} had a category that training never saw, which "
-            f"counts as none of the known ones: {listing(f'{c}={v}' for c, v in sorted(unseen))}."
-        )
 
 
 def _needed(model: Model, covariates: tuple[str, ...], files: Sequence[Source]) -> Schema:

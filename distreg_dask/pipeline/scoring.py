@@ -69,7 +69,7 @@ class Scorer:
                 self._rows(groups[start : start + 2048]) for start in range(0, len(groups), 2048)
             ]
             rows = Table(Table.stack(parts), group=names, whole=rows["scores"][parents])
-        return Scored(rows, self.model.space.encoder.points.unseen(bags))
+        return Scored(rows, self.model.space.encoder.unseen(bags))
 
     def _rows(self, bags: Bags) -> Table:
         scored = self.embedded(self.model.space.encoder.embed(bags))

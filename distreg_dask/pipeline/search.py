@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder, Geometry, centred
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.labels import Labels
@@ -18,8 +17,8 @@ from distreg_dask.pipeline import choices, survey
 from distreg_dask.pipeline.advice import measure
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import FrozenSpace, Space, Tuning, Tunings
-from distreg_dask.pipeline.embed import embed
-from distreg_dask.pipeline.pieces import Block, Inventory
+from distreg_dask.pipeline.embed import embed, embed_candidates
+from distreg_dask.pipeline.pieces import Block
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
 from distreg_storage import Store, fingerprint
@@ -62,8 +61,13 @@ class Search:
                     f"The views were chosen for {listing(frozen.targets)}. Use --retune to choose "
                     f"them for {listing(names)}."
                 )
+            if np.mean(self.catalog.ordinals[self.labelled] >= frozen.next_ordinal) > 0.75:
+                run.note(
+                    "Most bags have changed since the settings were chosen. If they are now of "
+                    "another kind, use --retune."
+                )
             tunings = self.tunings(frozen.space)
-            tuning = tunings.find()
+            tuning = tunings.find(strictly=retune)
             if tuning is None or (retune and tuning.basis != self.basis):
                 tunings.save(tuning := self.tune(frozen.space))
             return frozen.space, tuning
@@ -73,7 +77,11 @@ class Search:
         )
         space, tuning = self.choose(run.stage("survey", fit_encoder))
         self.tunings(space).save(tuning)
-        choices.freeze_space(run.store, recipe, FrozenSpace(space, names, count, self.basis))
+        choices.freeze_space(
+            run.store,
+            recipe,
+            FrozenSpace(space, names, count, self.catalog.next_ordinal, self.basis),
+        )
         return space, tuning
 
     def tunings(self, space: Space) -> Tunings:
@@ -86,7 +94,9 @@ class Search:
         if self.settings.embedding.max_points == "auto":
             encoder = self._limited(encoder)
         if not named:
-            encoder = self._settled(encoder)
+            encoder = self.run.stage(
+                "embed", partial(embed_candidates, self.run, self.catalog, encoder, self._sample)
+            )
             # A length scale is in the units of the space, so it cannot be held while that varies.
             choice, centres = self._search(encoder, {}, length_scale=None, ridge=None)
         elif len(encoder.views) > 1:
@@ -128,23 +138,6 @@ class Search:
         )
         return replace(encoder, max_points=enough)
 
-    def _settled(self, encoder: Encoder) -> Encoder:
-        """The candidates, less Sinkhorn if it cannot embed the sample: nobody asked for it."""
-        try:
-            self._embed(encoder)
-        except UnsettledBags as error:
-            self.run.note(f"The search leaves out one view. {error}")
-            views = encoder.views.items()
-            return encoder.keeping(
-                k for k, view in views if not isinstance(view.embedding, Sinkhorn)
-            )
-        return encoder
-
-    def _embed(self, encoder: Encoder) -> Inventory:
-        return self.run.stage(
-            "embed", partial(embed, self.run, self.catalog, encoder, self._sample)
-        )
-
     def _tuning(self, choice: Choice) -> Tuning:
         settled = self.settings.regression.ridge is not None or len(self._sample) == len(
             self.labelled
@@ -165,7 +158,8 @@ class Search:
             **fixed,
         }
         work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
-        block = self._embed(encoder).block(self.catalog.ordinals[self._sample])
+        inventory = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
+        block = inventory.block(self.catalog.ordinals[self._sample])
         return run.stage("search", partial(run.call, "Choosing", work, block))
 
 

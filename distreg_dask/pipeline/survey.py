@@ -93,8 +93,7 @@ def fit_encoder(
     sample = _sample(run, catalog, chosen, scaling, moments)
     embeddings: dict[str, Embedding]
     if settings.embedding is None:
-        owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
-        masses = np.bincount(owners, catalog.parts["mass"])[places]
+        masses = catalog.masses[places]
         varies = bool(np.ptp(masses) > 1e-6 * masses.max())
         sizes = catalog.bags["size"][chosen]
         embeddings = candidate_views(Profile(n_bags, sizes, sample, varies, bool(covariates)))

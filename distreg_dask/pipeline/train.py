@@ -161,9 +161,7 @@ class _Training:
         support = operator.landmarks if isinstance(operator, LandmarkKernel) else self.rows
         self.support = support[np.argsort(self.ordinals[support])]
         self.small = len(self.rows) <= _LEAVE_ONE_OUT_BAGS and not self.approximate
-        self.held = np.sort(
-            self.rows if self.small else self.rows[: min(len(self.rows) // 5 + 1, _HELD_OUT_BAGS)]
-        )
+        self.held = np.sort(self.rows) if self.small else self._to_hold_out()
         same = previous is not None and (previous.space.key, previous.targets) == (
             space.key,
             labels.targets,
@@ -223,6 +221,14 @@ class _Training:
         return Trained(
             model, tuning, self.operator.gram.plan.source, self.operator.gram.dtype, solver
         )
+
+    def _to_hold_out(self) -> Array:
+        """A fifth of the bags that have each target, up to a limit, in their random order."""
+        held = np.zeros(len(self.rows), bool)
+        for given, _ in sorted(self.labels[self.rows].groups(), key=lambda group: -len(group[0])):
+            wanted = min(len(given) // 5 + 1, _HELD_OUT_BAGS) - held[given].sum()
+            held[given[~held[given]][: max(0, wanted)]] = True
+        return np.sort(self.rows[held])
 
     def _starts(self) -> tuple[Array | None, Array | None]:
         """The previous coefficients, of the whole fit and of the one that held bags out."""

@@ -167,7 +167,7 @@ def test_a_category_that_training_never_saw_is_counted(tmp_path):
     study = Study(tmp_path / "study")
     study.add(frame, target="y")
     study.fit(SLICED)
-    with pytest.warns(DistregWarning, match="3 points .*kind=new"):
+    with pytest.warns(DistregWarning, match=r"kind=new.* 3 times"):
         predicted = study.predict(frame[:5].assign(kind=["new"] * 3 + ["low"] * 2))
     assert np.isfinite(predicted["y"]).all()
 
