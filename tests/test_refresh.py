@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from distreg_dask import Study
+from distreg_dask import InputError, Study
 from distreg_dask.config import Config
 from tests.services import deliver, long_table, write_config
 
@@ -45,6 +45,11 @@ def test_an_empty_inbox_is_a_success_that_creates_nothing(tmp_path, refresh):
     result = refresh(predict=TO_SCORE)
     assert (result.add.n_bags, result.fit, result.breaches) == (0, None, [])
     assert not (tmp_path / "study").exists()
+
+
+def test_a_config_with_no_files_needs_a_study(refresh):
+    with pytest.raises(InputError, match="There is no study"):
+        refresh(data={"files": None})
 
 
 def test_a_run_costs_what_is_new(tmp_path, study, refresh):

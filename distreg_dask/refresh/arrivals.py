@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from distreg_dask.config import Config
+from distreg_dask.errors import listing
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import ingest, sources
 from distreg_dask.pipeline.catalog import Catalog
@@ -23,6 +24,8 @@ Skipped: TypeAlias = list[dict[str, str]]
 
 def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
     """What changed, and the files that are present and unusable, whenever they were last tried."""
+    if not config.data.files:
+        workspace.require()
 
     def work() -> tuple[AddResult, Skipped]:
         with workspace.ingesting() as (run, prepare):
@@ -31,7 +34,7 @@ def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
             options, absent = _usable_options(run, config.reading, head)
             if options is None or not (files or len(head)):
                 if not files:
-                    run.note("No file matches data.files as yet.")
+                    run.warn(f"No file matches data.files ({listing(config.data.files)}) as yet.")
                 return AddResult(version=head.version, n_bags=len(head)), []
 
             terms = {"options": fingerprint(vars(replace(config.reading, targets=None)))}
