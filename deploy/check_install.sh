@@ -7,7 +7,7 @@ project=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-unset PREFECT_API_URL
+unset PREFECT_API_URL PYTHONDONTWRITEBYTECODE  # uv compiles no bytecode as it installs.
 
 git clone --quiet "$project" checkout
 "$uv" build --quiet --wheel checkout --out-dir wheels
