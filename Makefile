@@ -17,6 +17,7 @@ $(READY): requirements.lock pyproject.toml
 	$(BIN)/python -m pip install --quiet --compile --no-deps --requirement requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	$(BIN)/python -m pip check
+	$(BIN)/python -m compileall -q distreg_dask storage flows
 	touch $@
 
 # One BLAS thread for each test process. Tests that share a server are in one xdist group.
