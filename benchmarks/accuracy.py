@@ -1,6 +1,6 @@
 """Accuracy, calibration and the cost of the search, all with default settings.
 
-    DISTREG_DATA=FOLDER python benchmarks/accuracy.py [PART ...] [--quick]
+    DISTREG_DATA=FOLDER python -m benchmarks.accuracy [PART ...] [--quick]
 
 Each figure is printed as a row of a Markdown table as soon as it is known. `--quick` shrinks every
 part to check that it runs; its figures are not judged. The data sets are credited in

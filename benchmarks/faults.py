@@ -1,6 +1,6 @@
 """Send SIGKILL at seeded random moments of add, fit and gc, and check what is left each time.
 
-    python benchmarks/faults.py --trials 200
+    python -m benchmarks.faults --trials 200
 
 After each kill the study must open, pass `verify` and hold every acknowledged row. A rerun must
 then give the predictions of a run that was never killed, and write no finished shard, embedding

@@ -1,6 +1,6 @@
 """What changes to a fitted study cost, and how a study fares over a month of nightly appends.
 
-python benchmarks/incremental.py --bags 20000 --points 1000
+python -m benchmarks.incremental --bags 20000 --points 1000
 """
 
 import argparse

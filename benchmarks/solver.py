@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from himalaya.kernel_ridge import solve_kernel_ridge_conjugate_gradient
+from scipy.sparse.linalg import LinearOperator, cg
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
@@ -55,14 +56,16 @@ def measure(count: int = BAGS) -> list[Row]:
 
     start = time.perf_counter()
     matrix = rbf_kernel((features - features.mean(axis=0)).astype(np.float32), gamma=gamma)
+    forming = time.perf_counter() - start
+    # himalaya stops on its steps, not its residual. It is told how many iterations are enough.
+    right, alpha, steps = centred.astype(np.float32), count * RIDGE, []
+    shifted = LinearOperator(matrix.shape, lambda v: matrix @ v + alpha * v, dtype=np.float32)
+    cg(shifted, right, rtol=RESIDUAL, maxiter=2000, callback=lambda _: steps.append(None))
+    start = time.perf_counter()
     coefficients = solve_kernel_ridge_conjugate_gradient(
-        matrix,
-        centred[:, None].astype(np.float32),
-        alpha=count * RIDGE,
-        tol=RESIDUAL,
-        max_iter=1000,
+        matrix, right[:, None], alpha=alpha, max_iter=len(steps), tol=None
     )[:, 0]
-    iterative_seconds = time.perf_counter() - start
+    iterative_seconds = forming + time.perf_counter() - start
     gap = centred - matrix @ coefficients - count * RIDGE * coefficients
     theirs = rbf_kernel(new, features, gamma=gamma) @ coefficients
 
@@ -71,7 +74,7 @@ def measure(count: int = BAGS) -> list[Row]:
         return f"residual {residual:.0e}, error {error:.0e} sd"
 
     ours_note = accuracy(ours - labels.mean(), result.solver["residual"])
-    theirs_note = f"peer: {accuracy(theirs, np.linalg.norm(gap) / np.linalg.norm(centred))}"
+    theirs_note = f"peer: {len(steps)} iterations, {accuracy(theirs, np.linalg.norm(gap) / np.linalg.norm(centred))}"
     work, seconds = (
         f"Gram and solve, {count:,} × 512",
         result.seconds["gram"] + result.seconds["solve"],

@@ -38,29 +38,31 @@ def _embedding_stage() -> list[Row]:
         catalog, everything = catalogs.load(store), np.arange(BAGS)
         settings = EmbeddingSettings(embedding=SlicedWasserstein(64, 64))
         encoder = survey(Run(store, InProcess()), catalog, everything, settings)
-        raw = shards.read(store, catalog, everything[:2000])
+        raw = shards.read(store, catalog, everything)
         batches, view = (
             [*map(encoder.encode, encoder.points.batches(raw))],
             encoder.views["embedding"],
         )
-        with one_blas_thread():
-            bare = (
-                _best(lambda: [view.embedding.transform(bags, view.state) for bags in batches])
-                / 2000
+
+        def bare() -> float:
+            with one_blas_thread():
+                return _best(lambda: [view.embedding.transform(b, view.state) for b in batches], 1)
+
+        def staged(client: object) -> float:
+            store.delete(EMBEDDINGS)
+            return _best(
+                partial(embed, Run(store, DaskExecutor(client)), catalog, encoder, everything), 1
             )
 
-        staged = {}
-        for workers in (1, 2):
-            with connect(workers, None, None) as client:
-                run, times = Run(store, DaskExecutor(client)), []
-                for _ in range(3):
-                    store.delete(EMBEDDINGS)
-                    times.append(_best(partial(embed, run, catalog, encoder, everything), 1))
-                staged[workers] = min(times) / BAGS
+        # In turns, so that a slow spell of the machine falls on all three.
+        with connect(1, None, None) as one, connect(2, None, None) as two:
+            alone, single, double = (
+                np.min([(bare(), staged(one), staged(two)) for _ in range(4)], axis=0) / BAGS
+            )
     work = "embedding stage per bag, sliced 64×64, d=16"
     return [
-        comparison(f"{work}, one worker", staged[1], "the bare kernel", bare, 0.8),
-        comparison(f"{work}, two workers", staged[2], "one worker", staged[1], 1.7),
+        comparison(f"{work}, one worker", single, "the bare kernel", alone, 0.8),
+        comparison(f"{work}, two workers", double, "one worker", single, 1.7),
     ]
 
 

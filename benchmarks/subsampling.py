@@ -1,6 +1,6 @@
 """What `max_points = "auto"` saves in embedding time, and costs in explained variance.
 
-    python benchmarks/subsampling.py [--bags 1000] [--points 20000] [--fresh 5000] [--embedding E]
+    python -m benchmarks.subsampling [--bags 1000] [--points 20000] [--fresh 5000] [--embedding E]
 
 The task is mode counting at d = 2 and C = 10. One study is fitted on whole bags and then on
 subsamples, and both models predict the same fresh bags. The advice is timed apart.

@@ -28,6 +28,10 @@ from distreg_storage.root import identify
 
 _WAIT_SECONDS = 120
 _LOOK_SECONDS = 2
+_WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
+# Dask has malloc hand every freed array back to the system, so that the next tile is faulted in
+# page by page. These let a worker reuse a few tiles' worth.
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
 
 
 class _Task(NamedTuple):
@@ -272,15 +276,16 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
         raise SystemExit(1)
     before = dict(os.environ)
     try:
-        cluster = LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            memory_limit=memory or machine_memory() // (workers + 1),
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-        )
+        with dask.config.set({_WORKER_ENVIRONMENT: dask.config.get(_WORKER_ENVIRONMENT) | _MALLOC}):
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                memory_limit=memory or machine_memory() // (workers + 1),
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+            )
     except RuntimeError as error:
         raise RunError(
             f"The local Dask cluster could not start ({error}). In a script, put the code that "

@@ -74,7 +74,7 @@ class Labels:
                 )
             if column.dtype == object or task == "classify":
                 target = Target(name, _classes(name, as_text(np.unique(column[given]))))
-                block = np.asarray(as_text(column)[:, None] == np.array(target.classes, object))
+                block = (as_text(column)[:, None] == np.array(target.classes, object)) * 1.0
             else:
                 _check_magnitude(name, float(np.abs(column[given]).max()))
                 target, block = Target(name), column[:, None]

@@ -118,10 +118,12 @@ class Scaling:
     def encode(self, bags: Bags) -> Bags:
         """Bags of float64 points with no text columns. Points of zero weight are dropped."""
         bags = _weighty(bags)
-        points = np.zeros((len(bags.points), len(self.names)))
-        picked = np.array([bags.columns.index(name) for name in self.numeric], np.int64)
-        _standardise(bags.points, picked, self.mean, self.shift, self.scale, points)
+        points = np.empty((len(bags.points), len(self.names)))
+        picked = [bags.columns.index(name) for name in self.numeric]
+        numbers = bags.points if picked == [*range(bags.dim)] else bags.points.take(picked, axis=1)
+        _standardise(numbers, self.mean, self.shift, 1 / self.scale, points)
         start = len(picked)
+        points[:, start:] = 0
         for name, levels in self.levels.items():
             places = _places(bags.categories[name], levels)
             rows = np.flatnonzero(places >= 0)
@@ -169,11 +171,8 @@ def _places(column: Categorical, levels: tuple[str, ...]) -> Array:
 
 
 @compiled
-def _standardise(
-    points: Array, picked: Array, mean: Array, shift: Array, scale: Array, out: Array
-) -> None:
-    inverse = 1 / scale
+def _standardise(points: Array, mean: Array, shift: Array, inverse: Array, out: Array) -> None:
     for i in range(len(points)):
-        for j in range(len(picked)):
-            value = points[i, picked[j]]
-            out[i, j] = ((mean[j] if np.isnan(value) else value) - shift[j]) * inverse[j]
+        for j in range(len(mean)):
+            value, usual = np.float64(points[i, j]), mean[j]
+            out[i, j] = ((value if value == value else usual) - shift[j]) * inverse[j]

@@ -133,7 +133,7 @@ def store_tiles(run: Run, gram: Gram) -> None:
         if (key := gram.key(gram.layout, pair)) not in listed or run.store.attributes(key) is None
     ]
     # A few tasks per slot: each carries the whole layout, and reads a block once for many tiles.
-    step = max(1, min(32, len(pairs) // (4 * run.executor.slots)))
+    step = max(1, min(32, len(pairs) // (8 * run.executor.slots)))
     tasks = [pairs[start : start + step] for start in range(0, len(pairs), step)]
     costs = [sum(map(gram.layout.area, task)) for task in tasks]
     results = run.map("Tiling", partial(_store, gram, before), tasks, costs)

@@ -106,12 +106,12 @@ class TiledKernel:
             list(self._by_block(_columns, shared, range(self.support_blocks))), axis=1
         )
 
-    def bags(self, indices: Array, exactly: bool = False) -> Joint:
-        """The bags of some rows, in increasing order: in the tiles' precision, or in float64."""
+    def bags(self, indices: Array) -> Joint:
+        """The bags of some rows, in increasing order."""
         offsets = self.gram.layout.offsets
         homes = np.searchsorted(offsets, indices, "right") - 1
         rows = {block: indices[members] - offsets[block] for block, members in grouped(homes)}
-        return Joint.concatenate(list(self._by_block(_bags, (rows, exactly), list(rows))))
+        return Joint.concatenate(list(self._by_block(_bags, rows, list(rows))))
 
     def probe(self, indices: Array, coefficients: Array, neighbours: Array) -> tuple[Array, Array]:
         """Look at a few rows in float64, from the embeddings, as a prediction would.
@@ -119,7 +119,7 @@ class TiledKernel:
         Returns ``K[indices] @ coefficients``, and the squared distance from each of those bags to
         the nearest other one in the mask `neighbours`.
         """
-        shared = (self.kernel, self.bags(indices, exactly=True), indices, coefficients, neighbours)
+        shared = (self.kernel, self.bags(indices), indices, coefficients, neighbours)
         products, nearest = zip(
             *self._by_block(_probe, shared, range(self.support_blocks)), strict=True
         )
@@ -160,15 +160,8 @@ def _norms(gram: Gram, _: None, block: int) -> Array:
     return gram.embedded(block).squared_norms()
 
 
-def _exactly(gram: Gram, block: int) -> Joint:
-    if gram.dtype == "float64":
-        return gram.embedded(block)
-    return gram.geometry.join(gram.blocks[block].read(gram.store))
-
-
-def _bags(gram: Gram, shared: tuple[dict[int, Array], bool], block: int) -> Joint:
-    rows, exactly = shared
-    return (_exactly(gram, block) if exactly else gram.embedded(block))[rows[block]]
+def _bags(gram: Gram, rows: dict[int, Array], block: int) -> Joint:
+    return gram.embedded(block)[rows[block]]
 
 
 def _columns(gram: Gram, shared: tuple[Kernel, Joint], block: int) -> Array:
@@ -182,7 +175,7 @@ def _probe(
     gram: Gram, shared: tuple[Kernel, Joint, Array, Array, Array], block: int
 ) -> tuple[Array, Array]:
     kernel, probes, indices, coefficients, neighbours = shared
-    rows, bags = gram.layout.rows(block), _exactly(gram, block)
+    rows, bags = gram.layout.rows(block), gram.embedded(block)
     tile = probes.squared_distances(bags, np.float64)
     others = neighbours[rows] & (indices[:, None] != np.arange(rows.start, rows.stop))
     nearest = tile.min(axis=1, where=others, initial=np.inf)

@@ -29,7 +29,7 @@ def revised(run: Run, catalog: Catalog, intake: Intake, files: Table) -> Array:
         old = catalog.parts.take(catalog.parts["content"] == contents[name])
         # Where rows repeat, as ratings do, a new file would share most of them too.
         if _distinct_rows(sketches[name]) < _LEAST_DISTINCT * old["size"].sum():
-            mask[index] = 2 * _rows_kept(catalog, old, intake, index) > old["size"].sum()
+            mask[index] = 2 * _rows_kept(catalog, old, intake, int(index)) > old["size"].sum()
         run.note(
             f"{name} has grown or been corrected: its rows take the place of its earlier ones."
             if mask[index]

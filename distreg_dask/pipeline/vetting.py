@@ -85,7 +85,8 @@ def _is_piece(arrays: Mapping[str, Array], count: int, dim: int, centre: Array |
         )
     offsets, size = arrays["offsets"], len(arrays["points"])
     return (
-        (offsets.dtype, offsets.shape) == (np.int64, (count + 1,))
+        offsets.dtype == np.int64
+        and offsets.shape == (count + 1,)
         and (offsets[0], offsets[-1]) == (0, size)
         and bool((offsets[1:] > offsets[:-1]).all())
         and _is_real(arrays["points"], size, dim)
