@@ -74,7 +74,8 @@ def measure(count: int = BAGS) -> list[Row]:
         return f"residual {residual:.0e}, error {error:.0e} sd"
 
     ours_note = accuracy(ours - labels.mean(), result.solver["residual"])
-    theirs_note = f"peer: {len(steps)} iterations, {accuracy(theirs, np.linalg.norm(gap) / np.linalg.norm(centred))}"
+    residual = float(np.linalg.norm(gap) / np.linalg.norm(centred))
+    theirs_note = f"peer: {len(steps)} iterations, {accuracy(theirs, residual)}"
     work, seconds = (
         f"Gram and solve, {count:,} × 512",
         result.seconds["gram"] + result.seconds["solve"],

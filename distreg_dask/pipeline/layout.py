@@ -97,7 +97,7 @@ class Layout:
         return tuple(ordinals[start : start + self.block_size] for start in starts)
 
     def led_by(self, landmarks: Array, alive: Array, embedded: Array) -> Layout:
-        """This layout if its own landmarks can serve instead of these; else one that starts anew."""
+        """This layout if its own landmarks can serve instead of these; else a new one."""
         head = int(self.offsets[self.leading])
         rows = [self.rows(block) for block in range(self.leading)]
         sound = all(alive[r].mean() >= _LEAST_ALIVE and embedded[r].all() for r in rows)
