@@ -74,7 +74,7 @@ class Labels:
                 )
             if column.dtype == object or task == "classify":
                 target = Target(name, _classes(name, as_text(np.unique(column[given]))))
-                block = (as_text(column)[:, None] == np.array(target.classes, object)) * 1.0
+                block = as_text(column)[:, None] == np.array(target.classes, object)
             else:
                 _check_magnitude(name, float(np.abs(column[given]).max()))
                 target, block = Target(name), column[:, None]
@@ -90,8 +90,7 @@ class Labels:
     @property
     def labelled(self) -> Array:
         """The (n,) mask of bags that have some target."""
-        mask: Array = ~np.isnan(self.matrix).all(axis=1)
-        return mask
+        return np.asarray(~np.isnan(self.matrix).all(axis=1))
 
     def __getitem__(self, rows: Array) -> Labels:
         return Labels(self.targets, self.matrix[rows])

@@ -25,7 +25,7 @@ def measure(embedding: str, bags: int, points: int, repetition: int) -> list[Row
     regressor = DistributionRegressor(SMALL.get(embedding, embedding), random_state=repetition)
     errors = regressor.fit(*training).predict(test) - actual
     variances = np.array([np.mean(bag[:, 0].astype(np.float64) ** 2) for bag in test])
-    formula_errors = np.log(2 * np.pi * np.e * variances) / 2 - actual
+    formula_errors = np.log(2 * np.pi * np.exp(1) * variances) / 2 - actual
     return [
         {
             "rmse": float(np.mean(errors**2) ** 0.5),
