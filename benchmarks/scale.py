@@ -23,14 +23,16 @@ from distreg_dask.pipeline.plan import landmark_count
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import ZarrStore
 
-DIM, MAX_MODES, WIDTH, HELD_OUT = 2, 10, 512, 10_000
+DIM, MAX_MODES, HELD_OUT = 2, 10, 10_000
 COMPUTE = ["--workers", 2, "--memory", "2.2GB"]
 MODEL = ["--embedding", "sliced", "--kernel", "gaussian", "--length-scale", "1", "--ridge", "1e-5"]
 MODEL += ["--set", "embedding.n_directions=32", "--set", "embedding.n_quantiles=16"]
 
 
-def simulate(out: Path, bags: int, points: int, seed: int = 0) -> tuple[Row, float, int]:
-    shape = ["--bags", bags, "--points", points, "--dim", DIM, "--max-modes", MAX_MODES]
+def simulate(
+    out: Path, bags: int, points: int, seed: int = 0, dim: int = DIM
+) -> tuple[Row, float, int]:
+    shape = ["--bags", bags, "--points", points, "--dim", dim, "--max-modes", MAX_MODES]
     return distreg("simulate", "modes", out, *shape, "--seed", seed, *COMPUTE)
 
 
@@ -81,17 +83,17 @@ def _reading_time(study: Path) -> float:
 
 
 def add_and_embed(folder: Path, points: int) -> Row:
-    """`add` and a fit of 2,000 bags, whose cost at these sizes is that of embedding them."""
+    """`add` and a fit of 1,000 bags, whose cost at these sizes is that of embedding them."""
     study, file = folder / "study", folder / "points.parquet"
     shutil.rmtree(study, ignore_errors=True)
-    simulate(file, 2000, points)
+    simulate(file, 1000, points, dim=8)
     _, adding, add_peak = distreg("add", study, file, "--target", "y")
     fit, _, fit_peak = distreg("fit", study, *MODEL, *COMPUTE)
     shutil.rmtree(study)
     file.unlink()
     embedding = fit["seconds"]["survey"] + fit["seconds"]["embed"]
     return {
-        "points": 2000 * points,
+        "points": 1000 * points,
         "add": adding,
         "embed": embedding,
         "add_peak": add_peak,
