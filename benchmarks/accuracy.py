@@ -224,8 +224,12 @@ def small_cost(bench: Bench) -> Iterator[Figure]:
 
 
 def large_cost(bench: Bench) -> Iterator[Figure]:
+    return (_search_cost(bench, points) for points in (1000, 100))
+
+
+def _search_cost(bench: Bench, points: int) -> Figure:
     """The second fit has new bags and the first one's choices: the same work, less the search."""
-    rng, sizes = np.random.default_rng(0), np.full(bench.size(20_000, 200), 100)
+    rng, sizes = np.random.default_rng(0), np.full(bench.size(20_000, 200), points)
     bags, labels = _gaussians(sizes[:50], rng)
     bench.study(bags, targets=labels).fit()  # Loads the compiled loops.
     study, fits = bench.study(), []
@@ -238,8 +242,8 @@ def large_cost(bench: Bench) -> Iterator[Figure]:
         sys.exit(f"The fits did not do the same work: {first.computed}, then {second.computed}.")
     for fit in (first, second):
         print(", ".join(f"{stage} {s:.1f} s" for stage, s in fit.seconds.items()), file=sys.stderr)
-    name = "20,000 bags: time of a fit with the search over one without"
-    yield Figure(name, searching / plain, most=2, remark=f"{searching:.0f} s and {plain:.0f} s")
+    name = f"20,000 bags of {points:,} points: time of a fit with the search over one without"
+    return Figure(name, searching / plain, most=2, remark=f"{searching:.0f} s and {plain:.0f} s")
 
 
 def _molecules(bench: Bench) -> pd.DataFrame:

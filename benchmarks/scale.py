@@ -1,4 +1,4 @@
-"""Large studies on a small machine: ``python -m benchmarks.scale FOLDER [exact|landmarks|points]``.
+"""Large studies on a small machine: ``python -m benchmarks.scale FOLDER [PART ...]``.
 
 Each command runs as a process of its own on two Dask workers, and the memory of all its processes
 is added up. The figures collect in ``FOLDER/runs.json``; with no part named, all are run, and a
@@ -36,14 +36,19 @@ def simulate(
     return distreg("simulate", "modes", out, *shape, "--seed", seed, *COMPUTE)
 
 
-def fit_and_score(folder: Path, bags: int, solver: str) -> Row:
+def fit_and_score(folder: Path, bags: int, solver: str, dim: int = DIM) -> Row:
     """From `simulate` to predictions. Smaller studies hold the first bags of larger ones."""
-    study, fresh, out = folder / "study", folder / "fresh.parquet", folder / "predicted.parquet"
+    study, fresh, out = (
+        folder / "study",
+        folder / f"fresh-{dim}.parquet",
+        folder / "predicted.parquet",
+    )
     shutil.rmtree(study, ignore_errors=True)
     if not fresh.exists():
-        simulate(fresh, HELD_OUT, 100, seed=1)
-    _, simulating, simulate_peak = simulate(study, bags, 100)
-    flags = [*MODEL, "--set", f"regression.solver={solver}", *COMPUTE]
+        simulate(fresh, HELD_OUT, 100, seed=1, dim=dim)
+    _, simulating, simulate_peak = simulate(study, bags, 100, dim=dim)
+    memory = "2.5GB" if bags > 100_000 else "2.2GB"  # The plan refuses a million bags with less.
+    flags = [*MODEL, "--set", f"regression.solver={solver}", "--workers", 2, "--memory", memory]
     flags += ["--set", "regression.tolerance=1e-4"] if solver == "exact" else []
     plan = distreg("fit", study, *flags, "--dry-run")[0]["stages"]
     fit, fitting, fit_peak = distreg("fit", study, *flags)
@@ -54,7 +59,9 @@ def fit_and_score(folder: Path, bags: int, solver: str) -> Row:
         "solver": solver,
         "landmarks": fit["settings"]["landmarks"],
         "gram": f"{fit['settings']['gram']}, {fit['settings']['precision']}",
+        "dim": dim,
         "passes": fit["solver"]["passes"],
+        "seconds_per_pass": fit["solver"]["seconds_per_pass"],
         "seconds": {
             "simulate": simulating,
             **fit["seconds"],
@@ -108,7 +115,7 @@ def _terms(bags: float, landmarks: float | None, passes: float) -> list[float]:
 
 def summarise(runs: list[Row], picture: Path) -> None:
     """Fit seconds = a + b·bags + c·entries + d·entries·passes, extrapolate, and plot."""
-    fits = [run for run in runs if "solver" in run]
+    fits = [run for run in runs if "solver" in run and run.get("dim", DIM) == DIM]
     seconds = np.array([run["seconds"]["fit"] for run in fits])
     terms = (
         np.array([_terms(run["bags"], run["landmarks"], run["passes"]) for run in fits])
@@ -142,7 +149,9 @@ def summarise(runs: list[Row], picture: Path) -> None:
 
 PARTS = {
     "exact": [partial(fit_and_score, bags=n, solver="exact") for n in (10_000, 30_000, 100_000)],
-    "landmarks": [partial(fit_and_score, bags=n, solver="landmarks") for n in (100_000, 1_000_000)],
+    "wide": [partial(fit_and_score, bags=100_000, solver="exact", dim=16)],
+    "landmarks": [partial(fit_and_score, bags=100_000, solver="landmarks")],
+    "million": [partial(fit_and_score, bags=1_000_000, solver="landmarks")],
     "points": [partial(add_and_embed, points=points) for points in (10_000, 100_000)],
 }
 

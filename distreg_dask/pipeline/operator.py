@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,7 @@ class TiledKernel:
         self.run, self.gram, self.kernel = run, gram, kernel
         self.size, self.dtype = len(gram.layout.ordinals), gram.dtype
         self.support_blocks = len(gram.blocks)
-        self.passes = 0
+        self.passes, self.seconds = 0, 0.0
 
     @cached_property
     def norms(self) -> Array:
@@ -92,6 +93,7 @@ class TiledKernel:
         if not self.passes and not self.gram.plan.stored:
             self.run.computed["tiles"] += len(self.gram.layout.pairs())
         self.passes += 1
+        start = time.perf_counter()
         norms = self.norms if self.kernel.name == "linear" else np.empty(0)
         common = (KernelTiles(self.gram, self.kernel, norms), shared)
         for result, repaired in self.run.executor.deal(
@@ -99,6 +101,7 @@ class TiledKernel:
         ):
             self.run.computed["tiles"] += repaired
             yield result
+        self.seconds += time.perf_counter() - start
 
     def columns(self, indices: Array) -> Array:
         shared = (self.kernel, self.bags(indices))

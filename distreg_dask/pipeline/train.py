@@ -41,6 +41,7 @@ _LEAVE_ONE_OUT_BAGS = 2048
 _HELD_OUT_BAGS = 2000
 _PROBES = 256
 _LEAST_FLOAT32_RIDGE = 1e-7
+_COMFORTABLE_RIDGE = 1e-6  # A smaller one may need float64 tiles, so it must earn them.
 _MOST_ROUNDING = 5e-4
 
 
@@ -211,6 +212,7 @@ class _Training:
         solver = {
             "iterations": answer.iterations,
             "passes": self.operator.passes,
+            "seconds_per_pass": self.operator.seconds / self.operator.passes,
             "residual": answer.residual,
             "converged": True,
             "approximate": self.approximate,
@@ -259,6 +261,10 @@ class _Training:
         scaled = ridge * sample_size(len(self.rows)) / len(self.rows)
         lowest = max(scaled / 3, min(ridge, _LEAST_FLOAT32_RIDGE))
         ridges = np.geomspace(max(ridge, 3 * scaled), lowest, 5).tolist()
+        if ridges[-1] < _COMFORTABLE_RIDGE < ridges[0]:
+            ridges[int(np.argmin(np.abs(np.log(ridges) - np.log(_COMFORTABLE_RIDGE))))] = (
+                _COMFORTABLE_RIDGE
+            )
         starts: list[Array | None] = [None] * len(ridges)
         if self.small:
             scores = self._leave_one_out(ridges)
@@ -271,7 +277,7 @@ class _Training:
         errors = [
             np.nansum(((score - self.labels.matrix[self.held]) / spread) ** 2) for score in scores
         ]
-        best = int(np.argmin(errors))
+        best = int(np.argmin(errors * np.where(np.less(ridges, _COMFORTABLE_RIDGE), 1.02, 1)))
         return ridges[best], starts[best]
 
     def _spread(self) -> Array:
