@@ -26,11 +26,20 @@ class Stack:
         url = str(self.api.base_url).rstrip("/")
         return {"PREFECT_API_URL": url, "PREFECT_HOME": str(self.folder / ".distreg")}
 
+    def ask(self, method, path, body=None):
+        """Prefect answers 503 while its SQLite database is busy, and expects to be asked again."""
+
+        def answer():
+            response = self.api.request(method, path, json=body)
+            return response.status_code != httpx.codes.SERVICE_UNAVAILABLE and response
+
+        return eventually(answer).raise_for_status().json()
+
     def post(self, path, **body):
-        return self.api.post(path, json=body).raise_for_status().json()
+        return self.ask("POST", path, body)
 
     def deployment(self, name):
-        return self.api.get(f"deployments/name/distreg-{name}/{name}").raise_for_status().json()
+        return self.ask("GET", f"deployments/name/distreg-{name}/{name}")
 
     def switch(self, verb):
         """``pause`` or ``resume`` the schedule."""
@@ -75,9 +84,10 @@ def stack(tmp_path_factory, s3):
         "PREFECT_SERVER_SERVICES_SCHEDULER_MAX_RUNS": "10",
     }
     command = (ROOT / "deploy/up.py", folder / "config.toml", *flags)
+    fresh = httpx.Limits(max_keepalive_connections=0)  # The server may drop an idle connection.
     with (
         background(log, *command, **eager, **s3.environment) as up,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}/api/", timeout=120) as api,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}/api/", timeout=120, limits=fresh) as api,
     ):
         eventually(lambda: "Ready" in log.read_text() or up.poll() is not None)
         assert up.poll() is None, log.read_text()
