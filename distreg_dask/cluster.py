@@ -67,12 +67,15 @@ class DaskExecutor:
             min(filter(None, [*limits, self._memory]), default=machine_memory() // len(limits))
         )
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], seats: Sequence[int] = ()
+    ) -> Iterator[Result]:
         self._survey()
-        packed = _pack(function)
+        packed, addresses = _pack(function), self._seats()
         with _cancelling() as running:
-            for item in items:
-                running.append(self._submit(packed, _pack(item)))
+            for index, item in enumerate(items):
+                address = addresses[seats[index] % len(addresses)] if seats else None
+                running.append(self._submit(packed, _pack(item), worker=address))
                 if len(running) > 2 * self.slots:
                     yield self._next(running)
             while running:
@@ -86,10 +89,7 @@ class DaskExecutor:
         costs: Sequence[float],
     ) -> Iterator[Result]:
         self._survey()
-        # By name, which a restarted worker keeps, so that the others keep their hands.
-        by_name = sorted(self._workers, key=lambda address: str(self._workers[address]["name"]))
-        seats = [address for address in by_name for _ in range(self._workers[address]["nthreads"])]
-        packed, common = _pack(function), _pack(shared)
+        packed, common, seats = _pack(function), _pack(shared), self._seats()
         with _cancelling() as running:
             for address, hand in zip(seats, hands(items, costs, len(seats)), strict=True):
                 if hand:  # If its worker dies, another takes the hand and loads what it needs.
@@ -109,6 +109,11 @@ class DaskExecutor:
         self._store = store
         _require_version("The scheduler", self._client.run_on_scheduler(_version_probe()))
         self._admit(store, list(self._workers))
+
+    def _seats(self) -> list[str]:
+        """Each slot's worker. By name, which a restarted one keeps, so that no other moves."""
+        by_name = sorted(self._workers, key=lambda address: str(self._workers[address]["name"]))
+        return [address for address in by_name for _ in range(self._workers[address]["nthreads"])]
 
     def _admit(self, store: ZarrStore, addresses: list[str]) -> None:
         def ask(function: Callable[..., object], *arguments: object) -> dict[str, Any]:

@@ -14,8 +14,9 @@ UNDERFLOW = -690.0  # Below this the result is 0, well before slow subnormal num
 _LOG_2 = math.log(2)
 _EVEN = tuple(1 / math.factorial(power) for power in range(12, -1, -2))
 _ODD = tuple(1 / math.factorial(power) for power in range(11, 0, -2))
+# 2ˣ on [−½, ½] to within 6e-9, fitted at Chebyshev's nodes. Highest power first.
 _SINGLE_SERIES = tuple(
-    np.float32(_LOG_2**power / math.factorial(power)) for power in range(7, -1, -1)
+    map(np.float32, (1.5461489e-4, 1.3390963e-3, 9.618057e-3, 5.550357e-2, 0.24022651, _LOG_2, 1))
 )
 
 

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array, compiled
 from distreg_dask.core.exponential import decay, single_decay
+from distreg_dask.core.hilbert import Joint
 
 KERNELS = ("gaussian", "laplace", "matern32", "matern52", "cauchy", "linear")
 
@@ -41,18 +44,27 @@ class Kernel:
             out = np.array(squared, order="C")
         elif out is not squared:
             out[...] = squared
-        scale = self.length_scale**-2
+        scale, real = self.length_scale**-2, out.dtype.type
+        entries = np.reshape(out, -1, copy=False)
         if self.name == "linear":
             _linear(out, row_norms, column_norms, scale)
         elif self.name == "cauchy":
-            out *= scale
-            out += 1
-            np.reciprocal(out, out=out)
+            _cauchy(entries, real(scale), real(1))
+        elif self.name == "gaussian":
+            _gaussian(entries, real(-scale))
         else:
-            rate, linear, quadratic = _MATERN.get(self.name, (1.0, 0.0, 0.0))
-            shape = np.array([scale * rate**2, 1, linear, quadratic, _FAR], out.dtype)
-            _matern(np.reshape(out, -1, copy=False), shape, self.name in _MATERN)
+            rate, linear, quadratic = _MATERN[self.name]
+            _matern(entries, tuple(map(real, (scale * rate**2, 1, linear, quadratic, _FAR))))
         return out
+
+    def between(self, rows: Joint, columns: Joint, dtype: DTypeLike) -> Array:
+        """The (n, m) kernel of two sets of bags, applied to each strip while that is in cache."""
+        tile = np.empty((len(rows), len(columns)), dtype)
+        row_norms, column_norms = rows.squared_norms(), columns.squared_norms()
+        for strip in rows.fill(columns, tile):
+            squared = tile[strip]
+            self.apply(squared, row_norms[strip], column_norms, out=squared)
+        return tile
 
     def diagonal(self, norms: Array) -> Array:
         """Each bag's kernel with itself."""
@@ -60,16 +72,37 @@ class Kernel:
 
 
 @compiled
-def _matern(squared: Array, shape: Array, root: bool) -> None:
-    """In place, the Gaussian kernel or, with `root`, a Matérn one."""
-    scale, one, linear, quadratic = shape[0], shape[1], shape[2], shape[3]
-    for i in range(len(squared)):
-        s = np.sqrt(squared[i] * scale) if root else squared[i] * scale
-        s = s if s < shape[4] else shape[4]
-        if isinstance(s, np.float32):
-            squared[i] = single_decay(-s) * (one + s * (linear + s * quadratic))
-        else:
-            squared[i] = decay(-s) * (one + s * (linear + s * quadratic))
+def _gaussian(entries: Array, rate: Any) -> None:
+    """Two halves at once, since one exponential leaves the processor waiting on itself."""
+    half = len(entries) // 2
+    front, back = entries[:half], entries[half:]
+    for i in range(half):
+        one, other = front[i], back[i]
+        front[i], back[i] = _decay(one * rate), _decay(other * rate)
+    if len(back) > half:
+        back[half] = _decay(back[half] * rate)
+
+
+@compiled
+def _matern(entries: Array, shape: tuple[Any, ...]) -> None:
+    scale, one, linear, quadratic, far = shape
+    for i in range(len(entries)):
+        s = np.sqrt(entries[i] * scale)
+        s = s if s < far else far
+        entries[i] = _decay(-s) * (one + s * (linear + s * quadratic))
+
+
+@compiled
+def _decay(exponent: Any) -> Any:
+    if isinstance(exponent, np.float32):
+        return single_decay(exponent)
+    return decay(exponent)
+
+
+@compiled
+def _cauchy(entries: Array, scale: Any, one: Any) -> None:
+    for i in range(len(entries)):
+        entries[i] = one / (one + entries[i] * scale)
 
 
 @compiled

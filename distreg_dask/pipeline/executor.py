@@ -36,8 +36,13 @@ class Executor(Protocol):
     def memory(self) -> int:
         """The bytes that each of those processes may use."""
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Yield ``function(item)`` in order, drawing only a few items ahead."""
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], seats: Sequence[int] = ()
+    ) -> Iterator[Result]:
+        """Yield ``function(item)`` in order, drawing only a few items ahead.
+
+        With `seats`, item i is meant for the process to which `deal` gives hand ``seats[i]``.
+        """
 
     def deal(
         self,
@@ -95,7 +100,9 @@ class InProcess:
         self.memory = memory or machine_memory()
         self.slots = slots or max(1, min(cores(), self.memory >> 28))
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], seats: Sequence[int] = ()
+    ) -> Iterator[Result]:
         waiting = iter(items)
         first = list(islice(waiting, 2))
         if len(first) < 2 or self.slots == 1:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.table import grouped, positions
 from distreg_dask.pipeline import layout as layouts
 from distreg_dask.pipeline.choices import Space
-from distreg_dask.pipeline.layout import Layout
+from distreg_dask.pipeline.executor import hands
+from distreg_dask.pipeline.layout import Layout, Pair
 from distreg_dask.pipeline.pieces import Block, Inventory
 from distreg_dask.pipeline.plan import Matrix, Plan
 from distreg_dask.pipeline.resident import Resident
@@ -23,7 +25,6 @@ from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, Store
 
 TILES = "tiles"
-Pair = tuple[int, int]
 
 
 def gram_name(space: Space, dtype: str) -> str:
@@ -100,17 +101,18 @@ class Gram:
             block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
         )
 
+    def sides(self, pair: Pair) -> tuple[Joint, Joint]:
+        """The bags of a tile's rows and columns, which on the diagonal are one object."""
+        rows = self.embedded(pair[0])
+        return rows, rows if pair[0] == pair[1] else self.embedded(pair[1])
+
     def compute(self, pair: Pair) -> Array:
         """A tile, from the embeddings."""
-        rows = self.embedded(pair[0])
-        return rows.squared_distances(
-            rows if pair[0] == pair[1] else self.embedded(pair[1]), self.dtype
-        )
+        rows, columns = self.sides(pair)
+        return rows.squared_distances(columns, self.dtype)
 
-    def tile(self, pair: Pair) -> tuple[Array, bool]:
-        """A tile that the caller may overwrite, and whether a stored one had to be recomputed."""
-        if not self.plan.stored:
-            return self.compute(pair), False
+    def read(self, pair: Pair) -> tuple[Array, bool]:
+        """A stored tile that the caller may overwrite, and whether it had to be recomputed."""
         key = self.key(self.layout, pair)
         try:
             return self.store.get(key)["distances"], False
@@ -120,30 +122,45 @@ class Gram:
             return tile, True
 
 
-def store_tiles(run: Run, gram: Gram) -> None:
-    """Store every tile that is missing, copying what the last layout's tiles hold of it."""
+def store_tiles(run: Run, gram: Gram, keep: Callable[[Pair, Array], None]) -> None:
+    """Store every tile that is missing, copying what the last layout's tiles hold of it.
+
+    Each is made by the process that will multiply by it, and is then given to `keep` there.
+    """
     if not gram.plan.stored:
         return
     found = layouts.last(run.store, gram.name)
     before = found[1] if found else Layout(gram.layout.block_size)
     listed = set(run.store.children(f"{TILES}/{gram.name}"))
-    pairs = [
+    missing = {
         pair
         for pair in gram.layout.pairs()
         if (key := gram.key(gram.layout, pair)) not in listed or run.store.attributes(key) is None
-    ]
-    # A few tasks per slot: each carries the whole layout, and reads a block once for many tiles.
-    step = max(1, min(32, len(pairs) // (8 * run.executor.slots)))
-    tasks = [pairs[start : start + step] for start in range(0, len(pairs), step)]
-    costs = [sum(map(gram.layout.area, task)) for task in tasks]
-    results = run.map("Tiling", partial(_store, gram, before), tasks, costs)
+    }
+    tasks, seats = _tasks(gram.layout, missing, run.executor.slots)
+    costs = gram.layout.areas(tasks)
+    results = run.map("Tiling", partial(_store, gram, before, keep), tasks, costs, seats)
     for task, computed in zip(tasks, results, strict=True):
         run.computed.update(tiles=computed, tiles_copied=len(task) - computed)
     if (before.names, before.leading) != (gram.layout.names, gram.layout.leading):
         layouts.save(run.store, gram.name, gram.layout)
 
 
-def _store(gram: Gram, before: Layout, pairs: Sequence[Pair]) -> int:
+def _tasks(layout: Layout, wanted: set[Pair], slots: int) -> tuple[list[list[Pair]], list[int]]:
+    """Runs of tiles, for each slot in turn, and the slot that a pass would give each to."""
+    # A few tasks per slot: each carries the whole layout, and reads a block once for many tiles.
+    step = max(1, min(32, len(wanted) // (4 * slots)))
+    groups, queues = layout.groups(), []
+    for seat, hand in enumerate(hands(groups, layout.areas(groups), slots)):
+        pairs = [pair for group in hand for pair in group if pair in wanted]
+        queues.append([(pairs[start : start + step], seat) for start in range(0, len(pairs), step)])
+    seated = [task for turn in zip_longest(*queues) for task in turn if task]
+    return [task for task, _ in seated], [seat for _, seat in seated]
+
+
+def _store(
+    gram: Gram, before: Layout, keep: Callable[[Pair, Array], None], pairs: Sequence[Pair]
+) -> int:
     computed = 0
     for pair in pairs:
         try:
@@ -153,6 +170,7 @@ def _store(gram: Gram, before: Layout, pairs: Sequence[Pair]) -> int:
                 raise
             tile, fresh = gram.compute(pair), True
         gram.store.put(gram.key(gram.layout, pair), {"distances": tile})
+        keep(pair, tile)
         computed += fresh
     return computed
 

@@ -67,10 +67,9 @@ class LandmarkKernel(TiledKernel):
     def _by_column(
         self, function: Any, shared: tuple[Array, Array]
     ) -> Iterator[tuple[Array, Array]]:
-        columns = range(self.support_blocks, len(self.gram.blocks))
-        return self.each_pass(
-            function, shared, columns, [len(self.gram.blocks[c]) for c in columns]
-        )
+        layout = self.gram.layout
+        columns = range(layout.leading, len(layout.blocks))
+        return self.each_pass(function, shared, columns, layout.areas(layout.groups()))
 
 
 def _strips(tiles: KernelTiles, columns: Sequence[int]) -> Iterator[tuple[int, list[Array]]]:

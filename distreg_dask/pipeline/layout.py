@@ -8,6 +8,7 @@ is copied only a few times on its way to a full one.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from distreg_dask.pipeline.choices import successor
 from distreg_storage import Store, fingerprint
 
 LAYOUTS = "layouts"
+Pair = tuple[int, int]
 _LEAST_ALIVE = 0.75
 _TINY_SHARE = 16
 
@@ -52,18 +54,26 @@ class Layout:
         """A block's rows of the matrix."""
         return slice(int(self.offsets[block]), int(self.offsets[block + 1]))
 
-    def pairs(self) -> list[tuple[int, int]]:
-        """The tiles of the upper triangle, row by row; with landmarks, column by column."""
+    def groups(self) -> list[list[Pair]]:
+        """The tiles that a pass needs together: each alone or, with landmarks, each column's."""
         count, leading = len(self.blocks), self.leading
         if leading:
-            return [(row, column) for column in range(leading, count) for row in range(leading)]
-        return [(row, column) for row in range(count) for column in range(row, count)]
+            return [[(row, column) for row in range(leading)] for column in range(leading, count)]
+        return [[(row, column)] for row in range(count) for column in range(row, count)]
 
-    def area(self, pair: tuple[int, int]) -> int:
+    def pairs(self) -> list[Pair]:
+        """The tiles of the upper triangle, row by row; with landmarks, column by column."""
+        return [pair for group in self.groups() for pair in group]
+
+    def area(self, pair: Pair) -> int:
         """The number of entries in a tile."""
         return len(self.blocks[pair[0]]) * len(self.blocks[pair[1]])
 
-    def tile_name(self, pair: tuple[int, int]) -> str:
+    def areas(self, groups: Iterable[Iterable[Pair]]) -> list[int]:
+        """The number of entries in each group of tiles."""
+        return [sum(map(self.area, group)) for group in groups]
+
+    def tile_name(self, pair: Pair) -> str:
         """What a tile is stored as."""
         return f"{self.names[pair[0]]}-{self.names[pair[1]]}"
 

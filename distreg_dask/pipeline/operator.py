@@ -18,7 +18,8 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.products import accumulate
 from distreg_dask.core.table import grouped
 from distreg_dask.pipeline.executor import Item
-from distreg_dask.pipeline.gram import Gram, Pair
+from distreg_dask.pipeline.gram import Gram
+from distreg_dask.pipeline.layout import Pair
 from distreg_dask.pipeline.resident import Resident
 from distreg_dask.pipeline.run import Run
 
@@ -36,25 +37,40 @@ class KernelTiles:
 
     def each(self, pairs: Sequence[Pair]) -> Iterator[Array]:
         """The tiles in turn. A stored one is read while the one before it is in use."""
-        gram = self.gram
-        kept = Resident(gram.stage, "tiles", gram.plan.tile_memory)
         with ThreadPoolExecutor(1) as reader:
 
-            def fetch(pair: Pair) -> Callable[[], tuple[Array, bool]]:
-                if gram.plan.stored and not kept.has((self.kernel, pair)):
-                    return reader.submit(gram.tile, pair).result
-                return partial(gram.tile, pair)
+            def fetch(pair: Pair) -> Callable[[], Array]:
+                if not self.gram.plan.stored:
+                    return partial(self._compute, pair)
+                if self._kept.has(pair):
+                    return partial(self._load, pair, partial(self.gram.read, pair))
+                return partial(self._load, pair, reader.submit(self.gram.read, pair).result)
 
             coming = deque(map(fetch, pairs[:1]))
             for index, pair in enumerate(pairs, 1):
                 coming.extend(map(fetch, pairs[index : index + 1]))
-                yield kept.get((self.kernel, pair), partial(self._apply, pair, coming.popleft()))
+                yield self._kept.get(pair, coming.popleft())
 
-    def _apply(self, pair: Pair, fetched: Callable[[], tuple[Array, bool]]) -> Array:
-        tile, recomputed = fetched()
+    def keep(self, pair: Pair, squared: Array) -> None:
+        """Take over a new tile of squared distances, if there is room, to save reading it back."""
+        if self._kept.admits(squared.nbytes):
+            self._kept.get(pair, partial(self._apply, pair, squared))
+
+    @property
+    def _kept(self) -> Resident:
+        return Resident(self.gram.stage, f"tiles of {self.kernel}", self.gram.plan.tile_memory)
+
+    def _compute(self, pair: Pair) -> Array:
+        return self.kernel.between(*self.gram.sides(pair), self.gram.dtype)
+
+    def _load(self, pair: Pair, read: Callable[[], tuple[Array, bool]]) -> Array:
+        squared, recomputed = read()
         self.repaired += recomputed
+        return self._apply(pair, squared)
+
+    def _apply(self, pair: Pair, squared: Array) -> Array:
         rows, columns = (self.norms[self.gram.layout.rows(block)] for block in pair)
-        return self.kernel.apply(tile, rows, columns, out=tile)
+        return self.kernel.apply(squared, rows, columns, out=squared)
 
 
 class TiledKernel:
@@ -70,12 +86,15 @@ class TiledKernel:
         self.passes, self.seconds = 0, 0.0
 
     @cached_property
-    def norms(self) -> Array:
-        """The squared norm of every bag."""
-        return np.concatenate(list(self._by_block(_norms, None, range(len(self.gram.blocks)))))
+    def tiles(self) -> KernelTiles:
+        """What a worker is sent. Only the linear kernel needs the bags' squared norms."""
+        blocks = range(len(self.gram.blocks)) if self.kernel.name == "linear" else ()
+        norms = np.concatenate([np.empty(0), *self._by_block(_norms, None, blocks)])
+        return KernelTiles(self.gram, self.kernel, norms)
 
     def diagonal(self) -> Array:
-        return self.kernel.diagonal(self.norms)
+        norms = self.tiles.norms
+        return self.kernel.diagonal(norms) if len(norms) else np.ones(self.size)
 
     def multiply(self, vectors: Array) -> Array:
         layout = self.gram.layout
@@ -94,11 +113,8 @@ class TiledKernel:
             self.run.computed["tiles"] += len(self.gram.layout.pairs())
         self.passes += 1
         start = time.perf_counter()
-        norms = self.norms if self.kernel.name == "linear" else np.empty(0)
-        common = (KernelTiles(self.gram, self.kernel, norms), shared)
-        for result, repaired in self.run.executor.deal(
-            partial(_counting, function), common, items, costs
-        ):
+        work, common = partial(_counting, function), (self.tiles, shared)
+        for result, repaired in self.run.executor.deal(work, common, items, costs):
             self.run.computed["tiles"] += repaired
             yield result
         self.seconds += time.perf_counter() - start
@@ -169,9 +185,7 @@ def _bags(gram: Gram, rows: dict[int, Array], block: int) -> Joint:
 
 def _columns(gram: Gram, shared: tuple[Kernel, Joint], block: int) -> Array:
     kernel, pivots = shared
-    bags = gram.embedded(block)
-    tile = pivots.squared_distances(bags, gram.dtype)
-    return kernel.apply(tile, pivots.squared_norms(), bags.squared_norms(), out=tile)
+    return kernel.between(pivots, gram.embedded(block), gram.dtype)
 
 
 def _probe(

@@ -47,6 +47,10 @@ class Resident:
         """Whether a value is kept."""
         return key in _shelves.get((self.stage, self.shelf), _Shelf()).values
 
+    def admits(self, nbytes: int) -> bool:
+        """Whether there is room for a value."""
+        return _shelves.get((self.stage, self.shelf), _Shelf()).used + nbytes <= self.budget
+
     def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
         """The kept value, or ``load()``, which is kept if there is room.
 

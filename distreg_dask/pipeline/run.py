@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -70,13 +70,15 @@ class Run:
         function: Callable[[Item], Result],
         items: Iterable[Item],
         costs: Iterable[float],
+        seats: Sequence[int] = (),
     ) -> Iterator[Result]:
         """`Executor.map`, with progress measured in `costs`."""
         amounts, done = [float(cost) for cost in costs], 0.0
         if not amounts:
             return
         with self.monitor.progress(title, sum(amounts)) as report:
-            for result, amount in zip(self.executor.map(function, items), amounts, strict=True):
+            results = self.executor.map(function, items, seats)
+            for result, amount in zip(results, amounts, strict=True):
                 report(done := done + amount)
                 yield result
 

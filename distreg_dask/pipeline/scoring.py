@@ -46,13 +46,17 @@ class Scorer:
         model = self.model
         queries = model.space.geometry.join(views)
         scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
-        start = 0
+        norms, start = queries.squared_norms(), 0
+        room = np.empty(len(queries) * max(map(len, self.support), default=0))
         for index in range(len(self.support)):
             bags = self._support(index)
-            tile = queries.squared_distances(bags, np.float64)
-            nearest = np.minimum(nearest, tile.min(axis=1))
-            model.kernel.apply(tile, queries.squared_norms(), bags.squared_norms(), out=tile)
-            scores += tile @ model.coefficients[start : (start := start + len(bags))]
+            coefficients = model.coefficients[start : (start := start + len(bags))]
+            tile = room[: len(queries) * len(bags)].reshape(len(queries), len(bags))
+            for strip in queries.fill(bags, tile):
+                squared = tile[strip]
+                nearest[strip] = np.minimum(nearest[strip], squared.min(axis=1))
+                model.kernel.apply(squared, norms[strip], bags.squared_norms(), out=squared)
+                scores[strip] += squared @ coefficients
         return Table(scores=scores, nearest=nearest)
 
     def block(self, block: Block) -> Table:

@@ -14,13 +14,14 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.solver import Solution, System, solve, solve_on_landmarks
 from distreg_dask.core.solver.block_cg import BlockCG
+from distreg_dask.pipeline.executor import InProcess
 from distreg_dask.pipeline.landmarks import LandmarkKernel
 from distreg_dask.pipeline.operator import TiledKernel
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import fingerprint
 
 SOLUTIONS = "solutions"
-_CHECKPOINT_SECONDS = 1.0
+_CHECKPOINT_SECONDS = 5.0  # Replacing a file waits for the disk, which new tiles keep busy.
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +148,7 @@ class Solver:
         method = (
             partial(solve_on_landmarks, operator)
             if isinstance(operator, LandmarkKernel)
-            else partial(solve, operator, rank=rank, max_rank=max_rank)
+            else partial(solve, operator, rank=rank, max_rank=max_rank, spread=InProcess().map)
         )
         with run.monitor.progress(title, 1) as report:
             solutions = method(systems, max_iterations=max_iterations, on_pass=on_pass)

@@ -91,13 +91,13 @@ def train(
         kernel = Kernel(tuning.kernel, tuning.length_scale)
         with residence(run.executor) as stage:
             gram = Gram.of(run, space, inventory, members, dtype, settings.compute, stage, scratch)
-            run.stage("gram", partial(store_tiles, run, gram))
             alive = np.isin(gram.layout.ordinals, catalog.ordinals)
             operator = (
                 LandmarkKernel(run, gram, kernel, alive)
                 if count
                 else TiledKernel(run, gram, kernel)
             )
+            run.stage("gram", lambda: store_tiles(run, gram, operator.tiles.keep))
             solver = Solver(operator, settings.regression, scratch)
             training = partial(_Training, catalog, labels, settings, space, solver, previous)
             # Only the landmarks' own matrices are large enough for threads to pay.

@@ -18,7 +18,7 @@ def no_published_scores(monkeypatch):
 
 
 class Interrupted(InProcess):
-    def map(self, function, items):
+    def map(self, function, items, seats=()):
         yield function(next(iter(items)))
         raise KeyboardInterrupt
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,6 +74,15 @@ class Joint:
         for term in terms:
             total += term
         return total
+
+    def fill(self, other: Joint, tile: Array) -> Iterator[slice]:
+        """Write `squared_distances` into `tile`, and yield each strip of rows as it is done."""
+        mine, theirs = self.parts[0], other.parts[0]
+        if self.weights == (1.0,) and isinstance(mine, Vectors) and isinstance(theirs, Vectors):
+            yield from mine.fill(theirs, tile)
+        else:
+            tile[...] = self.squared_distances(other, tile.dtype)
+            yield slice(None)
 
 
 def _scaled(tile: Array, weight: float) -> Array:

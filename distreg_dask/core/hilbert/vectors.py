@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,8 +14,10 @@ from distreg_dask.core.arrays import Array, compiled
 # ‖a‖² + ‖b‖² − 2a·b is trusted while it cancels at most eight bits.
 _CANCELLATION = 2.0**-8
 _PENDING = -1.0  # Marks an entry that is not trusted.
-_STRIP = 256
-_SMALLEST_CLUSTER = 32  # With fewer rows or columns, differences beat a second product.
+_STRIP = 256  # Rows whose products stay in cache, and repay BLAS for packing the columns.
+_SMALLEST_CLUSTER = (
+    32  # With fewer columns, or a quarter as many rows, differences beat a second product.
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,36 +59,49 @@ class Vectors:
 
     def squared_norms(self) -> Array:
         """The (n,) float64 squared distances from the origin."""
-        return _squared_norms(np.ascontiguousarray(self.values))
+        return self._norms
 
     def squared_distances(self, other: Vectors, dtype: DTypeLike) -> Array:
         """The C-ordered (n, m) matrix ‖a − b‖², accurate near zero and 0 between equal bags."""
+        tile = np.empty((len(self), len(other)), dtype)
+        for _ in self.fill(other, tile):
+            pass
+        return tile
+
+    def fill(self, other: Vectors, tile: Array) -> Iterator[slice]:
+        """Write `squared_distances` into `tile`, and yield each strip of rows as it is done."""
         common = np.result_type(self.values, other.values)
         left = np.ascontiguousarray(self.values, common)
         right = left if other is self else np.ascontiguousarray(other.values, common)
-        return _squared_distances(left, right, dtype, symmetric=other is self)
+        rows = left.astype(tile.dtype, copy=False)
+        columns = rows if other is self else right.astype(tile.dtype, copy=False)
+        row_norms, column_norms = self._norms.astype(tile.dtype), other._norms.astype(tile.dtype)
 
+        def finish(strip: slice) -> bool:
+            """Turn products into distances. Returns whether any but a diagonal had cancelled."""
+            pending = _expand(tile[strip], row_norms[strip], column_norms)
+            if left.shape[1] > _SMALLEST_CLUSTER:
+                _resolve_clusters(tile[strip], left[strip], right, pending)
+            _resolve_pairs(tile[strip], left[strip], right, pending, other is self)
+            return bool(pending.max(initial=0) > 1)
 
-def _squared_distances(left: Array, right: Array, dtype: DTypeLike, symmetric: bool) -> Array:
-    rows = left.astype(dtype, copy=False)
-    columns = rows if symmetric else right.astype(dtype, copy=False)
-    tile = np.empty((len(rows), len(columns)), dtype)
-    if symmetric:
-        for start in range(0, len(rows), _STRIP):
-            strip = slice(start, start + _STRIP)
-            np.matmul(rows[strip], rows[start:].T, out=tile[strip, start:])
+        strips = [slice(start, start + _STRIP) for start in range(0, len(rows), _STRIP)]
+        if other is not self:
+            for strip in strips:
+                np.matmul(rows[strip], columns.T, out=tile[strip])
+                finish(strip)
+                yield strip
+            return
+        for strip in strips:
+            np.matmul(rows[strip], rows[strip.start :].T, out=tile[strip, strip.start :])
         _mirror(tile)
-    else:
-        np.matmul(rows, columns.T, out=tile)
+        if finish(slice(None)):
+            _mirror(tile)
+        yield slice(None)
 
-    norms = _squared_norms(rows).astype(dtype)
-    pending = _expand(tile, norms, norms if symmetric else _squared_norms(columns).astype(dtype))
-    if left.shape[1] > _SMALLEST_CLUSTER:
-        _resolve_clusters(tile, left, right, pending)
-    _resolve_pairs(tile, left, right, pending, symmetric)
-    if symmetric and pending.max(initial=0) > 1:
-        _mirror(tile)
-    return tile
+    @cached_property
+    def _norms(self) -> Array:
+        return _squared_norms(np.ascontiguousarray(self.values))
 
 
 def _resolve_clusters(tile: Array, left: Array, right: Array, pending: Array) -> None:
@@ -95,12 +111,12 @@ def _resolve_clusters(tile: Array, left: Array, right: Array, pending: Array) ->
         if len(columns) < _SMALLEST_CLUSTER:
             continue
         rows = np.flatnonzero(tile[:, columns[len(columns) // 2]] == _PENDING)
-        if len(rows) < _SMALLEST_CLUSTER:
+        if len(rows) < _SMALLEST_CLUSTER // 4:
             continue
         # The anchor's own row cannot cancel at the new origin, so the recursion ends.
         origin = left[anchor].astype(np.float64)
-        block = _squared_distances(left[rows] - origin, right[columns] - origin, np.float64, False)
-        _scatter(tile, rows, columns, block)
+        near, far = Vectors(left[rows] - origin), Vectors(right[columns] - origin)
+        _scatter(tile, rows, columns, near.squared_distances(far, np.float64))
 
 
 @compiled

@@ -8,7 +8,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.block_cg import BlockCG
-from distreg_dask.core.solver.preconditioner import LowRank
+from distreg_dask.core.solver.preconditioner import LowRank, Spread
 from distreg_dask.core.solver.problem import Operator, System
 
 # Passes after which the preconditioner is judged too weak, and its rank is multiplied.
@@ -47,15 +47,17 @@ def solve(
     max_rank: int,
     max_iterations: int,
     on_pass: Callable[[Sequence[BlockCG], Callable[[], list[Array]]], None] | None = None,
+    spread: Spread = map,
 ) -> list[Solution]:
     """Iterate until each system converges, stalls or runs out of iterations.
 
     The preconditioner starts at `rank`, is built only if some system needs a step, and grows
     towards `max_rank` while convergence is slow. The caller judges each `Solution.residual`.
     `on_pass` is given the methods, and a function that returns their coefficients so far.
+    `spread` is a `map` that may share the preconditioner's arithmetic among threads.
     """
     rows = np.unique(np.concatenate([system.rows for system in systems]))
-    factor = LowRank(operator, rows, np.random.default_rng(0))
+    factor = LowRank(operator, rows, np.random.default_rng(0), spread)
     size, max_rank = len(operator.diagonal()), min(max_rank, len(rows))
     rank, built = min(rank, max_rank), 0
 

@@ -1,6 +1,8 @@
 """Randomly pivoted Cholesky (Díaz et al., arXiv:2304.12465): K ≈ FᵀF, for every ridge at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
@@ -9,7 +11,10 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.products import along_columns, along_rows
 from distreg_dask.core.solver.problem import Operator, System
 
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+
 _ROUNDS = 4
+_STRIP = 2048  # Columns of the factor that a thread takes at once.
 
 
 class LowRank:
@@ -18,8 +23,10 @@ class LowRank:
     F has the operator's precision, but is applied in float64: any F gives a valid preconditioner.
     """
 
-    def __init__(self, operator: Operator, rows: Array, rng: np.random.Generator) -> None:
-        self._operator, self._rng = operator, rng
+    def __init__(
+        self, operator: Operator, rows: Array, rng: np.random.Generator, spread: Spread = map
+    ) -> None:
+        self._operator, self._rng, self._spread = operator, rng, spread
         diagonal = operator.diagonal()
         self._scale = float(diagonal.max())
         self._unexplained = np.zeros_like(diagonal)
@@ -45,21 +52,20 @@ class LowRank:
             columns = self._operator.columns(pivots)
             # A pivot near the columns' own rounding would be divided by noise.
             noise = 100 * np.finfo(columns.dtype).eps * self._scale
-            remainder = factor[:filled, pivots].T @ factor[:filled]
-            np.subtract(columns, remainder, out=remainder)
-            whitener = _whitener(remainder[:, pivots], noise).astype(factor.dtype)
-            added = np.matmul(whitener, remainder, out=factor[filled : filled + len(whitener)])
-            filled += len(added)
-            self._unexplained -= np.einsum("ij,ij->j", added, added)
+            known = factor[:filled, pivots]
+            whitener = _whitener(columns[:, pivots] - known.T @ known, noise).astype(factor.dtype)
+            grown = factor[: (filled := filled + len(whitener))]
+            extend = partial(_extend, grown, known, whitener, columns)
+            self._unexplained -= np.concatenate(list(self._spread(extend, _strips(len(chances)))))
             self._unexplained[pivots] = 0
             self._unexplained[self._unexplained < 2 * noise] = 0
         self._factor = factor[:filled]
-        self._gram = _gram(self._factor, np.arange(factor.shape[1]))
+        self._gram = self._gram_over(np.arange(factor.shape[1]))
 
     def preconditioner(self, system: System) -> Callable[[Array], Array]:
         """An approximate inverse of a system's matrix, by the Woodbury identity."""
         factor, size = self._factor, self._factor.shape[1]
-        gram = self._gram - _gram(factor, np.setdiff1d(np.arange(size), system.rows, True))
+        gram = self._gram - self._gram_over(np.setdiff1d(np.arange(size), system.rows, True))
         # What F misses acts like more ridge. The floor keeps Woodbury's difference meaningful.
         shift = system.shift + self._unexplained[system.rows].mean()
         shift = max(shift, 1e-12 * np.trace(self._gram))
@@ -72,14 +78,30 @@ class LowRank:
 
         return apply
 
+    def _gram_over(self, columns: Array) -> Array:
+        """FFᵀ over some columns, in float64."""
 
-def _gram(factor: Array, columns: Array) -> Array:
-    """FFᵀ over some columns, in float64."""
-    gram = np.zeros((len(factor), len(factor)))
-    for start in range(0, len(columns), 4096):
-        part = factor.take(columns[start : start + 4096], axis=1).astype(np.float64, copy=False)
-        gram += part @ part.T
-    return gram
+        def share(strip: slice) -> Array:
+            part = self._factor.take(columns[strip], axis=1).astype(np.float64, copy=False)
+            product: Array = part @ part.T
+            return product
+
+        gram = np.zeros((self.rank, self.rank))
+        for product in self._spread(share, _strips(len(columns))):
+            gram += product
+        return gram
+
+
+def _strips(count: int) -> list[slice]:
+    return [slice(start, start + _STRIP) for start in range(0, count, _STRIP)]
+
+
+def _extend(factor: Array, known: Array, whitener: Array, columns: Array, strip: slice) -> Array:
+    """Fill in a strip of the factor's last rows, and return what they explain of the diagonal."""
+    remainder = columns[:, strip] - known.T @ factor[: len(known), strip]
+    added = np.matmul(whitener, remainder, out=factor[len(known) :, strip])
+    explained: Array = np.einsum("ij,ij->j", added, added)
+    return explained
 
 
 def _whitener(matrix: Array, noise: float) -> Array:
