@@ -127,6 +127,16 @@ class Search:
             self.catalog, self.labelled, self.settings.embedding.random_state
         )
 
+    @cached_property
+    def _pilot(self) -> Array | None:
+        """If the sample is not the whole study, the rows of a fair half of it."""
+        if len(self._sample) == len(self.labelled):
+            return None
+        order = survey.in_random_order(
+            self.catalog, self._sample, self.settings.embedding.random_state
+        )
+        return np.searchsorted(self._sample, np.sort(order[: len(order) // 2]))
+
     def _limited(self, encoder: Encoder) -> Encoder:
         """The encoder, limited to the bag size beyond which the score stops improving."""
         work = partial(measure, self.run, self.catalog, self.labels, self.settings, encoder)
@@ -155,6 +165,7 @@ class Search:
             **given.model_dump(
                 include={"fit_intercept", "kernel", "length_scale", "ridge", "effort"}
             ),
+            "pilot": self._pilot,
             **fixed,
         }
         work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)

@@ -14,6 +14,7 @@ _LONGEST_STEP = 2.0
 _LONGEST_SECANT = 1.5  # Over a longer step, the old curvature says little about the new one.
 _TOLERANCE = 1e-4  # In nats per label.
 _LITTLE_GAIN = 0.15  # Likewise: about a quarter of the variance.
+_HOPELESS = 0.05  # Likewise: a twentieth of the error.
 _CLOSER = np.log(400)  # A length scale twenty times shorter.
 
 
@@ -70,12 +71,15 @@ class Ascent:
     ridge : float, or None to choose it
     steps : int
         The most steps in one climb.
+    pilot : a search on some of the bags, and their rows
+        It makes the first, long climbs, at a fraction of the cost.
     """
 
     labels: Sequence[Labels]
     n_bags: int
     ridge: float | None
     steps: int
+    pilot: "tuple[Ascent, Array] | None" = None
     evaluations: int = 0
 
     @property
@@ -86,12 +90,18 @@ class Ascent:
     def best_kernel(
         self, views: Views, kernels: Sequence[str], first_weight: float | None
     ) -> Estimate:
-        """Climb under each kernel, from where the last one ended, and keep the best."""
+        """Climb under each kernel, and keep the best."""
         prior = Prior.of(len(views), self.n_bags, first_weight, self.ridge)
-        found: list[Estimate] = []
-        for kernel in kernels:
-            start = found[-1].position if found else prior.mean
-            found.append(self._climb(self._evaluate(views, kernel, prior, start), self.steps))
+        if self.pilot is None:
+            found = self._each_kernel(views, kernels, first_weight)
+        else:
+            pilot, rows = self.pilot
+            shift = np.append(np.zeros(len(views)), np.log(len(rows) / self.n_bags))  # Keeps nλ.
+            starts = [
+                self._evaluate(views, rough.kernel, prior, rough.position + shift)
+                for rough in pilot._each_kernel(views.among(rows), kernels, first_weight)
+            ]
+            found = [self.settle(min(starts, key=lambda estimate: estimate.objective))]
         best = min(found, key=lambda estimate: estimate.objective)
         if first_weight is None and self._gain(best) < _LITTLE_GAIN * self.n_labels:
             # Labels that vary quickly look like noise from afar, and no slope leads to them.
@@ -99,15 +109,32 @@ class Ascent:
             found.append(self._climb(self._evaluate(views, kernels[-1], prior, start), self.steps))
         return min(found, key=lambda estimate: estimate.objective)
 
-    def narrow(self, estimate: Estimate, kept: Array, start: Array) -> Estimate:
-        """A short climb with only the views at the positions `kept`."""
+    def narrow(self, estimate: Estimate, kept: Array, start: Array, fee: float) -> Estimate:
+        """A short climb with only the views at the positions `kept`, to lose less than `fee`.
+
+        A search with a pilot does not climb if the start succeeds already, or fails by far.
+        """
         prior = Prior.of(len(kept), self.n_bags, estimate.prior.first_weight, self.ridge)
         first = self._evaluate(estimate.views.select(kept), estimate.kernel, prior, start)
+        lost = first.loss.value - estimate.loss.value
+        if self.pilot and not fee <= lost < fee + _HOPELESS * self.n_labels:
+            return first
         return self._climb(first, -(-self.steps // 4))
 
     def settle(self, estimate: Estimate) -> Estimate:
         """Finish a climb that was cut short."""
         return self._climb(estimate, self.steps)
+
+    def _each_kernel(
+        self, views: Views, kernels: Sequence[str], first_weight: float | None
+    ) -> list[Estimate]:
+        """A climb under each kernel, from where the last one ended."""
+        prior = Prior.of(len(views), self.n_bags, first_weight, self.ridge)
+        found: list[Estimate] = []
+        for kernel in kernels:
+            start = found[-1].position if found else prior.mean
+            found.append(self._climb(self._evaluate(views, kernel, prior, start), self.steps))
+        return found
 
     def _gain(self, estimate: Estimate) -> float:
         """The nats by which an estimate beats a model that explains nothing."""

@@ -57,6 +57,7 @@ def choose(
     ridge: float | None = None,
     required: Sequence[str] = (),
     effort: float = 1.0,
+    pilot: Array | None = None,
 ) -> Choice:
     """Choose every setting that is None, on a sample of m bags. The others stay as given.
 
@@ -73,11 +74,16 @@ def choose(
         With none, the weights are scaled to make the mean squared distance 1.
     effort : float
         Scales the number of steps allowed.
+    pilot : increasing int array
+        A fair sample of the m bags, on which to find roughly where to look.
     """
     if not 0 < effort < math.inf:
         raise InputError(f"The search's effort must be a positive number, such as 1, not {effort}.")
-    targets = _standardise(targets, classify, fit_intercept)
-    ascent = Ascent(_heeded(targets, effort), len(targets), ridge, math.ceil(_STEPS * effort))
+    targets, steps = _standardise(targets, classify, fit_intercept), math.ceil(_STEPS * effort)
+    ascent = Ascent(_heeded(targets, effort), len(targets), ridge, steps)
+    if pilot is not None:
+        labels = _heeded(_standardise(targets[pilot], classify, fit_intercept), effort)
+        ascent.pilot = (Ascent(labels, len(pilot), ridge, steps), pilot) if labels else None
     kernels = _KERNELS if kernel is None else (kernel,)
     if kernel == "linear" and length_scale is None:
         length_scale = 1.0

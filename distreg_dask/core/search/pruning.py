@@ -38,7 +38,7 @@ def prune(ascent: Ascent, estimate: Estimate, required: Collection[str]) -> Esti
     best = _eliminate(ascent, estimate, fees)
     if required or ascent.n_bags > _FEW_BAGS:
         return best
-    alone = min(_each_alone(ascent, estimate), key=lambda one: one.loss.value, default=best)
+    alone = min(_each_alone(ascent, estimate, fee), key=lambda one: one.loss.value, default=best)
     return alone if alone.loss.value - best.loss.value < fee else best
 
 
@@ -51,18 +51,18 @@ def _eliminate(ascent: Ascent, estimate: Estimate, fees: Mapping[str, float]) ->
         _, weakest = min((lost - fees[name], name) for name, (lost, _) in forecasts.items())
         untried.remove(weakest)
         rest = np.flatnonzero([name != weakest for name in names])
-        trial = ascent.narrow(estimate, rest, forecasts[weakest][1])
+        trial = ascent.narrow(estimate, rest, forecasts[weakest][1], fees[weakest])
         if trial.loss.value - estimate.loss.value < fees[weakest]:
             estimate = trial
     return estimate
 
 
-def _each_alone(ascent: Ascent, estimate: Estimate) -> Iterator[Estimate]:
+def _each_alone(ascent: Ascent, estimate: Estimate, fee: float) -> Iterator[Estimate]:
     """Each view by itself: on few bags, a prior that pulls weights together can hide the best."""
     start = np.array([np.logaddexp.reduce(estimate.position[:-1]), estimate.position[-1]])
     for view, name in enumerate(estimate.views.names):
         if name != SIZE:
-            yield ascent.narrow(estimate, np.array([view]), start)
+            yield ascent.narrow(estimate, np.array([view]), start, fee)
 
 
 def _forecast(estimate: Estimate, view: int) -> tuple[float, Array]:

@@ -159,3 +159,18 @@ def test_effort_scales_the_budget(rng, measure):
     assert hasty.evaluations < usual.evaluations
     with pytest.raises(InputError, match="effort"):
         choose(*measure(views), y, effort=0)
+
+
+def test_a_pilot_reaches_the_same_choice_with_half_the_evaluations(rng, measure):
+    views, y = study(rng, 400)
+    whole, piloted = (choose(*measure(views), y, pilot=rows) for rows in (None, np.arange(200)))
+    assert (list(piloted.weights), piloted.kernel) == (list(whole.weights), whole.kernel)
+    assert piloted.score == pytest.approx(whole.score, abs=1e-3)
+    assert piloted.evaluations <= whole.evaluations / 2
+
+
+def test_a_pilot_without_labels_does_no_harm(rng, measure):
+    views, y = study(rng, 300)
+    given = (*measure(views), labelled(y, 150))
+    piloted = choose(*given, pilot=np.arange(150, 300))
+    assert piloted.score == pytest.approx(choose(*given).score, abs=5e-3)
