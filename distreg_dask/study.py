@@ -190,7 +190,8 @@ class Study:
         """
         sources = _flat(files)
         with self._workspace.reading(large=False if sources else None) as run:
-            predictor = Predictor(run, _load(run, model), catalogs.load(run.store))
+            chosen, catalog = _load(run, model), catalogs.load(run.store)
+            predictor = Predictor(run, chosen, catalog, self._workspace.executor_for)
             return predictions(predictor, sources, unlabelled, interval, by, output, **options)
 
     def evaluate(

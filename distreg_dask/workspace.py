@@ -157,6 +157,10 @@ class Workspace:
                 self._cluster, self._resources = executor, resources.pop_all()
         return self._cluster or InProcess(compute.memory)
 
+    def executor_for(self, bags: int, numbers: int) -> Executor:
+        """`executor`, for a job of this size."""
+        return self.executor(is_large(bags, numbers))
+
     def close(self) -> None:
         """Stop the local cluster, or leave the other. A client that was handed in stays open."""
         self._cluster = None

@@ -1,5 +1,7 @@
 """Small bags, and the textbook answers that the product is held to."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
@@ -52,3 +54,8 @@ def dense_predictions(train, cross, labels, ridge, intercept=True):
 def relative_error(predicted, expected, labels):
     """The root mean square difference, in standard deviations of the labels."""
     return np.sqrt(np.mean((np.asarray(predicted) - expected) ** 2)) / np.std(labels)
+
+
+def files_of(study):
+    root = Path(study.location)
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from distreg_dask import InputError, RunError, SlicedWasserstein, Study
+from distreg_dask import InputError, RunError, SlicedWasserstein, Study, workspace
 from distreg_dask.pipeline.run import Monitor
 from tests.services import FIXED, PATIENCE, OutsideCluster, long_table
 
@@ -49,6 +49,21 @@ class Saboteur(Monitor):
                 self.act()
 
         yield report
+
+
+def test_only_a_large_batch_to_predict_starts_a_cluster(tmp_path, monkeypatch, expected):
+    def workers():
+        return set(psutil.Process().children()) - before
+
+    fitted(tmp_path / "study", workers=0)
+    monkeypatch.setattr(workspace, "_LARGE_BAGS", 9)
+    monkeypatch.setattr(workspace, "cores", lambda: 2)
+    before = set(psutil.Process().children())
+    with Study(tmp_path / "study") as study:
+        study.predict(long_table(100, 9))
+        assert not workers()
+        np.testing.assert_allclose(study.predict(long_table(100, 10))["y"], expected)
+        assert len(workers()) >= 2
 
 
 def test_an_outside_worker_killed_in_the_solve_needs_no_rerun(tmp_path, expected):

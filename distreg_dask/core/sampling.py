@@ -6,6 +6,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 
 _GOLDEN = (5**0.5 - 1) / 2
+_STRIP = 1 << 20  # Numbers at a time, so that a long bag is not copied.
 
 
 def representatives(bags: Bags, count: int) -> Array:
@@ -19,7 +20,9 @@ def representatives(bags: Bags, count: int) -> Array:
     levels = (np.arange(count) + _GOLDEN**1.5) / count
     shares, rows = bags.shares(), []
     for start, stop in zip(bags.offsets[:-1], bags.offsets[1:], strict=True):
-        order = start + np.argsort((bags.points[start:stop] * direction).sum(axis=1))
+        strips = np.array_split(bags.points[start:stop], 1 + (stop - start) * bags.dim // _STRIP)
+        order = np.argsort(np.concatenate([(strip * direction).sum(axis=1) for strip in strips]))
+        order += start
         rows.append(order[np.searchsorted(np.cumsum(shares[order]), levels)])
     picked: Array = bags.points[np.concatenate(rows)]
     return picked

@@ -117,19 +117,29 @@ class Scaling:
 
     def encode(self, bags: Bags) -> Bags:
         """Bags of float64 points with no text columns. Points of zero weight are dropped."""
-        bags = _weighty(bags)
-        points = np.empty((len(bags.points), len(self.names)))
-        picked = [bags.columns.index(name) for name in self.numeric]
-        numbers = bags.points if picked == [*range(bags.dim)] else bags.points.take(picked, axis=1)
-        _standardise(numbers, self.mean, self.shift, 1 / self.scale, points)
+        kept = None if bags.weights is None or bags.weights.all() else np.flatnonzero(bags.weights)
+        points = np.empty((len(bags.points if kept is None else kept), len(self.names)))
+        step = max(1, _BATCH_NUMBERS // max(1, len(self.names)))
+        for start in range(0, len(points), step):  # In strips, so that a long bag is not copied.
+            strip = slice(start, start + step)
+            self._encode_rows(bags, strip if kept is None else kept[strip], points[strip])
+        encoded = replace(bags, points=points, columns=self.names, categories={})
+        if kept is None:
+            return encoded
+        offsets = np.searchsorted(kept, bags.offsets)
+        return replace(encoded, offsets=offsets, weights=bags.point_weights()[kept])
+
+    def _encode_rows(self, bags: Bags, rows: slice | Array, out: Array) -> None:
+        picked, numbers = [bags.columns.index(name) for name in self.numeric], bags.points[rows]
+        numbers = numbers if picked == [*range(bags.dim)] else numbers.take(picked, axis=1)
+        _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
         start = len(picked)
-        points[:, start:] = 0
+        out[:, start:] = 0
         for name, levels in self.levels.items():
-            places = _places(bags.categories[name], levels)
-            rows = np.flatnonzero(places >= 0)
-            points[rows, start + places[rows]] = 1
+            places = _places(bags.categories[name][rows], levels)
+            known = np.flatnonzero(places >= 0)
+            out[known, start + places[known]] = 1
             start += len(levels)
-        return replace(bags, points=points, columns=self.names, categories={})
 
     def unseen(self, bags: Bags) -> Counter[tuple[str, str]]:
         """How many points have each (column, value) that this scaling does not know."""
@@ -154,14 +164,6 @@ def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> Bags:
     }
     points = np.column_stack([np.empty((len(ids), 0)), *numeric.values()])
     return Bags(points, np.arange(len(ids) + 1), ids, None, tuple(numeric), text)
-
-
-def _weighty(bags: Bags) -> Bags:
-    if bags.weights is None or bags.weights.all():
-        return bags
-    kept = bags.weights > 0
-    sizes = np.add.reduceat(kept, bags.offsets[:-1], dtype=np.int64)
-    return bags.regroup(np.flatnonzero(kept), sizes, slice(None))
 
 
 def _places(column: Categorical, levels: tuple[str, ...]) -> Array:

@@ -31,9 +31,8 @@ def embed(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Invent
         return inventory
 
     missing = places[~inventory.holds(catalog.ordinals[places])]
-    spare_memory(
-        run.executor, bag_bytes(int(catalog.bags["size"][missing].max()), len(encoder.points.names))
-    )
+    sizes, stored = catalog.bags["size"][missing], shards.row_bytes(catalog.roles)
+    spare_memory(run.executor, bag_bytes(run.executor, sizes, stored, len(encoder.points.names)))
     selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
     tasks = [(selection, catalog.ordinals[selection.places]) for selection in selections]
     folders = {label: pieces.folders(encoder)[label] for label in labels}

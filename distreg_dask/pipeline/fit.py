@@ -12,7 +12,7 @@ from distreg_dask.core.outcomes import grades
 from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline import records, survey
+from distreg_dask.pipeline import records, shards, survey
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.embed import has_covariates
 from distreg_dask.pipeline.gram import TILES
@@ -97,9 +97,9 @@ def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
     # What is sure not to fit is refused before any work. The embedding's width is not known yet.
-    spare_memory(
-        run.executor, bag_bytes(int(catalog.bags["size"].max()), len(catalog.roles.features))
-    )
+    stored = shards.row_bytes(catalog.roles)
+    columns = sum(map(len, survey.used_columns(catalog.roles, settings.embedding.ignore)[:2]))
+    spare_memory(run.executor, bag_bytes(run.executor, catalog.bags["size"], stored, columns))
     matrix = first_matrix(settings, int(labels.labelled.sum()), width=0)
     Plan.of(run.store, run.executor, matrix, settings.compute.gram, stored_tiles(run))
     return healing(run, lambda: _fit(run, catalog, labels, settings, retune))

@@ -115,7 +115,8 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
             "seconds": shared / executor.slots + serial,
         }
 
-    largest = bag_bytes(int(catalog.bags["size"].max()), len(encoder.points.names))
+    row_bytes = shards.row_bytes(catalog.roles)
+    largest = bag_bytes(executor, catalog.bags["size"], row_bytes, len(encoder.points.names))
     spare_memory(executor, largest)
     threads = executor.slots / executor.processes
     reader, idle = (
@@ -124,7 +125,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     )
     stages = {}
     if space is None:
-        reading = 2 * points * shards.row_bytes(catalog.roles) / _READ_BYTES_PER_SECOND
+        reading = 2 * points * row_bytes / _READ_BYTES_PER_SECOND
         stages["survey"] = stage(reader, idle, 0, reading)
         matrices = 8 * sampled * (sampled * (2 * len(views) + 8) + 3 * geometry.width)
         stages["search"] = stage(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, in_bytes
 from distreg_dask.pipeline.executor import Executor
 from distreg_dask.settings import RegressionSettings
@@ -44,9 +45,15 @@ def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
     return executor.memory - needed
 
 
-def bag_bytes(points: int, columns: int) -> int:
-    """What embedding a bag takes: it is held whole, as stored and as encoded, and may be sorted."""
-    return points * (16 * columns + 40)
+def bag_bytes(executor: Executor, sizes: Array, stored: int, columns: int) -> int:
+    """What each thread takes while a process embeds the largest bags at once.
+
+    A bag is held whole, at `stored` bytes a point and again in `columns` encoded ones, and may be
+    sorted. Sinkhorn adds a bounded part of its plan, and Dask ends a worker short of its limit.
+    """
+    threads = math.ceil(executor.slots / executor.processes)
+    points = np.sort(sizes)[-threads:].sum() / threads
+    return int(100_000_000 + 1.05 * points * (stored + 8 * columns + 48))
 
 
 @dataclass(frozen=True)

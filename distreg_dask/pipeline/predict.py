@@ -19,11 +19,12 @@ from distreg_dask.errors import InputError, RunError, counted, listing, suggesti
 from distreg_dask.pipeline import shards
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.embed import embed, embeddable, warn_of_unseen
+from distreg_dask.pipeline.executor import Executor
 from distreg_dask.pipeline.healing import healing
 from distreg_dask.pipeline.incoming import Incoming
 from distreg_dask.pipeline.model import Model
 from distreg_dask.pipeline.pieces import Inventory
-from distreg_dask.pipeline.plan import spare_memory
+from distreg_dask.pipeline.plan import bag_bytes, spare_memory
 from distreg_dask.pipeline.resident import Resident, residence
 from distreg_dask.pipeline.run import Run
 from distreg_dask.pipeline.scoring import Scored, Scorer
@@ -47,11 +48,15 @@ def support(run: Run, model: Model, catalog: Catalog) -> Inventory:
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """A model at work. `catalog` is that of its study, or empty if it came from a file."""
+    """A model at work. `catalog` is that of its study, or empty if it came from a file.
+
+    `executor_for` chooses where to predict new files, from their count of bags and of numbers.
+    """
 
     run: Run
     model: Model
     catalog: Catalog
+    executor_for: Callable[[int, int], Executor] | None = None
 
     def own(self, places: Array, by: str | None = None) -> Table:
         """The rows of `Scored` for the study's bags at `places`."""
@@ -82,11 +87,11 @@ class Predictor:
             return Table(self._collected(map(Scored, rows)) | about)
 
         # Only the points show which categories are new to the model.
-        rows = self._scoring(
-            from_points
-            if by or encoder.points.levels or encoder.covariates.levels
-            else from_embeddings
-        )
+        if by or encoder.points.levels or encoder.covariates.levels:
+            stored = shards.row_bytes(catalog.roles) * (2 if by else 1)
+            rows = self._scoring(from_points, self._bag_bytes(catalog.bags["size"][places], stored))
+        else:
+            rows = self._scoring(from_embeddings, 0)
         rows = rows.take(np.argsort(positions(rows["id"], catalog.ids[places]), kind="stable"))
         return rows if by is None else self._anchored(rows, [(catalog.ids, catalog.fields)])
 
@@ -99,13 +104,7 @@ class Predictor:
             for note in intake.notes:
                 self.run.warn(note)
             incoming = Incoming.of(intake, schema, options, encoder.covariates)
-            cuts = incoming.cuts(schema, 2 * self.run.executor.slots)
-            costs = [incoming.sizes[cut].sum() for cut in cuts]
-
-            def from_points(scorer: Scorer) -> Table:
-                return self._from_points(scorer, by, incoming.read(cuts, covariates), costs)
-
-            rows = self._scoring(from_points)
+            rows = self._sized_for(incoming)._incoming(incoming, schema, covariates, by)
         if by is not None:
             self._warn_of_other_points(incoming)
         known = [(self.catalog.ids, self.catalog.fields), (incoming.ids, incoming.fields)]
@@ -156,19 +155,47 @@ class Predictor:
         self.model.outcomes.columns(self.model.intercept[None], np.ones(1), level)
 
     @contextmanager
-    def scorer(self) -> Iterator[Scorer]:
-        """The model, ready to be sent to workers."""
+    def scorer(self, task_bytes: int = 0) -> Iterator[Scorer]:
+        """The model, ready to be sent to workers whose tasks take `task_bytes` besides."""
         run, model = self.run, self.model
         blocks = support(run, model, self.catalog).blocks(model.ordinals)
         with residence(run.executor) as stage:
-            kept = Resident(stage, "support", spare_memory(run.executor) // 2)
+            kept = Resident(stage, "support", spare_memory(run.executor, task_bytes) // 2)
             yield Scorer(
                 run.store, replace(model, held_out={}, trained=model.trained[:0]), blocks, kept
             )
 
-    def _scoring(self, work: Callable[[Scorer], Table]) -> Table:
+    def _sized_for(self, incoming: Incoming) -> Predictor:
+        if self.executor_for is None:
+            return self
+        numbers = int(incoming.sizes.sum()) * len(self.model.space.encoder.points.names)
+        executor = self.executor_for(len(incoming.ids), numbers)
+        return replace(self, run=replace(self.run, executor=executor))
+
+    def _incoming(
+        self, incoming: Incoming, schema: Schema, covariates: Sequence[str], by: str | None
+    ) -> Table:
+        executor = self.run.executor
+        cuts = incoming.cuts(schema, 2 * executor.slots)
+        costs = [incoming.sizes[cut].sum() for cut in cuts]
+
+        def work(scorer: Scorer) -> Table:
+            return self._from_points(scorer, by, incoming.read(cuts, covariates), costs)
+
+        # Points that are sent to a worker are there as a message, as a task and as an array.
+        copies = (3 if executor.remote else 1) + bool(by)
+        return self._scoring(
+            work, self._bag_bytes(incoming.sizes, copies * shards.row_bytes(schema))
+        )
+
+    def _bag_bytes(self, sizes: Array, stored: int) -> int:
+        return bag_bytes(
+            self.run.executor, sizes, stored, len(self.model.space.encoder.points.names)
+        )
+
+    def _scoring(self, work: Callable[[Scorer], Table], task_bytes: int) -> Table:
         def attempt() -> Table:
-            with self.scorer() as scorer:
+            with self.scorer(task_bytes) as scorer:
                 return work(scorer)
 
         return self.run.stage("predict", partial(healing, self.run, attempt))

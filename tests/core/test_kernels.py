@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 from sklearn.gaussian_process.kernels import Matern
 
+from distreg_dask.core.hilbert import Joint, Vectors
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.products import accumulate, along_columns, along_rows
 from tests.examples import KERNELS
@@ -48,3 +50,20 @@ def test_products_are_summed_in_float64(height, dtype):
     np.testing.assert_allclose(out, expected, atol=1e-13)
     apart = np.hstack([along_rows(tile, second), along_columns(tile, first)])
     np.testing.assert_allclose(apart, expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", [*KERNELS, "linear"])
+@pytest.mark.parametrize("dim", [3, 40])
+def test_a_tile_made_in_strips_is_right_among_clusters_and_duplicates(name, dim):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(7, dim))[rng.integers(0, 7, 601)] + rng.normal(0, 1e-4, (601, dim))
+    points = np.vstack([points, points[:300]]).astype(np.float32)
+    bags, exact = Joint.of([Vectors(points)], [1]), points.astype(float)
+    kernel = Kernel(name, scale := 3 * dim**0.5)
+    if name == "linear":
+        expected = exact @ exact.T / scale**2
+    else:
+        expected = KERNELS[name](cdist(exact, exact) / scale)
+    for rows in (bags, bags[:555]):
+        tile = kernel.between(rows, bags, "float32")
+        np.testing.assert_allclose(tile, expected[: len(rows)], atol=1e-6)

@@ -1,21 +1,14 @@
 """Checkpoints, frozen choices, precision and memory, as a fit meets them."""
 
-import json
-import subprocess
-import sys
-import time
-from contextlib import suppress
-from pathlib import Path
-
 import numpy as np
-import psutil
 import pytest
 
-from distreg_dask import ConvergenceError, InputError, SlicedWasserstein, Study
+from distreg_dask import ConvergenceError, SlicedWasserstein, Study
 from distreg_dask.core.search import views
 from distreg_dask.pipeline import train
 from tests.examples import (
     dense_predictions,
+    files_of,
     gaussian_bags,
     kernel_matrix,
     long_table,
@@ -36,11 +29,6 @@ def study(tmp_path):
 
 def tuned(result):
     return [result.settings[key] for key in ("views", "kernel", "length_scale", "ridge")]
-
-
-def files_of(study):
-    root = Path(study.location)
-    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def test_a_rerun_does_nothing_and_new_data_at_the_same_path_is_recomputed(tmp_path):
@@ -154,46 +142,3 @@ def test_a_dry_run_writes_nothing_and_knows_what_is_done(study):
     again = study.plan(SLICED, **FIXED).stages
     assert [*again] == ["embed", "gram", "solve"]
     assert again["gram"]["disk"] == again["embed"]["disk"] == 0
-
-
-class TestMemoryBudget:
-    """8,000 bags, whose Gram matrix takes 512 MB in float64."""
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def large(cls, tmp_path_factory):
-        study = Study(tmp_path_factory.mktemp("large") / "study")
-        study.simulate("modes", 8000, 10)
-        return study
-
-    @pytest.mark.parametrize(("memory", "gram"), [("200MB", "auto"), ("700MB", "memory")])
-    def test_what_cannot_fit_is_refused_before_any_work(self, large, memory, gram):
-        before = files_of(large)
-        with pytest.raises(InputError, match=r"estimated \d+.*--memory"):
-            Study(large.location, workers=0, memory=memory).fit(
-                SLICED, gram=gram, precision="float64"
-            )
-        assert files_of(large) == before
-
-    def test_a_fit_stays_within_a_budget_that_cannot_hold_its_tiles(self, large):
-        flags = "--embedding sliced --kernel gaussian --length-scale 2 --ridge 1e-4"
-        flags += " --workers 0 --memory 700MB --json"
-        extra = ["--set", "embedding.n_directions=6", "--set", "regression.precision=float64"]
-        command = [
-            sys.executable,
-            "-m",
-            "distreg_dask",
-            "fit",
-            large.location,
-            *flags.split(),
-            *extra,
-        ]
-        peak = 0
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            while process.poll() is None:
-                with suppress(psutil.NoSuchProcess):
-                    peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-                time.sleep(0.02)
-            result = json.load(process.stdout)
-        assert (result["settings"]["gram"], result["solver"]["converged"]) == ("disk", True)
-        assert 100e6 < peak < 700e6
