@@ -20,6 +20,12 @@ def compiled(function: Function) -> Function:
     return cast(Function, jit(function))
 
 
+def inlined(function: Function) -> Function:
+    """The same for a helper of inner loops, where a call would count references to its arrays."""
+    jit = numba.njit(inline="always", fastmath=_REORDER, error_model="numpy")
+    return cast(Function, jit(function))
+
+
 def offsets_of(sizes: Array) -> Array:
     """The n + 1 boundaries of consecutive runs of the given sizes."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

@@ -34,11 +34,8 @@ def newton_step(
     -------
     Whether the step is determined, and its range before damping.
     """
-    for j in range(len(step)):
-        for k in range(j + 1):
-            coupling, flow = couplings[j, k] + couplings[k, j], flows[j, k] - flows[k, j]
-            couplings[j, k] = couplings[k, j] = coupling
-            flows[j, k], flows[k, j] = flow, -flow
+    _add_transpose(couplings, 1.0)
+    _add_transpose(flows, -1.0)
     order, parents = _strongest_tree(couplings, wanted)
     _route(wanted, held, order, parents, flows)
     faint = False
@@ -55,6 +52,16 @@ def newton_step(
         for j in range(len(step)):
             step[j] *= (1 + np.log(strain)) / strain
     return connected and np.isfinite(step.sum()), greatest - least
+
+
+@compiled
+def _add_transpose(matrix: Array, sign: float) -> None:
+    """Add ``sign * matrix.T`` in place, in bands that stay in cache."""
+    for start in range(0, len(matrix), 8):
+        for j in range(start, len(matrix)):
+            for k in range(start, min(start + 8, j + 1)):
+                total = matrix[j, k] + sign * matrix[k, j]
+                matrix[j, k], matrix[k, j] = total, sign * total
 
 
 @compiled
@@ -102,27 +109,23 @@ def _eliminate(couplings: Array, flows: Array, by_edge: bool, step: Array) -> bo
 
     Both matrices are overwritten. Returns whether the graph is connected.
     """
-    connected = True
+    connected, degrees = True, np.empty(len(step))
     for j in range(len(step)):
         step[j] = flows[j].sum()
     for site in range(len(step) - 1, 0, -1):
+        _catch_up(couplings, degrees, site)
         shares, outflows = couplings[site, :site], flows[site, :site]
         degree, surplus = shares.sum(), outflows.sum() if by_edge else step[site]
         if not degree > _FAINTEST:
             connected, degree = False, _FAINTEST
-        step[site] = surplus / degree
+        degrees[site], step[site] = degree, surplus / degree
         for j in range(site):
             shares[j] /= degree
             step[j] += shares[j] * surplus
-        for j in range(1, site):
-            # Only the lower triangle is read again, but whole vectors are quicker than a tail.
-            width, coupling = min(site, (j + 15) & ~15), shares[j] * degree
-            for k in range(width):
-                couplings[j, k] += coupling * shares[k]
-            if by_edge:
-                share, outflow = shares[j], outflows[j]
-                for k in range(width):
-                    flows[j, k] += share * outflows[k] - outflow * shares[k]
+        for j in range(1, site if by_edge else 0):
+            share, outflow = shares[j], outflows[j]
+            for k in range(j):
+                flows[j, k] += share * outflows[k] - outflow * shares[k]
     step[0] = 0.0
     for site in range(1, len(step)):
         pull = 0.0
@@ -130,3 +133,18 @@ def _eliminate(couplings: Array, flows: Array, by_edge: bool, step: Array) -> bo
             pull += couplings[site, j] * step[j]
         step[site] += pull
     return connected
+
+
+@compiled
+def _catch_up(couplings: Array, degrees: Array, site: int) -> None:
+    """Add to a site's couplings those through the later sites, whose rows now hold their shares."""
+    row, last = couplings[site], len(couplings) - 1
+    for first in range(site + 1, last + 1, 4):
+        # Four at a time, to share each load and store of the row. Any past the end count for 0.
+        second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
+        a, b, c, d = couplings[first], couplings[second], couplings[third], couplings[fourth]
+        via_a, via_b = a[site] * degrees[first], b[site] * degrees[second] * (second > first)
+        via_c = c[site] * degrees[third] * (third > second)
+        via_d = d[site] * degrees[fourth] * (fourth > third)
+        for k in range(site):
+            row[k] += via_a * a[k] + via_b * b[k] + via_c * c[k] + via_d * d[k]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array, compiled, inlined
 from distreg_dask.core.embeddings.lanes import (
     WIDTH,
     Lanes,
@@ -33,6 +33,7 @@ class Sketch(NamedTuple):
     products: Array  # (K·G, WIDTH)
     kernel: Array  # (K·G, WIDTH)
     scores: Array  # (K,)
+    norms: Array  # (K,), the sum of each scaled row at the last survey
 
 
 @compiled
@@ -46,19 +47,20 @@ def sketch_of(problem: Problem) -> Sketch:
         point = i * len(problem.points) // count
         shares[i] = weight_of(problem.weights, point)
         mass += shares[i]
-        row = products_of(problem, point, spare)
+        row, copy = products_of(problem, point, spare), products[i]
         for j in range(n_sites):
-            products[i, j] = row[j]
+            copy[j] = row[j]
     for i in range(count):
         shares[i] /= mass
     shape = count * groups, WIDTH
-    return Sketch(shares, products.reshape(shape), np.empty(shape, np.float32), np.empty(count))
+    kernel, norms = np.empty(shape, np.float32), np.empty(count, np.float32)
+    return Sketch(shares, products.reshape(shape), kernel, np.empty(count), norms)
 
 
 @compiled
 def anchor_at(sketch: Sketch, epsilon: float, offsets: Array) -> None:
     """Compute the kernel for the offsets h + ε·log b."""
-    _, products, kernel, scores = sketch
+    _, products, kernel, scores, _ = sketch
     lanes, rate = _padded(offsets, -1e30), splat(1 / epsilon)
     groups = len(lanes)
     for i in range(len(scores)):
@@ -72,31 +74,39 @@ def anchor_at(sketch: Sketch, epsilon: float, offsets: Array) -> None:
 
 
 @compiled
-def survey(
-    sketch: Sketch, epsilon: float, scalings: Array, held: Array, flows: Array
-) -> tuple[float, float]:
-    """As `plan.survey`, but with all that a site receives counted as held, and nothing flowing."""
-    shares, _, kernel, scores = sketch
+def survey(sketch: Sketch, epsilon: float, scalings: Array, received: Array) -> tuple[float, float]:
+    """As `plan.survey`, but finding only the mass that each site has `received`."""
+    shares, _, kernel, scores, norms = sketch
     lanes = _padded(scalings, 0.0)
-    groups, received, value, size = len(lanes), np.zeros(lanes.shape, np.float32), 0.0, 0.0
-    for i in range(len(shares)):
-        norm = _row_sum(kernel, i, lanes)
-        factor = splat(shares[i] / norm)
+    groups, sums, factors = (
+        len(lanes),
+        np.zeros(lanes.shape, np.float32),
+        np.empty(_STRIP, np.float32),
+    )
+    for start in range(0, len(shares), _STRIP):
+        count = min(_STRIP, len(shares) - start)
+        for i in range(count):
+            norms[start + i] = _row_sum(kernel, start + i, lanes)
+        for i in range(count):
+            factors[i] = shares[start + i] / norms[start + i]
         for group in range(groups):
-            gift = factor * load(kernel, i * groups + group)
-            store(received, group, load(received, group) + gift)
-        value -= shares[i] * (scores[i] + epsilon * np.log(norm))
+            gifts = load(sums, group)
+            for i in range(count):
+                gifts = gifts + splat(factors[i]) * load(kernel, (start + i) * groups + group)
+            store(sums, group, gifts)
+    for j in range(len(received)):
+        received[j] = sums[j // WIDTH, j % WIDTH] * scalings[j]
+    value = size = 0.0
+    for i in range(len(shares)):
+        value -= shares[i] * (scores[i] + epsilon * np.log(norms[i]))
         size += shares[i] * abs(scores[i])
-    flows.fill(0.0)
-    for j in range(len(held)):
-        held[j] = flows[j, j] = received[j // WIDTH, j % WIDTH] * scalings[j]
     return value, size
 
 
 @compiled
 def couple(sketch: Sketch, scalings: Array, couplings: Array) -> None:
-    """Fill the lower triangle with Σᵢ aᵢ·pᵢⱼ·pᵢₖ, and the rest with zeros."""
-    shares, _, kernel, _ = sketch
+    """Fill the lower triangle with Σᵢ aᵢ·pᵢⱼ·pᵢₖ as last surveyed, and the rest with zeros."""
+    shares, _, kernel, _, norms = sketch
     lanes = _padded(scalings, 0.0)
     groups = len(lanes)
     strip = np.empty((_STRIP * groups, WIDTH), np.float32)
@@ -104,7 +114,7 @@ def couple(sketch: Sketch, scalings: Array, couplings: Array) -> None:
     for start in range(0, len(shares), _STRIP):
         count = min(_STRIP, len(shares) - start)
         for i in range(count):
-            factor = splat(np.sqrt(shares[start + i]) / _row_sum(kernel, start + i, lanes))
+            factor = splat(np.sqrt(shares[start + i]) / norms[start + i])
             for group in range(groups):
                 part = load(kernel, (start + i) * groups + group) * load(lanes, group) * factor
                 store(strip, i * groups + group, in_order(part, splat(_LEAST_SHARE))[1])
@@ -136,7 +146,7 @@ def _add_outer_products(strip: Array, count: int, groups: int, sums: Array) -> N
             store(sums, at + 3 * groups, sum3)
 
 
-@compiled
+@inlined
 def _row_sum(kernel: Array, i: int, lanes: Array) -> float:
     sums = splat(0.0)
     for group in range(len(lanes)):

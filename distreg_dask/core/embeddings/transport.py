@@ -12,11 +12,11 @@ _COOLING = 3.0  # ε falls by this factor from stage to stage.
 _TOLERANCE = 1e-3  # The last Newton step, in units of ε. What remains after it is far smaller.
 _STAGE_TOLERANCE = 3.0
 _DRIFT = 12.0  # How far, in units of ε, the potential may move before it is anchored again.
-_SWEEPS = 6  # The most in a row. A sweep is cheap, but slow to move mass across the graph.
+_SWEEPS = 10  # The most in a row. A sweep is cheap, but slow to move mass across the graph.
 _SWEEP_ABOVE = 0.1  # The logarithm of the worst site's error in mass.
-_EASY = 50.0  # Sweeps alone serve a stage whose products are at most this many times its ε.
+_EASY = 500.0  # Sweeps alone serve a stage whose products are at most this many times its ε.
 _SKETCHABLE = 1e5  # Float32 cannot follow products more than this many times ε.
-_SKETCH_TOLERANCE = 0.05
+_SKETCH_TOLERANCE = 0.1
 _SKETCH_LIMIT = 200
 _POLISH_LIMIT = 40  # If a start needs more iterations than this, ε-scaling is the surer way.
 
@@ -120,9 +120,11 @@ def _ascend(
         for j in range(count):
             scalings[j] = np.exp(drift[j])
         if single:
-            value, size = sketch.survey(rough, epsilon, scalings, held, flows)
+            value, size = sketch.survey(rough, epsilon, scalings, held)
+            received = held
         else:
             value, size = plan.survey(problem, epsilon, offsets, scalings, held, flows)
+            received = _column_sums(flows)
         for j in range(count):
             value += shares[j] * potential[j]
             size += shares[j] * (abs(potential[j]) + epsilon)
@@ -136,7 +138,8 @@ def _ascend(
             continue
         best = value
 
-        _sweep(shares, flows, step)
+        for j in range(count):  # Sinkhorn's step: exact for each site if the others stood still.
+            step[j] = np.log(shares[j] / max(received[j], 1e-300))
         error = _largest(step)
         if error < balance or (error > _SWEEP_ABOVE and sweeps < _SWEEPS):
             sweeps += 1
@@ -147,6 +150,7 @@ def _ascend(
         sweeps = 0
         if single:
             sketch.couple(rough, scalings, couplings)
+            flows.fill(0.0)  # A sketch counts all that a site receives as held there.
         else:
             plan.couple(problem, epsilon, offsets, scalings, couplings)
         determined, extent = newton_step(shares, held, flows, couplings, step)
@@ -157,14 +161,12 @@ def _ascend(
 
 
 @compiled
-def _sweep(shares: Array, flows: Array, step: Array) -> None:
-    """Fill in Sinkhorn's step, which would be exact for each site if the others stood still."""
-    step[:] = 0.0
-    for k in range(len(step)):
-        for j in range(len(step)):
-            step[j] += flows[k, j]
-    for j in range(len(step)):
-        step[j] = np.log(shares[j] / max(step[j], 1e-300))
+def _column_sums(matrix: Array) -> Array:
+    sums = np.zeros(matrix.shape[1])
+    for k in range(len(matrix)):
+        for j in range(len(sums)):
+            sums[j] += matrix[k, j]
+    return sums
 
 
 @compiled
