@@ -1,10 +1,13 @@
 """Samples that do not depend on the order of rows or bags, or on the scale of the weights."""
 
+from typing import Any
+
 import numpy as np
 
-from distreg_dask.core.arrays import Array
+from distreg_dask.core.arrays import Array, compiled
 from distreg_dask.core.bags import Bags
 
+GAMMA = np.uint64(0x9E3779B97F4A7C15)  # What SplitMix64 adds to its state at each step.
 _GOLDEN = (5**0.5 - 1) / 2
 _STRIP = 1 << 20  # Numbers at a time, so that a long bag is not copied.
 
@@ -41,13 +44,17 @@ def shuffled(digests: Array, ids: Array, seed: int) -> Array:
     order[tied] = by_id[np.argsort(digests[by_id], kind="stable")]
     ranked = digests[order]
     copy = (np.arange(len(order)) - np.searchsorted(ranked, ranked)).astype(np.uint64)
-    salt = _scramble(np.array([seed], np.uint64))
-    permutation: Array = order[np.argsort(_scramble(_scramble(ranked ^ salt) + copy))]
+    salt = scramble(np.array([seed], np.uint64))
+    permutation: Array = order[np.argsort(scramble(scramble(ranked ^ salt) + copy))]
     return permutation
 
 
-def _scramble(words: Array) -> Array:
-    """The finaliser of SplitMix64."""
-    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(words ^ (words >> 31))
+@compiled
+def scramble(bits: Any) -> Any:
+    """SplitMix64's finaliser, on a uint64 or an array: each bit affects all the others.
+
+    Studies store digests that are made with it, so it must not change.
+    """
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

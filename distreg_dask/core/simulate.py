@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of
 from distreg_dask.core.bags import Bags
+from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
 
 _LONG_AXIS, _SHORT_AXIS = 1.0, 0.25  # Standard deviations of the Gaussian that `entropy` rotates.
@@ -69,21 +70,13 @@ def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tup
         columns=tuple(f"x{column + 1}" for column in range(dim)),
     )
     key = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    return bags, _scramble(_scramble(numbers.astype(np.uint64)) ^ key)[:, None]
-
-
-@compiled
-def _scramble(bits: Array) -> Array:
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: Array = bits ^ (bits >> np.uint64(31))
-    return mixed
+    return bags, scramble(scramble(numbers.astype(np.uint64)) ^ key)[:, None]
 
 
 @compiled
 def _uniform(stream: Array, low: float, high: float) -> float:
-    stream[0] += np.uint64(0x9E3779B97F4A7C15)
-    return low + (high - low) * float(_scramble(stream[0]) >> np.uint64(11)) * 2.0**-53
+    stream[0] += GAMMA
+    return low + (high - low) * float(scramble(stream[0]) >> np.uint64(11)) * 2.0**-53
 
 
 @compiled

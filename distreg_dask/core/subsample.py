@@ -15,9 +15,8 @@ import xxhash
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of
 from distreg_dask.core.bags import Bags
+from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
-
-_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def subsample(
@@ -73,17 +72,14 @@ def _keys(bags: Bags, seed: int, columns: Collection[str] | None) -> Array:
         if columns is None or name in columns:
             column = bags.categories[name]
             words = [xxhash.xxh3_64_intdigest(level.encode()) for level in column.levels]
-            keys = _scramble(keys ^ np.array(words, np.uint64)[column.codes])
+            keys = _step(keys ^ np.array(words, np.uint64)[column.codes])
     return keys
 
 
 @compiled
-def _scramble(bits: Any) -> Any:
+def _step(bits: Any) -> Any:
     """One step of SplitMix64, on a word or an array of them."""
-    bits = bits + _GAMMA
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    return scramble(bits + GAMMA)
 
 
 @compiled
@@ -95,7 +91,7 @@ def _hash_numbers(points: Array, picked: Array, salt: np.uint64) -> Array:
             value = np.float64(points[row, column])
             # Zero has two spellings in bits, and NaN has many.
             bits = value.view(np.uint64) if abs(value) > 0 else np.uint64(value != 0)
-            key = _scramble(key ^ bits)
+            key = _step(key ^ bits)
         keys[row] = key
     return keys
 
@@ -135,8 +131,8 @@ def _marks(keys: Array, lengths: Array, count: int, wanted: int) -> Array:
 
 @compiled
 def _uniform(state: Array) -> float:
-    state[0] += _GAMMA
-    return float(_scramble(state[0]) >> np.uint64(11)) * 2.0**-53
+    state[0] += GAMMA
+    return float(_step(state[0]) >> np.uint64(11)) * 2.0**-53
 
 
 @compiled

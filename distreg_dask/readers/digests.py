@@ -11,29 +11,22 @@ import pyarrow as pa
 
 from distreg_dask.core.arrays import Array, compiled
 from distreg_dask.core.bags import Bags
+from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.readers import limits
 from distreg_dask.readers.schema import Schema
 from distreg_dask.readers.table import Column
 
 SKETCH_SIZE = 64
 
-_SEEDS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F))
+_SEEDS = (GAMMA, np.uint64(0xC2B2AE3D27D4EB4F))
 _INFINITY_BITS = np.uint64(0x7FF0000000000000)
 _MAGNITUDE = np.uint64(0x7FFFFFFFFFFFFFFF)
 
 
 @compiled
-def _mix(word: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser: a bijection in which each bit affects all the others."""
-    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return word ^ (word >> np.uint64(31))
-
-
-@compiled
 def _absorb(first: np.uint64, second: np.uint64, word: np.uint64) -> tuple[np.uint64, np.uint64]:
-    first = _mix((first ^ word) + _SEEDS[0])
-    return first, _mix((second + word) ^ _SEEDS[1])
+    first = scramble((first ^ word) + _SEEDS[0])
+    return first, scramble((second + word) ^ _SEEDS[1])
 
 
 @compiled
@@ -72,7 +65,7 @@ def mixed(left: Array, right: Array) -> Array:
     """Combine two arrays of hashes, element by element. The order of the two matters."""
     result = np.empty(len(left), np.uint64)
     for row in range(len(left)):
-        result[row] = _mix(_mix(left[row] + _SEEDS[0]) ^ right[row])
+        result[row] = scramble(scramble(left[row] + _SEEDS[0]) ^ right[row])
     return result
 
 
