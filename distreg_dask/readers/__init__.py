@@ -1,7 +1,7 @@
 """Users' files, frames and arrays to bags.
 
 A source is opened as a table of Arrow columns (`formats`), its columns get their roles (`roles`),
-its cells become checked rows (`cells`, `rows`), and the rows are grouped by bag (`intake`).
+its cells become checked rows (`cells`, `scan`), and the rows are grouped by bag (`intake`).
 
 The names below load on first use, so that the command line starts without Arrow and Numba.
 """

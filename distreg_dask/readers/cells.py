@@ -244,10 +244,16 @@ class Cells:
                 f"{start} with the decimal mark {mark!r}. Write the column with one mark "
                 "throughout, or name it with --decimal."
             )
+        if self._may_be_units(batch, row):
+            start += f". If row {batch.rows[row]} gives units, remove it or put each in brackets"
         return InputError(
             f"{start}. Correct the cell or empty it; if the column holds categories, give "
             f"--categorical {name!r} when it is first added."
         )
+
+    def _may_be_units(self, batch: Batch, row: int) -> bool:
+        cells = (str(column[row].as_py()) for column in batch.columns.values())
+        return batch.rows[row] == self._first.rows[0] and not any(map(is_number, cells))
 
     def _unusable(self, name: str, content: str) -> InputError:
         return InputError(

@@ -16,12 +16,28 @@ from distreg_dask.readers.table import Batch
 FEW_ROWS = 20  # With fewer, any column may look like ids or codes by chance.
 
 _ID_NAME = re.compile(r"(^|[ .])(id|index|idx|row|rowid|rownames|serial|key)$")
+_SPLIT_NAME = re.compile(r"((cv|data|train test) )?split|(cv ?|k ?)?fold")
+_SPLIT_VALUE = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|hold.?out|held.?out")
+
+
+def is_split(name: str, texts: Iterable[str]) -> bool:
+    """Whether a column with these values assigns bags to folds, or to training and testing."""
+    values = {text.lower() for text in texts} - {""}
+    if _SPLIT_NAME.fullmatch(folded(name)):
+        return not any(re.search(r"\d[.,]\d", value) for value in values)
+    return bool(values) and all(map(_SPLIT_VALUE.fullmatch, values))
 
 
 def doubtful_features(
     cells: Cells, sample: Batch, schema: Schema, vouched: Sequence[str]
 ) -> Iterator[str]:
-    """Features that look like row ids or like codes for categories, unless they are `vouched`."""
+    """Features that look like a split, row ids or codes for categories, unless `vouched`."""
+    for name in schema.categorical:
+        if name not in vouched and is_split(name, cells.labels(sample, name)[1]):
+            yield (
+                f"Column {name!r} is used as a feature, but it looks like a split. If it is, "
+                "give --ignore, which keeps it for `evaluate --split`."
+            )
     row_ids, codes = [], []
     for name in schema.features if len(sample) >= FEW_ROWS else ():
         if name in vouched:

@@ -101,7 +101,7 @@ def gather(
     """
     labels = targets_source(options)
     if labels is not None and labels.name:
-        sources = [source for source in sources if source.name != labels.name]
+        sources = [one for one in sources if not f"{one.name}/".startswith(f"{labels.name}/")]
     with closing(Spool(memory)) as spool:
         gathering = _Gathering(options, schema, keep, spool, len(sources), progress)
         for position, source in enumerate(sources):
@@ -213,7 +213,11 @@ class _Gathering:
     def _claim(self, ids: Array, source: Source, table: Table) -> None:
         """Ids that the user did not write must not merge two sources' rows by coincidence."""
         if (bag := next((bag for bag in ids if bag in self._owners), None)) is not None:
-            remedy = "Give their bags ids" if table.numbered else "Rename one, or --bag-from folder"
+            remedy = (
+                "Give their bags ids, or --bag-from file if each file is one bag"
+                if table.numbered and not self._options.bag_from
+                else "Rename one, or --bag-from folder"
+            )
             raise InputError(
                 f"{self._owners[bag]} and {source.label} would both be bag {bag!r}. {remedy}."
             )

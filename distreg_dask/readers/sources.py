@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -87,6 +88,20 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
         for source in found:
             sources.setdefault(source.name, source)
     return list(sources.values())
+
+
+def as_partitioned(sources: list[Source]) -> Source | None:
+    """The folder as one table, if the sources are all its files and are Parquet."""
+    if any(split_name(source.name)[1] != "parquet" for source in sources):
+        return None
+    first = sources[0]
+    folder = posixpath.commonpath([source.path for source in sources])
+    files = files_under(first.filesystem, folder)
+    if sum(not is_hidden(path[len(folder) :]) for path in files) != len(sources):
+        return None
+    name = first.name.removesuffix(first.path[len(folder) :])
+    stamp = " ".join(source.stamp for source in sources)
+    return Source(name, stamp, "partitioned", False, first.filesystem, folder)
 
 
 def without_secrets(text: str) -> str:

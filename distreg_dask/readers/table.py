@@ -65,7 +65,7 @@ class Table:
     unnamed : the columns that are known only by their position
     self_describing : whether the format says if there are weights, so that none means equal ones
     one_bag : whether the format holds a single bag, unless a column says otherwise
-    numbered : whether the bags have no ids but their positions
+    numbered : whether the bags have no ids but their positions or the names of their arrays
     decimal : the decimal mark to assume where nothing shows it, or None to ask
     notes : warnings, which may grow as it is read
     """

@@ -13,12 +13,12 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import Cells, decoded
-from distreg_dask.readers.doubts import doubtful_target
+from distreg_dask.readers.doubts import FEW_ROWS, doubtful_target, is_split
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.names import Names
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema import Schema
-from distreg_dask.readers.sources import Source, expand, split_name
+from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
 from distreg_dask.readers.table import Batch, Table
 
 
@@ -68,7 +68,8 @@ def read_targets(
         )
     matched = np.array([bag is not None for bag in resolved])
 
-    targets, covariates = _roles(table, options, schema, id_column)
+    splits = [name for name in table.columns if name != id_column and _splits(cells, batch, name)]
+    targets, covariates = _roles(table, options, schema, id_column, splits)
     names = {column: name for name, column in (targets | covariates).items()}
     forced = table.names.matching(*options.categorical)
     fields, kinds = dict[str, Array](), dict[str, str]()
@@ -101,6 +102,8 @@ def targets_source(options: ReadOptions) -> Source | None:
         return None
     sources = expand([options.targets])
     if len(sources) > 1:
+        if whole := as_partitioned(sources):
+            return whole
         names = listing(source.label for source in sources)
         raise InputError(f"--targets matches {names}. Give one table, with a row per bag.")
     return sources[0]
@@ -230,7 +233,7 @@ def _check_ids(
 
 
 def _roles(
-    table: Table, options: ReadOptions, schema: Schema, id_column: str
+    table: Table, options: ReadOptions, schema: Schema, id_column: str, splits: list[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The table's column for each target and covariate, under the study's spelling of its name."""
     known = Names(schema.fields, "the study")
@@ -248,14 +251,33 @@ def _roles(
     taken = {*covariates.values(), *table.aside, *table.names.matching(*options.ignore)}
     targets = found(options.target) or found(schema.targets)
     if not targets and not options.target:
-        targets = found(name for name in table.columns if name not in taken)
+        targets = found(name for name in table.columns if name not in taken and name not in splits)
+        table.notes.extend(
+            f"{table.label}: column {name!r} is kept for `evaluate --split`. If it is a target, "
+            "name it with --target."
+            for name in splits
+            if name not in taken
+        )
+        if targets and schema.targets:
+            table.notes.append(
+                f"{table.label} has none of the study's targets, so it adds {listing(targets)} "
+                "to them. A column named with --ignore is kept only to group or split by."
+            )
     if both := targets.keys() & {*covariates, *schema.covariates} | covariates.keys() & {
         *schema.targets
     }:
         raise InputError(f"{listing(sorted(both))} cannot be both a target and a covariate.")
-    if not targets and not covariates:
+    if not set(table.columns) - {id_column, *table.aside}:
         raise InputError(f"{table.label} has no column beside its ids. Add a column of targets.")
     return targets, covariates
+
+
+def _splits(cells: Cells, batch: Batch, column: str) -> bool:
+    with suppress(InputError):
+        first = cells.labels(batch.head(FEW_ROWS), column)[1]  # They rule out most, cheaply.
+        if is_split(column, first) or not any(first):
+            return is_split(column, cells.labels(batch, column)[1])
+    return False
 
 
 def _values(table: Table, cells: Cells, batch: Batch, column: str, kind: str | None) -> Array:

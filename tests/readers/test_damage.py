@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distreg_dask import Study
 from distreg_dask.errors import InputError
 
 POINTS = np.random.default_rng(0).normal(size=(12, 2)).round(4)
@@ -46,7 +47,7 @@ def attempt(read, fcs, tmp_path_factory):
         "h5ad": written(write_h5ad),
     }
 
-    def attempt(extension, change):
+    def attempt(extension, change, read=read):
         path = folder / f"points.{extension}"
         path.write_bytes(change(bytearray(files[extension])))
         try:
@@ -59,6 +60,13 @@ def attempt(read, fcs, tmp_path_factory):
 
     assert all(len(attempt(extension, bytes).rows) == 12 for extension in files)
     return attempt
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    Study(folder).add(FRAME.assign(bag="old"))
+    return folder
 
 
 @pytest.mark.parametrize("extension", SEALED)
@@ -89,3 +97,18 @@ def test_a_mangled_file_is_refused_or_gives_finite_points(attempt, extension, se
     if (result := attempt(extension, mangle)) is not None:
         assert np.isfinite(result.bags.points).all()
         assert result.bags.sizes.all()
+
+
+@pytest.mark.parametrize("extension", SEALED)
+@settings(max_examples=5)
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_refused_file_leaves_the_study_as_it_was(attempt, study, extension, fraction):
+    def content():
+        return {file: file.read_bytes() for file in study.rglob("*") if file.is_file()}
+
+    def add(path):
+        return Study(study).add(FRAME.assign(bag="new"), path)
+
+    before = content()
+    assert attempt(extension, lambda whole: whole[: int(fraction * len(whole))], add) is None
+    assert content() == before

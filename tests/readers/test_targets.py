@@ -18,6 +18,7 @@ def table_of(source, schema=None, bags=BAGS, **options):
         "bag,y,class\n007,1.5,é\nb,,NA\n",
         "Results\n\n BAG ;y;class;\r\n007;1,5;é;\r\nb;n/a;;\r\n".encode("cp1252"),
         "y\tname\tclass\n1.5\t007\té\n-\tb\t\n".encode("utf-16"),
+        "name,y,class\n,kg,\n007,1.5,é\nb,,\n",
         '{"bag": "007", "y": 1.5, "class": "é"}\n{"bag": "b", "y": null}\n',
     ],
 )
@@ -36,6 +37,45 @@ def test_picking_columns_keeps_the_rest_as_fields(save):
     assert table.fields["fold"].tolist() == ["1", "spare"]
     later = table_of(path, Schema().including(table))
     assert (later.targets, later.covariates) == (("y",), ("size",))
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"), [("dataset", "Train", "test"), ("CV_fold", 1, 2), ("split", *"ab")]
+)
+def test_a_split_is_a_target_only_by_name(save, name, first, second):
+    alone = save(f"bag,{name}\nb,{first}\nc,{second}\n")
+    table = table_of(alone, Schema(targets=("y",)))
+    assert (table.targets, table.fields[name].tolist()) == ((), [first, second])
+    assert "evaluate --split" in table.notes[0]
+    assert table_of(alone, target=name).targets == (name,)
+    assert table_of(save(f"bag,y,{name}\nb,1,{first}\nc,2,{second}\n")).targets == ("y",)
+
+
+def test_targets_that_only_resemble_a_split(save):
+    table = table_of(save("bag,fold,arm\nb,1.5,test\nc,2,control\n"))
+    assert table.targets == ("fold", "arm")
+
+
+def test_a_further_target_gets_a_warning_unless_it_is_ignored(save):
+    path, schema = save("bag,site\nb,north\n"), Schema(targets=("y",))
+    assert "adds 'site'" in table_of(path, schema).notes[0]
+    table = table_of(path, schema, ignore="site")
+    assert (table.targets, list(table.fields), table.notes) == ((), ["site"], ())
+
+
+def test_a_split_among_the_features_gets_a_warning(read, save):
+    assert "looks like a split" in read(save("bag,x,set\na,1,train\nb,2,test\n")).warnings
+
+
+def test_a_folder_of_parquet_parts_is_one_table(read, save, tmp_path):
+    (folder := tmp_path / "labels").mkdir()
+    for y, bag in enumerate(BAGS):
+        pd.DataFrame({"bag": [bag], "y": y}).to_parquet(folder / f"part.{y}.parquet")
+    assert table_of(folder).fields["y"].tolist() == [0, 1, 2]
+    save("bag,x\nb,1\n")
+    assert read(tmp_path, targets=folder).rows == [("b", 1)]
+    with pytest.raises(InputError, match="Give one table"):
+        table_of(folder / "part.[01].parquet")
 
 
 def test_classes_written_as_numbers_stay_text_once_they_are(save):

@@ -41,7 +41,6 @@ _SIGNATURES = {
     b"PK\x03\x04": "workbook",
     b"FCS2.0  ": "fcs",
     b"FCS3.": "fcs",
-    b'{"': "json_lines",
 }
 
 

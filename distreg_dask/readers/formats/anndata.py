@@ -23,7 +23,11 @@ from distreg_dask.readers.table import Column, Table, column_names
 def open_h5ad(request: Request) -> Table:
     """An .h5ad file."""
     file = request.library("h5py", "anndata").File(request.file, "r")
-    return anndata_table(request, request.resources.enter_context(file))
+    node = matrix_node(request, request.resources.enter_context(file))
+    arrays = [node] if hasattr(node, "shape") else node.values()
+    unpacked = sum(getattr(array, "nbytes", 0) for array in arrays)
+    limits.check_expansion(request.label, request.size, unpacked)
+    return anndata_table(request, file)
 
 
 def anndata_table(request: Request, root: Any) -> Table:

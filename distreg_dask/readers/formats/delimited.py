@@ -23,6 +23,7 @@ import pyarrow.csv
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.grid import PREVIEW_ROWS, Header, Row, find_header, to_batch
+from distreg_dask.readers.formats.json_lines import open_json_lines
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.formats.text import blocks
 from distreg_dask.readers.table import Batch, Table, index_columns
@@ -39,6 +40,8 @@ def open_delimited(request: Request) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     notes: list[str] = []
     start = next(blocks(request, notes), (1, ""))[1]
+    if re.match(r'\s*(\[\s*)?\{\s*"', start):  # Under any name, compression or encoding.
+        return open_json_lines(request)
     skipped = request.options.skip_rows or 0
     if declared := re.match(r'"?sep=(.)"?\n', start):  # Excel's own line.
         skipped = max(skipped, 1)

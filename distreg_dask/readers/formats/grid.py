@@ -64,6 +64,10 @@ def find_header(rows: list[Row], request: Request, notes: list[str]) -> Header:
         line, cells = rows[0] if stated else _header_row(rows, body, width, request)
         cells = [re.sub(r"^#+\s+", "", cells[0]), *cells[1:]]
         header = Header(column_names(cells[: filled_width(cells)]), line + 1)
+        below = [row for row in body if row[0] > line]
+        if _starts_with_units([cells for _, cells in below], header.names, request):
+            notes.append(f"{request.label}: passed over row {below[0][0]} as a row of units.")
+            header = Header(header.names, below[1][0])
     if titles := [cells for number, cells in body if number < line]:
         notes.append(
             f"{request.label}: passed over {counted(len(titles), 'row')} above the table, "
@@ -77,6 +81,21 @@ def _is_headerless_targets(body: list[Row], request: Request) -> bool:
     name = request.options.targets_id or ""
     is_position = request.of_targets and re.fullmatch(r"c\d+", name)
     return bool(is_position) and not any(name in map(folded, cells) for _, cells in body)
+
+
+def _starts_with_units(rows: list[list[str]], names: Sequence[str], request: Request) -> bool:
+    """Whether the first row has words above numbers, and no id or only words in brackets."""
+    if len(rows) < 2 or any(map(is_number, rows[0])):
+        return False
+    first = [cell.strip() for cell in rows[0]]
+    if not any(cell and is_number(under) for cell, under in zip(first, rows[1], strict=False)):
+        return False
+    ids = [n for n, name in enumerate(names) if folded(name) == folded(request.bag)]
+    ids = ids or [0] * request.of_targets
+    plain = [n for n, cell in enumerate(first) if not re.fullmatch(r"[-–—]*|[(\[]\D.*[)\]]", cell)]
+    if ids:
+        return ids[0] not in plain
+    return not plain and any(cell.startswith(("(", "[")) for cell in first)
 
 
 def _header_row(rows: list[Row], body: list[Row], width: int, request: Request) -> Row:

@@ -57,7 +57,8 @@ def _records(first: int, text: str, label: str) -> dict[int, dict[str, Any]]:
             record = None
         if not isinstance(record, dict):
             raise InputError(
-                f"{label}, row {row} is not a complete JSON object. Give one object per line."
+                f"{label}, row {row} is not a complete JSON object. Give JSON Lines: one object "
+                "per line, with no list around them."
             )
         records[row] = record
     return records

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import zipfile
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from distreg_dask.readers.table import Table
 
 def open_npy(request: Request) -> Table:
     """One bag of shape (N, d) or (N,), n bags of shape (n, N, d), or a table of records."""
-    points = _NpyArray(request.file)
+    points = _NpyArray(request.file, request.size)
     if not points.dtype.names:
         return group_table(request, {request.options.points or "points": points})
     fields = {name: _field(points, name) for name in points.dtype.names}
@@ -34,7 +35,9 @@ def open_npz(request: Request) -> Table:
     arrays = {}
     for member in archive.infolist():
         handle = request.resources.enter_context(archive.open(member))
-        arrays[member.filename.removesuffix(".npy")] = _NpyArray(handle)
+        arrays[member.filename.removesuffix(".npy")] = _NpyArray(handle, member.file_size)
+    if list(arrays) == ["arr_0"]:  # What numpy.savez calls an array that was given no name.
+        arrays = {request.options.points or "points": arrays["arr_0"]}
     shapes = {array.shape[1:] for array in arrays.values()}
     if request.options.points or "points" in arrays or [len(shape) for shape in shapes] != [1]:
         return group_table(request, arrays)
@@ -43,7 +46,8 @@ def open_npz(request: Request) -> Table:
         "offsets": offsets_of(np.array([array.shape[0] for array in arrays.values()])),
         "ids": np.array(list(arrays)),
     }
-    return group_table(request, group)
+    # A name such as "X" or "arr_1" in one file says nothing of the same name in the next.
+    return replace(group_table(request, group), numbered=True)
 
 
 def _field(records: Any, name: str) -> Rows:
@@ -53,7 +57,7 @@ def _field(records: Any, name: str) -> Rows:
 class _NpyArray:
     """An array in NumPy's format, read by slices of its first axis and never unpickled."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], size: int) -> None:
         major, _ = np.lib.format.read_magic(file)
         header = (
             np.lib.format.read_array_header_1_0
@@ -64,6 +68,8 @@ class _NpyArray:
         if self.dtype.hasobject:
             raise ValueError("it holds pickled objects; save points with offsets instead")
         self._file, self._start = file, file.tell()
+        if self._start + math.prod(self.shape) * self.dtype.itemsize > size:
+            raise ValueError(f"it is too short for its shape {self.shape}")
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:

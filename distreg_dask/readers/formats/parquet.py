@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import IO, Any
 from urllib.parse import unquote
 
@@ -20,14 +21,17 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_parquet(request: Request) -> Table:
-    """One Parquet file, of which only the columns asked for are read."""
+    """One Parquet file. If it is a partition, its keys are columns that are set aside."""
     file = _opened(request.file)
-    names = column_names(file.schema_arrow.names)
+    folders = reversed(request.source.path.split("/")[:-1])
+    keys = _keys(takewhile(lambda folder: "=" in folder, folders))
+    own = file.schema_arrow.names
+    names = column_names([*own, *(key for key in keys if key not in own)])
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        return numbered(_batches(file, columns, request.label))
+        return numbered(_batches(file, columns, keys, request.label))
 
-    return Table(request.label, names, read, aside=index_columns(names))
+    return Table(request.label, names, read, aside=index_columns(names) + names[len(own) :])
 
 
 def open_partitioned(request: Request) -> Table:
@@ -38,10 +42,7 @@ def open_partitioned(request: Request) -> Table:
         raise InputError(f"{request.label} holds no Parquet files.")
 
     def keys_of(path: str) -> dict[str, str]:
-        pairs = (
-            folder.split("=", 1) for folder in path[len(root) :].split("/")[:-1] if "=" in folder
-        )
-        return {unquote(key): unquote(value).replace(_NULL_PARTITION, "") for key, value in pairs}
+        return _keys(path[len(root) :].split("/")[:-1])
 
     def names_in(file: Any, path: str) -> tuple[str, ...]:
         return column_names(dict.fromkeys([*file.schema_arrow.names, *keys_of(path)]))
@@ -58,11 +59,7 @@ def open_partitioned(request: Request) -> Table:
                         f"{request.label}{path[len(root) :]} lacks {listing(sorted(lacking))}, "
                         "which the folder's first file has. Give every file the same columns."
                     )
-                for batch in _batches(file, columns, request.label):
-                    for key, value in keys_of(path).items():
-                        if key not in file.schema_arrow.names:
-                            batch = batch.append_column(key, pa.repeat(value, len(batch)))
-                    yield batch
+                yield from _batches(file, columns, keys_of(path), request.label)
 
     return Table(
         request.label, names, lambda columns: numbered(batches(columns)), aside=index_columns(names)
@@ -71,13 +68,19 @@ def open_partitioned(request: Request) -> Table:
 
 def open_feather(request: Request) -> Table:
     """An Arrow IPC file."""
-    file = pa.ipc.open_file(request.file)
+    size, file = request.size, pa.ipc.open_file(request.file)
     names = column_names(file.schema.names)
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
-        return numbered(map(file.get_batch, range(file.num_record_batches)))
+    def batches() -> Iterator[Any]:
+        unpacked, step = 0, limits.batch_rows(len(names))
+        for batch in map(file.get_batch, range(file.num_record_batches)):
+            unpacked += batch.nbytes
+            limits.check_expansion(request.label, size, unpacked)
+            yield from (batch[start : start + step] for start in range(0, len(batch), step))
 
-    return Table(request.label, names, read, aside=index_columns(names))
+    return Table(
+        request.label, names, lambda columns: numbered(batches()), aside=index_columns(names)
+    )
 
 
 def _opened(handle: IO[bytes]) -> Any:
@@ -87,7 +90,12 @@ def _opened(handle: IO[bytes]) -> Any:
     )
 
 
-def _batches(file: Any, columns: Sequence[str], label: str) -> Iterator[Any]:
+def _keys(folders: Iterable[str]) -> dict[str, str]:
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+    return {unquote(key): unquote(value).replace(_NULL_PARTITION, "") for key, value in pairs}
+
+
+def _batches(file: Any, columns: Sequence[str], keys: dict[str, str], label: str) -> Iterator[Any]:
     metadata = file.metadata
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         packed = sum(
@@ -97,4 +105,8 @@ def _batches(file: Any, columns: Sequence[str], label: str) -> Iterator[Any]:
     stored = file.schema_arrow.names
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
-    yield from file.iter_batches(limits.batch_rows(len(chosen)), columns=chosen, use_threads=False)
+    absent = {key: value for key, value in keys.items() if key not in stored}
+    for batch in file.iter_batches(limits.batch_rows(len(chosen)), None, chosen, use_threads=False):
+        for key, value in absent.items():
+            batch = batch.append_column(key, pa.repeat(value, len(batch)))
+        yield batch

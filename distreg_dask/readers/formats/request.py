@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import io
 import lzma
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -48,6 +49,14 @@ class Request:
         """The open file."""
         assert self.handle is not None
         return self.handle
+
+    @property
+    def size(self) -> int:
+        """The open file's length in bytes."""
+        position = self.file.tell()
+        size = self.file.seek(0, io.SEEK_END)
+        self.file.seek(position)
+        return size
 
     @property
     def bag(self) -> str:

@@ -18,12 +18,20 @@ from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.names import folded
 from distreg_dask.readers.table import Batch, StoredFraction, Table, index_columns
 
+Merged = dict[int, dict[int, int]]  # The last row of each merged cell, by first row and column.
+
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):\1(\d+)"')
+
 
 def open_workbook(request: Request) -> Table:
     """One sheet: the one named, the only one with cells, or the only one with the columns."""
     label, notes = request.label, list[str]()
     with zipfile.ZipFile(request.file) as archive:
         unpacked = limits.check_archive(label, archive)
+        if "[Content_Types].xml" not in archive.namelist():
+            raise InputError(
+                f"{label} is a zip archive, not an .xlsx workbook. Unpack it, or save it as .xlsx."
+            )
     if unpacked > limits.WORKBOOK_BYTES:
         raise InputError(
             f"{label} unpacks to more than the limit of {limits.WORKBOOK_BYTES >> 20:,} MiB for a "
@@ -34,13 +42,15 @@ def open_workbook(request: Request) -> Table:
         book = openpyxl.load_workbook(request.file, read_only=True, data_only=True)
     request.resources.callback(book.close)
     sheet = _chosen_sheet(book, request)
-    preview = _preview(sheet, label, request.options.skip_rows or 0)
+    merged = _merged(sheet, openpyxl)
+    preview = _preview(_rows(sheet, label, merged), request.options.skip_rows or 0)
     width = max((len(cells) for _, cells in preview), default=0)
     header = find_header([_padded(row, width) for row in preview], request, notes)
     names = header.names
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        rows = (_padded(row, len(names)) for row in _rows(sheet, label) if row[0] >= header.start)
+        filled = _rows(sheet, label, merged)
+        rows = (_padded(row, len(names)) for row in filled if row[0] >= header.start)
         while block := list(islice(rows, limits.batch_rows(8 * len(names)))):
             stored = frozenset(
                 name
@@ -67,7 +77,7 @@ def _chosen_sheet(book: Any, request: Request) -> Any:
         if found := [title for title in sheets if folded(title) == folded(name)]:
             return sheets[name if name in sheets else found[0]]
         raise InputError(f"{request.label} has no sheet {name!r}. {suggestion(name, sheets)}")
-    previews = {title: _preview(sheet, request.label, 0) for title, sheet in sheets.items()}
+    previews = {title: _preview(_rows(one, request.label, {}), 0) for title, one in sheets.items()}
     titles = [title for title, rows in previews.items() if rows]
     if len(titles) > 1:
         expected = {folded(name) for name in request.expected}
@@ -85,14 +95,27 @@ def _chosen_sheet(book: Any, request: Request) -> Any:
     return sheets[titles[0]]
 
 
-def _preview(sheet: Any, label: str, skipped: int) -> list[Row]:
-    return list(islice((row for row in _rows(sheet, label) if row[0] > skipped), PREVIEW_ROWS))
+def _preview(rows: Iterator[Row], skipped: int) -> list[Row]:
+    return list(islice((row for row in rows if row[0] > skipped), PREVIEW_ROWS))
 
 
-def _rows(sheet: Any, label: str) -> Iterator[Row]:
-    """The rows that are not empty, as text."""
+def _merged(sheet: Any, openpyxl: Any) -> Merged:
+    """The cells that are merged downwards. openpyxl does not report them when it streams."""
+    merged: Merged = {}
+    with sheet._get_source() as xml:
+        tail = b""
+        while block := xml.read(2**20):
+            for letters, first, last in _MERGED.findall(tail + block):
+                column = openpyxl.utils.column_index_from_string(letters.decode()) - 1
+                merged.setdefault(int(first), {})[column] = int(last)
+            tail = block[-64:]
+    return merged
+
+
+def _rows(sheet: Any, label: str, merged: Merged) -> Iterator[Row]:
+    """The rows that are not empty, as text. A merged cell is in each of them that it spans."""
     sheet.reset_dimensions()  # Programs other than Excel misstate them.
-    seen = 0
+    seen, spanning = 0, dict[int, tuple[int, str]]()
     for line, row in enumerate(sheet.iter_rows(), 1):
         seen += len(row) + 10
         if seen > limits.WORKBOOK_CELLS:
@@ -102,7 +125,13 @@ def _rows(sheet: Any, label: str) -> Iterator[Row]:
             )
         cells = [_text(cell) for cell in row]
         if width := filled_width(cells):
-            yield line, cells[:width]
+            spanning = {column: span for column, span in spanning.items() if span[0] >= line}
+            for column, last in merged.get(line, {}).items():
+                spanning[column] = last, cells[column] if column < width else ""
+            cells += [""] * (max(spanning, default=0) + 1 - len(cells))
+            for column, (_, text) in spanning.items():
+                cells[column] = text
+            yield line, cells[: filled_width(cells)]
 
 
 def _padded(row: Row, width: int) -> Row:

@@ -104,6 +104,16 @@ def test_an_archive_with_an_array_per_bag(read, tmp_path):
     assert read(tmp_path / "bags.npz").rows == [("a", 1, 2), ("b", 3, 4)]
 
 
+def test_archives_of_one_bag_each_are_never_merged(read, tmp_path):
+    for bag, point in zip("ab", POINTS, strict=False):
+        np.savez(tmp_path / f"{bag}-unnamed", point[None])
+        np.savez(tmp_path / f"{bag}-x", X=point[None])
+    assert read(tmp_path / "*-unnamed.npz").rows == [("a-unnamed", 1, 2), ("b-unnamed", 3, 4)]
+    with pytest.raises(InputError, match=r"both be bag 'X'.*--bag-from file"):
+        read(tmp_path / "*-x.npz")
+    assert read(tmp_path / "*-x.npz", bag_from="file").rows == [("a-x", 1, 2), ("b-x", 3, 4)]
+
+
 def test_an_archive_that_unpacks_too_far(read, tmp_path):
     np.savez_compressed(tmp_path / "bags.npz", points=np.zeros((2, 2**20, 1)))
     with pytest.raises(InputError, match="unpacks to more than"):

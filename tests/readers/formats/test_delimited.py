@@ -55,6 +55,9 @@ SAME_TABLE = {
     "title": "Survey of 2020, all sites\n\n" + CLEAN,
     "padded title": "Survey,,,,\nExported:,2020-01-01,,,\n,,,,\n" + CLEAN,
     "group names above the header": "Place,Measures,Measures,Measures,Outcome\n" + CLEAN,
+    "units": f"{HEADER}\n,kg,EUR,,%\n{BODY}",
+    "units in brackets": f"{HEADER}\n(text),(kg),[EUR],-,\n{BODY}",
+    "dashes for units": f"{HEADER}\n-,-,-,-,-\n{BODY}",
     "comments": '# 5" pots, by bag\n' + CLEAN.replace("Zürich", "# a, b, c, d, e\nZürich") + "#end",
     "header in a comment": "# " + CLEAN,
     "blank rows": CLEAN.replace("\n", "\n\n  \n"),
@@ -107,6 +110,8 @@ def test_every_way_of_saving_a_table_gives_the_same_bags(read, save, form):
         (CLEAN.replace("2300,", ""), "row 3 has 4 cells"),
         (CLEAN.replace("2300", "2,300"), "row 3 has 6 cells"),
         (CLEAN.replace(",2.5\nZ", ',"2.5\nZ'), "row 3: a quoted cell is not closed"),
+        (f"{HEADER}\nid,kg,EUR,,%\n{BODY}", "'kg' is not a number. If row 2 gives units"),
+        (f"{HEADER}\n007,low,low,tea,\n{BODY}", "row 2, column 'x': 'low' is not a number"),
         (CLEAN + CLEAN, "row 5, column 'x': 'x' is not a number"),
         (CLEAN + "Total,3.375,1014645.5,,\n", "row 5.*totals"),
         (CLEAN.replace("Zürich", ""), "row 4, column 'bag': the bag's id is empty"),
@@ -176,6 +181,13 @@ def test_only_final_targets_may_be_absent_without_a_header(read, save):
     inner = read(save("a,9,1,5\n"), no_header=True, bag="c1", target="c2", ignore="c4").schema
     with pytest.raises(InputError, match="3 columns"):
         read(save("b,1,5\n"), inner)
+
+
+def test_units_in_a_file_that_is_one_bag(read, save):
+    result = read(save("x,z\n(kg),-\n1,2\n"), bag_from="file")
+    assert result.rows == [("points", 1, 2)]
+    assert "row 2 as a row of units" in result.warnings
+    assert read(save("x,z\n-,-\n1,2\n"), bag_from="file", missing="impute").bags.sizes == [2]
 
 
 def test_numbers_as_column_names(read, save):

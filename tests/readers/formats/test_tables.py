@@ -38,6 +38,8 @@ WRITERS = {
     "t.feather": lambda path: FRAME.to_feather(path),
     "t.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
     "t.jsonl.gz": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "t.json.gz": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "merged.xlsx": lambda path: FRAME.set_index(["bag", "y", "x"]).to_excel(path),
     "t.xlsx": lambda path: FRAME.to_excel(path, index=False),
     "offset.xlsx": lambda path: FRAME.to_excel(path, startrow=3, startcol=2),
 }
@@ -100,6 +102,21 @@ def test_nested_columns_must_be_left_out(read, save):
 def test_json_lines_name_the_broken_row(read, save):
     with pytest.raises(InputError, match="row 3 is not a complete JSON object"):
         read(save(gzip.compress(b'{"bag":1,"x":1}\n\n{"bag":1,"x"'), "t.jsonl.gz"))
+
+
+def test_other_containers_are_named_for_what_they_are(read, tmp_path):
+    FRAME.to_json(tmp_path / "t.json", orient="records", indent=2)
+    with pytest.raises(InputError, match="Give JSON Lines"):
+        read(tmp_path / "t.json")
+    FRAME.to_csv(tmp_path / "t.csv.zip")
+    with pytest.raises(InputError, match="is a zip archive"):
+        read(tmp_path / "t.csv.zip")
+
+
+def test_partitions_named_by_a_pattern_keep_their_keys(read, tmp_path):
+    FRAME.assign(day="mon").to_parquet(tmp_path, partition_cols=["day", "bag"])
+    result = read(tmp_path / "**/*.parquet", target="y")
+    assert (result.rows, result.schema.extras) == (ROWS, ("day",))
 
 
 def test_a_partition_that_lacks_a_column(read, tmp_path):
