@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,13 +13,18 @@ from sklearn.utils.validation import check_is_fitted
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings import embedding_class
-from distreg_dask.core.labels import as_text, is_given
 from distreg_dask.core.table import Table
-from distreg_dask.errors import DistregWarning, InputError, counted
+from distreg_dask.errors import InputError
+from distreg_dask.in_memory import (
+    as_classes,
+    distinct,
+    labelled_study_of,
+    target_names,
+    typed_classes,
+)
 from distreg_dask.output import Location, replacing
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import fields, ingest, model_file
 from distreg_dask.pipeline import model as models
+from distreg_dask.pipeline import model_file
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.executor import InProcess
 from distreg_dask.pipeline.fit import fit, settings_of
@@ -30,24 +32,12 @@ from distreg_dask.pipeline.model import Model
 from distreg_dask.pipeline.predict import Predictor
 from distreg_dask.pipeline.run import Run
 from distreg_dask.prediction import opened
-from distreg_dask.readers import ReadOptions, as_bags, expand
+from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.settings import Settings
-from distreg_storage import MemoryStore, Store
+from distreg_storage import Ledger, Store
 
-
-def distinct(data: Any) -> Bags:
-    """Bags with distinct ids. Resampling repeats them, and then they go by position."""
-    bags = as_bags(data)
-    if len(set(bags.ids)) == len(bags):
-        return bags
-    return replace(bags, ids=np.arange(len(bags)).astype(str).astype(object))
-
-
-def in_memory(bags: Bags) -> tuple[Run, Catalog]:
-    """A run on a new study in memory that holds these bags, in order."""
-    run = Run(MemoryStore(), InProcess())
-    ingest.add(run, expand([bags]), ReadOptions())
-    return run, catalogs.load(run.store)
+# In a model's entry: its one target came as (n, 1), and so its predictions are columns too.
+_AS_COLUMN = "labels_as_column"
 
 
 def seed_of(random_state: Any) -> Any:
@@ -130,45 +120,22 @@ class _KernelEstimator(BagEstimator):
             random_state=asked.random_state,
         )._adopt(store, model)
 
-    def _fit(self, bags: Bags, columns: dict[str, Array]) -> Self:
+    def _fit(self, bags: Bags, columns: dict[str, Array], as_column: bool = False) -> Self:
         parameters = {**self.get_params(deep=False), "random_state": seed_of(self.random_state)}
         settings = Settings.from_keywords(**parameters, task=self._task)
-        for name, column in columns.items():
-            if len(column) != len(bags):
-                raise InputError(
-                    f"There are {counted(len(bags), 'bag')} but {counted(len(column), 'label')}."
-                )
-            bad = ~is_given(column) if column.dtype == object else ~np.isfinite(column)
-            if bad.any():
-                raise InputError(
-                    f"{name} is missing or not finite for bag {bags.ids[bad][0]!r}. Give it a "
-                    "value, or leave the bag out."
-                )
-        _warn_of_leaks(bags, columns)
-        run, catalog = in_memory(bags)
-        roles = catalog.roles
-        taken = {roles.bag, roles.weight, *roles.features, *roles.covariates}
-        while not taken.isdisjoint(columns):  # Coordinates are often called x and y, too.
-            columns = {f"{name}_": column for name, column in columns.items()}
-        kinds = {
-            name: "text" if column.dtype == object else "number" for name, column in columns.items()
-        }
-        schema = replace(
-            catalog.roles, targets=tuple(columns), kinds={**catalog.roles.kinds, **kinds}
-        )
-        catalogs.commit(
-            run.store,
-            fields.assign(replace(catalog, schema=schema), bags.ids, columns, erase=True),
-            {},
-        )
+        run = labelled_study_of(bags, columns)
         fit(run, settings)
         model = models.load(run.store)
+        if as_column:
+            entry = {**models.summary(run.store, model.number), _AS_COLUMN: True}
+            run.store.write(Ledger(run.store, models.MODELS).key(model.number), entry)
         # Keep the model and its bags' embeddings, and let go of the points.
         return self._adopt(model_file.detached(run.store, model), model)
 
     def _adopt(self, store: Store, model: Model) -> Self:
         self._store, self._model = store, model
         summary = models.summary(store, model.number)
+        self._as_column = bool(summary.get(_AS_COLUMN))
         self.kernel_ = model.kernel.name
         self.length_scale_ = model.kernel.length_scale
         self.ridge_ = summary["settings"]["ridge"]
@@ -207,7 +174,6 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
     """
 
     _task = "regress"
-    _flat = True
 
     def fit(self, bags: Any, y: Any) -> Self:
         """Fit to `Bags` or a list of (N_i, d) arrays, and (n,) or (n, T) labels."""
@@ -219,11 +185,9 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
             ) from None
         if labels.ndim not in (1, 2) or not labels.size:
             raise InputError(f"y has shape {labels.shape}. Give (bags,) or (bags, targets).")
-        self._flat = labels.ndim == 1
         matrix = labels.reshape(len(labels), -1)
-        return self._fit(
-            distinct(bags), dict(zip(_names(y, matrix.shape[1]), matrix.T, strict=True))
-        )
+        columns = dict(zip(target_names(y, matrix.shape[1]), matrix.T, strict=True))
+        return self._fit(distinct(bags), columns, as_column=labels.shape[1:] == (1,))
 
     def predict(self, bags: Any) -> Array:
         """(n,) or (n, T) predictions, as `y` was."""
@@ -242,7 +206,7 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
     def _stacked(self, columns: Table, suffix: str) -> Array:
         names = [target.name + suffix for target in self._model.targets if not target.classes]
         stacked = np.column_stack([columns[name] for name in names])
-        return stacked[:, 0] if self._flat and len(names) == 1 else stacked
+        return stacked[:, 0] if len(names) == 1 and not self._as_column else stacked
 
 
 class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore[misc]
@@ -259,15 +223,15 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
         if labels.ndim != 1:
             raise InputError(f"y has shape {labels.shape}. Give one class per bag.")
         missing = pd.isna(labels)
-        text = np.where(missing, "", _as_classes(labels))
-        self._fit(distinct(bags), {_names(y, 1)[0]: text})
+        text = np.where(missing, "", as_classes(labels))
+        self._fit(distinct(bags), {target_names(y, 1)[0]: text})
         self.classes_ = np.unique(labels)
         return self
 
     def predict_proba(self, bags: Any) -> Array:
         """The (n, C) probabilities of `classes_`."""
         columns, target = self._columns(bags), self._model.targets[0]
-        names = _as_classes(self.classes_)
+        names = as_classes(self.classes_)
         return np.column_stack([columns[f"{target.name}_p_{name}"] for name in names])
 
     def predict(self, bags: Any) -> Array:
@@ -279,54 +243,5 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
     def _adopt(self, store: Store, model: Model) -> Self:
         if len(model.targets) > 1:
             raise InputError("The model has several targets. Predict them with `distreg predict`.")
-        self.classes_ = _typed(model.targets[0].classes)
+        self.classes_ = typed_classes(model.targets[0].classes)
         return super()._adopt(store, model)
-
-
-def _warn_of_leaks(bags: Bags, labels: dict[str, Array]) -> None:
-    """A long table often still holds its labels when it is made into bags."""
-    firsts = bags.offsets[:-1]
-    columns = dict(zip(bags.columns, bags.points[firsts].T, strict=False))
-    columns |= {name: text.levels[text.codes[firsts]] for name, text in bags.categories.items()}
-    for name, column in columns.items():
-        for values in labels.values():
-            mine = as_text(column) if values.dtype == object else column
-            if (
-                len(bags.points) > len(bags) > 2
-                and np.array_equal(mine, values)
-                and len(set(values)) > 1
-            ):
-                warnings.warn(
-                    f"The feature {name!r} equals the labels, so the model will only copy it. "
-                    f"Leave it out, as with Bags.from_frame(..., ignore={name!r}).",
-                    DistregWarning,
-                    stacklevel=4,
-                )
-
-
-def _names(y: Any, count: int) -> list[str]:
-    """The labels' own names, if they have distinct ones."""
-    names = list(getattr(y, "columns", [getattr(y, "name", None)]))
-    if len(set(names)) == count and all(isinstance(name, str) and name for name in names):
-        return names
-    return ["y"] if count == 1 else [f"y{index + 1}" for index in range(count)]
-
-
-def _as_classes(labels: Array) -> Array:
-    return (
-        as_text(labels.astype(float))
-        if labels.dtype.kind == "f"
-        else labels.astype(str).astype(object)
-    )
-
-
-def _typed(classes: tuple[str, ...]) -> Array:
-    """Stored classes, which are text, as the numbers or booleans that they spell exactly."""
-    text = np.array(classes, object)
-    if classes == ("False", "True"):
-        return np.array([False, True])
-    for kind in (np.int64, np.float64):
-        with suppress(ValueError, OverflowError):
-            if (_as_classes(typed := text.astype(kind)) == text).all():
-                return np.sort(typed)
-    return text

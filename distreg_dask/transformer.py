@@ -14,7 +14,8 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.encoder import all_settled, deferring
 from distreg_dask.errors import InputError
-from distreg_dask.estimator import BagEstimator, distinct, in_memory, seed_of
+from distreg_dask.estimator import BagEstimator, seed_of
+from distreg_dask.in_memory import distinct, study_of
 from distreg_dask.pipeline.arrays import as_vectors
 from distreg_dask.pipeline.embed import warn_of_unseen
 from distreg_dask.pipeline.executor import InProcess
@@ -56,7 +57,7 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
                 "'auto' chooses by the labels, which a transformer does not use. Name an "
                 "embedding, such as 'sliced'."
             )
-        run, catalog = in_memory(_without_covariates(bags))
+        run, catalog = study_of(_without_covariates(bags))
         self._schema = catalog.roles
         self.encoder_ = survey(run, catalog, np.arange(len(catalog)), settings.embedding)
         self.n_features_in_ = len(catalog.roles.features)

@@ -68,12 +68,16 @@ def test_the_default_is_a_good_fit():
     )
 
 
-def test_predictions_have_the_shape_of_the_labels():
+def test_predictions_have_the_shape_of_the_labels(tmp_path):
     for labels in (Y, Y[:, None], pd.DataFrame({"a": Y, "b": -Y})):
         model = DistributionRegressor(SLICED).fit(BAGS, labels)
         lower, upper = model.predict_interval(BAGS, 0.8)
         assert model.predict(BAGS).shape == lower.shape == labels.shape
         assert ((lower < model.predict(BAGS)) & (model.predict(BAGS) < upper)).all()
+        for _ in range(2):
+            model.save(tmp_path / "model.zip")
+            model = DistributionRegressor.load(tmp_path / "model.zip")
+            assert model.predict(BAGS).shape == labels.shape
 
 
 def test_resampled_bags_may_repeat():
