@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose, sample_size
 from distreg_dask.core.subsample import subsample, weighty_sizes
+from distreg_dask.errors import InputError
 from distreg_dask.pipeline import records, shards, survey
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.healing import ANALYSES
@@ -62,21 +63,25 @@ def measure(
         budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
         sample = _Sample(run, catalog, places)
         grid = Grid.of(sample.sizes, len(labelled), budget)
-        attempt = partial(_measure, sample, grid, labels[places], settings.regression)
-        try:
-            advice = attempt(encoder)
-        except UnsettledBags as error:
-            if settings.embedding.embedding is not None:
-                raise
-            run.note(f"The advice leaves out one view. {error}")
-            views = encoder.views.items()
-            others = (label for label, view in views if not isinstance(view.embedding, Sinkhorn))
-            advice = attempt(encoder.keeping(others))
+        measuring = partial(_measure, sample, grid, labels[places], settings.regression)
+        advice = _with_candidates(run, measuring, encoder)
     else:
         advice = Advice(**stored["advice"])
     if stored is None or stored["version"] != catalog.version:
         run.store.write(key, {"version": catalog.version, "advice": asdict(advice)})
     return advice
+
+
+def _with_candidates(run: Run, work: Callable[[Encoder], Advice], encoder: Encoder) -> Advice:
+    """The rule of `embed_candidates`, which itself would embed whole bags, beyond the budget."""
+    try:
+        return work(encoder)
+    except (UnsettledBags, InputError) as error:
+        if Sinkhorn.name not in encoder.views:
+            raise
+        advice = work(encoder.keeping(label for label in encoder.views if label != Sinkhorn.name))
+        run.note(f"The advice leaves out one view. {error}")
+        return advice
 
 
 def _measure(
