@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from distreg_dask import InputError, Study
+from distreg_dask import DistregWarning, InputError, Study
 from distreg_dask.config import Config
 from tests.services import deliver, long_table, write_config
 
@@ -85,11 +85,26 @@ def test_a_bad_file_is_reported_until_it_changes_or_goes(tmp_path, study, refres
     assert (third.add.added, third.skipped_files) == (2, [])
 
 
-def test_skipped_files_are_tried_again_when_the_config_is_mended(tmp_path, refresh):
+def test_reading_no_file_at_all_is_an_error_until_the_config_is_mended(tmp_path, refresh):
     deliver(tmp_path, "inbox/a.csv", long_table(0, 20).rename(columns={"bag": "county"}))
-    assert names(refresh(data={"bag": "country"}).skipped_files) == ["a.csv"]
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"no file under data\.files.*a\.csv.*'county'"):
+            refresh(data={"bag": "country"})
     result = refresh(data={"bag": "county"})
     assert (result.add.added, result.skipped_files, result.model) == (20, [], 1)
+
+
+def test_one_good_file_is_enough_for_a_first_run(tmp_path, refresh):
+    deliver(tmp_path, "inbox/a.csv", long_table(0, 20))
+    (tmp_path / "inbox/empty.csv").touch()
+    result = refresh()
+    assert (names(result.skipped_files), result.model) == (["empty.csv"], 1)
+
+
+def test_a_config_that_names_no_target_is_told_so(tmp_path, refresh):
+    deliver(tmp_path, "inbox/a.csv", long_table(0, 5))
+    with pytest.warns(DistregWarning, match=r"data\.target"):
+        assert refresh(data={"target": None}).model is None
 
 
 def test_bags_wait_for_a_table_of_labels(tmp_path, refresh):

@@ -77,7 +77,12 @@ def _check_and_fit(workspace: Workspace, config: Config, result: Refresh) -> Ref
             run.warn(f"checks.{key} limits nothing, since no target has that score.")
 
         fitted = None
-        if not _has_labels(catalog, config.settings.regression):
+        if len(catalog) and not catalog.roles.targets and config.reading.targets is None:
+            run.warn(
+                "The study has no target, so no model is fitted. Set data.targets to a table of "
+                "labels. If they are a column of the points, set data.target and start a new study."
+            )
+        elif not _has_labels(catalog, config.settings.regression):
             run.note("There are too few labelled bags to fit a model as yet.")
         elif not breaches and (fitted := up_to_date(run, config.settings)) is None:
             with workspace.writing(large=None) as writer:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from distreg_dask.config import Config
-from distreg_dask.errors import listing
+from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import ingest, sources
 from distreg_dask.pipeline.catalog import Catalog
@@ -44,12 +44,21 @@ def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
             added = ingest.add(run, files, options, "refresh", prepare=prepare)
             if changed:
                 remember(run.store, "reading", terms)
-            return added, _still_skipped(catalogs.load(run.store), files, added) + absent
+            catalog = catalogs.load(run.store)
+            skipped = _still_skipped(catalog, files, added)
+            if skipped and not catalog.next_ordinal:
+                raise InputError(_nothing_read(skipped))
+            return added, skipped + absent
 
     added, skipped = workspace.monitor.stage("add", work)
+    warn_of_skipped(workspace, skipped)
+    return added, skipped
+
+
+def warn_of_skipped(workspace: Workspace, skipped: Skipped) -> None:
+    """Name each file that is left out, and say why."""
     for entry in skipped:
         workspace.monitor.warn(f"Skipped {entry['file']}: {entry['error']}")
-    return added, skipped
 
 
 def present(patterns: Sequence[str], config: Config) -> list[Source]:
@@ -82,6 +91,15 @@ def _usable_options(
         f"There is no {name} as yet, so {'no file is read' if waiting else 'no bag has a label'}."
     )
     return None if waiting else without, []
+
+
+def _nothing_read(skipped: Skipped) -> str:
+    """Until one file has been read, the fault is more likely in the config than in every file."""
+    return (
+        f"The study has no bags, and no file under data.files can be read "
+        f"({counted(len(skipped), 'file')} tried). {skipped[0]['error']} In a config, the flags of "
+        "`distreg add` are keys under [data]."
+    )
 
 
 def _forget_refusals(run: Run) -> None:

@@ -19,7 +19,7 @@ from distreg_dask.pipeline.healing import healing
 from distreg_dask.pipeline.predict import Predictor
 from distreg_dask.readers import ReadOptions, Source, expand
 from distreg_dask.readers.sources import without_secrets
-from distreg_dask.refresh.arrivals import Skipped, present
+from distreg_dask.refresh.arrivals import Skipped, present, warn_of_skipped
 from distreg_dask.refresh.notebook import recall, remember
 from distreg_dask.workspace import Workspace
 from distreg_storage import fingerprint
@@ -49,8 +49,7 @@ def score_awaiting(workspace: Workspace, config: Config) -> Scoring | None:
     if output is None:
         return None
     scoring = workspace.monitor.stage("predict", partial(_score, workspace, config, output))
-    for entry in scoring.skipped_files if scoring else ():
-        workspace.monitor.warn(f"Skipped {entry['file']}: {entry['error']}")
+    warn_of_skipped(workspace, scoring.skipped_files if scoring else [])
     return scoring
 
 
