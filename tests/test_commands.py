@@ -104,7 +104,13 @@ def test_bad_files_leave_the_study_as_it_was(distreg, table, flags, words):
         ("fit study --memory lots", ["compute.memory", "4GB"]),
         ("fit study --workers -1", ["compute.workers"]),
         ("fit study --config none.toml", ["none.toml"]),
-        ("fit study --nonsense", ["--nonsense"]),
+        ("fit study --nonsense", ["--nonsense", "`distreg fit --help`"]),
+        ("fit study --ignore x1 x2", ["'x2'", "repeat the flag"]),
+        ("predict study bags.csv out.csv", ["needs --output"]),
+        ("predict bags.csv -o out.csv", ["my-study bags.csv"]),
+        ("add bags.csv --target y", ["my-study bags.csv"]),
+        ("export study -o vectors.csv", ["--embeddings"]),
+        ("simulate modes bags.xlsx --bags 3 --points 3", [".csv or .parquet"]),
         ("fit elsewhere", ["elsewhere", "distreg add"]),
         ("predict study -o out.csv", ["distreg fit"]),
         ("predict bags.csv bags.csv -o out.csv", ["not a distreg model"]),
@@ -126,6 +132,19 @@ def test_a_refused_first_add_and_a_dry_run_create_nothing(distreg):
     assert distreg("add other bags.csv --target nothing")[0] == 2
     assert "30 added" in distreg("add other bags.csv --target y --dry-run")[1]
     assert not Path("other").exists()
+
+
+def test_a_report_is_not_written_under_the_name_of_another_format(distreg):
+    distreg("fit study --embedding sliced")
+    status, _, err = distreg("report study -o report.pdf")
+    assert (status, ".html" in err, Path("report.pdf").exists()) == (2, True, False)
+
+
+def test_help_is_wrapped_to_the_terminal_and_keeps_its_patterns(distreg, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    text = distreg("add --help")[1]
+    assert "By default, only large jobs" in text
+    assert "'CD*=arcsinh:150'" in text
 
 
 def test_a_failed_run_exits_with_one(distreg):

@@ -5,15 +5,15 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, MissingArgumentError, Parameter, UnusedCliTokensError
 
-from distreg_dask.errors import DistregError, InputError
+from distreg_dask.errors import DistregError, InputError, listing
 
 # Each command's function, and the line that `distreg --help` shows without importing it.
 _COMMANDS = {
     "add": ("distreg_dask.cli.data", "Take bags or labels into a study, creating it if need be."),
     "remove": ("distreg_dask.cli.data", "Remove bags from a study."),
-    "simulate": ("distreg_dask.cli.data", "Generate bags, as a study or as a Parquet table."),
+    "simulate": ("distreg_dask.cli.data", "Generate bags, as a study or as a table."),
     "fit": ("distreg_dask.cli.models", "Fit a model, doing only what no earlier run has done."),
     "predict": ("distreg_dask.cli.models", "Predict the bags in some files, or a study's own."),
     "evaluate": ("distreg_dask.cli.evaluate", "Cross-validate a fit, beside simple baselines."),
@@ -24,7 +24,7 @@ _COMMANDS = {
     "verify": ("distreg_dask.cli.upkeep", "Check every stored byte against its checksum."),
     "gc": ("distreg_dask.cli.upkeep", "Compact a study, and free what no kept model needs."),
     "pin": ("distreg_dask.cli.upkeep", "Keep one model in service until it is unpinned."),
-    "run": ("distreg_flows.command", "Run the Prefect flow: take in new files, fit and predict."),
+    "run": ("distreg_flows.command", "Run the Prefect flow: take in files, check, fit, predict."),
     "experiment": ("distreg_dask.cli.experiment", "Reproduce one of the paper's experiments."),
 }
 
@@ -37,8 +37,11 @@ def _version() -> str:
 
 app = App(
     name="distreg",
-    help="Learn from bags: examples that are whole samples of points with one label.",
-    help_format="plaintext",
+    help=(
+        "Learn from bags: examples that are whole samples of points with one label.\n\n"
+        "Start with `add`, `fit` and `predict`. Each command has a `--help` of its own."
+    ),
+    help_format="markdown",
     version=_version,
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
@@ -53,7 +56,7 @@ def execute(arguments: Sequence[str]) -> int:
     try:
         return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
-        return _fail(f"{error} See `distreg --help`.", 2)
+        return _fail(_misuse(error), 2)
     except InputError as error:
         return _fail(str(error), 2)
     except DistregError as error:
@@ -68,6 +71,18 @@ def execute(arguments: Sequence[str]) -> int:
         )
     except KeyboardInterrupt:
         return _fail("Interrupted. Finished work is kept: run the command again to go on.", 130)
+
+
+def _misuse(error: CycloptsError) -> str:
+    command, text = " ".join(["distreg", *(error.command_chain or ())]), str(error)
+    if isinstance(error, UnusedCliTokensError):
+        text = (
+            f"`{command}` has no place for {listing(error.unused_tokens or ())}. To give a flag "
+            "several values, repeat the flag."
+        )
+    elif isinstance(error, MissingArgumentError) and error.argument and not error.keyword:
+        text = f"`{command}` needs {error.argument.name}."
+    return f"{text} See `{command} --help`."
 
 
 def _fail(message: str, status: int) -> int:

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from distreg_dask.cli.flags import Compute, Json, Reading
+from distreg_dask.cli.flags import Compute, Json, Reading, names_a_table
 from distreg_dask.cli.show import describe_addition, show
-from distreg_dask.errors import counted
+from distreg_dask.errors import InputError, counted
 from distreg_dask.readers.options import ReadOptions
 
 
@@ -36,6 +36,8 @@ def add(
     dry_run
         Check and count, but write nothing.
     """
+    if not files and reading.targets is None and names_a_table(study):
+        raise InputError(f"Name the study before the files, as in `distreg add my-study {study}`.")
     with compute.open(study) as opened:
         result = opened.add(files, replace=replace, append=append, dry_run=dry_run, **vars(reading))
     show(result, describe_addition(result, dry_run), json)
@@ -70,13 +72,13 @@ def simulate(
     compute: Compute = Compute(),
     json: Json = False,
 ) -> None:
-    """Generate bags, as a study or as a Parquet table.
+    """Generate bags, as a study or as a table.
 
     Parameters
     ----------
     name
-        modes: the label counts the components of a Gaussian mixture. entropy: it is that of the
-        first coordinate of a rotated Gaussian.
+        The label: how many modes a Gaussian mixture has, or the entropy of the first coordinate
+        of a rotated Gaussian.
     out
         A new study, or a table if it ends in .parquet or .csv.
     bags
@@ -88,9 +90,9 @@ def simulate(
     max_modes
         The most components, for modes. By default 2.
     seed
-        By default 0.
+        Another seed gives other bags. By default 0.
     """
-    if out.lower().endswith((".parquet", ".csv")):
+    if out.lower().endswith((".parquet", ".pq", ".csv")):
         from distreg_dask.output import write_tables
         from distreg_dask.pipeline.executor import InProcess
         from distreg_dask.pipeline.run import Run
@@ -101,6 +103,8 @@ def simulate(
         simulation = Simulation(name, bags, points, dim, max_modes, seed)
         run = Run(MemoryStore(), InProcess(), ConsoleMonitor())
         write_tables(long_tables(run, simulation), out)
+    elif names_a_table(out):
+        raise InputError(f"{out}: end a table's name in .csv or .parquet, or name a folder.")
     else:
         with compute.open(out) as study:
             study.simulate(name, bags, points, dim, max_modes, seed)

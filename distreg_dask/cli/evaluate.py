@@ -25,7 +25,7 @@ def evaluate(
     split: str | None = None,
     seed: int = 0,
     importance: bool = False,
-    output: Annotated[str | None, Parameter(name=["--output", "-o"])] = None,
+    output: Annotated[str | None, Parameter(name=["--output", "-o"], metavar="PATH")] = None,
     fitting: Fitting = Fitting(),
     compute: Compute = Compute(),
     json: Json = False,

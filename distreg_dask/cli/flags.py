@@ -1,6 +1,8 @@
 """Groups of flags that several commands share."""
 
+import os
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
@@ -9,10 +11,11 @@ from distreg_dask.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from distreg_dask.config import Config
+    from distreg_dask.pipeline.run import Monitor
     from distreg_dask.study import Study
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON.")]
-Output = Annotated[str, Parameter(name=["--output", "-o"])]
+Output = Annotated[str, Parameter(name=["--output", "-o"], metavar="PATH")]
 Reading = Annotated[ReadOptions, Parameter(name="*", group="Reading")]
 
 
@@ -70,13 +73,13 @@ class Fitting:
     task : {"regress", "classify"}, optional
         By default, text targets are classes and numbers are not.
     target : tuple of str
-        Fit only this target of the study's.
+        Fit only this one of the study's targets. Repeat it for several.
     ignore : tuple of str
         Leave out the features and covariates that match this pattern.
     gram : {"auto", "memory", "disk", "recompute"}, optional
         Where each pass of the solver finds its tiles.
     set : tuple of str
-        Any key of a config file, as SECTION.KEY=VALUE.
+        Any key of a config file, as SECTION.KEY=VALUE. Repeat it for several.
     """
 
     config: str | None = None
@@ -113,14 +116,24 @@ class Fitting:
         return Config.load(self.config, sections)
 
 
-def open_configured(location: str, config: "Config") -> "Study":
-    """The study at a location, computing as a config says, with progress on stderr."""
+def open_configured(location: str, config: "Config", progress: "bool | Monitor" = True) -> "Study":
+    """The study at a location, computing as a config says. By default, progress is on stderr."""
     from distreg_dask.study import Study
 
     compute = config.settings.compute
     return Study(
-        location, compute.workers, scheduler=compute.scheduler, memory=compute.memory, progress=True
+        location,
+        compute.workers,
+        scheduler=compute.scheduler,
+        memory=compute.memory,
+        progress=progress,
     )
+
+
+def names_a_table(location: str) -> bool:
+    """Whether a name ends as those of tables do, and is no folder."""
+    suffixes = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl")
+    return PurePath(location).suffix.lower() in suffixes and not os.path.isdir(location)
 
 
 def _number(text: str | None) -> float | str | None:

@@ -1,6 +1,14 @@
 """The commands that fit and use models."""
 
-from distreg_dask.cli.flags import Compute, Fitting, Json, Output, Reading, open_configured
+from distreg_dask.cli.flags import (
+    Compute,
+    Fitting,
+    Json,
+    Output,
+    Reading,
+    names_a_table,
+    open_configured,
+)
 from distreg_dask.cli.show import describe_fit, describe_plan, show
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers.options import ReadOptions
@@ -72,6 +80,11 @@ def predict(
     from distreg_dask.prediction import is_model_file, predict_with_file
     from distreg_dask.progress import ConsoleMonitor
 
+    if names_a_table(study_or_model):
+        raise InputError(
+            f"{study_or_model} is not a distreg model or study. Name one before the files, as in "
+            f"`distreg predict my-study {study_or_model} -o {output}`."
+        )
     asked = {"interval": interval, "by": by, "output": output, **vars(reading)}
     if not is_model_file(study_or_model):
         with compute.open(study_or_model) as study:
@@ -111,12 +124,17 @@ def export(
     study
         A folder or URL.
     output
-        The file to write.
+        The file to write, such as model.zip.
     embeddings
         Write every bag's vector as a .csv or .parquet table, instead of the model.
     model
         A model's number. By default the pinned one, or else the newest.
     """
+    if names_a_table(output) and not embeddings:
+        raise InputError(
+            f"{output} names a table, and a model file is a zip archive. Name it model.zip, or add "
+            "--embeddings for a table of the bags' vectors."
+        )
     with compute.open(study) as opened:
         number = opened.export(output, model=model, embeddings=embeddings)
     what = f"the embeddings of model {number}" if embeddings else f"model {number}"

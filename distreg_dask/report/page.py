@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from distreg_dask.analysis import wording
 from distreg_dask.analysis.advise import Advice
 from distreg_dask.analysis.evaluate import LEVEL
-from distreg_dask.errors import counted
+from distreg_dask.errors import InputError, counted
 from distreg_dask.output import Location, replacing
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline import model as models
@@ -35,6 +36,8 @@ _RECENT_MODELS = 12
 
 def write_report(run: Run, model: Model, output: Location) -> None:
     """Write the page for a numbered model. It loads nothing else, and runs no script."""
+    if (suffix := PurePath(output).suffix.lower()) not in ("", ".html", ".htm"):
+        raise InputError(f"The report is a web page: end its name in .html, not {suffix}.")
     with replacing(output) as file:
         content = healing(run, partial(_content, run, model))
         file.write(_environment().get_template("page.html").render(content).encode())

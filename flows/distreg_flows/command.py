@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,14 +22,13 @@ def run(
     compute: Compute = Compute(),
     json: Json = False,
 ) -> None:
-    """Run the Prefect flow: take in new files, check, fit and predict.
-
-    It reports to the Prefect server at PREFECT_API_URL, or else starts one of its own on loopback.
+    """Run the Prefect flow: take in files, check, fit, predict.
 
     Parameters
     ----------
     config
-        A TOML file that names the study, its files, and what to fit, check and predict.
+        A TOML file that names the study, its files, and what to fit, check and predict. The run
+        is reported to the Prefect server at PREFECT_API_URL, or else to one started on loopback.
     set
         Any key of the config, as SECTION.KEY=VALUE.
     """
@@ -58,7 +58,7 @@ def _require_server() -> None:
     from prefect import get_client
 
     try:
-        with get_client(sync_client=True) as client:
+        with _children_spared_ctrl_c(), get_client(sync_client=True) as client:
             fault = client.api_healthcheck()
     except (RuntimeError, ValueError) as error:
         fault = error
@@ -67,6 +67,26 @@ def _require_server() -> None:
             f"Prefect's server does not answer ({fault}). Check PREFECT_API_URL, or unset it to "
             "use an embedded server, which keeps its database under PREFECT_HOME."
         )
+
+
+@contextmanager
+def _children_spared_ctrl_c() -> Iterator[None]:
+    """Block SIGINT in the processes that this thread starts, which inherit its mask.
+
+    A terminal sends Ctrl-C to the embedded server too. If that stopped first, Prefect would go on
+    for minutes trying to tell it of the interruption.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    done = threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()  # It takes the signal for this one.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        done.set()
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -10,13 +10,12 @@ from typing import Any
 from prefect import flow
 
 from distreg_dask.cli.experiment import executor_for
-from distreg_dask.cli.flags import Compute, Fitting
+from distreg_dask.cli.flags import Compute, Fitting, open_configured
 from distreg_dask.config import Config
 from distreg_dask.errors import InputError, RunError, counted
 from distreg_dask.experiments import run_experiment
 from distreg_dask.readers.sources import without_secrets
 from distreg_dask.refresh import Refresh
-from distreg_dask.study import Study
 from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
 from distreg_flows.monitor import PrefectMonitor, discreetly
 
@@ -60,7 +59,7 @@ def score(
         path if "://" in path else os.path.join(os.path.dirname(config), os.path.expanduser(path))
         for path in (*files, output)
     )
-    with discreetly(), _opened(loaded) as study:
+    with discreetly(), open_configured(loaded.study, loaded, PrefectMonitor()) as study:
         frame = study.predict(
             files,
             model=model,
@@ -109,7 +108,7 @@ def refresh_now(config: Config, report: Callable[[Refresh], None]) -> None:
 
 
 def _refresh(config: Config, report: Callable[[Refresh], None]) -> Refresh:
-    with discreetly(), _opened(config) as study:
+    with discreetly(), open_configured(config.study, config, PrefectMonitor()) as study:
         result = study.refresh(config)
         report(result)
         publish_refresh(result)
@@ -134,14 +133,3 @@ def _require_absolute(parameter: str, path: str) -> None:
             f"The parameter {parameter} is {without_secrets(path)!r}, and a Prefect worker runs in "
             "a temporary folder. Give an absolute path."
         )
-
-
-def _opened(config: Config) -> Study:
-    compute = config.settings.compute
-    return Study(
-        config.study,
-        compute.workers,
-        scheduler=compute.scheduler,
-        memory=compute.memory,
-        progress=PrefectMonitor(),
-    )

@@ -97,6 +97,25 @@ def test_a_bad_config_is_refused_before_prefect_or_dask_loads(tmp_path):
     assert "Did you mean 'max_rmse'?" in done.stderr
 
 
+def test_ctrl_c_interrupts_the_start_of_the_embedded_server_but_does_not_reach_it():
+    code = """
+import os, signal, subprocess, time
+from distreg_flows.command import _children_spared_ctrl_c
+os.setsid()  # A group of its own, as a shell gives a command.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    with _children_spared_ctrl_c():
+        server = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        os.killpg(0, signal.SIGINT)
+        while True:
+            time.sleep(0.01)
+except KeyboardInterrupt:
+    server.communicate()
+    print(server.returncode, signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+    assert python(code).stdout == "0 set()\n"
+
+
 def test_only_faults_that_may_pass_are_retried_and_none_repeats_a_secret():
     from distreg_flows.monitor import discreetly, is_passing
 
