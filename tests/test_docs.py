@@ -14,7 +14,8 @@ from distreg_dask.config import Config
 from distreg_dask.settings import ComputeSettings, EmbeddingSettings, RegressionSettings
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", ROOT / "storage" / "FORMAT.md", *sorted(ROOT.glob("docs/*.md"))]
+PATTERNS = ("README.md", "storage/FORMAT.md", "docs/*.md", "examples/*/README.md")
+PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 
 
 def blocks(page):
@@ -71,7 +72,7 @@ def test_the_reference_has_every_setting_and_a_valid_config(tmp_path):
     assert Config.load(tmp_path / "config.toml").settings.compute.memory == 4e9
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     broken = []
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
