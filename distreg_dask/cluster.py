@@ -32,6 +32,8 @@ _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 # Dask has malloc hand every freed array back to the system, so that the next tile is faulted in
 # page by page. These let a worker reuse a few tiles' worth.
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
+# A terminal sends Ctrl-C to the workers too, but it is this process that should stop them.
+_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 class _Task(NamedTuple):
@@ -290,6 +292,7 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
                 dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
                 scheduler_kwargs={"dashboard": False},
                 silence_logs=logging.CRITICAL,
+                preload=[_IGNORE_CTRL_C],
             )
     except RuntimeError as error:
         raise RunError(

@@ -22,9 +22,15 @@ def _plain(value: Any) -> Any:
 
 
 def _bytes(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*([kmgt]?)(i?)b?", value.strip().lower())
+    if isinstance(value, str):
+        value = _size(value)
+    if isinstance(value, int | float) and value < 10**6:
+        raise ValueError("should be a size with its unit, such as '4GB'")
+    return value
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*([kmgt]?)(i?)b?", text.strip().lower())
     if match is None:
         raise ValueError("should be a size such as '4GB' or '512MiB'")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
@@ -57,6 +63,9 @@ class Section(BaseModel):
             fault = error.errors()[0]
             key = str(fault["loc"][0])
             rule = re.sub(r"^(Input|Value error,) ", "", fault["msg"])
+            field = cls.model_fields[key]
+            if field.default is None and Auto in field.metadata:
+                rule += ", or 'auto'"
             raise InputError(f"{section}.{key} is {values[key]!r:.80}, but {rule}.") from None
 
 

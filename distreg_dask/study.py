@@ -237,11 +237,14 @@ class Study:
         with self._workspace.writing(large=None) as run:
             write_report(run, _load(run, model), output)
 
-    def refresh(self, config: Config) -> Refresh:
+    def refresh(self, config: Config | Location) -> Refresh:
         """Do what ``distreg run`` does, without Prefect: take in files, check, fit and predict."""
+        from distreg_dask.config import Config
         from distreg_dask.refresh import refresh
 
-        return refresh(self._workspace, config)
+        return refresh(
+            self._workspace, config if isinstance(config, Config) else Config.load(config)
+        )
 
     def verify(self) -> Verification:
         """Read every stored byte, and say what is damaged and how to mend it."""

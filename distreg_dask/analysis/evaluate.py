@@ -22,7 +22,7 @@ from distreg_dask.output import Location, is_parquet, write_tables
 from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import Space, Tuning
-from distreg_dask.pipeline.embed import embed, embed_candidates
+from distreg_dask.pipeline.embed import embed, with_candidates
 from distreg_dask.pipeline.executor import InProcess
 from distreg_dask.pipeline.fit import labels_of
 from distreg_dask.pipeline.healing import healing
@@ -134,7 +134,8 @@ class CrossValidation:
         state = self.settings.embedding.random_state
         samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in tests]
         needed = np.unique(np.concatenate(samples))
-        encoder = run.stage("embed", partial(embed_candidates, run, catalog, encoder, needed))
+        work = partial(embed, run, catalog, places=needed)
+        encoder, _ = run.stage("embed", partial(with_candidates, run, work, encoder))
         work = partial(_choose, run.store, catalog, self.labels, self.settings, encoder)
         return run.stage("search", lambda: list(run.map("Choosing", work, tests, [1] * len(tests))))
 

@@ -35,7 +35,7 @@ def describe_addition(result: Any, dry_run: bool = False) -> list[str]:
     return [
         *(f"  {line}" for line in result.roles),
         *(f"Skipped {entry['file']}: {entry['error']}" for entry in result.skipped_files),
-        f"{f'Bags: {counts}' if counts else 'Nothing changed'}. {state}",
+        f"{f'Bags: {counts}' if counts else 'No bag changed'}. {state}",
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -12,16 +12,15 @@ import numpy as np
 from distreg_dask.core.advice import Advice, Grid, conclude
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.curves import Score, metric_of, skill, varying, within_groups
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.encoder import Encoder, all_settled, centred, deferring
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose, sample_size
 from distreg_dask.core.subsample import subsample, weighty_sizes
-from distreg_dask.errors import InputError
 from distreg_dask.pipeline import records, shards, survey
 from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.embed import with_candidates
 from distreg_dask.pipeline.healing import ANALYSES
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import RegressionSettings, Settings
@@ -64,24 +63,12 @@ def measure(
         sample = _Sample(run, catalog, places)
         grid = Grid.of(sample.sizes, len(labelled), budget)
         measuring = partial(_measure, sample, grid, labels[places], settings.regression)
-        advice = _with_candidates(run, measuring, encoder)
+        _, advice = with_candidates(run, measuring, encoder)
     else:
         advice = Advice(**stored["advice"])
     if stored is None or stored["version"] != catalog.version:
         run.store.write(key, {"version": catalog.version, "advice": asdict(advice)})
     return advice
-
-
-def _with_candidates(run: Run, work: Callable[[Encoder], Advice], encoder: Encoder) -> Advice:
-    """The rule of `embed_candidates`, which itself would embed whole bags, beyond the budget."""
-    try:
-        return work(encoder)
-    except (UnsettledBags, InputError) as error:
-        if Sinkhorn.name not in encoder.views:
-            raise
-        advice = work(encoder.keeping(label for label in encoder.views if label != Sinkhorn.name))
-        run.note(f"The advice leaves out one view. {error}")
-        return advice
 
 
 def _measure(

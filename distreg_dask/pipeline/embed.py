@@ -1,8 +1,9 @@
 """The stage that embeds, shard by shard, whichever bags are not embedded yet."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
 from distreg_storage import Store
 
+Result = TypeVar("Result")
 _TASKS_PER_SLOT = 4
 
 
@@ -48,17 +50,19 @@ def embed(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Invent
     return Inventory.of(run.store, encoder)
 
 
-def embed_candidates(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Encoder:
-    """`embed`, and return the views that it worked for. Sinkhorn may fail if nobody named it."""
+def with_candidates(
+    run: Run, work: Callable[[Encoder], Result], encoder: Encoder
+) -> tuple[Encoder, Result]:
+    """The views for which `work` succeeds, and its result. Sinkhorn may fail if nobody named it."""
     try:
-        embed(run, catalog, encoder, places)
+        return encoder, work(encoder)
     except (UnsettledBags, InputError) as error:
         if Sinkhorn.name not in encoder.views:
             raise
         encoder = encoder.keeping(label for label in encoder.views if label != Sinkhorn.name)
-        embed(run, catalog, encoder, places)
-        run.note(f"The search leaves out one view. {error}")
-    return encoder
+        result = work(encoder)
+        run.note(f"One candidate view is left out. {error}")
+        return encoder, result
 
 
 def warn_of_unseen(run: Run, unseen: Counter[tuple[str, str]], remedy: str = "") -> None:

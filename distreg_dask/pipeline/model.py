@@ -10,7 +10,7 @@ from distreg_dask.core.calibration import Intervals, Novelty, Probabilities
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Target
 from distreg_dask.core.outcomes import Outcomes
-from distreg_dask.errors import InputError, listing
+from distreg_dask.errors import InputError
 from distreg_dask.pipeline import pieces, records
 from distreg_dask.pipeline.choices import Space
 from distreg_dask.readers import Schema
@@ -112,7 +112,8 @@ def summary(store: Store, number: int) -> Document:
     entry = ledger.read(number)
     if entry is None:
         known = ledger.numbers()
-        advice = f"Choose from {listing(known[::-1])}." if known else "Run `distreg fit` first."
+        newest = ", ".join(map(str, known[:-13:-1]))
+        advice = f"The newest are {newest}." if known else "Run `distreg fit` first."
         raise InputError(f"There is no model{f' {number}' if known else ' yet'}. {advice}")
     return entry
 

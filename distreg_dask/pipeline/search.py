@@ -17,7 +17,7 @@ from distreg_dask.pipeline import choices, survey
 from distreg_dask.pipeline.advice import measure
 from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.choices import FrozenSpace, Space, Tuning, Tunings
-from distreg_dask.pipeline.embed import embed, embed_candidates
+from distreg_dask.pipeline.embed import embed, with_candidates
 from distreg_dask.pipeline.pieces import Block
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
@@ -94,9 +94,8 @@ class Search:
         if self.settings.embedding.max_points == "auto":
             encoder = self._limited(encoder)
         if not named:
-            encoder = self.run.stage(
-                "embed", partial(embed_candidates, self.run, self.catalog, encoder, self._sample)
-            )
+            work = partial(embed, self.run, self.catalog, places=self._sample)
+            encoder, _ = self.run.stage("embed", partial(with_candidates, self.run, work, encoder))
             # A length scale is in the units of the space, so it cannot be held while that varies.
             choice, centres = self._search(encoder, {}, length_scale=None, ridge=None)
         elif len(encoder.views) > 1:

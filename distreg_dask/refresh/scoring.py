@@ -61,7 +61,7 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
     with workspace.looking() as run:
         model = healing(run, partial(models.load, run.store, asked.model))
         catalog = catalogs.load(run.store)
-        predictor = Predictor(run, model, catalog)
+        predictor = Predictor(run, model, catalog, workspace.executor_for)
         predictor.check(asked.interval, asked.by)
 
         # `terms` decides whether a file is good, and `request` what the rows are.
