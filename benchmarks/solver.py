@@ -5,6 +5,7 @@ distreg works through a running Dask cluster and writes its checkpoints; the pee
 features in memory. Each side's predictions for fresh bags are compared with the float64 solve.
 """
 
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -57,16 +58,7 @@ def measure(count: int = BAGS) -> list[Row]:
     start = time.perf_counter()
     matrix = rbf_kernel((features - features.mean(axis=0)).astype(np.float32), gamma=gamma)
     forming = time.perf_counter() - start
-    # himalaya stops on its steps, not its residual. It is told how many iterations are enough.
-    right, alpha, steps = centred.astype(np.float32), count * RIDGE, []
-    shifted = LinearOperator(matrix.shape, lambda v: matrix @ v + alpha * v, dtype=np.float32)
-    cg(shifted, right, rtol=RESIDUAL, maxiter=2000, callback=lambda _: steps.append(None))
-    start = time.perf_counter()
-    coefficients = solve_kernel_ridge_conjugate_gradient(
-        matrix, right[:, None], alpha=alpha, max_iter=len(steps), tol=None
-    )[:, 0]
-    iterative_seconds = forming + time.perf_counter() - start
-    gap = centred - matrix @ coefficients - count * RIDGE * coefficients
+    coefficients, residual, steps, solving = _himalaya(matrix, centred)
     theirs = rbf_kernel(new, features, gamma=gamma) @ coefficients
 
     def accuracy(predicted: np.ndarray, residual: float) -> str:
@@ -74,19 +66,42 @@ def measure(count: int = BAGS) -> list[Row]:
         return f"residual {residual:.0e}, error {error:.0e} sd"
 
     ours_note = accuracy(ours - labels.mean(), result.solver["residual"])
-    residual = float(np.linalg.norm(gap) / np.linalg.norm(centred))
-    theirs_note = f"peer: {len(steps)} iterations, {accuracy(theirs, residual)}"
+    theirs_note = f"peer: {steps} iterations, {accuracy(theirs, residual)}"
     work, seconds = (
         f"Gram and solve, {count:,} × 512",
         result.seconds["gram"] + result.seconds["solve"],
     )
     return [
         comparison(work, seconds, "float64 KernelRidge", dense_seconds, 10, ours_note),
-        comparison(work, seconds, "himalaya's CG", iterative_seconds, 3, theirs_note),
+        comparison(work, seconds, "himalaya's CG", forming + solving, 3, theirs_note),
         comparison(
             "the whole fit, embedding included", whole, "float64 KernelRidge", dense_seconds, 5
         ),
     ]
+
+
+def _himalaya(matrix: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float, int, float]:
+    """The coefficients, residual, iterations and seconds of its last run that is short of the goal.
+
+    himalaya stops on its steps, not its residual, so it is run with more and more of them. It
+    begins with as many as SciPy's CG needs, and is not charged for the runs before the last.
+    """
+    right, alpha, needed = labels.astype(np.float32), len(labels) * RIDGE, []
+    shifted = LinearOperator(matrix.shape, lambda v: matrix @ v + alpha * v, dtype=np.float32)
+    cg(shifted, right, rtol=RESIDUAL, maxiter=2000, callback=lambda _: needed.append(None))
+    runs: list[tuple[np.ndarray, float, int, float]] = []
+    while True:
+        steps, start = round(len(needed) * 1.2 ** len(runs)), time.perf_counter()
+        coefficients = solve_kernel_ridge_conjugate_gradient(
+            matrix, right[:, None], alpha=alpha, max_iter=steps, tol=None
+        )[:, 0].astype(float)
+        seconds = time.perf_counter() - start
+        fitted = np.concatenate([rows @ coefficients for rows in np.array_split(matrix, 100)])
+        gap = np.linalg.norm(labels - fitted - alpha * coefficients) / np.linalg.norm(labels)
+        print(f"himalaya: {steps} iterations, residual {gap:.1e}, {seconds:.1f} s", file=sys.stderr)
+        if runs and not RESIDUAL < gap < 0.9 * runs[-1][1]:  # It got there, or has stalled.
+            return runs[-1]
+        runs.append((coefficients, float(gap), steps, seconds))
 
 
 if __name__ == "__main__":

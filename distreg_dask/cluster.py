@@ -32,6 +32,13 @@ _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 # Dask has malloc hand every freed array back to the system, so that the next tile is faulted in
 # page by page. These let a worker reuse a few tiles' worth.
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
+# What feeds only the dashboard, which is off, would take a tenth of a core from each process.
+_QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.system-monitor.interval": "2s",
+    "distributed.admin.tick.interval": "500ms",
+}
 # A terminal sends Ctrl-C to the workers too, but it is this process that should stop them.
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
@@ -281,9 +288,9 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         # This is a new worker, running a script that has no main guard. Its parent will say so.
         raise SystemExit(1)
-    before = dict(os.environ)
+    before, environment = dict(os.environ), dask.config.get(_WORKER_ENVIRONMENT) | _MALLOC
     try:
-        with dask.config.set({_WORKER_ENVIRONMENT: dask.config.get(_WORKER_ENVIRONMENT) | _MALLOC}):
+        with dask.config.set({**_QUIET, _WORKER_ENVIRONMENT: environment}):
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,

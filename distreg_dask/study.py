@@ -242,9 +242,8 @@ class Study:
         from distreg_dask.config import Config
         from distreg_dask.refresh import refresh
 
-        return refresh(
-            self._workspace, config if isinstance(config, Config) else Config.load(config)
-        )
+        loaded = config if isinstance(config, Config) else Config.load(config)
+        return refresh(self._workspace, loaded)
 
     def verify(self) -> Verification:
         """Read every stored byte, and say what is damaged and how to mend it."""

@@ -134,8 +134,8 @@ class CrossValidation:
         state = self.settings.embedding.random_state
         samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in tests]
         needed = np.unique(np.concatenate(samples))
-        work = partial(embed, run, catalog, places=needed)
-        encoder, _ = run.stage("embed", partial(with_candidates, run, work, encoder))
+        embedding = partial(embed, run, catalog, places=needed)
+        encoder, _ = run.stage("embed", partial(with_candidates, run, embedding, encoder))
         work = partial(_choose, run.store, catalog, self.labels, self.settings, encoder)
         return run.stage("search", lambda: list(run.map("Choosing", work, tests, [1] * len(tests))))
 

@@ -17,7 +17,7 @@ from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.products import accumulate
 from distreg_dask.core.table import grouped
-from distreg_dask.pipeline.executor import Item
+from distreg_dask.pipeline.executor import InProcess, Item
 from distreg_dask.pipeline.gram import Gram
 from distreg_dask.pipeline.layout import Pair
 from distreg_dask.pipeline.resident import Resident
@@ -84,6 +84,8 @@ class TiledKernel:
         self.size, self.dtype = len(gram.layout.ordinals), gram.dtype
         self.support_blocks = len(gram.blocks)
         self.passes, self.seconds = 0, 0.0
+        cheap = gram.geometry.centres.keys() >= gram.geometry.weights.keys()  # All are vectors.
+        self._at_blocks = InProcess() if gram.plan.near and cheap else run.executor
 
     @cached_property
     def tiles(self) -> KernelTiles:
@@ -149,7 +151,7 @@ class TiledKernel:
     ) -> Iterator[Result]:
         sizes = [len(self.gram.blocks[block]) for block in blocks]
         work = partial(_each_block, function)
-        hands = self.run.executor.deal(work, (self.gram, shared), blocks, sizes)
+        hands = self._at_blocks.deal(work, (self.gram, shared), blocks, sizes)
         return (result for hand in hands for result in hand)
 
 

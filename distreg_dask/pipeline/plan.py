@@ -22,6 +22,8 @@ LARGEST_EXACT_STUDY = 150_000
 INTERPRETER_BYTES = 350_000_000
 SHARD_TASK_BYTES = 150_000_000
 _MAX_RANK = 4096
+# The solver keeps its own copy of embeddings up to this size, and so saves many trips to workers.
+_NEAR_BYTES = 50_000_000
 
 
 def landmark_count(settings: RegressionSettings, count: int) -> int:
@@ -79,6 +81,11 @@ class Matrix:
         return np.dtype(self.dtype).itemsize
 
     @property
+    def block_bytes(self) -> int:
+        """The bytes of all its bags' vectors."""
+        return self.count * self.width * self.itemsize
+
+    @property
     def tile_bytes(self) -> int:
         """The bytes of all its tiles."""
         return int(self.entries * self.itemsize)
@@ -101,6 +108,7 @@ class Plan:
     stored : whether tiles are written to the study
     tile_memory, block_memory : the bytes of tiles and of embeddings that each process keeps
     rank, max_rank : of the preconditioner, at first and at most
+    near : whether the solver keeps the embeddings too
     kept : the bytes that a process will in fact keep
     worker_peak, driver_peak : the most bytes that a worker, and the solver itself, should take
     """
@@ -111,6 +119,7 @@ class Plan:
     block_memory: int
     rank: int
     max_rank: int
+    near: bool
     kept: int
     worker_peak: int
     driver_peak: int
@@ -144,9 +153,7 @@ class Plan:
 
         # Dask pauses a worker at 80% of its limit, and counts kept data against it.
         room = max(0, int(spare - 0.25 * executor.memory if executor.remote else spare - solver))
-        block_memory = (
-            min(room // 4, count * matrix.width * matrix.itemsize) if matrix.width else room // 4
-        )
+        block_memory = min(room // 4, matrix.block_bytes or room)
         tile_memory = room - block_memory
         capacity = tile_memory * executor.processes
         free = store.files.free_space() if isinstance(store, ZarrStore) else None
@@ -170,12 +177,14 @@ class Plan:
         else:
             source = "disk" if storable else "recompute"
         if source == "recompute":  # Every pass needs every block, so those come first.
-            block_memory = min(room, count * matrix.width * matrix.itemsize or room)
+            block_memory = min(room, matrix.block_bytes or room)
             tile_memory = min(tile_memory, room - block_memory)
 
         kept = block_memory + min(tile_memory, int(1.25 * matrix.tile_bytes / executor.processes))
         stored = storable and source != "recompute"
-        worker_peak, driver_peak = executor.memory - spare + kept, INTERPRETER_BYTES + int(solver)
+        near = executor.remote and 0 < matrix.block_bytes <= min(block_memory, _NEAR_BYTES)
+        worker_peak = executor.memory - spare + kept
+        driver_peak = INTERPRETER_BYTES + int(solver) + near * matrix.block_bytes
         return cls(
             source,
             stored,
@@ -183,6 +192,7 @@ class Plan:
             block_memory,
             rank,
             max_rank,
+            near,
             kept,
             worker_peak,
             driver_peak,

@@ -76,6 +76,7 @@ def residence(executor: Executor) -> Iterator[str]:
     try:
         yield uuid.uuid4().hex
     finally:
+        _vacate()
         with suppress(OSError):  # A cluster that has gone keeps nothing.
             executor.everywhere(_vacate)
 
