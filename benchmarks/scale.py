@@ -2,11 +2,12 @@
 
 Each command runs as a process of its own on two Dask workers, and the memory of all its processes
 is added up. The figures collect in ``FOLDER/runs.json``; with no part named, all are run, and a
-cost model and a plot are made from them. It needs 30 GB of disk.
+cost model and a plot are made from them. It needs Linux, and 50 GB of disk.
 """
 
 import argparse
 import json
+import os
 import shutil
 import time
 from functools import partial
@@ -25,7 +26,7 @@ from distreg_storage import ZarrStore
 
 DIM, MAX_MODES, HELD_OUT = 2, 10, 10_000
 COMPUTE = ["--workers", 2, "--memory", "2.2GB"]
-MODEL = ["--embedding", "sliced", "--kernel", "gaussian", "--length-scale", "1", "--ridge", "1e-5"]
+MODEL = ["--embedding", "sliced", "--kernel", "gaussian", "--length-scale", "1"]
 MODEL += ["--set", "embedding.n_directions=32", "--set", "embedding.n_quantiles=16"]
 
 
@@ -36,7 +37,9 @@ def simulate(
     return distreg("simulate", "modes", out, *shape, "--seed", seed, *COMPUTE)
 
 
-def fit_and_score(folder: Path, bags: int, solver: str, dim: int = DIM) -> Row:
+def fit_and_score(
+    folder: Path, bags: int, solver: str, dim: int = DIM, ridge: object = 1e-5
+) -> Row:
     """From `simulate` to predictions. Smaller studies hold the first bags of larger ones."""
     study, fresh, out = (
         folder / "study",
@@ -48,10 +51,12 @@ def fit_and_score(folder: Path, bags: int, solver: str, dim: int = DIM) -> Row:
         simulate(fresh, HELD_OUT, 100, seed=1, dim=dim)
     _, simulating, simulate_peak = simulate(study, bags, 100, dim=dim)
     memory = "2.5GB" if bags > 100_000 else "2.2GB"  # The plan refuses a million bags with less.
-    flags = [*MODEL, "--set", f"regression.solver={solver}", "--workers", 2, "--memory", memory]
+    flags = [*MODEL, "--ridge", ridge, "--set", f"regression.solver={solver}"]
+    flags += ["--workers", 2, "--memory", memory]
     flags += ["--set", "regression.tolerance=1e-4"] if solver == "exact" else []
     plan = distreg("fit", study, *flags, "--dry-run")[0]["stages"]
     fit, fitting, fit_peak = distreg("fit", study, *flags)
+    reading = _reading_times(study)
     _, predicting, predict_peak = distreg("predict", study, fresh, "-o", out, *COMPUTE)
     truth = pd.read_parquet(fresh, columns=["bag", "y"]).drop_duplicates()["y"].to_numpy()
     row = {
@@ -61,7 +66,8 @@ def fit_and_score(folder: Path, bags: int, solver: str, dim: int = DIM) -> Row:
         "gram": f"{fit['settings']['gram']}, {fit['settings']['precision']}",
         "dim": dim,
         "passes": fit["solver"]["passes"],
-        "seconds_per_pass": fit["solver"]["seconds_per_pass"],
+        "pass_seconds": fit["solver"]["pass_seconds"],
+        "ridge": fit["settings"]["ridge"],
         "seconds": {
             "simulate": simulating,
             **fit["seconds"],
@@ -69,7 +75,7 @@ def fit_and_score(folder: Path, bags: int, solver: str, dim: int = DIM) -> Row:
             "predict": predicting,
         },
         "planned_seconds": sum(stage["seconds"] for stage in plan.values()),
-        "reading_tiles": _reading_time(study),
+        "reading_tiles": reading,
         "peak": max(simulate_peak, fit_peak, predict_peak),
         "fit_peak": fit_peak,
         "planned_peak": max(stage["memory"] for stage in plan.values()),
@@ -79,14 +85,22 @@ def fit_and_score(folder: Path, bags: int, solver: str, dim: int = DIM) -> Row:
     return row
 
 
-def _reading_time(study: Path) -> float:
+def _reading_times(study: Path) -> Row:
     """The seconds that two threads take only to read and check every stored tile."""
     store = ZarrStore.at(study)
     keys = [key for name in store.children("tiles") for key in store.children(name)]
-    start = time.perf_counter()
-    for _ in InProcess(slots=2).map(lambda key: len(store.get(key)), keys):
-        pass
-    return time.perf_counter() - start
+
+    def read() -> float:
+        start = time.perf_counter()
+        for _ in InProcess(slots=2).map(lambda key: len(store.get(key)), keys):
+            pass
+        return time.perf_counter() - start
+
+    os.sync()
+    for path in filter(Path.is_file, (study / "tiles").rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return {"from_disk": read(), "cached": min(read(), read())}
 
 
 def add_and_embed(folder: Path, points: int) -> Row:
@@ -95,7 +109,7 @@ def add_and_embed(folder: Path, points: int) -> Row:
     shutil.rmtree(study, ignore_errors=True)
     simulate(file, 1000, points, dim=8)
     _, adding, add_peak = distreg("add", study, file, "--target", "y")
-    fit, _, fit_peak = distreg("fit", study, *MODEL, *COMPUTE)
+    fit, _, fit_peak = distreg("fit", study, *MODEL, "--ridge", 1e-5, *COMPUTE)
     shutil.rmtree(study)
     file.unlink()
     embedding = fit["seconds"]["survey"] + fit["seconds"]["embed"]
@@ -108,6 +122,27 @@ def add_and_embed(folder: Path, points: int) -> Row:
     }
 
 
+def long_bag(folder: Path, dim: int, memory: str) -> Row:
+    """One bag of ten million points among small ones, under each embedding, on one worker."""
+    study, file = folder / "study", folder / "points.parquet"
+    shutil.rmtree(study, ignore_errors=True)
+    for bags, points, seed in ((1, 10_000_000, 0), (30, 200, 1)):
+        simulate(file, bags, points, seed, dim)
+        table = pd.read_parquet(file)
+        table.assign(bag=table["bag"].astype(str) + f"-{seed}").to_parquet(file)
+        distreg("add", study, file, "--target", "y")
+    row: Row = {"columns": dim, "memory": memory}
+    for embedding in ("sliced", "mean", "sinkhorn"):
+        flags = ["--embedding", embedding, "--workers", 1, "--memory", memory]
+        plan = distreg("fit", study, *flags, "--dry-run")[0]["stages"]
+        fit, _, peak = distreg("fit", study, *flags)
+        planned = max(stage["memory"] for stage in plan.values())
+        row[embedding] = {"embed": fit["seconds"]["embed"], "peak": peak, "planned_peak": planned}
+    shutil.rmtree(study)
+    file.unlink()
+    return row
+
+
 def _terms(bags: float, landmarks: float | None, passes: float) -> list[float]:
     entries = bags * landmarks if landmarks else bags**2 / 2
     return [1, bags, entries, entries * passes]
@@ -115,7 +150,7 @@ def _terms(bags: float, landmarks: float | None, passes: float) -> list[float]:
 
 def summarise(runs: list[Row], picture: Path) -> None:
     """Fit seconds = a + b·bags + c·entries + d·entries·passes, extrapolate, and plot."""
-    fits = [run for run in runs if "solver" in run and run.get("dim", DIM) == DIM]
+    fits = [run for run in runs if (run.get("dim"), run.get("ridge")) == (DIM, 1e-5)]
     seconds = np.array([run["seconds"]["fit"] for run in fits])
     terms = (
         np.array([_terms(run["bags"], run["landmarks"], run["passes"]) for run in fits])
@@ -152,6 +187,13 @@ PARTS = {
     "wide": [partial(fit_and_score, bags=100_000, solver="exact", dim=16)],
     "landmarks": [partial(fit_and_score, bags=100_000, solver="landmarks")],
     "million": [partial(fit_and_score, bags=1_000_000, solver="landmarks")],
+    "tuned": [
+        partial(fit_and_score, bags=100_000, solver="exact", ridge="auto"),
+        partial(fit_and_score, bags=1_000_000, solver="landmarks", ridge="auto"),
+    ],
+    "long": [
+        partial(long_bag, dim=dim, memory=memory) for dim, memory in ((2, "1.5GB"), (8, "2.5GB"))
+    ],
     "points": [partial(add_and_embed, points=points) for points in (10_000, 100_000)],
 }
 

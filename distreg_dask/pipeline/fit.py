@@ -49,8 +49,8 @@ class FitResult:
     held_out : by target, scores on bags left out of the solve. The settings saw some of those
         bags, so this flatters a little; `Study.evaluate` does not
     computed : ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call
-    solver : ``iterations``, ``passes``, ``residual``, ``converged``, ``history``, and whether
-        the answer is ``approximate``, from landmarks
+    solver : ``iterations``, ``passes``, ``pass_seconds``, ``residual``, ``converged``,
+        ``history``, and whether the answer is ``approximate``, from landmarks
     seconds : by stage
     """
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -161,17 +162,26 @@ def _tasks(layout: Layout, wanted: set[Pair], slots: int) -> tuple[list[list[Pai
 def _store(
     gram: Gram, before: Layout, keep: Callable[[Pair, Array], None], pairs: Sequence[Pair]
 ) -> int:
-    computed = 0
-    for pair in pairs:
-        try:
-            tile, fresh = _assemble(gram, before, pair)
-        except DamagedError as error:
-            if not error.key.startswith(TILES):
-                raise
-            tile, fresh = gram.compute(pair), True
+    """Each tile is written while the next is computed. Returns how many were not merely copied."""
+
+    def write(pair: Pair, tile: Array) -> None:
         gram.store.put(gram.key(gram.layout, pair), {"distances": tile})
         keep(pair, tile)
-        computed += fresh
+
+    computed = 0
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(lambda: None)
+        for pair in pairs:
+            try:
+                tile, fresh = _assemble(gram, before, pair)
+            except DamagedError as error:
+                if not error.key.startswith(TILES):
+                    raise
+                tile, fresh = gram.compute(pair), True
+            writing.result()
+            writing = writer.submit(write, pair, tile)
+            computed += fresh
+        writing.result()
     return computed
 
 

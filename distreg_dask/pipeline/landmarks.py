@@ -87,6 +87,7 @@ def _project(
     head = int(layout.offsets[layout.leading])
     projected, outer = np.zeros((len(vectors), head)), np.zeros((head, head), order="F")
     waiting: list[Array] = []
+    columns = tiles.ordered(columns)
     for column, strip in _strips(tiles, columns):
         rows = layout.rows(column)
         picked = sampled[(rows.start <= sampled) & (sampled < rows.stop)] - rows.start
@@ -107,8 +108,8 @@ def _there_and_back(
     (coefficients, masks), layout = shared, tiles.gram.layout
     shares = [coefficients[:, layout.rows(row)].copy() for row in range(layout.leading)]
     values, back = [], np.zeros_like(coefficients)
-    for column, strip in _strips(tiles, columns):
+    for column, strip in _strips(tiles, tiles.ordered(columns)):
         values.append(np.sum([*map(along_columns, strip, shares)], axis=0))
         masked = values[-1] * masks[:, layout.rows(column)]
         back += np.hstack([along_rows(tile, masked) for tile in strip])
-    return np.concatenate(values, axis=1), back
+    return np.concatenate(tiles.ordered(values), axis=1), back

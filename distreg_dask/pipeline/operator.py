@@ -33,7 +33,12 @@ class KernelTiles:
     gram: Gram
     kernel: Kernel
     norms: Array
+    backwards: bool = False
     repaired: int = 0
+
+    def ordered(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Passes go to and fro, so that each starts among the tiles that the system has cached."""
+        return items[::-1] if self.backwards else items
 
     def each(self, pairs: Sequence[Pair]) -> Iterator[Array]:
         """The tiles in turn. A stored one is read while the one before it is in use."""
@@ -83,7 +88,7 @@ class TiledKernel:
         self.run, self.gram, self.kernel = run, gram, kernel
         self.size, self.dtype = len(gram.layout.ordinals), gram.dtype
         self.support_blocks = len(gram.blocks)
-        self.passes, self.seconds = 0, 0.0
+        self.pass_seconds: list[float] = []
         cheap = gram.geometry.centres.keys() >= gram.geometry.weights.keys()  # All are vectors.
         self._at_blocks = InProcess() if gram.plan.near and cheap else run.executor
 
@@ -111,15 +116,15 @@ class TiledKernel:
         costs: Sequence[float],
     ) -> Iterator[Result]:
         """One pass over the tiles: ``function(tiles, shared, hand)`` for each slot's items."""
-        if not self.passes and not self.gram.plan.stored:
+        if not self.pass_seconds and not self.gram.plan.stored:
             self.run.computed["tiles"] += len(self.gram.layout.pairs())
-        self.passes += 1
         start = time.perf_counter()
-        work, common = partial(_counting, function), (self.tiles, shared)
+        work = partial(_counting, function)
+        common = (replace(self.tiles, backwards=len(self.pass_seconds) % 2 == 0), shared)
         for result, repaired in self.run.executor.deal(work, common, items, costs):
             self.run.computed["tiles"] += repaired
             yield result
-        self.seconds += time.perf_counter() - start
+        self.pass_seconds.append(time.perf_counter() - start)
 
     def columns(self, indices: Array) -> Array:
         shared = (self.kernel, self.bags(indices))
@@ -172,6 +177,7 @@ def _counting(
 
 def _multiply(tiles: KernelTiles, vectors: Array, pairs: Sequence[Pair]) -> Array:
     rows, product = tiles.gram.layout.rows, np.zeros_like(vectors)
+    pairs = tiles.ordered(pairs)
     for pair, tile in zip(pairs, tiles.each(pairs), strict=True):
         accumulate(tile, rows(pair[0]), rows(pair[1]), vectors, product)
     return product

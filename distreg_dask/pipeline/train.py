@@ -211,8 +211,8 @@ class _Training:
         )
         solver = {
             "iterations": answer.iterations,
-            "passes": self.operator.passes,
-            "seconds_per_pass": self.operator.seconds / self.operator.passes,
+            "passes": len(self.operator.pass_seconds),
+            "pass_seconds": [round(seconds, 4) for seconds in self.operator.pass_seconds],
             "residual": answer.residual,
             "converged": True,
             "approximate": self.approximate,
