@@ -23,13 +23,15 @@ CHUNK_BYTES = 2**31
 
 BATCH_ROWS = 2**18
 BATCH_CELLS = 2**21
+BATCH_TEXT_BYTES = 2**26
 
 
-def batch_rows(columns: int) -> int:
-    """How many rows of a table to hold at a time."""
+def batch_rows(columns: int, text_bytes: int = 0) -> int:
+    """How many rows of a table to hold at a time, if each may have this much text."""
     fitting = BATCH_CELLS // max(columns, 1)
     # A batch has a fixed cost per column, so very wide tables get larger ones.
-    return min(BATCH_ROWS, max(fitting, min(1024, 8 * fitting)))
+    rows = min(BATCH_ROWS, max(fitting, min(1024, 8 * fitting)))
+    return max(1, min(rows, BATCH_TEXT_BYTES // max(text_bytes, 1)))
 
 
 def check_columns(label: str, count: int) -> None:

@@ -7,9 +7,12 @@ import sys
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from distreg_dask.readers import limits
+from distreg_dask.readers.formats import parquet
 
 SECONDS, MEBIBYTES = 60, 1024
 
@@ -54,3 +57,14 @@ def test_each_limit_holds_under_a_cap_on_time_and_memory(save, tmp_path):
         assert ("too short" if name == "short.npy" else "limit") in error
     assert int(done.stdout) < MEBIBYTES * 1024
     assert not (tmp_path / "study").exists()
+
+
+def test_long_text_that_parquet_stores_once_is_unpacked_a_little_at_a_time(tmp_path):
+    count, path = 3000, tmp_path / "points.parquet"
+    notes = pa.DictionaryArray.from_arrays(np.minimum(np.arange(count), 1), ["a", "b" * 200_000])
+    table = pa.table({"bag": np.arange(count) % 3, "x": np.arange(count) / 7, "note": notes})
+    pyarrow.parquet.write_table(table, path, store_schema=False)
+    with path.open("rb") as file:
+        sizes = [(len(b), b.nbytes) for b in parquet._batches(file, table.column_names, {}, "")]
+    assert sum(rows for rows, _ in sizes) == count
+    assert max(size for _, size in sizes) < 1.1 * limits.BATCH_TEXT_BYTES

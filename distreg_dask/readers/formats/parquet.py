@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import IO, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.parquet
 
 from distreg_dask.errors import InputError, listing
@@ -29,7 +30,7 @@ def open_parquet(request: Request) -> Table:
     names = column_names([*own, *(key for key in keys if key not in own)])
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        return numbered(_batches(file, columns, keys, request.label))
+        return numbered(_batches(request.file, columns, keys, request.label))
 
     return Table(request.label, names, read, aside=index_columns(names) + names[len(own) :])
 
@@ -53,13 +54,12 @@ def open_partitioned(request: Request) -> Table:
     def batches(columns: Sequence[str]) -> Iterator[Any]:
         for path in paths:
             with filesystem.open(path, "rb") as handle:
-                file = _opened(handle)
-                if lacking := set(columns) - set(names_in(file, path)):
+                if lacking := set(columns) - set(names_in(_opened(handle), path)):
                     raise InputError(
                         f"{request.label}{path[len(root) :]} lacks {listing(sorted(lacking))}, "
                         "which the folder's first file has. Give every file the same columns."
                     )
-                yield from _batches(file, columns, keys_of(path), request.label)
+                yield from _batches(handle, columns, keys_of(path), request.label)
 
     return Table(
         request.label, names, lambda columns: numbered(batches(columns)), aside=index_columns(names)
@@ -83,10 +83,10 @@ def open_feather(request: Request) -> Table:
     )
 
 
-def _opened(handle: IO[bytes]) -> Any:
+def _opened(handle: IO[bytes], **options: Any) -> Any:
     # Buffered reads keep memory bounded even when the whole file is one row group.
     return pyarrow.parquet.ParquetFile(
-        handle, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        handle, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True, **options
     )
 
 
@@ -95,7 +95,10 @@ def _keys(folders: Iterable[str]) -> dict[str, str]:
     return {unquote(key): unquote(value).replace(_NULL_PARTITION, "") for key, value in pairs}
 
 
-def _batches(file: Any, columns: Sequence[str], keys: dict[str, str], label: str) -> Iterator[Any]:
+def _batches(
+    handle: IO[bytes], columns: Sequence[str], keys: dict[str, str], label: str
+) -> Iterator[Any]:
+    file = _opened(handle)
     metadata = file.metadata
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         packed = sum(
@@ -106,7 +109,21 @@ def _batches(file: Any, columns: Sequence[str], keys: dict[str, str], label: str
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
     absent = {key: value for key, value in keys.items() if key not in stored}
-    for batch in file.iter_batches(limits.batch_rows(len(chosen)), None, chosen, use_threads=False):
+    rows = limits.batch_rows(len(chosen), _longest_entry(handle, metadata, chosen))
+    for batch in file.iter_batches(rows, None, chosen, use_threads=False):
         for key, value in absent.items():
             batch = batch.append_column(key, pa.repeat(value, len(batch)))
         yield batch
+
+
+def _longest_entry(handle: IO[bytes], metadata: Any, columns: Sequence[str]) -> int:
+    """The most bytes of text that a row can take from the dictionaries, which hold it only once."""
+    texts = {column.path for column in metadata.schema if column.physical_type == "BYTE_ARRAY"}
+    names, longest = [name for name in columns if name in texts], 0
+    file = _opened(handle, metadata=metadata, read_dictionary=names)
+    for group in range(metadata.num_row_groups if names else 0):
+        for first in islice(file.iter_batches(1, [group], names, use_threads=False), 1):
+            entries = [c.dictionary for c in first.columns if pa.types.is_dictionary(c.type)]
+            lengths = (pyarrow.compute.binary_length(entry).to_numpy() for entry in entries)
+            longest = max(longest, sum(int(length.max(initial=0)) for length in lengths))
+    return longest

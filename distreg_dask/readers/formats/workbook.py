@@ -21,6 +21,10 @@ from distreg_dask.readers.table import Batch, StoredFraction, Table, index_colum
 Merged = dict[int, dict[int, int]]  # The last row of each merged cell, by first row and column.
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):\1(\d+)"')
+# A formula with no value beside it. One whose value is the empty text has the type "str".
+_UNCALCULATED = re.compile(
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>'
+)
 
 
 def open_workbook(request: Request) -> Table:
@@ -43,6 +47,11 @@ def open_workbook(request: Request) -> Table:
     request.resources.callback(book.close)
     sheet = _chosen_sheet(book, request)
     merged = _merged(sheet, openpyxl)
+    for (cell,) in islice(_matches(sheet, _UNCALCULATED), 1):
+        notes.append(
+            f"{label}: formulas such as that in {cell} have no saved value, and are read as empty. "
+            "Open the workbook in a spreadsheet program, and save it."
+        )
     preview = _preview(_rows(sheet, label, merged), request.options.skip_rows or 0)
     width = max((len(cells) for _, cells in preview), default=0)
     header = find_header([_padded(row, width) for row in preview], request, notes)
@@ -102,14 +111,20 @@ def _preview(rows: Iterator[Row], skipped: int) -> list[Row]:
 def _merged(sheet: Any, openpyxl: Any) -> Merged:
     """The cells that are merged downwards. openpyxl does not report them when it streams."""
     merged: Merged = {}
+    for letters, first, last in _matches(sheet, _MERGED):
+        column = openpyxl.utils.column_index_from_string(letters) - 1
+        merged.setdefault(int(first), {})[column] = int(last)
+    return merged
+
+
+def _matches(sheet: Any, pattern: re.Pattern[bytes]) -> Iterator[list[str]]:
+    """The groups of each match in a sheet's XML. A match may be given twice."""
     with sheet._get_source() as xml:
         tail = b""
         while block := xml.read(2**20):
-            for letters, first, last in _MERGED.findall(tail + block):
-                column = openpyxl.utils.column_index_from_string(letters.decode()) - 1
-                merged.setdefault(int(first), {})[column] = int(last)
-            tail = block[-64:]
-    return merged
+            for match in pattern.finditer(tail + block):
+                yield [group.decode() for group in match.groups()]
+            tail = block[-1024:]
 
 
 def _rows(sheet: Any, label: str, merged: Merged) -> Iterator[Row]:

@@ -176,3 +176,9 @@ def test_a_missing_extra_gives_its_install_command(read, workbook, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(InputError, match=r'pip install "\.\[xlsx\]"'):
         read(path)
+
+
+def test_a_formula_that_was_never_calculated_is_not_taken_for_a_blank_in_silence(read, tmp_path):
+    path = tmp_path / "points.xlsx"
+    pd.DataFrame({"bag": ["a", "b"], "x": [1, 2], "y": [5, "=B3*2"]}).to_excel(path, index=False)
+    assert "that in C3 have no saved value" in read(path, target="y").warnings
