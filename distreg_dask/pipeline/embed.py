@@ -71,8 +71,7 @@ def warn_of_unseen(run: Run, unseen: Counter[tuple[str, str]], remedy: str = "")
         values = listing(f"{column}={value}" for column, value in sorted(unseen))
         run.warn(
             f"Training never saw the category {values}, which comes up "
-            f"{counted(unseen.total(), 'time')} "
-            f"and counts as none of the known ones.{remedy}"
+            f"{counted(unseen.total(), 'time')} and counts as none of the known ones.{remedy}"
         )
 
 

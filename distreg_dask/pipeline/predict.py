@@ -70,8 +70,7 @@ class Predictor:
         if by is not None and by not in columns:
             raise InputError(
                 f"The study keeps no column {by!r} of the points. {suggestion(by, columns)} Or "
-                "give "
-                "the files that have it."
+                "give the files that have it."
             )
 
         def from_points(scorer: Scorer) -> Table:

@@ -12,7 +12,8 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.outcomes import Outcomes
-from distreg_dask.core.search import leave_one_out, sample_size
+from distreg_dask.core.refinement import best_ridge, candidate_ridges
+from distreg_dask.core.search import leave_one_out
 from distreg_dask.core.table import positions
 from distreg_dask.errors import ConvergenceError, InputError, counted, suggestion
 from distreg_dask.pipeline import layout as layouts
@@ -41,7 +42,6 @@ _LEAVE_ONE_OUT_BAGS = 2048
 _HELD_OUT_BAGS = 2000
 _PROBES = 256
 _LEAST_FLOAT32_RIDGE = 1e-7
-_COMFORTABLE_RIDGE = 1e-6  # A smaller one may need float64 tiles, so it must earn them.
 _MOST_ROUNDING = 5e-4
 
 
@@ -253,18 +253,8 @@ class _Training:
         ]
 
     def _refine(self, ridge: float) -> tuple[float, Array | None]:
-        """The best ridge at full size, and coefficients to start from.
-
-        If the model is right it is nλ that stays the same as n grows, so the candidates reach
-        from the sample's λ to somewhat below that. All of them share each pass.
-        """
-        scaled = ridge * sample_size(len(self.rows)) / len(self.rows)
-        lowest = max(scaled / 3, min(ridge, _LEAST_FLOAT32_RIDGE))
-        ridges = np.geomspace(max(ridge, 3 * scaled), lowest, 5).tolist()
-        if ridges[-1] < _COMFORTABLE_RIDGE < ridges[0]:
-            ridges[int(np.argmin(np.abs(np.log(ridges) - np.log(_COMFORTABLE_RIDGE))))] = (
-                _COMFORTABLE_RIDGE
-            )
+        """The best ridge at full size, and coefficients to start from. All share each pass."""
+        ridges = candidate_ridges(ridge, len(self.rows))
         starts: list[Array | None] = [None] * len(ridges)
         if self.small:
             scores = self._leave_one_out(ridges)
@@ -274,10 +264,8 @@ class _Training:
             scores = [answer.predictions[self.held] for answer in answers]
             starts = [answer.coefficients for answer in answers]
         spread = np.where(self.labels.classify, 1.0, self._spread())
-        errors = [
-            np.nansum(((score - self.labels.matrix[self.held]) / spread) ** 2) for score in scores
-        ]
-        best = int(np.argmin(errors * np.where(np.less(ridges, _COMFORTABLE_RIDGE), 1.02, 1)))
+        actual = self.labels.matrix[self.held]
+        best = best_ridge(ridges, [(score - actual) / spread for score in scores])
         return ridges[best], starts[best]
 
     def _spread(self) -> Array:
@@ -299,8 +287,8 @@ class _Training:
         )
         raise ConvergenceError(
             f"The solver did not converge: after {counted(answer.iterations, 'iteration')} at "
-            "ridge "
-            f"{ridge:.3g} the residual is {answer.residual:.2g}, above {tolerance:.2g}. {remedy}"
+            f"ridge {ridge:.3g} the residual is {answer.residual:.2g}, above {tolerance:.2g}. "
+            f"{remedy}"
         )
 
     def _probe(self, answer: Answer) -> Array:

@@ -16,8 +16,8 @@ _NOISE, _NOISE_SPREAD = 0.05, 3.0  # nλ.
 
 # Float32 tiles and conjugate gradients struggle below the comfortable ridge, so only a real gain
 # goes there: the price is in nats per bag.
-_COMFORTABLE_RIDGE, _PRICE = 1e-6, 0.01
-_LOWEST_RIDGE = 1e-7  # Further down, rounding in the embeddings shows in the predictions.
+COMFORTABLE_RIDGE, _PRICE = 1e-6, 0.01
+LOWEST_RIDGE = 1e-7  # Further down, rounding in the embeddings shows in the predictions.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Prior:
         covariance = np.diag([_VIEW_SPREAD**2] * n_views + [_NOISE_SPREAD**2])
         covariance[:-1, :-1] += _REACH_SPREAD**2
         lowest, highest = mean - 25, mean + 15
-        lowest[-1] = math.log(_LOWEST_RIDGE)
+        lowest[-1] = math.log(LOWEST_RIDGE)
         for index, value in ((0, first_weight), (-1, ridge)):
             if value is not None:
                 mean[index] = lowest[index] = highest[index] = math.log(max(value, 1e-30))
@@ -62,7 +62,7 @@ class Prior:
         """The negative log-density, up to a constant."""
         gradient, curvature = self.precision @ (position - self.mean), self.precision.copy()
         penalty = float((position - self.mean) @ gradient / 2)
-        shortfall = math.log(_COMFORTABLE_RIDGE) - position[-1]
+        shortfall = math.log(COMFORTABLE_RIDGE) - position[-1]
         if shortfall > 0:
             penalty += self.price * shortfall**2
             gradient[-1] -= 2 * self.price * shortfall
