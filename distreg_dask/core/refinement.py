@@ -9,7 +9,7 @@ from distreg_dask.core.search import sample_size
 from distreg_dask.core.search.prior import COMFORTABLE_RIDGE, LOWEST_RIDGE
 
 _CANDIDATES = 5
-_SURCHARGE = 1.02  # A ridge below the comfortable one may need float64 tiles, so it must earn them.
+_SURCHARGE = 1.02
 
 
 def candidate_ridges(ridge: float, count: int) -> list[float]:
@@ -26,7 +26,12 @@ def candidate_ridges(ridge: float, count: int) -> list[float]:
     return [float(candidate) for candidate in ridges]
 
 
-def best_ridge(ridges: Sequence[float], errors: Sequence[Array]) -> int:
-    """The place of the ridge with the least squared held-out `errors`, which may hold NaN."""
+def best_ridge(ridges: Sequence[float], errors: Sequence[Array], coarse: Array) -> int:
+    """The place of the ridge with the least squared held-out `errors`, which may hold NaN.
+
+    Float64 tiles must be earned, by a ridge that may come to need them and by one that is in the
+    mask `coarse`, and so does already.
+    """
     losses = np.array([np.nansum(error**2) for error in errors])
-    return int(np.argmin(losses * np.where(np.less(ridges, COMFORTABLE_RIDGE), _SURCHARGE, 1)))
+    dear = coarse | np.less(ridges, COMFORTABLE_RIDGE)
+    return int(np.argmin(losses * np.where(dear, _SURCHARGE, 1)))

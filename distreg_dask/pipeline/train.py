@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,11 +43,16 @@ _LEAVE_ONE_OUT_BAGS = 2048
 _HELD_OUT_BAGS = 2000
 _PROBES = 256
 _LEAST_FLOAT32_RIDGE = 1e-7
-_MOST_ROUNDING = 5e-4
+# Of a target's standard deviation, in the product of the tiles with the coefficients. The solve
+# smooths that error, so predictions move by less.
+_MOST_ROUNDING = 1e-3
 
 
 class _TooCoarse(Exception):
-    """Float32 tiles are not good enough for this fit."""
+    """Float32 tiles are not good enough for a fit with this `tuning`."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning = tuning
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +93,7 @@ def train(
         )
     members = Members(catalog.ordinals[tiled], catalog.ordinals, catalog.ordinals[landmarks])
 
-    def attempt(dtype: str) -> Trained:
+    def attempt(dtype: str, tuning: Tuning) -> Trained:
         kernel = Kernel(tuning.kernel, tuning.length_scale)
         with residence(run.executor) as stage:
             gram = Gram.of(run, space, inventory, members, dtype, settings.compute, stage, scratch)
@@ -104,11 +110,13 @@ def train(
             with nullcontext() if count else one_blas_thread():
                 return run.stage("solve", lambda: training().run(tuning, ranges))
 
+    dtype = settings.regression.precision or _precision(run, space, tuning, len(tiled))
     try:
-        return attempt(settings.regression.precision or _precision(run, space, tuning, len(tiled)))
-    except _TooCoarse:
+        return attempt(dtype, tuning)
+    except _TooCoarse as error:
         run.note("Float32 tiles round too much for this ridge: going on in float64.")
-        return attempt("float64")
+        tuning = error.tuning
+    return attempt("float64", tuning)
 
 
 def _precision(run: Run, space: Space, tuning: Tuning, count: int) -> str:
@@ -173,8 +181,7 @@ class _Training:
         """Refine the ridge if that is still to do, solve, check and calibrate."""
         start, partial_start = self._starts()
         if not tuning.settled:
-            ridge, refined = self._refine(tuning.ridge)
-            tuning = replace(tuning, ridge=ridge, settled=True)
+            tuning, refined = self._refine(tuning)
             start = partial_start = start if refined is None else refined
         self.solver.history.clear()
 
@@ -187,8 +194,9 @@ class _Training:
         if not self.small:
             problems.append(self._holding_out(tuning.ridge, partial_start))
         answer, *others = self.solver.solve("Solving", problems, self.settings.max_iterations)
-        self._require_convergence(answer, tuning.ridge, tolerance)
-        nearest = self._probe(answer)
+        self._require_convergence(answer, tuning, tolerance)
+        (rounding,), nearest = self._probe([answer])
+        self._require_precision(rounding, tuning)
 
         rows = self.support
         scores = (
@@ -252,10 +260,11 @@ class _Training:
             leave_one_out(matrix, targets, ridge, self.settings.fit_intercept) for ridge in ridges
         ]
 
-    def _refine(self, ridge: float) -> tuple[float, Array | None]:
+    def _refine(self, tuning: Tuning) -> tuple[Tuning, Array | None]:
         """The best ridge at full size, and coefficients to start from. All share each pass."""
-        ridges = candidate_ridges(ridge, len(self.rows))
+        ridges = candidate_ridges(tuning.ridge, len(self.rows))
         starts: list[Array | None] = [None] * len(ridges)
+        coarse = np.zeros(len(ridges), bool)
         if self.small:
             scores = self._leave_one_out(ridges)
         else:
@@ -263,10 +272,15 @@ class _Training:
             answers = self.solver.solve("Refining the ridge", problems, _REFINING_PASSES)
             scores = [answer.predictions[self.held] for answer in answers]
             starts = [answer.coefficients for answer in answers]
+            if self._may_escalate():  # With a margin, since the whole fit must pass too.
+                coarse = self._probe(answers)[0] > 0.8 * _MOST_ROUNDING
         spread = np.where(self.labels.classify, 1.0, self._spread())
         actual = self.labels.matrix[self.held]
-        best = best_ridge(ridges, [(score - actual) / spread for score in scores])
-        return ridges[best], starts[best]
+        best = best_ridge(ridges, [(score - actual) / spread for score in scores], coarse)
+        refined = replace(tuning, ridge=ridges[best], settled=True)
+        if coarse[best]:
+            raise _TooCoarse(refined)
+        return refined, starts[best]
 
     def _spread(self) -> Array:
         spread = np.nanstd(self.labels.matrix, axis=0)
@@ -274,12 +288,12 @@ class _Training:
             spread > 1e-12 * np.nanmax(np.abs(self.labels.matrix), axis=0), spread, np.inf
         )
 
-    def _require_convergence(self, answer: Answer, ridge: float, tolerance: float) -> None:
+    def _require_convergence(self, answer: Answer, tuning: Tuning, tolerance: float) -> None:
         if answer.residual <= tolerance:
             return
         stalled = answer.iterations < 0.8 * self.settings.max_iterations
         if stalled and self._may_escalate():
-            raise _TooCoarse
+            raise _TooCoarse(tuning)
         remedy = (
             "Rounding stops it from going further: raise --ridge, or regression.tolerance."
             if stalled
@@ -287,25 +301,28 @@ class _Training:
         )
         raise ConvergenceError(
             f"The solver did not converge: after {counted(answer.iterations, 'iteration')} at "
-            f"ridge {ridge:.3g} the residual is {answer.residual:.2g}, above {tolerance:.2g}. "
-            f"{remedy}"
+            f"ridge {tuning.ridge:.3g} the residual is {answer.residual:.2g}, above "
+            f"{tolerance:.2g}. {remedy}"
         )
 
-    def _probe(self, answer: Answer) -> Array:
-        """Check some fitted values in float64, and return those bags' nearest distances."""
+    def _probe(self, answers: Sequence[Answer]) -> tuple[Array, Array]:
+        """Each answer's rounding at some bags, checked in float64, and their nearest distances."""
         probes = np.sort(self.rows[:_PROBES])
         neighbours = np.isin(np.arange(len(self.ordinals)), self.support)
-        exact, nearest = self.operator.probe(probes, answer.coefficients, neighbours)
-        errors = (exact + answer.intercept - answer.predictions[probes]) / self._spread()
-        rounding = float(np.sqrt(np.mean(errors**2, axis=0)).max())
+        coefficients = np.hstack([answer.coefficients for answer in answers])
+        exact, nearest = self.operator.probe(probes, coefficients, neighbours)
+        fitted = np.hstack([answer.predictions[probes] - answer.intercept for answer in answers])
+        errors = np.sqrt(np.mean((exact - fitted) ** 2, axis=0)).reshape(len(answers), -1)
+        return (errors / self._spread()).max(axis=1), nearest
+
+    def _require_precision(self, rounding: float, tuning: Tuning) -> None:
         if rounding > _MOST_ROUNDING:
             if self._may_escalate():
-                raise _TooCoarse
+                raise _TooCoarse(tuning)
             self.operator.run.warn(
                 f"Rounding moves the fitted values by about {rounding:.1g} of a target's standard "
                 "deviation. Raise --ridge, and leave regression.precision at auto."
             )
-        return nearest
 
     def _may_escalate(self) -> bool:
         return self.operator.gram.dtype == "float32" and self.settings.precision is None

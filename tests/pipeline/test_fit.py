@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from distreg_dask import ConvergenceError, SlicedWasserstein, Study
+from distreg_dask.core.refinement import best_ridge
 from distreg_dask.core.search import views
 from distreg_dask.pipeline import train
+from distreg_dask.pipeline.run import Monitor
 from tests.examples import (
     dense_predictions,
     files_of,
@@ -115,6 +117,31 @@ def test_float32_gives_way_to_float64_when_it_would_be_wrong(study, monkeypatch)
         relative_error(study.predict()["y"], dense_predictions(matrix, matrix, Y[:90], 1e-9), Y)
         < 1e-4
     )
+
+
+@pytest.mark.parametrize(("limit", "precision"), [(1e-3, "float32"), (1e-12, "float64")])
+def test_the_ridge_is_refined_once_whatever_the_precision(study, monkeypatch, limit, precision):
+    monkeypatch.setattr(views, "SAMPLED_BAGS", 30)
+    monkeypatch.setattr(train, "SMALL_STUDY", 10)
+    monkeypatch.setattr(train, "_LEAVE_ONE_OUT_BAGS", 50)
+    monkeypatch.setattr(train, "_MOST_ROUNDING", limit)
+    titles = []
+
+    class Listener(Monitor):
+        def progress(self, title, total):
+            titles.append(title)
+            return super().progress(title, total)
+
+    result = Study(study.location, progress=Listener()).fit(SLICED, kernel="laplace")
+    assert result.settings["precision"] == precision
+    assert (titles.count("Refining the ridge"), titles.count("Solving")) == (1, 1)
+
+
+@pytest.mark.parametrize(("gain", "best"), [(0.005, 0), (0.05, 1)])
+def test_a_ridge_that_needs_float64_must_earn_it(gain, best):
+    errors = [np.array([1.0, np.nan]), np.array([1 - gain, np.nan])]
+    assert best_ridge([1e-4, 1e-5], errors, np.array([False, True])) == best
+    assert best_ridge([1e-4, 1e-5], errors, np.array([False, False])) == 1
 
 
 def test_max_points_leaves_small_bags_alone_and_cuts_large_ones(study):
