@@ -74,8 +74,9 @@ def open_feather(request: Request) -> Table:
     def batches() -> Iterator[Any]:
         unpacked, step = 0, limits.batch_rows(len(names))
         for batch in map(file.get_batch, range(file.num_record_batches)):
-            unpacked += batch.nbytes
-            limits.check_expansion(request.label, size, unpacked)
+            shared = sum(dictionary.nbytes for dictionary in _dictionaries(batch))
+            unpacked += batch.nbytes - shared  # Every batch refers to the same dictionaries.
+            limits.check_expansion(request.label, size, unpacked + shared)
             yield from (batch[start : start + step] for start in range(0, len(batch), step))
 
     return Table(
@@ -109,21 +110,32 @@ def _batches(
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
     absent = {key: value for key, value in keys.items() if key not in stored}
-    rows = limits.batch_rows(len(chosen), _longest_entry(handle, metadata, chosen))
+    rows = limits.batch_rows(len(chosen), _longest_entry(handle, metadata, set(chosen)))
     for batch in file.iter_batches(rows, None, chosen, use_threads=False):
         for key, value in absent.items():
             batch = batch.append_column(key, pa.repeat(value, len(batch)))
         yield batch
 
 
-def _longest_entry(handle: IO[bytes], metadata: Any, columns: Sequence[str]) -> int:
+def _longest_entry(handle: IO[bytes], metadata: Any, columns: set[str]) -> int:
     """The most bytes of text that a row can take from the dictionaries, which hold it only once."""
-    texts = {column.path for column in metadata.schema if column.physical_type == "BYTE_ARRAY"}
-    names, longest = [name for name in columns if name in texts], 0
-    file = _opened(handle, metadata=metadata, read_dictionary=names)
-    for group in range(metadata.num_row_groups if names else 0):
-        for first in islice(file.iter_batches(1, [group], names, use_threads=False), 1):
-            entries = [c.dictionary for c in first.columns if pa.types.is_dictionary(c.type)]
-            lengths = (pyarrow.compute.binary_length(entry).to_numpy() for entry in entries)
+    longest = 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        chunks = filter(_has_text_dictionary, map(group.column, range(group.num_columns)))
+        if not (names := [c.path_in_schema for c in chunks if c.path_in_schema in columns]):
+            continue
+        file = _opened(handle, metadata=metadata, read_dictionary=names)
+        for first in islice(file.iter_batches(1, [index], names, use_threads=False), 1):
+            lengths = (pyarrow.compute.binary_length(d).to_numpy() for d in _dictionaries(first))
             longest = max(longest, sum(int(length.max(initial=0)) for length in lengths))
     return longest
+
+
+def _has_text_dictionary(chunk: Any) -> bool:
+    """Arrow cannot read a delta-coded page as a dictionary, but those follow the first row's."""
+    return chunk.physical_type == "BYTE_ARRAY" and any("DICTIONARY" in e for e in chunk.encodings)
+
+
+def _dictionaries(batch: Any) -> list[Any]:
+    return [column.dictionary for column in batch.columns if pa.types.is_dictionary(column.type)]

@@ -46,16 +46,16 @@ def open_workbook(request: Request) -> Table:
         book = openpyxl.load_workbook(request.file, read_only=True, data_only=True)
     request.resources.callback(book.close)
     sheet = _chosen_sheet(book, request)
-    merged = _merged(sheet, openpyxl)
     for (cell,) in islice(_matches(sheet, _UNCALCULATED), 1):
         notes.append(
             f"{label}: formulas such as that in {cell} have no saved value, and are read as empty. "
             "Open the workbook in a spreadsheet program, and save it."
         )
-    preview = _preview(_rows(sheet, label, merged), request.options.skip_rows or 0)
+    preview = _preview(_rows(sheet, label, {}), request.options.skip_rows or 0)
     width = max((len(cells) for _, cells in preview), default=0)
     header = find_header([_padded(row, width) for row in preview], request, notes)
     names = header.names
+    merged = {row: cells for row, cells in _merged(sheet, openpyxl).items() if row >= header.start}
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
         filled = _rows(sheet, label, merged)

@@ -182,3 +182,29 @@ def test_a_formula_that_was_never_calculated_is_not_taken_for_a_blank_in_silence
     path = tmp_path / "points.xlsx"
     pd.DataFrame({"bag": ["a", "b"], "x": [1, 2], "y": [5, "=B3*2"]}).to_excel(path, index=False)
     assert "that in C3 have no saved value" in read(path, target="y").warnings
+
+
+@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_parquet_text_may_have_any_encoding(read, tmp_path, encoding):
+    path = tmp_path / "points.parquet"
+    table = pd.DataFrame({"bag": ["a", "b"], "x": [1.0, 2.0]})
+    table.to_parquet(path, use_dictionary=False, column_encoding={"bag": encoding})
+    assert read(path).rows == [("a", 1.0), ("b", 2.0)]
+
+
+def test_a_dictionary_that_arrow_batches_share_counts_once(read, tmp_path):
+    path, ids = tmp_path / "points.feather", [f"{number:0200}" for number in range(1000)]
+    table = pd.DataFrame({"bag": pd.Categorical(ids), "x": range(1000)})
+    table.to_feather(path, compression="zstd", chunksize=5)
+    assert len(read(path).rows) == 1000
+
+
+def test_a_header_that_is_merged_down_over_a_row_of_units_is_no_bag(read, tmp_path):
+    import openpyxl
+
+    book, path = openpyxl.Workbook(), tmp_path / "points.xlsx"
+    for row in (["bag", "x", "z"], [None, "(mm)", "(kg)"], ["a", 1, 2], ["b", 3, 4]):
+        book.active.append(row)
+    book.active.merge_cells("A1:A2")
+    book.save(path)
+    assert read(path).rows == [("a", 1.0, 2.0), ("b", 3.0, 4.0)]
