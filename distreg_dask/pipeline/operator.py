@@ -90,7 +90,8 @@ class TiledKernel:
         self.support_blocks = len(gram.blocks)
         self.pass_seconds: list[float] = []
         cheap = gram.geometry.centres.keys() >= gram.geometry.weights.keys()  # All are vectors.
-        self._at_blocks = InProcess() if gram.plan.near and cheap else run.executor
+        near = gram.plan.near and cheap
+        self._at_blocks = InProcess(slots=gram.plan.threads) if near else run.executor
 
     @cached_property
     def tiles(self) -> KernelTiles:

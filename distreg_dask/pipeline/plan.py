@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.solver.preconditioner import STRIP
 from distreg_dask.errors import InputError, in_bytes
-from distreg_dask.pipeline.executor import Executor
+from distreg_dask.pipeline.executor import Executor, cores
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import Store, ZarrStore
 
@@ -22,6 +23,7 @@ LARGEST_EXACT_STUDY = 150_000
 INTERPRETER_BYTES = 350_000_000
 SHARD_TASK_BYTES = 150_000_000
 _MAX_RANK = 4096
+_MOST_FACTORING_BYTES = 3e9
 # The solver keeps its own copy of embeddings up to this size, and so saves many trips to workers.
 _NEAR_BYTES = 50_000_000
 
@@ -108,6 +110,7 @@ class Plan:
     stored : whether tiles are written to the study
     tile_memory, block_memory : the bytes of tiles and of embeddings that each process keeps
     rank, max_rank : of the preconditioner, at first and at most
+    threads : how many may work on the preconditioner
     near : whether the solver keeps the embeddings too
     kept : the bytes that a process will in fact keep
     worker_peak, driver_peak : the most bytes that a worker, and the solver itself, should take
@@ -119,6 +122,7 @@ class Plan:
     block_memory: int
     rank: int
     max_rank: int
+    threads: int
     near: bool
     kept: int
     worker_peak: int
@@ -140,10 +144,8 @@ class Plan:
             (executor.memory - INTERPRETER_BYTES) * 0.7 if executor.remote else 0.3 * spare
         )
         vectors = 1000 * count  # The catalog, the layout and CG's own.
-        per_rank = 1.7 * matrix.itemsize * count  # The factor, and the columns in flight.
-        max_rank = min(_MAX_RANK, count, max(32, int(min(solver_budget - vectors, 2e9) / per_rank)))
-        rank = min(max_rank, max(128, int(4 * math.sqrt(count))))
-        solver = vectors + (64 * matrix.landmarks**2 or max_rank * (per_rank + 32 * max_rank))
+        rank, max_rank, threads, factoring = _preconditioner(matrix, solver_budget - vectors)
+        solver = vectors + (64 * matrix.landmarks**2 or factoring)
         if vectors + 64 * matrix.landmarks**2 > executor.memory - INTERPRETER_BYTES:
             raise InputError(
                 f"The solver needs an estimated {in_bytes(INTERPRETER_BYTES + solver)} for "
@@ -192,8 +194,23 @@ class Plan:
             block_memory,
             rank,
             max_rank,
+            threads,
             near,
             kept,
             worker_peak,
             driver_peak,
         )
+
+
+def _preconditioner(matrix: Matrix, budget: float) -> tuple[int, int, int, float]:
+    """Its first and its greatest rank, the threads that build it, and the most bytes it takes."""
+    count, budget = matrix.count, min(budget, _MOST_FACTORING_BYTES)
+    ranks = np.arange(min(_MAX_RANK, count) + 1)
+    usual = min(len(ranks) - 1, max(128, int(4 * math.sqrt(count))))
+    # The factor with the columns in flight; and for each thread, a strip of it and two products.
+    shared = ranks * (1.7 * matrix.itemsize * count + 16 * ranks)
+    each = ranks * (12 * min(count, STRIP) + 16 * ranks)
+    threads = int(np.clip(0.2 * budget // max(1, each[usual]), 1, min(cores(), 8)))
+    needs = shared + threads * each
+    most = max(min(32, count), int(np.searchsorted(needs, budget, "right")) - 1)
+    return min(usual, most), most, threads, float(needs[most])

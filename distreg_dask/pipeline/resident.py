@@ -54,7 +54,7 @@ class Resident:
     def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
         """The kept value, or ``load()``, which is kept if there is room.
 
-        Nothing is evicted: passes are cyclic, so the oldest value is the next one needed.
+        Nothing is evicted: every pass needs every value, so one is as good to keep as another.
         """
         with _lock:
             if any(stage != self.stage for stage, _ in _shelves):

@@ -145,10 +145,11 @@ class Solver:
 
         given = self.settings.preconditioner_rank
         rank, max_rank = (gram.plan.rank, gram.plan.max_rank) if given is None else (given, given)
+        spread = InProcess(slots=gram.plan.threads).map
         method = (
             partial(solve_on_landmarks, operator)
             if isinstance(operator, LandmarkKernel)
-            else partial(solve, operator, rank=rank, max_rank=max_rank, spread=InProcess().map)
+            else partial(solve, operator, rank=rank, max_rank=max_rank, spread=spread)
         )
         with run.monitor.progress(title, 1) as report:
             solutions = method(systems, max_iterations=max_iterations, on_pass=on_pass)

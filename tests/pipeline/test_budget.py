@@ -6,6 +6,7 @@ import sys
 import time
 import tracemalloc
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,8 @@ import psutil
 import pytest
 
 from distreg_dask import Bags, InputError, MeanEmbedding, Sinkhorn, SlicedWasserstein, Study
+from distreg_dask.pipeline import plan
 from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.plan import bag_bytes
 from distreg_storage import ZarrStore
 from tests.examples import files_of
 
@@ -90,7 +91,7 @@ class TestLongBag:
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        allowed = bag_bytes(InProcess(slots=1), self.SIZES, 8 * (self.DIM + 1), self.DIM)
+        allowed = plan.bag_bytes(InProcess(slots=1), self.SIZES, 8 * (self.DIM + 1), self.DIM)
         assert allowed / 2 < peak < allowed
 
     def test_it_is_refused_if_it_cannot_fit(self, study):
@@ -110,3 +111,13 @@ def test_a_new_tile_that_fits_in_memory_is_not_read_back(tmp_path, monkeypatch, 
     study.simulate("modes", 60, 20)
     assert study.fit(SLICED, **FIXED, gram=gram, block_size=16).computed["tiles"] == 10
     assert any(key.startswith("tiles/") for key in keys) == rereads
+
+
+@pytest.mark.parametrize("count", [8_000, 20_000, 100_000])
+@pytest.mark.parametrize("memory", [700_000_000, 4_000_000_000])
+def test_neither_rank_nor_cores_take_the_solver_past_its_budget(monkeypatch, count, memory):
+    monkeypatch.setattr(plan, "cores", lambda: 128)
+    worker = SimpleNamespace(slots=2, processes=2, remote=True, memory=memory)
+    planned = plan.Plan.of(None, worker, plan.Matrix(count, 512, 2048, "float32"), "auto")
+    assert planned.driver_peak < memory
+    assert 32 < planned.rank <= planned.max_rank

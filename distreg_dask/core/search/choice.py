@@ -33,7 +33,7 @@ class Choice:
     score : float
         Leave-one-out R² on the sample. It flatters a little, as the settings saw every label.
     evaluations : int
-        How many settings were tried.
+        How many settings were tried on all m bags. Those of a pilot are not counted.
     """
 
     weights: dict[str, float]

@@ -14,7 +14,7 @@ from distreg_dask.core.solver.problem import Operator, System
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 _ROUNDS = 4
-_STRIP = 2048  # Columns of the factor that a thread takes at once.
+STRIP = 2048  # Columns of the factor that a thread takes at once.
 
 
 class LowRank:
@@ -93,7 +93,7 @@ class LowRank:
 
 
 def _strips(count: int) -> list[slice]:
-    return [slice(start, start + _STRIP) for start in range(0, count, _STRIP)]
+    return [slice(start, start + STRIP) for start in range(0, count, STRIP)]
 
 
 def _extend(factor: Array, known: Array, whitener: Array, columns: Array, strip: slice) -> Array:

@@ -161,7 +161,7 @@ def test_effort_scales_the_budget(rng, measure):
         choose(*measure(views), y, effort=0)
 
 
-def test_a_pilot_reaches_the_same_choice_with_half_the_evaluations(rng, measure):
+def test_a_pilot_reaches_the_same_choice_with_half_the_full_size_evaluations(rng, measure):
     views, y = study(rng, 400)
     whole, piloted = (choose(*measure(views), y, pilot=rows) for rows in (None, np.arange(200)))
     assert (list(piloted.weights), piloted.kernel) == (list(whole.weights), whole.kernel)
