@@ -23,9 +23,8 @@ import numpy as np
 import pandas as pd
 
 from distreg_dask import Study
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import shards
-from distreg_dask.pipeline.fit import FitResult
+from distreg_dask.artifacts import catalogs, shards
+from distreg_dask.pipeline.fit.driver import FitResult
 from distreg_storage import ZarrStore
 
 Step = Callable[[Study], object]

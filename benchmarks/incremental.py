@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from distreg_dask import Study
-from distreg_dask.pipeline.fit import FitResult
-from distreg_dask.pipeline.simulate import Simulation
+from distreg_dask.pipeline.fit.driver import FitResult
+from distreg_dask.pipeline.ingest.simulate import Simulation
 from distreg_storage import ZarrStore
 
 Row = dict[str, Any]

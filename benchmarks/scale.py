@@ -19,8 +19,8 @@ from matplotlib.figure import Figure
 from scipy.optimize import nnls
 
 from benchmarks.instruments import Row, distreg, hardware
-from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.plan import landmark_count
+from distreg_dask.pipeline.gram.plan import landmark_count
+from distreg_dask.runtime.executor import InProcess
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import ZarrStore
 

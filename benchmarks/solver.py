@@ -19,9 +19,9 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from benchmarks.instruments import Row, comparison, print_comparisons
 from distreg_dask import SlicedWasserstein, Study
-from distreg_dask.cluster import connect
 from distreg_dask.core.simulate import modes
-from distreg_dask.pipeline.executor import cores
+from distreg_dask.runtime.cluster import connect
+from distreg_dask.runtime.memory import cores
 
 BAGS, POINTS, DIM, MAX_MODES = 20_000, 100, 16, 5
 RIDGE, RESIDUAL, LENGTH_SCALE = 1e-5, 1e-4, 1.0

@@ -12,14 +12,14 @@ import numpy as np
 
 from benchmarks.instruments import Row, comparison, print_comparisons
 from distreg_dask import SlicedWasserstein, Study
-from distreg_dask.cluster import DaskExecutor, connect
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import shards
-from distreg_dask.pipeline.embed import embed
-from distreg_dask.pipeline.executor import InProcess, one_blas_thread
-from distreg_dask.pipeline.pieces import EMBEDDINGS
+from distreg_dask.artifacts import catalogs, shards
+from distreg_dask.artifacts.keys import EMBEDDINGS
+from distreg_dask.pipeline.embed.bags import embed
+from distreg_dask.pipeline.embed.encoders import survey
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.survey import survey
+from distreg_dask.runtime.cluster import connect
+from distreg_dask.runtime.dask_executor import DaskExecutor
+from distreg_dask.runtime.executor import InProcess, one_blas_thread
 from distreg_dask.settings import EmbeddingSettings
 from distreg_storage import ZarrStore
 

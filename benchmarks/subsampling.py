@@ -16,8 +16,8 @@ import numpy as np
 from distreg_dask import Study
 from distreg_dask.core import simulate
 from distreg_dask.core.arrays import Array, batches
-from distreg_dask.core.curves import Score, skill
 from distreg_dask.core.labels import Labels
+from distreg_dask.core.metrics.curves import Score, skill
 
 DIM, MAX_MODES = 2, 10
 BATCH_POINTS = 10_000_000

@@ -1,5 +1,6 @@
 """The errors that distreg expects. Each message names the place, the rule and the fix."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -47,3 +48,10 @@ def in_bytes(count: float) -> str:
     """``1.5 GB``, ``20.0 kB``."""
     power = sum(count >= 1000**k for k in (2, 3, 4))
     return f"{count / 1000 ** (power + 1):,.1f} {'kMGT'[power]}B"
+
+
+def without_secrets(text: str) -> str:
+    """The text with the user, password and query cut out of every URL in it."""
+    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@", "", text)
+    text = re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)  # A bare ? is a wildcard.

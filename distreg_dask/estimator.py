@@ -10,6 +10,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from distreg_dask.artifacts import models
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import MODELS
+from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings import embedding_class
@@ -23,16 +27,13 @@ from distreg_dask.in_memory import (
     typed_classes,
 )
 from distreg_dask.output import Location, replacing
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline import model_file
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.fit import fit, settings_of
-from distreg_dask.pipeline.model import Model
-from distreg_dask.pipeline.predict import Predictor
+from distreg_dask.pipeline.fit.driver import fit, settings_of
+from distreg_dask.pipeline.predict import model_file
+from distreg_dask.pipeline.predict.frames import opened
+from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.run import Run
-from distreg_dask.prediction import opened
 from distreg_dask.readers import ReadOptions, expand
+from distreg_dask.runtime.executor import InProcess
 from distreg_dask.settings import Settings
 from distreg_storage import Ledger, Store
 
@@ -128,7 +129,7 @@ class _KernelEstimator(BagEstimator):
         model = models.load(run.store)
         if as_column:
             entry = {**models.summary(run.store, model.number), _AS_COLUMN: True}
-            run.store.write(Ledger(run.store, models.MODELS).key(model.number), entry)
+            run.store.write(Ledger(run.store, MODELS).key(model.number), entry)
         # Keep the model and its bags' embeddings, and let go of the points.
         return self._adopt(model_file.detached(run.store, model), model)
 

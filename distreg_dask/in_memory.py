@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.labels import as_text, is_given
 from distreg_dask.errors import DistregWarning, InputError, counted
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import fields, ingest
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.pipeline.ingest import add_remove, fields
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, as_bags, expand
+from distreg_dask.runtime.executor import InProcess
 from distreg_storage import MemoryStore
 
 
@@ -31,7 +31,7 @@ def distinct(data: Any) -> Bags:
 def study_of(bags: Bags) -> tuple[Run, Catalog]:
     """A run on a new study in memory that holds these bags, in order."""
     run = Run(MemoryStore(), InProcess())
-    ingest.add(run, expand([bags]), ReadOptions())
+    add_remove.add(run, expand([bags]), ReadOptions())
     return run, catalogs.load(run.store)
 
 

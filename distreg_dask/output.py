@@ -16,8 +16,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from distreg_dask.core.table import Table
-from distreg_dask.errors import InputError
-from distreg_dask.readers.sources import without_secrets
+from distreg_dask.errors import InputError, without_secrets
 
 Location = str | os.PathLike[str]
 

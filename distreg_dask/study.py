@@ -9,26 +9,28 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.keys import FOLDERS
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.output import Location, is_parquet, replacing, write_tables
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import ingest, model_file
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.arrays import Embeddings
-from distreg_dask.pipeline.changes import Mode
-from distreg_dask.pipeline.fit import FitResult, fit
-from distreg_dask.pipeline.forecast import Forecast, forecast
-from distreg_dask.pipeline.healing import healing
-from distreg_dask.pipeline.ingest import AddResult
-from distreg_dask.pipeline.predict import Predictor
-from distreg_dask.pipeline.run import Monitor, Run
-from distreg_dask.pipeline.simulate import Simulation, into_study
-from distreg_dask.pipeline.status import Status, status
-from distreg_dask.prediction import predictions
+from distreg_dask.pipeline.embed.export import Embeddings
+from distreg_dask.pipeline.fit.driver import FitResult, fit
+from distreg_dask.pipeline.fit.dry_run import Forecast, forecast
+from distreg_dask.pipeline.ingest import add_remove
+from distreg_dask.pipeline.ingest.add_remove import AddResult
+from distreg_dask.pipeline.ingest.change_plan import Mode
+from distreg_dask.pipeline.ingest.simulate import Simulation, into_study
+from distreg_dask.pipeline.predict import model_file
+from distreg_dask.pipeline.predict.frames import predictions
+from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
+from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings, Settings
-from distreg_dask.workspace import FOLDERS, Workspace, is_large
+from distreg_dask.upkeep.status import Status, status
+from distreg_dask.workspace import Workspace, is_large
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -93,7 +95,7 @@ class Study:
             "compute", {"workers": workers, "scheduler": scheduler, "memory": memory}
         )
         if progress is True:
-            from distreg_dask.progress import ConsoleMonitor
+            from distreg_dask.runtime.progress import ConsoleMonitor
 
             progress = ConsoleMonitor()
         self._workspace = Workspace(location, compute, client, progress or Monitor())
@@ -130,14 +132,14 @@ class Study:
         mode: Mode = "replace" if replace else "append" if append else "add"
         with self._workspace.ingesting(dry_run) as (run, prepare):
             return run.stage(
-                "add", partial(ingest.add, run, sources, reading, mode, dry_run, prepare)
+                "add", partial(add_remove.add, run, sources, reading, mode, dry_run, prepare)
             )
 
     def remove(self, *ids: str | Iterable[str]) -> AddResult:
         """Remove bags by id. Models that were fitted on them go on working."""
         self._workspace.require()
         with self._workspace.ingesting() as (run, _):
-            return ingest.remove(run, [str(name) for name in _flat(ids)])
+            return add_remove.remove(run, [str(name) for name in _flat(ids)])
 
     def simulate(
         self, name: Any, bags: int, points: int, dim: int = 2, max_modes: int = 2, seed: int = 0
@@ -295,7 +297,7 @@ class Study:
 
     def embeddings(self, model: int | None = None) -> LazyArray:
         """The (n, D) vectors of all the bags, whose Euclidean distances are a model's."""
-        from distreg_dask.cluster import lazy_array
+        from distreg_dask.runtime.dask_executor import lazy_array
 
         with self._workspace.reading() as run:
             stored = Embeddings.of(run, catalogs.load(run.store), _load(run, model)).charted(run)
@@ -304,7 +306,7 @@ class Study:
 
     def gram(self, model: int | None = None, *, distances: bool = False) -> LazyArray:
         """The (n, n) kernel matrix of all the bags under a model, or their squared `distances`."""
-        from distreg_dask.cluster import lazy_array
+        from distreg_dask.runtime.dask_executor import lazy_array
 
         with self._workspace.reading() as run:
             chosen = _load(run, model)

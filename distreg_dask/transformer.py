@@ -16,13 +16,13 @@ from distreg_dask.core.encoder import all_settled, deferring
 from distreg_dask.errors import InputError
 from distreg_dask.estimator import BagEstimator, seed_of
 from distreg_dask.in_memory import distinct, study_of
-from distreg_dask.pipeline.arrays import as_vectors
-from distreg_dask.pipeline.embed import warn_of_unseen
-from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.incoming import Incoming
+from distreg_dask.pipeline.embed.bags import warn_of_unseen
+from distreg_dask.pipeline.embed.encoders import survey
+from distreg_dask.pipeline.embed.export import as_vectors
+from distreg_dask.pipeline.predict.new_bags import Incoming
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.survey import survey
 from distreg_dask.readers import ReadOptions, expand, gather
+from distreg_dask.runtime.executor import InProcess
 from distreg_dask.settings import Settings
 from distreg_storage import MemoryStore
 

@@ -9,21 +9,20 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts.keys import (
+    FOLDERS,
+    VERSIONS,
+)
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.output import Location
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline.catalog import CATALOGS, VERSIONS
-from distreg_dask.pipeline.executor import Executor, InProcess, cores
-from distreg_dask.pipeline.healing import DERIVED
-from distreg_dask.pipeline.model import FITS, MODELS
-from distreg_dask.pipeline.run import Monitor, Run
-from distreg_dask.pipeline.shards import SHARDS
+from distreg_dask.pipeline.run import Run
+from distreg_dask.runtime.executor import Executor, InProcess
+from distreg_dask.runtime.memory import cores
+from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
 from distreg_storage.root import establish, identify
-
-NOTES = "notes"
-FOLDERS = (VERSIONS, CATALOGS, SHARDS, MODELS, FITS, *DERIVED, NOTES, lease.FOLDER)
 
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
@@ -143,7 +142,7 @@ class Workspace:
         if self._cluster is None and (
             named or (compute.workers is None and (self._is_large() if large is None else large))
         ):
-            from distreg_dask import cluster
+            from distreg_dask.runtime import cluster, dask_executor
 
             with ExitStack() as resources:
                 client = self._client
@@ -152,7 +151,7 @@ class Workspace:
                     client = resources.enter_context(
                         cluster.connect(workers, compute.scheduler, compute.memory)
                     )
-                executor = cluster.DaskExecutor(client, compute.memory)
+                executor = dask_executor.DaskExecutor(client, compute.memory)
                 executor.check(self.store)
                 self._cluster, self._resources = executor, resources.pop_all()
         return self._cluster or InProcess(compute.memory)

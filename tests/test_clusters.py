@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from distreg_dask import InputError, RunError, SlicedWasserstein, Study, workspace
-from distreg_dask.pipeline.run import Monitor
+from distreg_dask.runtime.monitor import Monitor
 from tests.services import FIXED, PATIENCE, OutsideCluster, long_table
 
 SLICED = SlicedWasserstein(n_directions=8, n_quantiles=8)

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from distreg_dask.core.advice import Advice
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline.advice import measure
-from distreg_dask.pipeline.fit import labels_of
-from distreg_dask.pipeline.healing import healing
+from distreg_dask.artifacts import catalogs
+from distreg_dask.core.metrics.advice import Advice
+from distreg_dask.pipeline.embed.encoders import survey
+from distreg_dask.pipeline.fit.driver import labels_of
+from distreg_dask.pipeline.fit.learning_curves import measure
+from distreg_dask.pipeline.recovery import healing
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.survey import survey
 from distreg_dask.settings import Settings
 
 __all__ = ["Advice", "advise"]

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from distreg_dask.analysis.splits import Split
+from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import Covariates, Location
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.labels import Labels, spans
-from distreg_dask.core.scores import linear_baseline
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.embed import embed
+from distreg_dask.core.metrics.scores import linear_baseline
+from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.run import Run
 
 

@@ -12,25 +12,25 @@ from distreg_dask.analysis.baselines import baselines
 from distreg_dask.analysis.importance import Importance, Rises, measure, summarise
 from distreg_dask.analysis.splits import Split, make_split
 from distreg_dask.analysis.verdict import Comparison, comparisons, losses, verdict
+from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.choices import Space, Tuning
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.calibration import Intervals
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.labels import Labels, spans
-from distreg_dask.core.outcomes import Outcomes, grades
+from distreg_dask.core.metrics.calibration import Intervals
+from distreg_dask.core.metrics.outcomes import Outcomes, grades
 from distreg_dask.core.table import Table
 from distreg_dask.output import Location, is_parquet, write_tables
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.choices import Space, Tuning
-from distreg_dask.pipeline.embed import embed, with_candidates
-from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.fit import labels_of
-from distreg_dask.pipeline.healing import healing
-from distreg_dask.pipeline.predict import Predictor
+from distreg_dask.pipeline.embed.bags import embed, with_candidates
+from distreg_dask.pipeline.embed.encoders import search_sample, survey
+from distreg_dask.pipeline.fit.driver import labels_of
+from distreg_dask.pipeline.fit.regression import train
+from distreg_dask.pipeline.fit.search import Search
+from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.recovery import healing
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.search import Search
-from distreg_dask.pipeline.survey import in_random_order, search_sample, survey
-from distreg_dask.pipeline.train import train
+from distreg_dask.runtime.executor import InProcess
 from distreg_dask.settings import Settings
 from distreg_storage import Store
 

@@ -11,16 +11,15 @@ from typing import Literal
 import numpy as np
 
 from distreg_dask.analysis.verdict import losses
+from distreg_dask.artifacts import shards
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags, Categorical
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.hilbert import Embedded
 from distreg_dask.core.labels import Labels
-from distreg_dask.pipeline import shards
-from distreg_dask.pipeline.catalog import Catalog
+from distreg_dask.pipeline.predict.scorer import Scorer
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.scoring import Scorer
-from distreg_dask.pipeline.survey import in_random_order
 
 # Over all folds: the bags that each trial scores, and the points that all trials embed.
 _BAGS = 500

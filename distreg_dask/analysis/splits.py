@@ -5,15 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from distreg_dask.core import scores
+from distreg_dask.artifacts import shards
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Categorical
 from distreg_dask.core.labels import Labels, as_text, spans
+from distreg_dask.core.metrics import scores
 from distreg_dask.errors import InputError, counted, listing, suggestion
-from distreg_dask.pipeline import shards
-from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.survey import in_random_order
 from distreg_storage import Store
 
 _STRATA = 10

@@ -86,7 +86,7 @@ def _misuse(error: CycloptsError) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    from distreg_dask.readers.sources import without_secrets
+    from distreg_dask.errors import without_secrets
 
     print(f"Error: {without_secrets(message)}", file=sys.stderr)
     return status

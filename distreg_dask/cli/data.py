@@ -94,10 +94,10 @@ def simulate(
     """
     if out.lower().endswith((".parquet", ".pq", ".csv")):
         from distreg_dask.output import write_tables
-        from distreg_dask.pipeline.executor import InProcess
+        from distreg_dask.pipeline.ingest.simulate import Simulation, long_tables
         from distreg_dask.pipeline.run import Run
-        from distreg_dask.pipeline.simulate import Simulation, long_tables
-        from distreg_dask.progress import ConsoleMonitor
+        from distreg_dask.runtime.executor import InProcess
+        from distreg_dask.runtime.progress import ConsoleMonitor
         from distreg_storage import MemoryStore
 
         simulation = Simulation(name, bags, points, dim, max_modes, seed)

@@ -11,7 +11,7 @@ from distreg_dask.cli.show import show
 from distreg_dask.errors import InputError, counted
 
 if TYPE_CHECKING:
-    from distreg_dask.pipeline.executor import Executor
+    from distreg_dask.runtime.executor import Executor
 
 Numbers = Annotated[tuple[int, ...], Parameter(consume_multiple=True, group="Grid")]
 Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, group="Grid")]
@@ -60,7 +60,7 @@ def experiment(
         How many times to measure each cell, on fresh bags.
     """
     from distreg_dask.experiments import run_experiment
-    from distreg_dask.progress import ConsoleMonitor
+    from distreg_dask.runtime.progress import ConsoleMonitor
 
     with executor_for(compute, large=not quick) as executor:
         result = run_experiment(
@@ -85,14 +85,16 @@ def experiment(
 @contextmanager
 def executor_for(flags: Compute, large: bool) -> Iterator["Executor"]:
     """The cluster that the flags name; else this process, or a local cluster if `large`."""
-    from distreg_dask.pipeline.executor import InProcess, cores
+    from distreg_dask.runtime.executor import InProcess
+    from distreg_dask.runtime.memory import cores
     from distreg_dask.settings import ComputeSettings
 
     compute = ComputeSettings.of("compute", vars(flags))
     if compute.workers is not None and compute.scheduler:
         raise InputError("Give --workers for a local cluster or --scheduler for another, not both.")
     if compute.scheduler or compute.workers or (compute.workers is None and large and cores() > 1):
-        from distreg_dask.cluster import DaskExecutor, connect
+        from distreg_dask.runtime.cluster import connect
+        from distreg_dask.runtime.dask_executor import DaskExecutor
 
         with connect(compute.workers or cores(), compute.scheduler, compute.memory) as client:
             yield DaskExecutor(client, compute.memory)

@@ -11,7 +11,7 @@ from distreg_dask.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from distreg_dask.config import Config
-    from distreg_dask.pipeline.run import Monitor
+    from distreg_dask.runtime.monitor import Monitor
     from distreg_dask.study import Study
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON.")]

@@ -77,8 +77,8 @@ def predict(
     by
         Predict each subgroup of each bag, by the values of this column.
     """
-    from distreg_dask.prediction import is_model_file, predict_with_file
-    from distreg_dask.progress import ConsoleMonitor
+    from distreg_dask.pipeline.predict.frames import is_model_file, predict_with_file
+    from distreg_dask.runtime.progress import ConsoleMonitor
 
     if names_a_table(study_or_model):
         raise InputError(

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.exponential import decay, single_decay
 from distreg_dask.core.hilbert import Joint
+from distreg_dask.core.simd.exponential import decay, single_decay
 
 KERNELS = ("gaussian", "laplace", "matern32", "matern52", "cauchy", "linear")
 

@@ -16,8 +16,9 @@ from distreg_dask.errors import InputError, suggestion
 from distreg_dask.experiments import bias, entropy, modes, published, rates
 from distreg_dask.experiments.design import Experiment, Row, Summary
 from distreg_dask.output import Location, replacing
-from distreg_dask.pipeline.executor import Executor, InProcess
-from distreg_dask.pipeline.run import Monitor, Run
+from distreg_dask.pipeline.run import Run
+from distreg_dask.runtime.executor import Executor, InProcess
+from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.workspace import explained
 from distreg_storage import DamagedError, Store, ZarrStore, fingerprint
 

@@ -1,38 +1,16 @@
 """What every stage is given: a store, an executor, and someone to tell."""
 
 import time
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from distreg_dask.errors import DistregWarning
-from distreg_dask.pipeline.executor import Executor, Item
+from distreg_dask.runtime.executor import Executor, Item
+from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import Store
 
 Result = TypeVar("Result")
-
-
-class Monitor:
-    """Watches a run. This one is silent; subclasses draw progress bars or make Prefect tasks."""
-
-    def stage(self, name: str, work: Callable[[], Result]) -> Result:
-        """Run a stage. It may be run again if it fails, since its results are checkpointed."""
-        return work()
-
-    @contextmanager
-    def progress(self, title: str, total: float | None) -> Iterator[Callable[[float], None]]:
-        """Yield a function that takes how much of `total` is done so far."""
-        yield lambda done: None
-
-    def note(self, text: str) -> None:
-        """Hear of a decision that the run made."""
-
-    def warn(self, text: str) -> None:
-        """Hear of something that the user should know."""
-        warnings.warn(text, DistregWarning, stacklevel=4)
 
 
 @dataclass

@@ -10,13 +10,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema import Schema
+from distreg_dask.readers.schema.definition import Schema
 
 if TYPE_CHECKING:
-    from distreg_dask.readers.digests import digest_bags
-    from distreg_dask.readers.intake import Intake, SourceRecord, gather
+    from distreg_dask.readers.grouping.digests import digest_bags
+    from distreg_dask.readers.grouping.intake import Intake, SourceRecord, gather
+    from distreg_dask.readers.grouping.parts import Parts
     from distreg_dask.readers.memory import as_bags
-    from distreg_dask.readers.parts import Parts
     from distreg_dask.readers.sources import Source, expand
     from distreg_dask.readers.targets import TargetTable, read_targets
 

@@ -51,7 +51,7 @@ def bags_from_arrays(
 
 def bags_from_frame(frame: Any, **keywords: Any) -> Bags:
     """See `Bags.from_frame`."""
-    from distreg_dask.readers.intake import gather
+    from distreg_dask.readers.grouping.intake import gather
     from distreg_dask.readers.sources import expand
 
     options = ReadOptions.of(**keywords)

@@ -14,7 +14,7 @@ from typing import IO, Any, Literal, cast
 
 import fsspec
 
-from distreg_dask.errors import InputError
+from distreg_dask.errors import InputError, without_secrets
 
 COMPRESSIONS = {".gz", ".bz2", ".xz"}
 FORMATS = {
@@ -102,13 +102,6 @@ def as_partitioned(sources: list[Source]) -> Source | None:
     name = first.name.removesuffix(first.path[len(folder) :])
     stamp = " ".join(source.stamp for source in sources)
     return Source(name, stamp, "partitioned", False, first.filesystem, folder)
-
-
-def without_secrets(text: str) -> str:
-    """The text with the user, password and query cut out of every URL in it."""
-    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@", "", text)
-    text = re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)  # A bare ? is a wildcard.
 
 
 def reason_of(error: Exception, address: str) -> str:

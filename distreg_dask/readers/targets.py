@@ -13,11 +13,11 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import Cells, decoded
-from distreg_dask.readers.doubts import FEW_ROWS, doubtful_target, is_split
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.names import Names
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema import Schema
+from distreg_dask.readers.schema.definition import Schema
+from distreg_dask.readers.schema.input_warnings import FEW_ROWS, doubtful_target, is_split
 from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
 from distreg_dask.readers.table import Batch, Table
 

@@ -9,16 +9,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
 from distreg_dask.core.labels import is_given
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.fit import FitResult, fit, up_to_date
-from distreg_dask.pipeline.ingest import AddResult
+from distreg_dask.pipeline.fit.driver import FitResult, fit, up_to_date
+from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.refresh.arrivals import Skipped, take_in
 from distreg_dask.refresh.checks import Review, review, skipping_breaches
-from distreg_dask.refresh.scoring import Scoring, score_awaiting
+from distreg_dask.refresh.predictions import Scoring, score_awaiting
 from distreg_dask.refresh.tidying import tidy
 from distreg_dask.settings import RegressionSettings
 from distreg_dask.workspace import Workspace

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
-from distreg_dask.errors import InputError, counted, listing
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import ingest, sources
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.ingest import AddResult
+from distreg_dask.errors import InputError, counted, listing, without_secrets
+from distreg_dask.pipeline.ingest import add_remove, known_files
+from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, Source, expand
-from distreg_dask.readers.sources import without_secrets
-from distreg_dask.refresh.notebook import recall, remember
+from distreg_dask.refresh.run_state import recall, remember
 from distreg_dask.workspace import Workspace
 from distreg_storage import fingerprint
 
@@ -41,7 +40,7 @@ def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
             changed = recall(run.store, "reading") != terms
             if changed:
                 _forget_refusals(run)
-            added = ingest.add(run, files, options, "refresh", prepare=prepare)
+            added = add_remove.add(run, files, options, "refresh", prepare=prepare)
             if changed:
                 remember(run.store, "reading", terms)
             catalog = catalogs.load(run.store)
@@ -106,7 +105,7 @@ def _forget_refusals(run: Run) -> None:
     """Have skipped files tried again: other reading options may be just what they needed."""
     while ((head := catalogs.load(run.store)).sources["error"] != "").any():
         run.confirm()
-        catalogs.commit(run.store, replace(head, sources=sources.counted(head)), {})
+        catalogs.commit(run.store, replace(head, sources=known_files.counted(head)), {})
 
 
 def _still_skipped(catalog: Catalog, files: Sequence[Source], added: AddResult) -> Skipped:

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from distreg_dask.artifacts import models
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.models import Model
 from distreg_dask.config import Checks
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels, Target, as_text, is_given, spans
-from distreg_dask.core.outcomes import grades
+from distreg_dask.core.metrics.outcomes import grades
 from distreg_dask.core.table import Table
 from distreg_dask.errors import counted, listing
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.embed import embed, embeddable
-from distreg_dask.pipeline.healing import healing
-from distreg_dask.pipeline.model import Model
-from distreg_dask.pipeline.predict import Predictor
+from distreg_dask.pipeline.embed.bags import embed, embeddable
+from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.recovery import healing
 from distreg_dask.pipeline.run import Run
 from distreg_dask.refresh.arrivals import Skipped
 from distreg_dask.workspace import Workspace

@@ -1,9 +1,9 @@
 """Keeping a study's disk use bounded while nobody watches."""
 
+from distreg_dask.artifacts.keys import MODELS, VERSIONS
+from distreg_dask.artifacts.models import pinned
 from distreg_dask.config import Config
-from distreg_dask.pipeline.catalog import VERSIONS
-from distreg_dask.pipeline.model import MODELS, pinned
-from distreg_dask.refresh.notebook import recall, remember
+from distreg_dask.refresh.run_state import recall, remember
 from distreg_dask.upkeep import collect
 from distreg_dask.workspace import Workspace, explained
 from distreg_storage import Document, Ledger, Store

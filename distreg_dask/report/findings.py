@@ -10,14 +10,13 @@ import scipy.linalg
 from distreg_dask.analysis.advise import Advice, advise
 from distreg_dask.analysis.evaluate import CrossValidation, Evaluation
 from distreg_dask.analysis.splits import make_split
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.embed import embed
-from distreg_dask.pipeline.fit import labels_of, settings_of
-from distreg_dask.pipeline.model import Model
+from distreg_dask.pipeline.embed.bags import embed
+from distreg_dask.pipeline.fit.driver import labels_of, settings_of
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.survey import in_random_order
 
 _FOLDS = 5
 _MOST_BAGS = 1000

@@ -1,8 +1,7 @@
 """The few pictures that cost nothing but drawing."""
 
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.model import Model
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.models import Model
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import plots
 from distreg_dask.report.held_out import held_out

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.analysis.evaluate import LEVEL, has_intervals
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Target, spans
 from distreg_dask.core.table import positions
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.model import Model
-from distreg_dask.pipeline.survey import in_random_order
 from distreg_dask.report import plots
 
 

@@ -14,19 +14,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from distreg_dask.analysis import wording
 from distreg_dask.analysis.advise import Advice
 from distreg_dask.analysis.evaluate import LEVEL
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import InputError, counted
 from distreg_dask.output import Location, replacing
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.healing import healing
-from distreg_dask.pipeline.model import Model
+from distreg_dask.pipeline.recovery import healing
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.status import status
 from distreg_dask.report import plots
 from distreg_dask.report.findings import flatten, investigate
 from distreg_dask.report.headlines import MOST_TARGETS
 from distreg_dask.report.held_out import HeldOut, held_out
+from distreg_dask.upkeep.status import status
 from distreg_storage import ZarrStore
 
 _WORST = 8

@@ -7,18 +7,25 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import (
+    CATALOGS,
+    DERIVED,
+    EMBEDDINGS,
+    FITS,
+    MODELS,
+    NOTES,
+    SHARDS,
+    VERSIONS,
+)
+from distreg_dask.artifacts.shards import DamagedPoints
 from distreg_dask.errors import InputError, RunError
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline.catalog import CATALOGS, VERSIONS, Catalog
-from distreg_dask.pipeline.healing import DERIVED
-from distreg_dask.pipeline.model import FITS, MODELS
-from distreg_dask.pipeline.pieces import EMBEDDINGS
-from distreg_dask.pipeline.shards import SHARDS, DamagedPoints
 from distreg_dask.upkeep import compaction, mending
 from distreg_dask.upkeep.compaction import Remnant
 from distreg_dask.upkeep.contents import NESTED, Holdings, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
-from distreg_dask.workspace import NOTES, Workspace, explained
+from distreg_dask.workspace import Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
 _OBJECTS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)

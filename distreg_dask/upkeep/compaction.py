@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distreg_dask.artifacts import embeddings, shards
+from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.hilbert import embedded_from_arrays
 from distreg_dask.core.table import Table, grouped
-from distreg_dask.pipeline import pieces, shards
-from distreg_dask.pipeline.catalog import Catalog
 from distreg_dask.upkeep.contents import is_preferred
 from distreg_storage import DamagedError, ZarrStore
 
@@ -105,8 +105,10 @@ def piece_merges(
 def merge_pieces(store: ZarrStore, group: Sequence[Remnant]) -> str:
     """Write a group's rows as one piece, and return its key."""
     parts = [embedded_from_arrays(store.get(r.key))[r.members] for r in group]
-    ordinals = np.concatenate([pieces.ordinals_in(store, r.key)[r.members] for r in group])
+    ordinals = np.concatenate([embeddings.ordinals_in(store, r.key)[r.members] for r in group])
     order = np.argsort(ordinals)
     embedded = type(parts[0]).concatenate(parts)[order]
     folder, preferred = group[0].key.rpartition("/")[0], is_preferred(group[0].key)
-    return pieces.write(store, folder, ordinals[order], embedded, durable=True, preferred=preferred)
+    return embeddings.write(
+        store, folder, ordinals[order], embedded, durable=True, preferred=preferred
+    )

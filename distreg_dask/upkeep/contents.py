@@ -7,17 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from distreg_dask.artifacts import embeddings
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import EMBEDDINGS, LAYOUTS, SPACES, TILES, TUNINGS
+from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
-from distreg_dask.pipeline import pieces
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.choices import SPACES, TUNINGS
-from distreg_dask.pipeline.gram import TILES
-from distreg_dask.pipeline.layout import LAYOUTS
-from distreg_dask.pipeline.model import Model
 from distreg_storage import DamagedError, ZarrStore
 
 # These hold a folder for each recipe, space or view. The others hold their entries directly.
-NESTED = (SPACES, TUNINGS, pieces.EMBEDDINGS, LAYOUTS, TILES)
+NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 
 def entries(store: ZarrStore, folder: str) -> Iterator[str]:
@@ -50,12 +48,12 @@ class Holdings:
         """How many of a model's bags have neither embeddings nor points to compute them from."""
         gone = np.setdiff1d(model.ordinals, catalog.ordinals)
         lost = np.zeros(len(gone), bool)
-        for folder in pieces.folders(model.space.encoder).values() if len(gone) else ():
+        for folder in embeddings.folders(model.space.encoder).values() if len(gone) else ():
             lost |= ~np.isin(gone, np.concatenate([gone[:0], *self.of(folder).values()]))
         return int(lost.sum())
 
     def _ordinals(self, key: str) -> Array:
         try:
-            return pieces.ordinals_in(self.store, key)
+            return embeddings.ordinals_in(self.store, key)
         except DamagedError:
             return np.empty(0, np.int64)

@@ -6,9 +6,9 @@ last verification left.
 
 from contextlib import suppress
 
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline.healing import DERIVED, fault
-from distreg_dask.pipeline.model import MODELS
+from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts.keys import DERIVED, MODELS, VERSIONS
+from distreg_dask.pipeline.recovery import fault
 from distreg_dask.upkeep.needs import Needs
 from distreg_dask.workspace import Workspace
 from distreg_storage import DamagedError, Ledger, ZarrStore, root
@@ -23,7 +23,7 @@ def root_fault(workspace: Workspace) -> DamagedError | None:
     try:
         root.check(store, "study")
     except DamagedError as error:
-        ledger, manifest = Ledger(store, catalogs.VERSIONS), None
+        ledger, manifest = Ledger(store, VERSIONS), None
         with suppress(DamagedError):
             manifest = ledger.read(ledger.head())
         if manifest is None:  # Only a sound manifest shows that this is a study after all.
@@ -62,7 +62,7 @@ def mend(store: ZarrStore, needs: Needs, keys: list[str], root_is_damaged: bool)
     mended = [RECORD] if root_is_damaged else []
     if root_is_damaged:
         root.establish(store, "study", replace=True)
-    for folder in (catalogs.VERSIONS, MODELS):
+    for folder in (VERSIONS, MODELS):
         ledger = Ledger(store, folder)
         for number in ledger.numbers():
             with suppress(DamagedError):

@@ -8,17 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from distreg_dask.artifacts import catalogs, embeddings, layouts, models, records
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.choices import Space
+from distreg_dask.artifacts.keys import ANALYSES, MODELS, NOTES, SPACES, TILES, TUNINGS
 from distreg_dask.core.arrays import Array
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import layout as layouts
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline import pieces, records
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.choices import SPACES, TUNINGS, Space
-from distreg_dask.pipeline.gram import TILES, gram_name
-from distreg_dask.pipeline.healing import ANALYSES, fault
+from distreg_dask.pipeline.gram.tiles import gram_name
+from distreg_dask.pipeline.recovery import fault
 from distreg_dask.upkeep.contents import Holdings, is_preferred
-from distreg_dask.workspace import NOTES
 from distreg_storage import DamagedError, Ledger, ZarrStore
 
 
@@ -42,7 +39,7 @@ class Needs:
 
     def embed(self, space: Space, *groups: Array) -> None:
         """Need every view of some more bags."""
-        for folder in pieces.folders(space.encoder).values():
+        for folder in embeddings.folders(space.encoder).values():
             known = self.ordinals.get(folder, groups[0])
             self.ordinals[folder] = np.unique(np.concatenate([known, *groups]))
 
@@ -69,7 +66,7 @@ def _keep_models(
     store: ZarrStore, catalog: Catalog, keep: int, holdings: Holdings, needs: Needs
 ) -> set[str]:
     """Returns the names of the kept models' Gram matrices."""
-    numbers = Ledger(store, models.MODELS).numbers()
+    numbers = Ledger(store, MODELS).numbers()
     try:
         pinned = {models.pinned(store)}
     except DamagedError:

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.healing import healing
+from distreg_dask.artifacts import models
+from distreg_dask.artifacts.keys import PIN
+from distreg_dask.pipeline.recovery import healing
 from distreg_dask.workspace import Workspace
 
 
@@ -12,8 +13,8 @@ def pin(workspace: Workspace, number: int | None) -> None:
     workspace.require()
     with workspace.ingesting() as (run, _):
         if number is None:
-            run.store.delete(models.PIN)
+            run.store.delete(PIN)
             return
         healing(run, partial(models.load, run.store, number))
         run.confirm()
-        run.store.write(models.PIN, {"model": number})
+        run.store.write(PIN, {"model": number})

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import ANALYSES, DERIVED, ENCODERS, MODELS, NOTES, PIN, VERSIONS
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import counted
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.catalog import Catalog
-from distreg_dask.pipeline.executor import InProcess
-from distreg_dask.pipeline.healing import ANALYSES, DERIVED, fault
+from distreg_dask.pipeline.recovery import fault
 from distreg_dask.pipeline.run import Run
-from distreg_dask.pipeline.survey import ENCODERS
+from distreg_dask.runtime.executor import InProcess
 from distreg_dask.upkeep import mending
 from distreg_dask.upkeep.contents import Holdings, entries
-from distreg_dask.workspace import NOTES, Workspace, explained
+from distreg_dask.workspace import Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
 _CACHES = (ENCODERS, ANALYSES, NOTES)  # No fit is sure to read these again.
@@ -119,7 +118,7 @@ class _Verifier:
         return [error for error in found if error is not None]
 
     def _versions(self) -> Iterator[Damage]:
-        ledger, copies = Ledger(self.store, catalogs.VERSIONS), set()
+        ledger, copies = Ledger(self.store, VERSIONS), set()
         for version in ledger.numbers():
             self.checked += 1
             yield from (_damage(error, "record") for error in ledger.faults(version))
@@ -129,12 +128,12 @@ class _Verifier:
             yield _damage(error, "record")
 
     def _models(self, catalog: Catalog, holdings: Holdings) -> Iterator[Damage]:
-        store, ledger = self.store, Ledger(self.store, models.MODELS)
+        store, ledger = self.store, Ledger(self.store, MODELS)
         numbers, pinned = ledger.numbers(), None
         try:
             pinned = models.pinned(store)
             if pinned is not None and pinned not in numbers:
-                raise DamagedError(models.PIN, f"there is no model {pinned}")
+                raise DamagedError(PIN, f"there is no model {pinned}")
         except DamagedError as error:
             yield _damage(error, "pin")
         for number in numbers:

@@ -11,12 +11,12 @@ from typing import Any
 import fsspec
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 
+from distreg_dask.artifacts import models
+from distreg_dask.errors import without_secrets
 from distreg_dask.experiments import ExperimentResult
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.run import Monitor
-from distreg_dask.readers.sources import without_secrets
 from distreg_dask.refresh import Refresh
 from distreg_dask.report import headline_plots
+from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
 from distreg_dask.workspace import Workspace
 from distreg_flows.summary import describe_refresh

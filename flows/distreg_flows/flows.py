@@ -12,9 +12,8 @@ from prefect import flow
 from distreg_dask.cli.experiment import executor_for
 from distreg_dask.cli.flags import Compute, Fitting, open_configured
 from distreg_dask.config import Config
-from distreg_dask.errors import InputError, RunError, counted
+from distreg_dask.errors import InputError, RunError, counted, without_secrets
 from distreg_dask.experiments import run_experiment
-from distreg_dask.readers.sources import without_secrets
 from distreg_dask.refresh import Refresh
 from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
 from distreg_flows.monitor import PrefectMonitor, discreetly

@@ -12,10 +12,9 @@ from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
-from distreg_dask.errors import DistregError
-from distreg_dask.pipeline.run import Monitor
-from distreg_dask.progress import progress_lines
-from distreg_dask.readers.sources import without_secrets
+from distreg_dask.errors import DistregError, without_secrets
+from distreg_dask.runtime.monitor import Monitor
+from distreg_dask.runtime.progress import progress_lines
 from distreg_storage import StorageError
 
 Result = TypeVar("Result")

@@ -9,11 +9,11 @@ from sklearn.metrics import r2_score
 
 from distreg_dask import Study
 from distreg_dask.cli import execute
-from distreg_dask.core.advice import Grid
-from distreg_dask.core.curves import skill
 from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
 from distreg_dask.core.labels import Labels
-from distreg_dask.pipeline import advice as stage
+from distreg_dask.core.metrics.advice import Grid
+from distreg_dask.core.metrics.curves import skill
+from distreg_dask.pipeline.fit import learning_curves as stage
 
 
 def frame_of(sizes, noise, label_noise=0.0, seed=0):

@@ -13,8 +13,8 @@ import zarr
 from distreg_dask import DistributionRegressor, Study
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.run import Monitor
-from distreg_dask.prediction import predict_with_file
+from distreg_dask.pipeline.predict.frames import predict_with_file
+from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import ZarrStore
 from distreg_storage.root import FORMAT_VERSION
 from tests.compatibility.generate import generate

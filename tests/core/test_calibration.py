@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from distreg_dask.core.calibration import Intervals, Novelty, Probabilities
+from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
 from distreg_dask.errors import InputError
 
 

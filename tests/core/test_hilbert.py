@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distreg_dask.core.exponential import decay
 from distreg_dask.core.hilbert import Joint, Measures, Vectors, embedded_from_arrays
 from distreg_dask.core.hilbert.support import shared_support
+from distreg_dask.core.simd.exponential import decay
 from tests.core.embeddings.oracles import pairwise
 
 TOLERANCE = {np.float32: 3e-4, np.float64: 1e-12}

@@ -5,7 +5,7 @@ from sklearn.gaussian_process.kernels import Matern
 
 from distreg_dask.core.hilbert import Joint, Vectors
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.core.products import accumulate, along_columns, along_rows
+from distreg_dask.core.simd.products import accumulate, along_columns, along_rows
 from tests.examples import KERNELS
 
 

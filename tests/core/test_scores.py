@@ -8,7 +8,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from distreg_dask.core.scores import (
+from distreg_dask.core.metrics.scores import (
     classification_scores,
     folds,
     linear_baseline,

@@ -7,7 +7,7 @@ import pytest
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
 from distreg_dask.experiments import EXPERIMENTS, run_experiment
-from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.runtime.executor import InProcess
 
 TINY = {"embedding": ["mean", "sliced"], "dim": 2, "max_modes": 10, "bags": 32, "points": [4, 8]}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from distreg_dask.artifacts.layouts import Layout
 from distreg_dask.errors import DistregWarning
-from distreg_dask.pipeline.layout import Layout
 from tests.incremental.world import World, files_in, names
 
 

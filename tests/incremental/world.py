@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 
 from distreg_dask import SlicedWasserstein, Study
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline import shards
+from distreg_dask.artifacts import catalogs, models, shards
 from distreg_storage import ZarrStore
 
 DIRECTIONS = np.array([[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]])

@@ -1,6 +1,6 @@
 import pytest
 
-from distreg_dask.cluster import connect
+from distreg_dask.runtime.cluster import connect
 
 
 @pytest.fixture(scope="session")

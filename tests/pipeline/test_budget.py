@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from distreg_dask import Bags, InputError, MeanEmbedding, Sinkhorn, SlicedWasserstein, Study
-from distreg_dask.pipeline import plan
-from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.pipeline.gram import plan
+from distreg_dask.runtime.executor import InProcess
 from distreg_storage import ZarrStore
 from tests.examples import files_of
 

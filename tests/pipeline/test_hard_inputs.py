@@ -15,7 +15,7 @@ from distreg_dask import (
     SlicedWasserstein,
     Study,
 )
-from distreg_dask.pipeline import shards
+from distreg_dask.artifacts import shards
 from tests.examples import (
     dense_predictions,
     gaussian_bags,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from distreg_dask import DistributionRegressor, SlicedWasserstein, Study
-from distreg_dask.pipeline import catalog, model
-from distreg_dask.pipeline.plan import landmark_count
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.pipeline.gram.plan import landmark_count
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import ZarrStore
 from tests.examples import gaussian_bags, kernel_matrix, long_table, relative_error
@@ -22,8 +22,8 @@ def filled(folder, count=500, **compute):
 def nystrom(study):
     """Least squares on the model's landmarks, by a dense solve."""
     store = ZarrStore.at(study.location)
-    bags, vectors = catalog.load(store), study.embeddings().compute()
-    labels, chosen = bags.fields["y"], np.isin(bags.ordinals, model.load(store).ordinals)
+    bags, vectors = catalogs.load(store), study.embeddings().compute()
+    labels, chosen = bags.fields["y"], np.isin(bags.ordinals, models.load(store).ordinals)
     cross = kernel_matrix("laplace", 2, vectors, vectors[chosen])
     normal = cross.T @ cross + len(labels) * 1e-4 * cross[chosen]
     return labels.mean() + cross @ np.linalg.solve(normal, cross.T @ (labels - labels.mean()))
@@ -51,8 +51,8 @@ def test_the_run_and_the_model_say_that_the_answer_is_approximate(tmp_path):
         "exact",
         "landmarks",
     ]
-    study.export(tmp_path / "model.zip")
-    loaded = DistributionRegressor.load(tmp_path / "model.zip")
+    study.export(tmp_path / "models.zip")
+    loaded = DistributionRegressor.load(tmp_path / "models.zip")
     assert loaded.solver_["approximate"]
     np.testing.assert_allclose(loaded.predict(BAGS[:500]), study.predict()["y"], atol=1e-6)
 

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import zarr
 
-from distreg_dask.errors import InputError
+from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.readers import expand
-from distreg_dask.readers.sources import without_secrets
 
 
 def names(patterns, **keywords):

@@ -11,12 +11,11 @@ import pytest
 from scipy.spatial.distance import pdist
 
 from distreg_dask import Bags, Study
-from distreg_dask.pipeline import catalog as catalogs
-from distreg_dask.pipeline import model as models
-from distreg_dask.pipeline.executor import InProcess
+from distreg_dask.artifacts import catalogs, models
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import headline_plots
 from distreg_dask.report.findings import flatten
+from distreg_dask.runtime.executor import InProcess
 from distreg_storage import ZarrStore
 from tests.analysis.commands import distreg, refusal
 from tests.examples import gaussian_bags, long_table

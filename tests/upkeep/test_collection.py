@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from distreg_dask import Study
+from distreg_dask.artifacts import catalogs
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline import catalog as catalogs
 from distreg_dask.upkeep.compaction import Remnant, merges
 from distreg_storage import lease
 from tests.incremental.world import World, files_in, names

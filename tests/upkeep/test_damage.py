@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from distreg_dask.artifacts import catalogs
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError, RunError
-from distreg_dask.pipeline import catalog as catalogs
 from tests.incremental.world import files_in, names
 from tests.upkeep.harm import HARMS, flip, truncate
 

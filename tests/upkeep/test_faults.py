@@ -13,7 +13,7 @@ import pytest
 
 from distreg_dask import Study
 from distreg_dask.cli import execute
-from distreg_dask.pipeline.run import Monitor
+from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import lease
 from tests.incremental.world import World, names
 

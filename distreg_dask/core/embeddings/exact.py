@@ -8,9 +8,9 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Bags
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.embeddings.ragged import bag_means, ragged
 from distreg_dask.core.embeddings.settings import Settings, total_variance
 from distreg_dask.core.hilbert import Measures
+from distreg_dask.core.simd.ragged import bag_means, ragged
 
 KERNELS = ("gaussian", "laplace", "linear")
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from distreg_dask.core.arrays import Array, batches, compiled
-from distreg_dask.core.embeddings.lanes import (
+from distreg_dask.core.hilbert.support import shared_support
+from distreg_dask.core.simd.intrinsics import (
     WIDTH,
     Lanes,
     centre_points,
@@ -18,8 +19,7 @@ from distreg_dask.core.embeddings.lanes import (
     splat,
     store,
 )
-from distreg_dask.core.embeddings.ragged import Ragged, mass_of, weight_of
-from distreg_dask.core.hilbert.support import shared_support
+from distreg_dask.core.simd.ragged import Ragged, mass_of, weight_of
 
 _STRIP = 64  # Points summed in float32 before the sum moves to float64.
 _REACH = 64.0  # In bandwidths from the centre. Further out, phases need float64.

@@ -11,8 +11,8 @@ from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.exact import KERNELS, default_bandwidth
 from distreg_dask.core.embeddings.fourier import mean_waves
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.embeddings.ragged import bag_means, ragged
 from distreg_dask.core.embeddings.settings import Settings
+from distreg_dask.core.simd.ragged import bag_means, ragged
 
 
 @dataclass(eq=False)

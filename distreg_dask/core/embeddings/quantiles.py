@@ -3,7 +3,7 @@
 import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.embeddings.lanes import (
+from distreg_dask.core.simd.intrinsics import (
     WIDTH,
     centre_points,
     if_less,
@@ -15,7 +15,7 @@ from distreg_dask.core.embeddings.lanes import (
     splat,
     store,
 )
-from distreg_dask.core.embeddings.ragged import Ragged, mass_of, weight_of
+from distreg_dask.core.simd.ragged import Ragged, mass_of, weight_of
 
 _NETWORK_LIMIT = 8192  # Beyond this many points a network leaves the cache, and NumPy sorts.
 _SCRATCH = 2**22  # Values held at once for a long bag, unless one direction alone has more.

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from distreg_dask.core.arrays import Array, compiled
 from distreg_dask.core.bags import Bags
-from distreg_dask.core.embeddings.plan import conjugate, pose
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.embeddings.ragged import Ragged, bag_means, ragged
 from distreg_dask.core.embeddings.settings import Settings, total_variance
-from distreg_dask.core.embeddings.transport import settle
+from distreg_dask.core.simd.ragged import Ragged, bag_means, ragged
+from distreg_dask.core.sinkhorn.dual import settle
+from distreg_dask.core.sinkhorn.float64 import conjugate, pose
 from distreg_dask.errors import ConvergenceError, counted, listing
 
 _DEFAULT_EPSILON = 0.05  # Of the total variance.

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of, ranges
-from distreg_dask.core.exponential import decay
 from distreg_dask.core.hilbert.support import whole_support
+from distreg_dask.core.simd.exponential import decay
 
 KERNELS = ("gaussian", "laplace")  # Stored by position.
 

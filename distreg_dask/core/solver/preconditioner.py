@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.products import along_columns, along_rows
+from distreg_dask.core.simd.products import along_columns, along_rows
 from distreg_dask.core.solver.problem import Operator, System
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]

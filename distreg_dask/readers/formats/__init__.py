@@ -13,7 +13,7 @@ from distreg_dask.core.bags import Bags
 from distreg_dask.errors import DistregError, InputError
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema import Schema
+from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source, reason_of, split_name
 from distreg_dask.readers.table import Batch, Table
 

@@ -14,7 +14,7 @@ from typing import IO, cast
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema import Schema
+from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source
 
 _DECOMPRESSORS: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}

@@ -1,0 +1,1 @@
+"""What a study stores, and the keys that it is stored under."""

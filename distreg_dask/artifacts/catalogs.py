@@ -1,0 +1,202 @@
+"""A version of the data: which bags there are, where their points lie, and their labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+import numpy as np
+
+from distreg_dask.artifacts.keys import CATALOGS, VERSIONS
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import is_given
+from distreg_dask.core.sampling import shuffled
+from distreg_dask.core.table import Table, blank
+from distreg_dask.readers import Schema
+from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
+from distreg_storage.root import FORMAT_VERSION
+
+SKETCH = 64
+_TABLES = ("bags", "parts", "sources")
+
+
+def _none(dtype: type, *names: str, width: tuple[int, ...] = ()) -> dict[str, Array]:
+    return {name: np.empty((0, *width), dtype) for name in names}
+
+
+def _no_bags() -> Table:
+    places = _none(np.int64, "ordinal", "shard", "row", "size")
+    digest = _none(np.uint64, "digest", width=(3,))
+    return Table(_none(object, "id") | places | _none(float, "effective") | digest)
+
+
+def _no_parts() -> Table:
+    digests = _none(np.uint64, "content") | _none(np.uint64, "digest", width=(3,))
+    return Table(_none(np.int64, "ordinal", "size") | _none(float, "mass") | digests)
+
+
+def _no_sources() -> Table:
+    digests = _none(np.uint64, "content") | _none(np.uint64, "sketch", width=(SKETCH,))
+    return Table(_none(object, "name", "stamp", "error") | digests)
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    """The live bags of one version, in order of ordinal. ``storage/FORMAT.md`` has the columns.
+
+    An ordinal stands for one bag with one content, for ever: a bag whose points or covariates
+    change gets a new one. So whatever was computed for an ordinal stays true.
+
+    Attributes
+    ----------
+    bags : a row per bag, with each target, covariate or other field as ``field:<name>``
+    parts : a row per run of a bag's points that came from one file, in stored order
+    sources : a row per file that was read, or skipped
+    shards : the keys that ``bags["shard"]`` indexes
+    """
+
+    version: int = 0
+    schema: Schema | None = None
+    bags: Table = field(default_factory=_no_bags)
+    parts: Table = field(default_factory=_no_parts)
+    sources: Table = field(default_factory=_no_sources)
+    shards: tuple[str, ...] = ()
+    next_ordinal: int = 0
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def ids(self) -> Array:
+        """The bags' ids."""
+        return self.bags["id"]
+
+    @property
+    def ordinals(self) -> Array:
+        """The bags' ordinals, which increase."""
+        return self.bags["ordinal"]
+
+    @property
+    def roles(self) -> Schema:
+        """The schema, which is blank until the first bags are added."""
+        return self.schema or Schema()
+
+    @property
+    def fields(self) -> dict[str, Array]:
+        """The bag-level columns by name. One that has had no value yet is blank."""
+        stored = {n[6:]: column for n, column in self.bags.items() if n.startswith("field:")}
+        return {**{name: blank(np.empty(0), len(self)) for name in self.roles.fields}, **stored}
+
+    @property
+    def labelled(self) -> Array:
+        """The mask of bags that have some target."""
+        given = [is_given(self.fields[name]) for name in self.roles.targets]
+        mask: Array = np.any([np.zeros(len(self), bool), *given], axis=0)
+        return mask
+
+    @property
+    def masses(self) -> Array:
+        """Each bag's total weight."""
+        owners = np.searchsorted(self.ordinals, self.parts["ordinal"])
+        return np.bincount(owners, self.parts["mass"], len(self))
+
+    def keeping(self, rows: Array) -> Catalog:
+        """The catalog of some bags only, which must stay in order."""
+        bags = self.bags.take(rows)
+        parts = self.parts.take(np.isin(self.parts["ordinal"], bags["ordinal"]))
+        return replace(self, bags=bags, parts=parts)
+
+    def identity(self) -> str:
+        """A fingerprint of the bags, their labels and where they lie, but not of their files."""
+        shards = np.array(self.shards, object)[self.bags["shard"]]
+        return fingerprint(self.roles.to_json(), Table(self.bags, shard=shards))
+
+    def _stored(self) -> tuple[dict[str, Array], Document]:
+        """Arrays and attributes. Users name fields, so those are stored under numbers."""
+        arrays, names = {}, {}
+        for table in _TABLES:
+            for index, (name, column) in enumerate(getattr(self, table).items()):
+                stored = f"{table}.{index if ':' in name else name}"
+                arrays[stored], names[stored] = column, name
+        return arrays, {"columns": names}
+
+
+def load(store: Store, version: int | None = None) -> Catalog:
+    """A version of the catalog, by default the newest."""
+    ledger = Ledger(store, VERSIONS)
+    version = ledger.head() if version is None else version
+    if version == 0:
+        return Catalog()
+    manifest = read_manifest(store, version)
+    try:
+        tables = _read_tables(store, manifest["catalogs"][0])
+    except DamagedError:
+        tables = _read_tables(store, manifest["catalogs"][1])
+    return Catalog(
+        version,
+        Schema.from_json(manifest["schema"]) if manifest["schema"] else None,
+        **tables,
+        shards=tuple(manifest["shards"]),
+        next_ordinal=manifest["next_ordinal"],
+    )
+
+
+def read_manifest(store: Store, version: int) -> Document:
+    """The manifest of a version that should exist."""
+    ledger = Ledger(store, VERSIONS)
+    manifest = ledger.read(version)
+    if manifest is None:
+        raise DamagedError(ledger.key(version), "it is missing")
+    return manifest
+
+
+def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Catalog | None:
+    """Make a catalog the version after its own, or return None if another writer was first."""
+    used, shard = np.unique(catalog.bags["shard"], return_inverse=True)
+    catalog = replace(
+        catalog,
+        version=catalog.version + 1,
+        bags=Table(catalog.bags, shard=shard),
+        shards=tuple(catalog.shards[index] for index in used),
+    )
+    manifest = {
+        "format": FORMAT_VERSION,
+        "created": now(),
+        "change": dict(change),
+        "n_bags": len(catalog),
+        "n_points": int(catalog.bags["size"].sum()),
+        "next_ordinal": catalog.next_ordinal,
+        "schema": catalog.schema and catalog.schema.to_json(),
+        "catalogs": write_tables(store, catalog),
+        "shards": list(catalog.shards),
+    }
+    return catalog if Ledger(store, VERSIONS).commit(catalog.version, manifest) else None
+
+
+def write_tables(store: Store, catalog: Catalog) -> list[str]:
+    """Write the tables twice: they are small, and nothing else can tell whose points are whose."""
+    arrays, attributes = catalog._stored()
+    keys = [f"{CATALOGS}/{fingerprint(arrays, attributes)}-{copy}" for copy in "ab"]
+    for key in keys:
+        store.put(key, arrays, attributes, durable=True)
+    return keys
+
+
+def now() -> str:
+    """The time, as manifests record it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _read_tables(store: Store, key: str) -> dict[str, Table]:
+    arrays = store.get(key)
+    tables = {table: Table() for table in _TABLES}
+    for stored, name in (store.attributes(key) or {})["columns"].items():
+        tables[stored.partition(".")[0]][name] = arrays[stored]
+    return tables
+
+
+def in_random_order(catalog: Catalog, places: Array, seed: int) -> Array:
+    """Bags in an order that follows their content, so that any prefix is a fair sample."""
+    order: Array = places[shuffled(catalog.bags["digest"][places, 0], catalog.ids[places], seed)]
+    return order

@@ -1,0 +1,142 @@
+"""Shards: immutable objects of whole bags, and reading any set of bags out of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import SHARDS
+from distreg_dask.core.arrays import Array, batches
+from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.table import grouped
+from distreg_dask.errors import RunError, listing
+from distreg_dask.readers import Schema
+from distreg_storage import DamagedError, Store, fingerprint
+
+SHARD_BYTES = 48 << 20
+_TASK_BAGS = 2048
+_TASK_POINTS = 20_000  # Fewer are not worth a task.
+
+
+class DamagedPoints(RunError):
+    """Stored points cannot be read. Unlike everything derived, they cannot be recomputed."""
+
+
+def row_bytes(schema: Schema) -> int:
+    """At most how many bytes a point takes in a shard."""
+    return 8 * (len(schema.numeric) + 1) + 4 * (len(schema.categorical) + len(schema.extras))
+
+
+def cut(sizes: Array, schema: Schema) -> Iterator[slice]:
+    """Cut a sequence of bags of these sizes into shards."""
+    return batches(sizes * row_bytes(schema) + 64, SHARD_BYTES)
+
+
+def write(store: Store, bags: Bags) -> str:
+    """Store bags under the fingerprint of their bytes, unless they are there and sound."""
+    arrays = {"points": bags.points, "offsets": bags.offsets, "ids": bags.ids}
+    if bags.weights is not None:
+        arrays["weights"] = bags.weights
+    for index, column in enumerate(bags.categories.values()):
+        used, codes = np.unique(column.codes, return_inverse=True)
+        arrays[f"codes.{index}"] = codes.astype(np.int32)
+        arrays[f"levels.{index}"] = column.levels[used]
+    attributes = {"columns": list(bags.columns), "categories": list(bags.categories)}
+    key = f"{SHARDS}/{fingerprint(arrays, attributes)}"
+    if not is_sound(store, key):
+        store.put(key, arrays, attributes, durable=True)
+    return key
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Some bags of one shard: all that a worker needs in order to read them.
+
+    Attributes
+    ----------
+    rows : their places in the shard, which increase
+    places : their places in the catalog
+    """
+
+    key: str
+    rows: Array
+    places: Array
+    ids: Array
+    covariates: dict[str, Array]
+    points: int
+
+    def read(self, store: Store) -> Bags:
+        """Read only the chunks from the first bag to the last."""
+        try:
+            offsets = store.get(self.key, ["offsets"])["offsets"][self.rows[0] : self.rows[-1] + 2]
+            about = store.attributes(self.key) or {}
+            count = range(len(about["categories"]))
+            names = ["points", "weights", *(f"codes.{index}" for index in count)]
+            arrays = store.get(self.key, names, slice(offsets[0], offsets[-1]))
+            arrays |= store.get(self.key, [f"levels.{index}" for index in count])
+        except DamagedError as error:
+            raise DamagedPoints(
+                f"The stored points of bags {listing(self.ids)} are damaged ({error}). Add their "
+                "files again to repair them; `distreg verify` lists every such bag."
+            ) from None
+        categories = {
+            name: Categorical(arrays[f"codes.{index}"], arrays[f"levels.{index}"])
+            for index, name in enumerate(about["categories"])
+        }
+        span = Bags(
+            arrays["points"],
+            offsets - offsets[0],
+            np.empty(len(offsets) - 1, object),
+            arrays.get("weights"),
+            tuple(about["columns"]),
+            categories,
+        )
+        chosen: Bags = span[self.rows - self.rows[0]]
+        return replace(chosen, ids=self.ids, covariates=self.covariates)
+
+
+def select(catalog: Catalog, places: Array, pieces: int = 1) -> list[Selection]:
+    """Group bags by shard, and split the groups further if that makes fewer than `pieces`."""
+    bags, fields = catalog.bags, catalog.fields
+    limit = max(_TASK_POINTS, int(bags["size"][places].sum()) // pieces + 1)
+    selections = []
+    for shard, members in grouped(bags["shard"][places]):
+        inside = places[members][np.argsort(bags["row"][places[members]])]
+        for run in batches(np.maximum(bags["size"][inside], -(-limit // _TASK_BAGS)), limit):
+            chosen = inside[run]
+            covariates = {name: fields[name][chosen] for name in catalog.roles.covariates}
+            points = int(bags["size"][chosen].sum())
+            key, rows = catalog.shards[shard], bags["row"][chosen]
+            selections.append(Selection(key, rows, chosen, catalog.ids[chosen], covariates, points))
+    return selections
+
+
+def read(store: Store, catalog: Catalog, places: Array) -> Bags:
+    """Distinct bags from any shards, in the order asked."""
+    selections = select(catalog, places)
+    bags = joined([selection.read(store) for selection in selections])
+    found = np.concatenate([selection.places for selection in selections])
+    return bags[np.argsort(found)[np.argsort(np.argsort(places))]]
+
+
+def joined(groups: Sequence[Bags]) -> Bags:
+    """Concatenate bags, with blanks for the text columns that only some groups have."""
+    names = dict.fromkeys(name for group in groups for name in group.categories)
+
+    def completed(group: Bags) -> Bags:
+        blank = Categorical(np.zeros(len(group.points), np.int32), np.array([""], object))
+        return replace(group, categories={n: group.categories.get(n, blank) for n in names})
+
+    return Bags.concatenate([completed(group) for group in groups])
+
+
+def is_sound(store: Store, key: str) -> bool:
+    """Whether a shard is there, with every byte as it was written."""
+    try:
+        store.check(key)
+    except DamagedError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Scores, calibration and learning curves, all computed from held-out predictions."""

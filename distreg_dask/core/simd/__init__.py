@@ -1,0 +1,1 @@
+"""The building blocks of the compiled loops that use vector instructions."""

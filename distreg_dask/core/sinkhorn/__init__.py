@@ -1,0 +1,1 @@
+"""The solvers of entropic optimal transport behind the Sinkhorn embedding."""

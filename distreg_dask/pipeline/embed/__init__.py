@@ -1,0 +1,1 @@
+"""The stages that fit the encoder and embed the bags."""

@@ -1,0 +1,144 @@
+"""The stage that fits the encoder: all that is chosen from the points, and nothing from labels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial, reduce
+from operator import add
+
+import numpy as np
+
+from distreg_dask.artifacts import records, shards
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.keys import ENCODERS
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.bags import Bags
+from distreg_dask.core.embeddings import Covariates, Embedding, Sample
+from distreg_dask.core.encoder import Encoder, View
+from distreg_dask.core.sampling import representatives
+from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
+from distreg_dask.core.search import Profile, candidate_views, sample_size
+from distreg_dask.errors import InputError, suggestion
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import Schema
+from distreg_dask.settings import EmbeddingSettings
+from distreg_storage import Store, fingerprint
+
+_SAMPLE_POINTS = 4096
+_POOL_NUMBERS = 1 << 23
+
+
+def recipe(schema: Schema, settings: EmbeddingSettings) -> str:
+    """A fingerprint of all but the data that an encoder depends on."""
+    embedding = settings.embedding and records.describe_embedding(settings.embedding)
+    others = settings.model_dump(exclude={"embedding", "ignore"})
+    return fingerprint("encoder", 1, embedding, others, *used_columns(schema, settings.ignore))
+
+
+def used_columns(schema: Schema, ignore: Sequence[str]) -> list[list[str]]:
+    """The numeric, categorical and covariate columns that no pattern ignores."""
+    every = [*schema.features, *schema.covariates]
+    ignored: set[str] = set()
+    for pattern in ignore:
+        matches = {name for name in every if name == pattern or fnmatchcase(name, pattern)}
+        if not matches:
+            raise InputError(
+                f"--ignore {pattern!r} matches no feature. {suggestion(pattern, every)}"
+            )
+        ignored |= matches
+    if ignored.issuperset(schema.features):
+        raise InputError("--ignore leaves the points with no feature. Keep at least one.")
+    roles = (schema.numeric, schema.categorical, schema.covariates)
+    return [[name for name in names if name not in ignored] for names in roles]
+
+
+def search_sample(catalog: Catalog, places: Array, seed: int) -> Array:
+    """The bounded sample of bags on which choices are made, in the catalog's order."""
+    return np.sort(in_random_order(catalog, places, seed)[: sample_size(len(places))])
+
+
+def survey(run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings) -> Encoder:
+    """The encoder for the bags at `places`, with the named view or every candidate."""
+    key = f"{ENCODERS}/{fingerprint(recipe(catalog.roles, settings), catalog.ordinals[places])}"
+    document = run.store.attributes(key)
+    if document is not None:
+        return records.restore_encoder(run.store.get(key), document)
+    encoder = fit_encoder(run, catalog, places, settings, len(places))
+    run.store.put(key, *records.describe_encoder(encoder))
+    return encoder
+
+
+def fit_encoder(
+    run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings, n_bags: int
+) -> Encoder:
+    """An encoder fitted to the bags at `places`, for a study of `n_bags`. It is not stored."""
+    numeric, categorical, covariates = used_columns(catalog.roles, settings.ignore)
+    selections = shards.select(catalog, places)
+    measure = partial(_measure, run.store, categorical)
+    moments = reduce(add, run.map("Measuring", measure, selections, [s.points for s in selections]))
+    scaling = Scaling.of(moments, catalog.roles.numeric, numeric, settings.standardize)
+
+    fields = catalog.fields
+    given = covariates_as_points({name: fields[name][places] for name in covariates}, places)
+    described = Moments.of(given, list(given.categories))
+    encoder = Encoder(scaling, Scaling.of(described, given.columns, given.columns, True), {})
+
+    chosen = search_sample(catalog, places, settings.random_state)
+    sample = _sample(run, catalog, chosen, scaling, moments)
+    embeddings: dict[str, Embedding]
+    if settings.embedding is None:
+        masses = catalog.masses[places]
+        varies = bool(np.ptp(masses) > 1e-6 * masses.max())
+        sizes = catalog.bags["size"][chosen]
+        embeddings = candidate_views(Profile(n_bags, sizes, sample, varies, bool(covariates)))
+    else:
+        embeddings = {"embedding": settings.embedding}
+        embeddings |= {"covariates": Covariates()} if covariates else {}
+
+    views = {}
+    for index, (label, embedding) in enumerate(embeddings.items()):
+        state = embedding.fit(sample, np.random.default_rng([settings.random_state, index]))
+        views[label] = View(embedding, {name: np.asarray(value) for name, value in state.items()})
+    limit = settings.max_points if isinstance(settings.max_points, int) else None
+    return replace(encoder, views=views, max_points=limit, seed=settings.random_state)
+
+
+def _sample(
+    run: Run, catalog: Catalog, chosen: Array, scaling: Scaling, moments: Moments
+) -> Sample:
+    # As many points from each bag as keep the pool small, and more from each if bags are few.
+    affordable = max(4, _POOL_NUMBERS // (len(chosen) * len(scaling.names)))
+    each = min(affordable, max(64, 2 * _SAMPLE_POINTS // len(chosen)))
+    selections = shards.select(catalog, chosen)
+    draw = partial(_draw, run.store, scaling, each)
+    pool = np.concatenate(
+        list(run.map("Sampling", draw, selections, [s.points for s in selections]))
+    )
+    points = representatives(
+        Bags(pool, np.array([0, len(pool)]), np.array([""], object)), _SAMPLE_POINTS
+    )
+
+    picked = [catalog.roles.numeric.index(name) for name in scaling.numeric]
+    shares = np.array(
+        [
+            moments.levels[name][level] / moments.levels[name].total()
+            for name, levels in scaling.levels.items()
+            for level in levels
+        ]
+    )
+    return Sample(
+        points,
+        np.concatenate([(scaling.mean - scaling.shift) / scaling.scale, shares]),
+        np.concatenate([moments.variance[picked] / scaling.scale**2, shares * (1 - shares)]),
+        np.concatenate([scaling.shift, np.zeros_like(shares)]),
+        np.concatenate([scaling.scale, np.ones_like(shares)]),
+    )
+
+
+def _measure(store: Store, categorical: Sequence[str], selection: shards.Selection) -> Moments:
+    return Moments.of(selection.read(store), categorical)
+
+
+def _draw(store: Store, scaling: Scaling, each: int, selection: shards.Selection) -> Array:
+    encoded = map(scaling.encode, scaling.batches(selection.read(store)))
+    return np.concatenate([representatives(bags, each) for bags in encoded])

@@ -1,0 +1,127 @@
+"""A study's embeddings and Gram matrix, a block at a time, for use outside distreg."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.embeddings import Block
+from distreg_dask.artifacts.models import Model
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.encoder import Geometry
+from distreg_dask.core.hilbert import Embedded, Vectors
+from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.table import Table
+from distreg_dask.errors import InputError
+from distreg_dask.pipeline.embed.bags import embed, embeddable
+from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.run import Run
+from distreg_storage import Store
+
+_CHART_BAGS = 2048
+
+
+def as_vectors(views: Mapping[str, Embedded], weights: Mapping[str, float]) -> Array:
+    """Views side by side, uncentred, and scaled so that Euclidean distance is the model's."""
+    columns = []
+    for label, weight in weights.items():
+        view = views[label]
+        if not isinstance(view, Vectors):
+            raise InputError(
+                "The exact mean embedding has distances, but no vectors. Name another "
+                "embedding, such as 'mean'."
+            )
+        columns.append(view.values.astype(np.float64) * np.sqrt(weight))
+    return np.hstack(columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    """Coordinates for a view that has no vectors: its projection on the span of some bags."""
+
+    basis: Embedded
+    whitener: Array
+
+    @classmethod
+    def of(cls, basis: Embedded) -> Chart:
+        """Orthonormal coordinates in which the `basis` bags keep their distances."""
+        values, vectors = np.linalg.eigh(_inner_products(basis, basis))
+        kept = values > 1e-13 * values[-1]
+        return cls(basis, (vectors[:, kept] / np.sqrt(values[kept]))[:, ::-1])
+
+    def coordinates(self, bags: Embedded) -> Vectors:
+        """Those of any bags."""
+        return Vectors(_inner_products(bags, self.basis) @ self.whitener)
+
+
+def _inner_products(rows: Embedded, columns: Embedded) -> Array:
+    squared = rows.squared_distances(columns, np.float64)
+    return Kernel("linear", 1.0).apply(squared, rows.squared_norms(), columns.squared_norms())
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """Every bag of a study in the space of a model, cut into `blocks`."""
+
+    store: Store
+    geometry: Geometry
+    ids: Array
+    blocks: list[Block]
+    charts: Mapping[str, Chart] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run: Run, catalog: Catalog, model: Model) -> Embeddings:
+        """Embed whichever bags are not embedded yet, and check that all can be read."""
+        encoder = model.space.encoder
+        places = embeddable(catalog, encoder)
+
+        def stored() -> list[Block]:
+            blocks = embed(run, catalog, encoder, places).blocks(catalog.ordinals[places])
+            for block in blocks:
+                block.read(run.store)
+            return blocks
+
+        if not len(places):
+            raise InputError("The study has no bags. Add some with `distreg add`.")
+        return cls(run.store, model.space.geometry, catalog.ids[places], healing(run, stored))
+
+    def charted(self, run: Run) -> Embeddings:
+        """These embeddings, with coordinates for every view."""
+        lacking = [label for label in self.geometry.weights if label not in self.geometry.centres]
+        step = -(-len(self.ids) // _CHART_BAGS)
+        if lacking and step > 1:
+            run.warn(
+                "The exact views have no vectors, so they are projected on at most "
+                f"{_CHART_BAGS:,} bags. For exact distances use Study.gram()."
+            )
+        charts = {}
+        for label in lacking:
+            parts = [block.extracts[label].read(self.store)[::step] for block in self.blocks]
+            charts[label] = Chart.of(type(parts[0]).concatenate(parts))
+        return replace(self, charts=charts)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of bags in each block."""
+        return [len(block) for block in self.blocks]
+
+    def vectors(self, block: int, _: int = 0) -> Array:
+        """The (bags, D) vectors of a block."""
+        views = self.blocks[block].read(self.store)
+        views |= {label: chart.coordinates(views[label]) for label, chart in self.charts.items()}
+        return as_vectors(views, self.geometry.weights)
+
+    def tables(self, bag: str) -> Iterator[Table]:
+        """Each block's ids under the name `bag`, and its vectors as ``e1``, ``e2``, …."""
+        for index, ids in enumerate(np.split(self.ids, np.cumsum(self.sizes)[:-1])):
+            columns = enumerate(self.vectors(index).T, 1)
+            yield Table({bag: ids, **{f"e{number}": column for number, column in columns}})
+
+    def tile(self, kernel: Kernel | None, row: int, column: int) -> Array:
+        """A float64 tile of the kernel matrix, or with no kernel of the squared distances."""
+        rows, columns = (self.geometry.join(self.blocks[b].read(self.store)) for b in (row, column))
+        tile = rows.squared_distances(rows if row == column else columns, np.float64)
+        return kernel.apply(tile, rows.squared_norms(), columns.squared_norms()) if kernel else tile

@@ -1,0 +1,213 @@
+"""The stage that scores a bounded sample of the study with fewer bags, and with fewer points."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from distreg_dask.artifacts import records, shards
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.keys import ANALYSES
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.encoder import Encoder, all_settled, centred, deferring
+from distreg_dask.core.hilbert import Embedded, Vectors
+from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import Labels
+from distreg_dask.core.metrics.advice import Advice, Grid, conclude
+from distreg_dask.core.metrics.curves import Score, metric_of, skill, varying, within_groups
+from distreg_dask.core.search import Choice, choose, sample_size
+from distreg_dask.core.subsample import subsample, weighty_sizes
+from distreg_dask.pipeline.embed.bags import with_candidates
+from distreg_dask.pipeline.run import Run
+from distreg_dask.settings import RegressionSettings, Settings
+from distreg_storage import DamagedError, Store, fingerprint
+
+__all__ = ["Advice", "measure"]
+
+_BUDGET_POINTS = 1 << 24  # Over all the sampled bags, at the largest size.
+_BUDGET_NUMBERS = 1 << 28
+_TASKS_PER_SLOT = 4
+_HEEDED = {"fit_intercept", "kernel", "length_scale", "ridge", "effort"}
+
+Views = Mapping[str, Embedded]
+
+
+def measure(
+    run: Run, catalog: Catalog, labels: Labels, settings: Settings, encoder: Encoder
+) -> Advice:
+    """The advice on the bags that have `labels`, unless it is stored already.
+
+    The `encoder` is that of `survey`. Its own limit on points is ignored.
+    """
+    encoder = replace(encoder, max_points=None)
+    labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
+    places = in_random_order(catalog, labelled, seed)[: sample_size(len(labelled))]
+    recipe = fingerprint(
+        1,
+        *records.describe_encoder(encoder),
+        catalog.ordinals[places],
+        labels.matrix[places],
+        [(target.name, target.classes) for target in labels.targets],
+        len(labelled),
+        settings.regression.model_dump(include=_HEEDED),
+    )
+    key, stored = f"{ANALYSES}/advice-{recipe}.json", None
+    with suppress(DamagedError):
+        stored = run.store.read(key)
+    if stored is None:
+        budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
+        sample = _Sample(run, catalog, places)
+        grid = Grid.of(sample.sizes, len(labelled), budget)
+        measuring = partial(_measure, sample, grid, labels[places], settings.regression)
+        _, advice = with_candidates(run, measuring, encoder)
+    else:
+        advice = Advice(**stored["advice"])
+    if stored is None or stored["version"] != catalog.version:
+        run.store.write(key, {"version": catalog.version, "advice": asdict(advice)})
+    return advice
+
+
+def _measure(
+    sample: _Sample, grid: Grid, labels: Labels, given: RegressionSettings, encoder: Encoder
+) -> Advice:
+    run, scored = sample.run, varying(labels)
+    if not scored.targets:
+        sentence = "No target differs between the bags, so there is no score to advise on."
+        return Advice(None, [], metric_of(labels), [sentence], {"bags": None, "points": None})
+
+    sizes = np.minimum(sample.sizes, grid.sizes[-1])
+    (largest,) = sample.embed(encoder, [sizes])
+    # A named embedding is never tuned away, nor are the covariates beside it.
+    required = list(encoder.views) if "embedding" in encoder.views else []
+    choice = run.call("Choosing", partial(_choose, scored, given, required), largest)
+
+    limits = [np.full_like(sizes, size) for size in grid.sizes[:-1]]
+    # One limit for all would spare the small bags, which have the most to gain from more points.
+    halves = [(sizes + 1) // 2] if sizes.max() > 1 else []
+    cuts = sample.embed(encoder.keeping(choice.weights), halves + limits)
+    cuts.append({label: largest[label] for label in choice.weights})
+    score = partial(_score, scored, given, choice, grid.groups)
+    columns = list(run.map("Scoring", score, cuts, [1] * len(cuts)))
+    halved = columns.pop(0)[1] if halves else None
+    scores = {
+        (groups, size): column[groups]
+        for size, column in zip(grid.sizes, columns, strict=True)
+        for groups in grid.groups
+    }
+    return conclude(grid, scores, halved, metric_of(scored))
+
+
+@dataclass(frozen=True, eq=False)
+class _Sample:
+    """The bags at `places`, which are in a random order."""
+
+    run: Run
+    catalog: Catalog
+    places: Array
+
+    @cached_property
+    def sizes(self) -> Array:
+        """Their points of positive weight. Cutting the others away would seem to cost nothing."""
+        bags = self.catalog.bags.take(self.places)
+        if np.allclose(bags["effective"], bags["size"], rtol=0, atol=0.01):
+            return bags["size"]
+        work, costs = partial(_count, self.run.store), [part.points for part in self._selections]
+        counts = np.concatenate(list(self.run.map("Counting", work, self._selections, costs)))
+        sizes: Array = counts[np.argsort(np.concatenate(self._ranks))]
+        return sizes
+
+    def embed(self, encoder: Encoder, limits: Sequence[Array]) -> list[Views]:
+        """The views under each array of limits on the bags' sizes, from one reading."""
+        if not limits:
+            return []
+        shares = ([limit[ranks] for limit in limits] for ranks in self._ranks)
+        tasks = zip(self._selections, shares, strict=True)
+        work = partial(deferring, partial(_embed, self.run.store, encoder))
+        costs = [part.points for part in self._selections]
+        parts = list(all_settled(self.run.map("Embedding samples", work, tasks, costs)))
+        order = np.argsort(np.concatenate(self._ranks))
+        return [_joined(groups, order) for groups in zip(*parts, strict=True)]
+
+    @cached_property
+    def _selections(self) -> list[shards.Selection]:
+        return shards.select(self.catalog, self.places, _TASKS_PER_SLOT * self.run.executor.slots)
+
+    @cached_property
+    def _ranks(self) -> list[Array]:
+        """Where each selection's bags stand among `places`."""
+        ranks = np.empty(len(self.catalog), np.int64)
+        ranks[self.places] = np.arange(len(self.places))
+        return [ranks[part.places] for part in self._selections]
+
+
+def _count(store: Store, selection: shards.Selection) -> Array:
+    return weighty_sizes(selection.read(store))
+
+
+def _embed(
+    store: Store, encoder: Encoder, task: tuple[shards.Selection, list[Array]]
+) -> list[Views]:
+    selection, limits = task
+    bags, columns = selection.read(store), [*encoder.points.numeric, *encoder.points.levels]
+    return [encoder.embed(subsample(bags, limit, encoder.seed, columns)) for limit in limits]
+
+
+def _joined(groups: Sequence[Views], order: Array) -> Views:
+    return {
+        label: type(first).concatenate([group[label] for group in groups])[order]
+        for label, first in groups[0].items()
+    }
+
+
+def _distances(views: Views) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Each view's squared distances, and its squared norms about the mean."""
+    distances, norms = {}, {}
+    for label, view in views.items():
+        about = centred(view, view.values.mean(axis=0) if isinstance(view, Vectors) else None)
+        distances[label] = about.squared_distances(about, np.float64)
+        norms[label] = about.squared_norms()
+    return distances, norms
+
+
+def _choose(
+    labels: Labels, given: RegressionSettings, required: Sequence[str], views: Views
+) -> Choice:
+    return choose(
+        *_distances(views),
+        labels.matrix,
+        classify=labels.classify,
+        required=required,
+        **given.model_dump(include=_HEEDED),
+    )
+
+
+def _score(
+    labels: Labels, given: RegressionSettings, choice: Choice, groups: Sequence[int], views: Views
+) -> dict[int, Score]:
+    """The score by number of groups, with the length scale and ridge tuned for these views."""
+    distances, norms = _distances(views)
+    tuned = choose(
+        distances,
+        norms,
+        labels.matrix,
+        classify=labels.classify,
+        weights=choice.weights,
+        kernel=choice.kernel,
+        **given.model_dump(include=_HEEDED - {"kernel"}),
+    )
+    squared, norm = (
+        np.sum([weight * values[label] for label, weight in choice.weights.items()], axis=0)
+        for values in (distances, norms)
+    )
+    matrix = Kernel(tuned.kernel, tuned.length_scale).apply(squared, norm, norm)
+    scores = {}
+    for count in groups:
+        # nλ stands for the labels' noise, which is the same however few the bags.
+        ridge = given.ridge or tuned.ridge * count
+        predicted = within_groups(matrix, labels.matrix, count, ridge, given.fit_intercept)
+        scores[count] = skill(labels, predicted)
+    return scores

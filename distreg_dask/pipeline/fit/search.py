@@ -1,0 +1,198 @@
+"""The stage that chooses, on a bounded sample of labelled bags, whatever the user left open."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from distreg_dask.artifacts import choices
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, Tunings
+from distreg_dask.artifacts.embeddings import Block
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.encoder import Encoder, Geometry, centred
+from distreg_dask.core.hilbert import Vectors
+from distreg_dask.core.labels import Labels
+from distreg_dask.core.search import Choice, choose
+from distreg_dask.errors import listing
+from distreg_dask.pipeline.embed import encoders
+from distreg_dask.pipeline.embed.bags import embed, with_candidates
+from distreg_dask.pipeline.fit.learning_curves import measure
+from distreg_dask.pipeline.run import Run
+from distreg_dask.settings import Settings
+from distreg_storage import Store, fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """Choices for the bags of a catalog that have `labels`."""
+
+    run: Run
+    catalog: Catalog
+    labels: Labels
+    settings: Settings
+
+    @cached_property
+    def labelled(self) -> Array:
+        """The places of the labelled bags."""
+        return np.flatnonzero(self.labels.labelled)
+
+    @cached_property
+    def basis(self) -> str:
+        """A fingerprint of what the choices rest on."""
+        ordinals, matrix = self.catalog.ordinals[self.labelled], self.labels.matrix[self.labelled]
+        return fingerprint(ordinals, matrix, self.settings.regression.effort)
+
+    def frozen(self, retune: bool) -> tuple[Space, Tuning]:
+        """The frozen choices, which are made now if there are none or they are out of date."""
+        run, count = self.run, len(self.labelled)
+        names = tuple(target.name for target in self.labels.targets)
+        recipe = encoders.recipe(self.catalog.roles, self.settings.embedding)
+        frozen = choices.frozen_space(run.store, recipe)
+        if frozen is not None and frozen.outgrown(count):
+            run.note(
+                f"The labelled bags have doubled, from {frozen.n_bags:,} to {count:,}, since the "
+                "settings were chosen: choosing them again."
+            )
+        elif frozen is not None and not (retune and frozen.basis != self.basis):
+            if self.settings.embedding.embedding is None and set(names) - set(frozen.targets):
+                run.note(
+                    f"The views were chosen for {listing(frozen.targets)}. Use --retune to choose "
+                    f"them for {listing(names)}."
+                )
+            if np.mean(self.catalog.ordinals[self.labelled] >= frozen.next_ordinal) > 0.75:
+                run.note(
+                    "Most bags have changed since the settings were chosen. If they are now of "
+                    "another kind, use --retune."
+                )
+            tunings = self.tunings(frozen.space)
+            tuning = tunings.find(strictly=retune)
+            if tuning is None or (retune and tuning.basis != self.basis):
+                tunings.save(tuning := self.tune(frozen.space))
+            return frozen.space, tuning
+
+        fit_encoder = partial(
+            encoders.survey, run, self.catalog, self.labelled, self.settings.embedding
+        )
+        space, tuning = self.choose(run.stage("survey", fit_encoder))
+        self.tunings(space).save(tuning)
+        choices.freeze_space(
+            run.store,
+            recipe,
+            FrozenSpace(space, names, count, self.catalog.next_ordinal, self.basis),
+        )
+        return space, tuning
+
+    def tunings(self, space: Space) -> Tunings:
+        """Where this search's tunings of a space are frozen."""
+        return Tunings(self.run.store, space, self.labels.targets, self.settings.regression)
+
+    def choose(self, encoder: Encoder) -> tuple[Space, Tuning]:
+        """Choose among an encoder's views, and tune the result. Nothing is frozen."""
+        given, named = self.settings.regression, self.settings.embedding.embedding is not None
+        if self.settings.embedding.max_points == "auto":
+            encoder = self._limited(encoder)
+        if not named:
+            work = partial(embed, self.run, self.catalog, places=self._sample)
+            encoder, _ = self.run.stage("embed", partial(with_candidates, self.run, work, encoder))
+            # A length scale is in the units of the space, so it cannot be held while that varies.
+            choice, centres = self._search(encoder, {}, length_scale=None, ridge=None)
+        elif len(encoder.views) > 1:
+            choice, centres = self._search(encoder, {}, required=list(encoder.views))
+        else:
+            choice, centres = self._search(encoder, {}, weights=dict.fromkeys(encoder.views, 1.0))
+        weights = {label: float(weight) for label, weight in choice.weights.items()}
+        geometry = Geometry(
+            weights, {label: centres[label] for label in weights if label in centres}
+        )
+        space = Space(encoder.keeping(weights), geometry)
+        honoured = given.length_scale in (None, choice.length_scale) and given.ridge in (
+            None,
+            choice.ridge,
+        )
+        return space, self._tuning(choice) if honoured else self.tune(space)
+
+    def tune(self, space: Space) -> Tuning:
+        """Choose the kernel, length scale and ridge for a space."""
+        geometry = space.geometry
+        return self._tuning(
+            self._search(space.encoder, geometry.centres, weights=geometry.weights)[0]
+        )
+
+    @cached_property
+    def _sample(self) -> Array:
+        return encoders.search_sample(
+            self.catalog, self.labelled, self.settings.embedding.random_state
+        )
+
+    @cached_property
+    def _pilot(self) -> Array | None:
+        """If the sample is not the whole study, the rows of a fair half of it."""
+        if len(self._sample) == len(self.labelled):
+            return None
+        order = in_random_order(self.catalog, self._sample, self.settings.embedding.random_state)
+        return np.searchsorted(self._sample, np.sort(order[: len(order) // 2]))
+
+    def _limited(self, encoder: Encoder) -> Encoder:
+        """The encoder, limited to the bag size beyond which the score stops improving."""
+        work = partial(measure, self.run, self.catalog, self.labels, self.settings, encoder)
+        enough = self.run.stage("advise", work).sufficient_points
+        self.run.note(
+            f"Embedding at most {enough:,} points of each bag: more do not improve the score."
+            if enough
+            else "Embedding every point: no smaller size is known to be enough."
+        )
+        return replace(encoder, max_points=enough)
+
+    def _tuning(self, choice: Choice) -> Tuning:
+        settled = self.settings.regression.ridge is not None or len(self._sample) == len(
+            self.labelled
+        )
+        return Tuning(
+            choice.kernel, float(choice.length_scale), float(choice.ridge), settled, self.basis
+        )
+
+    def _search(
+        self, encoder: Encoder, centres: Mapping[str, Array], **fixed: Any
+    ) -> tuple[Choice, dict[str, Array]]:
+        run, given = self.run, self.settings.regression
+        arguments = {
+            "classify": self.labels.classify,
+            **given.model_dump(
+                include={"fit_intercept", "kernel", "length_scale", "ridge", "effort"}
+            ),
+            "pilot": self._pilot,
+            **fixed,
+        }
+        work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
+        inventory = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
+        block = inventory.block(self.catalog.ordinals[self._sample])
+        return run.stage("search", partial(run.call, "Choosing", work, block))
+
+
+def centres_of(views: Mapping[str, Any]) -> dict[str, Array]:
+    """The mean of each view that is a vector."""
+    vectors = {label: view for label, view in views.items() if isinstance(view, Vectors)}
+    return {label: view.values.mean(axis=0, dtype=np.float64) for label, view in vectors.items()}
+
+
+def _choose(
+    store: Store,
+    centres: Mapping[str, Array],
+    targets: Array,
+    arguments: dict[str, Any],
+    block: Block,
+) -> tuple[Choice, dict[str, Array]]:
+    views = block.read(store)
+    centres = {**centres_of(views), **centres}
+    if arguments.get("weights") and all(
+        arguments[key] for key in ("kernel", "length_scale", "ridge")
+    ):
+        fixed = {key: arguments[key] for key in ("weights", "kernel", "length_scale", "ridge")}
+        return Choice(**fixed, score=np.nan, evaluations=0), centres
+    views = {label: centred(view, centres.get(label)) for label, view in views.items()}
+    distances = {label: view.squared_distances(view, np.float64) for label, view in views.items()}
+    norms = {label: view.squared_norms() for label, view in views.items()}
+    return choose(distances, norms, targets, **arguments), centres

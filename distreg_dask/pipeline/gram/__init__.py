@@ -1,0 +1,1 @@
+"""The stage that tiles the Gram matrix, and the operators that multiply by it."""

@@ -1,0 +1,113 @@
+"""Targets, covariates and other columns with a value per bag, which live in the catalog."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import as_text, is_given
+from distreg_dask.core.table import Table, blank, positions
+from distreg_dask.errors import InputError
+from distreg_dask.pipeline.ingest.change_plan import FileRefused
+from distreg_dask.readers import Parts, Schema
+
+
+def by_bag(
+    parts: Parts, chosen: Array, bags: Array, count: int, schema: Schema, names: Array
+) -> Table:
+    """The one value of each field among the `chosen` parts, which belong to `bags` < `count`.
+
+    `names` are the files' names. Aggregated targets are left to `aggregated`.
+    """
+    columns = Table()
+    for name, values in parts.fields.items():
+        if schema.aggregate and name in schema.targets:
+            continue
+        given = is_given(values[chosen])
+        rows, owners = chosen[given], bags[given]
+        columns[name] = blank(values, count)
+        columns[name][owners[::-1]] = values[rows[::-1]]
+        for clash in np.flatnonzero(columns[name][owners] != values[rows])[:1]:
+            first, second = rows[owners == owners[clash]][0], rows[clash]
+            raise FileRefused(
+                f"{name!r} varies within bag {parts.ids[second]!r}: it is {values[first]} in "
+                f"{names[parts.source[first]]} and {values[second]} in "
+                f"{names[parts.source[second]]}. Make them agree, or use --aggregate mean.",
+                int(parts.source[second]),
+            )
+    return columns
+
+
+def aggregated(catalog: Catalog) -> Table:
+    """The weighted mean of each aggregated target over each bag's parts."""
+    owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
+    masses = catalog.parts["mass"]
+    return Table(
+        (name.removeprefix("mean:"), weighted_means(means, masses, owners, len(catalog)))
+        for name, means in catalog.parts.items()
+        if name.startswith("mean:")
+    )
+
+
+def weighted_means(values: Array, masses: Array, owners: Array, count: int) -> Array:
+    """For each of `count` owners, the mean of its values that are not NaN."""
+    masses = np.where(np.isnan(values), 0, masses)
+    totals = np.bincount(owners, masses, count)
+    shares = masses / np.where(totals > 0, totals, 1)[owners]
+    return np.where(totals > 0, np.bincount(owners, shares * np.nan_to_num(values), count), np.nan)
+
+
+def assign(catalog: Catalog, ids: Array, columns: Mapping[str, Array], erase: bool) -> Catalog:
+    """Give values to those of the bags that exist. A blank clears a value only if `erase`."""
+    places = positions(ids, catalog.ids)
+    bags = Table(catalog.bags)
+    for name, values in columns.items():
+        rows = (places >= 0) & (erase | is_given(values))
+        stored = bags.get(f"field:{name}", blank(values, len(catalog)))
+        stored, values = _alike(name, stored, values, name in catalog.roles.fields)
+        bags[f"field:{name}"] = stored.copy()
+        bags[f"field:{name}"][places[rows]] = values[rows]
+    return replace(catalog, bags=bags)
+
+
+def _alike(name: str, stored: Array, values: Array, has_role: bool) -> tuple[Array, Array]:
+    if stored.dtype == values.dtype:
+        return stored, values
+    if not is_given(stored).any():
+        return blank(values, len(stored)), values
+    if values.dtype == object and has_role and is_given(values).any():
+        raise InputError(
+            f"{name!r} holds numbers in the study, but now has the text "
+            f"{values[is_given(values)][0]!r}. Correct the value, or give the column a new name."
+        )
+    if not is_given(values).any():
+        return stored, blank(stored, len(values))
+    return as_text(stored), as_text(values)
+
+
+def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
+    """The mask of bags in `after` that are in `before` too, with another value of some field."""
+    places = positions(after.ordinals, before.ordinals)
+    rows = np.flatnonzero(places >= 0)
+    old_fields, new_fields = before.fields, after.fields
+    changed = np.zeros(len(after), bool)
+    for name in names:
+        new = new_fields[name][rows]
+        old = old_fields.get(name, blank(new, len(before)))[places[rows]]
+        changed[rows] |= (is_given(old) | is_given(new)) & (old.astype(object) != new)
+    return changed
+
+
+def renumbered(catalog: Catalog, changed: Array) -> Catalog:
+    """Give new ordinals to some bags, so that what was computed for them is not used again."""
+    ordinals = catalog.ordinals.copy()
+    ordinals[changed] = catalog.next_ordinal + np.arange(changed.sum())
+    owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
+    return replace(
+        catalog,
+        bags=Table(catalog.bags, ordinal=ordinals).take(np.argsort(ordinals)),
+        parts=Table(catalog.parts, ordinal=ordinals[owners]),
+        next_ordinal=catalog.next_ordinal + int(changed.sum()),
+    )

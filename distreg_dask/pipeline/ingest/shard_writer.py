@@ -1,0 +1,133 @@
+"""Carry out a `Change`: write the shards that it needs, and return the catalog that results."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from distreg_dask.artifacts import shards
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.core.arrays import Array, offsets_of, ranges
+from distreg_dask.core.bags import Bags
+from distreg_dask.core.table import Table, grouped
+from distreg_dask.pipeline.ingest.change_plan import Change
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import Intake
+from distreg_dask.runtime.executor import InProcess
+
+
+def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
+    """The mask of unchanged bags whose stored points are damaged, and which were read whole."""
+    read = np.zeros_like(change.digests)
+    np.add.at(read, change.new["bag"], change.new["digest"])
+    whole = np.flatnonzero(change.same & (read == change.digests).all(axis=1))
+    damaged = np.zeros(len(change.ids), bool)
+    for shard, members in grouped(catalog.bags["shard"][change.places[whole]]):
+        damaged[whole[members]] = not shards.is_sound(run.store, catalog.shards[shard])
+    return damaged
+
+
+def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: Array) -> Catalog:
+    """Write every bag that is new, changed or `repaired`. Only the first two get new ordinals."""
+    old, new, twins = Table(change.old), Table(change.new), change.twins()
+    old["kept"] = old["kept"] & ~repaired[old["bag"]]
+    new["used"] = new["used"] | repaired[new["bag"]]
+    # The same rows, divided among files in another way, are rewritten to keep track of which.
+    divided = np.isin(np.arange(len(change.ids)), old["bag"][~old["kept"] & (twins < 0)])
+    moved = ~change.same | repaired | divided
+    sizes = change.total("size")
+    written = np.flatnonzero(moved & (sizes > 0))
+    exists = change.places[written] >= 0
+    homes = np.full(len(written), len(catalog.shards))
+    homes[exists] = catalog.bags["shard"][change.places[written[exists]]]
+    order = np.argsort(homes, kind="stable")  # So that each old shard is read once.
+    written, exists = written[order], exists[order]
+
+    keys, placed = _write(run, catalog, replace(change, old=old, new=new), intake, written)
+    fresh = ~change.same[written]
+    ordinals = np.full(len(change.ids), -1)
+    ordinals[change.same] = catalog.ordinals[change.places[change.same]]
+    ordinals[written[fresh]] = catalog.next_ordinal + np.arange(fresh.sum())
+    rows = Table(
+        placed,
+        id=change.ids[written],
+        ordinal=ordinals[written],
+        size=sizes[written],
+        digest=change.digests[written],
+    )
+    stays = np.setdiff1d(np.arange(len(catalog)), change.places[moved])
+    bags = Table.stack([catalog.bags.take(stays), rows])
+    for name in (name for name in bags if name.startswith("field:")):
+        bags[name][len(stays) :][exists] = catalog.bags[name][change.places[written[exists]]]
+
+    # A part whose rows were read again takes on the newer file, and its labels.
+    both = Table.stack([_plain(old), _plain(new)])
+    reread = (twins >= 0) & ~(old["kept"] & np.append(new["used"], False)[twins])
+    newest = np.where(reread, len(twins) + twins, np.arange(len(twins)))
+    surviving = newest[old["kept"] | ~moved[old["bag"]]]
+    joining = len(twins) + np.flatnonzero(new["used"] & moved[new["bag"]])
+    parts = both.take(np.concatenate([surviving, joining]))
+    parts["ordinal"] = ordinals[parts.pop("bag")]
+    untouched = ~np.isin(catalog.parts["ordinal"], change.old["ordinal"])
+    return replace(
+        catalog,
+        bags=bags.take(np.argsort(bags["ordinal"])),
+        parts=Table.stack([catalog.parts.take(untouched), parts]),
+        shards=(*catalog.shards, *keys),
+        next_ordinal=catalog.next_ordinal + int(fresh.sum()),
+    )
+
+
+def _plain(parts: Table) -> Table:
+    working = ("ordinal", "kept", "used", "part", "file")
+    return Table({name: column for name, column in parts.items() if name not in working})
+
+
+def placement(bags: Bags, shard: int) -> Table:
+    """The columns of the catalog that say where the bags of a new shard lie."""
+    rows = np.arange(len(bags))
+    return Table(shard=np.full_like(rows, shard), row=rows, effective=bags.effective_sizes())
+
+
+def _write(
+    run: Run, catalog: Catalog, change: Change, intake: Intake, written: Array
+) -> tuple[list[str], Table]:
+    sizes = change.total("size")[written]
+    cuts = list(shards.cut(sizes, catalog.roles))
+
+    def write(index: int) -> tuple[str, Table]:
+        bags = _assemble(run, catalog, change, intake, written[cuts[index]])
+        return shards.write(run.store, bags), placement(bags, len(catalog.shards) + index)
+
+    # The rows lie in this process's temporary files, so this process writes them.
+    here = replace(run, executor=InProcess(slots=2))
+    costs = [sizes[cut].sum() for cut in cuts]
+    results = list(here.map("Writing", write, range(len(cuts)), costs))
+    nowhere = Table({name: catalog.bags[name][:0] for name in ("shard", "row", "effective")})
+    return [key for key, _ in results], Table.stack([nowhere, *(table for _, table in results)])
+
+
+def _assemble(run: Run, catalog: Catalog, change: Change, intake: Intake, which: Array) -> Bags:
+    """Whole bags: the parts that they keep, then the parts that join them."""
+    rank = np.full(len(change.ids), -1)
+    rank[which] = np.arange(len(which))
+    old, new = change.old, change.new
+    new = new.take(new["used"] & (rank[new["bag"]] >= 0))
+    pieces, owners = [], []
+    keeping = np.unique(old["bag"][old["kept"] & (rank[old["bag"]] >= 0)])
+    if len(keeping):
+        old = old.take(np.isin(old["bag"], keeping))
+        old = old.take(np.argsort(old["bag"], kind="stable"))
+        stored = replace(shards.read(run.store, catalog, change.places[keeping]), covariates={})
+        split = replace(stored, offsets=offsets_of(old["size"]), ids=change.ids[old["bag"]])
+        pieces.append(split[old["kept"]])
+        owners.append(old["bag"][old["kept"]])
+    if len(new["part"]):
+        pieces.append(replace(intake.take(new["part"]), covariates={}))
+        owners.append(new["bag"])
+
+    parts, ranks = shards.joined(pieces), rank[np.concatenate(owners)]
+    order = np.argsort(ranks, kind="stable")
+    sizes = np.bincount(ranks, parts.sizes).astype(np.int64)
+    in_order = bool((np.diff(ranks) >= 0).all())
+    rows = slice(None) if in_order else ranges(parts.offsets[order], parts.sizes[order])
+    return parts.regroup(rows, sizes, order[np.searchsorted(ranks[order], np.arange(len(which)))])

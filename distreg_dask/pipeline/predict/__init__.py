@@ -1,0 +1,1 @@
+"""The stage that predicts with a model, and model files."""

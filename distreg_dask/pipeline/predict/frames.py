@@ -1,0 +1,90 @@
+"""Predictions as a data frame and a file, from a study's model or from a model file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING, Any
+
+import fsspec
+import numpy as np
+
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.errors import InputError
+from distreg_dask.output import Location, is_parquet, write_tables
+from distreg_dask.pipeline.predict import model_file
+from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import ReadOptions, expand
+from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.monitor import Monitor
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def predictions(
+    predictor: Predictor,
+    files: Sequence[Any],
+    unlabelled: bool = False,
+    interval: float | None = None,
+    by: str | None = None,
+    output: Location | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """See `Study.predict`."""
+    import pandas as pd
+
+    sources, reading, catalog = expand(list(files)), ReadOptions.of(**options), predictor.catalog
+    if sources and unlabelled:
+        raise InputError("--unlabelled picks among the study's own bags. Give it no files.")
+    if output is not None:
+        is_parquet(output)
+        if {os.fspath(output), os.path.abspath(output)} & {source.name for source in sources}:
+            raise InputError(
+                f"{output} is one of the files to predict. Give the output another name."
+            )
+    # These files may call the bags and the weights something else than training did.
+    model = predictor.model
+    names = {key: name for key in ("bag", "weight") if sources and (name := getattr(reading, key))}
+    predictor = replace(predictor, model=replace(model, schema=replace(model.schema, **names)))
+    predictor.check(interval, by)
+    if sources:
+        rows = predictor.new(sources, reading, by)
+    else:
+        rows = predictor.own(np.flatnonzero(~(catalog.labelled & unlabelled)), by)
+    table = predictor.table(rows, interval, by)
+    if output is not None:
+        write_tables([table], output)
+    return pd.DataFrame(table)
+
+
+def predict_with_file(
+    path: Location, files: Sequence[Any], monitor: Monitor, **asked: Any
+) -> pd.DataFrame:
+    """`predictions` from a model file, in this process."""
+    with opened(path) as file:
+        store, model = model_file.read(file, path)
+    return predictions(
+        Predictor(Run(store, InProcess(), monitor), model, Catalog()), files, **asked
+    )
+
+
+def is_model_file(location: Location) -> bool:
+    """Whether a path or URL is a file, and so not a study."""
+    filesystem, path = fsspec.core.url_to_fs(os.fspath(location), use_listings_cache=False)
+    return bool(filesystem.isfile(path))
+
+
+@contextmanager
+def opened(path: Location) -> Iterator[IO[bytes]]:
+    """A model file at a path or URL."""
+    if not is_model_file(path):
+        raise InputError(
+            f"There is no model file at {path}. Check the path, or write one with `distreg export`."
+        )
+    filesystem, inside = fsspec.core.url_to_fs(os.fspath(path), use_listings_cache=False)
+    with filesystem.open(inside, "rb") as file:
+        yield file

@@ -1,0 +1,98 @@
+"""Bags that are read in order to be predicted, and never enter the study."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distreg_dask.artifacts import shards
+from distreg_dask.core.arrays import Array, batches, offsets_of
+from distreg_dask.core.bags import Bags
+from distreg_dask.core.labels import is_given
+from distreg_dask.core.scaling import Scaling
+from distreg_dask.core.table import Table, blank, positions
+from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.pipeline.embed.bags import has_covariates
+from distreg_dask.pipeline.ingest import fields
+from distreg_dask.readers import Intake, ReadOptions, Schema, read_targets
+
+_BATCH_BAGS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Incoming:
+    """The bags of an intake, each made of all the parts that share its id.
+
+    Attributes
+    ----------
+    parts : the parts in order of bag; bag i has ``parts[bounds[i]:bounds[i + 1]]``
+    fields : the labels and covariates that came with them
+    """
+
+    intake: Intake
+    ids: Array
+    sizes: Array
+    masses: Array
+    parts: Array
+    bounds: Array
+    fields: Table
+
+    @classmethod
+    def of(
+        cls, intake: Intake, schema: Schema, options: ReadOptions, covariates: Scaling
+    ) -> Incoming:
+        """Join parts into bags, and check that each has weight and the `covariates`."""
+        parts = intake.parts
+        ids = np.array(list(dict.fromkeys(parts.ids)), object)
+        owners, count = positions(parts.ids, ids), len(ids)
+        masses = np.bincount(owners, parts.masses, count)
+        _refuse(ids[~(masses > 0)], "Every weight is zero in {}. Give each a positive weight.")
+
+        names = np.array([source.name for source in intake.sources], object)
+        columns = fields.by_bag(parts, np.arange(len(parts)), owners, count, schema, names)
+        for name in schema.targets if schema.aggregate else ():
+            columns[name] = fields.weighted_means(parts.fields[name], parts.masses, owners, count)
+        if options.targets is not None:
+            table = read_targets(replace(options, unmatched="skip"), schema, ids)
+            for name, values in table.fields.items():
+                if name in schema.fields:
+                    columns.setdefault(name, blank(values, count))[positions(table.ids, ids)] = (
+                        values
+                    )
+        # A blank among text is one more value, but a column of nothing else has been left out.
+        absent = any(
+            "" not in levels and not is_given(columns[name]).any()
+            for name, levels in covariates.levels.items()
+        )
+        _refuse(
+            ids[absent | ~has_covariates(columns, covariates.numeric, schema, count)],
+            f"The model needs the covariates {listing([*covariates.numeric, *covariates.levels])}, "
+            "and some are missing for {}. Give them as columns of the points, or with --targets.",
+        )
+        sizes = np.bincount(owners, parts.sizes, count).astype(np.int64)
+        bounds = offsets_of(np.bincount(owners, minlength=count))
+        return cls(intake, ids, sizes, masses, np.argsort(owners, kind="stable"), bounds, columns)
+
+    def cuts(self, schema: Schema, pieces: int) -> list[slice]:
+        """Batches that are bounded in bytes and in bags, and at least `pieces` if bags allow."""
+        limit = min(
+            shards.SHARD_BYTES // shards.row_bytes(schema),
+            max(20_000, self.sizes.sum() // pieces + 1),
+        )
+        return list(batches(np.maximum(self.sizes, -(-limit // _BATCH_BAGS)), limit))
+
+    def read(self, cuts: Sequence[slice], covariates: Sequence[str]) -> Iterator[Bags]:
+        """The bags of each batch in turn."""
+        for cut in cuts:
+            parts = self.intake.take(self.parts[self.bounds[cut.start] : self.bounds[cut.stop]])
+            given = {name: self.fields[name][cut] for name in covariates}
+            yield replace(
+                parts, offsets=offsets_of(self.sizes[cut]), ids=self.ids[cut], covariates=given
+            )
+
+
+def _refuse(ids: Array, message: str) -> None:
+    if len(ids):
+        raise InputError(message.replace("{}", f"{counted(len(ids), 'bag')} ({listing(ids)})"))

@@ -1,0 +1,84 @@
+"""A model's raw scores for a batch of bags: the work of prediction that is done on workers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from distreg_dask.artifacts.embeddings import Block
+from distreg_dask.artifacts.models import Model
+from distreg_dask.artifacts.shards import Selection
+from distreg_dask.core.bags import Bags
+from distreg_dask.core.hilbert import Embedded, Joint
+from distreg_dask.core.subgroups import split
+from distreg_dask.core.table import Table
+from distreg_dask.runtime.cache import Resident
+from distreg_storage import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """A row per bag or subgroup, and the count of points with each category that was never seen.
+
+    The rows have ``id``, ``scores``, ``nearest`` (the squared distance to a training bag),
+    ``n_points`` and ``effective``. A subgroup also has its ``group``, and its bag's scores
+    as ``whole``.
+    """
+
+    rows: Table
+    unseen: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """A model with its training bags, of which each process keeps what fits."""
+
+    store: Store
+    model: Model
+    support: list[Block]
+    kept: Resident
+
+    def embedded(self, views: Mapping[str, Embedded]) -> Table:
+        """``scores`` and ``nearest``. Always in float64, so no bag's depend on its neighbours."""
+        model = self.model
+        queries = model.space.geometry.join(views)
+        scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
+        norms, start = queries.squared_norms(), 0
+        room = np.empty(len(queries) * max(map(len, self.support), default=0))
+        for index in range(len(self.support)):
+            bags = self._support(index)
+            coefficients = model.coefficients[start : (start := start + len(bags))]
+            tile = room[: len(queries) * len(bags)].reshape(len(queries), len(bags))
+            for strip in queries.fill(bags, tile):
+                squared = tile[strip]
+                nearest[strip] = np.minimum(nearest[strip], squared.min(axis=1))
+                model.kernel.apply(squared, norms[strip], bags.squared_norms(), out=squared)
+                scores[strip] += squared @ coefficients
+        return Table(scores=scores, nearest=nearest)
+
+    def block(self, block: Block) -> Table:
+        """`embedded`, for bags whose embeddings are stored."""
+        return self.embedded(block.read(self.store))
+
+    def bags(self, by: str | None, bags: Bags | Selection) -> Scored:
+        """Embed and score bags, or their subgroups `by` a column."""
+        bags = bags.read(self.store) if isinstance(bags, Selection) else bags
+        rows = self._rows(bags)
+        if by is not None:
+            groups, parents, names = split(bags, by)
+            parts = [
+                self._rows(groups[start : start + 2048]) for start in range(0, len(groups), 2048)
+            ]
+            rows = Table(Table.stack(parts), group=names, whole=rows["scores"][parents])
+        return Scored(rows, self.model.space.encoder.unseen(bags))
+
+    def _rows(self, bags: Bags) -> Table:
+        scored = self.embedded(self.model.space.encoder.embed(bags))
+        return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
+
+    def _support(self, index: int) -> Joint:
+        geometry = self.model.space.geometry
+        return self.kept.get(index, lambda: geometry.join(self.support[index].read(self.store)))

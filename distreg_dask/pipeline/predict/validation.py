@@ -1,0 +1,104 @@
+"""Checks on a model that came from outside.
+
+Checksums show that a file is as its author wrote it, not that the author meant well. Compiled
+loops do not check their indices, so every array that reaches one must have the shape it expects.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from distreg_dask.artifacts import embeddings
+from distreg_dask.artifacts.models import Model
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.embeddings import BUILT_IN, State
+from distreg_dask.core.kernels import KERNELS
+from distreg_storage import Store
+
+_MOST_CELLS = 1 << 24
+
+
+def vet(store: Store, model: Model) -> None:
+    """Raise `ValueError` at the first array that does not fit the rest."""
+    encoder, centres = model.space.encoder, model.space.geometry.centres
+    for scaling in (encoder.points, encoder.covariates):
+        for array in (scaling.mean, scaling.shift, scaling.scale):
+            _require("scaling", _is_real(array, len(scaling.numeric)))
+    width = sum(target.width for target in model.targets)
+    _require("intercept", _is_real(model.intercept, width))
+    _require("coefficients", _is_real(model.coefficients, len(model.ordinals), width))
+    _require("kernel", model.kernel.name in KERNELS and 0 < model.kernel.length_scale < np.inf)
+    _require(
+        "views",
+        len(encoder.views) > 0 and encoder.views.keys() == model.space.geometry.weights.keys(),
+    )
+
+    dim = len(encoder.points.names)
+    for label, folder in embeddings.folders(encoder).items():
+        if type(encoder.views[label].embedding) in BUILT_IN:
+            _vet_state(encoder.views[label].state, dim)
+        for key in store.children(folder):
+            count = sum(length for _, length in (store.attributes(key) or {})["runs"])
+            _require("embeddings", _is_piece(store.get(key), count, dim, centres.get(label)))
+
+
+def _vet_state(state: State, dim: int) -> None:
+    def rows(array: Array) -> bool:
+        return _is_real(array, len(array), dim) and len(array) > 0
+
+    def positive(array: Array) -> bool:
+        return _is_real(array) and bool(array > 0)
+
+    def count(array: Array) -> bool:
+        return array.shape == () and array.dtype.kind == "i" and 0 < array.item() <= _MOST_CELLS
+
+    rules: dict[str, Callable[[Array], bool]] = {
+        "directions": rows,
+        "frequencies": rows,
+        "reference": rows,
+        "bandwidth": positive,
+        "epsilon": positive,
+        "centre": lambda array: _is_real(array, dim),
+        "dim": lambda array: count(array) and array.item() == dim,
+        "n_quantiles": lambda array: (
+            count(array) and array.item() * len(state["directions"]) <= _MOST_CELLS
+        ),
+        "n_features": lambda array: (
+            count(array) and (array.item() + 1) // 2 == len(state["frequencies"])
+        ),
+        "levels": lambda array: (
+            _is_real(array, state["n_quantiles"].item())
+            and bool((np.diff(array, prepend=0, append=1) >= 0).all())
+        ),
+        "reference_weights": lambda array: (
+            _is_real(array, len(state["reference"])) and bool(array.min() >= 0 < array.max())
+        ),
+    }
+    for name, array in state.items():
+        _require(name, name in rules and rules[name](array))
+
+
+def _is_piece(arrays: Mapping[str, Array], count: int, dim: int, centre: Array | None) -> bool:
+    if centre is not None:
+        return _is_real(centre, len(centre)) and _is_real(
+            arrays["values"].astype(float), count, len(centre)
+        )
+    offsets, size = arrays["offsets"], len(arrays["points"])
+    return (
+        offsets.dtype == np.int64
+        and offsets.shape == (count + 1,)
+        and (offsets[0], offsets[-1]) == (0, size)
+        and bool((offsets[1:] > offsets[:-1]).all())
+        and _is_real(arrays["points"], size, dim)
+        and _is_real(arrays["weights"], size)
+        and _is_real(arrays["self_products"], count)
+    )
+
+
+def _is_real(array: Array, *shape: int) -> bool:
+    return array.dtype == np.float64 and array.shape == shape and bool(np.isfinite(array).all())
+
+
+def _require(name: str, condition: bool) -> None:
+    if not condition:
+        raise ValueError(f"its {name} cannot be right")

@@ -1,0 +1,69 @@
+"""The short way in for `Bags` that already fit a schema: nothing is copied or sorted."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.readers.formats.matrix import numbered_columns
+from distreg_dask.readers.grouping.digests import Sketch, add_by_code, hash_bag_rows, hash_texts
+from distreg_dask.readers.grouping.parts import Parts
+from distreg_dask.readers.schema.binding import Binding
+from distreg_dask.readers.schema.definition import Schema
+
+
+def is_ready(content: object, schema: Schema, binding: Binding) -> bool:
+    """Whether this is `Bags` whose points can be used as they are.
+
+    Any that are not go the long way, row by row, which also names their faults.
+    """
+    if not isinstance(content, Bags) or schema.transforms or binding.bag is None:
+        return False
+    bags = content
+    covariates = [bags.covariates.get(column) for column in binding.fields.values()]
+    return (
+        tuple(binding.numeric.values()) == (bags.columns or numbered_columns(bags.dim))
+        and bags.points.dtype in (np.float32, np.float64)
+        and all(column in (None, *bags.categories) for column in binding.categories.values())
+        and all(
+            values is not None and schema.kinds.get(name, _kind(values)) == _kind(values)
+            for name, values in zip(binding.fields, covariates, strict=True)
+        )
+        and all(map(_is_finite, [bags.points, bags.weights, *covariates]))
+        and (bags.weights is None or bool(bags.weights.min() >= 0))
+    )
+
+
+def reordered(bags: Bags, schema: Schema, binding: Binding) -> Bags:
+    """The same points under the schema's names."""
+    blank = Categorical(np.zeros(len(bags.points), np.int32), np.array([""], object))
+    categories = {
+        name: blank if column is None else bags.categories[column]
+        for name, column in binding.categories.items()
+    }
+    return replace(bags, columns=schema.numeric, categories=categories, covariates={})
+
+
+def parts_of(
+    bags: Bags, schema: Schema, binding: Binding, sketch: Sketch, kinds: dict[str, str]
+) -> Parts:
+    """One part per bag. The rows are added to `sketch`, and the covariates to `kinds`."""
+    fields = {name: bags.covariates[column] for name, column in binding.fields.items()}
+    kinds.update({name: _kind(values) for name, values in fields.items()})
+    id_hashes = hash_texts(bags.ids)[:, 0]
+    digests = np.zeros((len(bags), 3), np.uint64)
+    for owners, hashes in hash_bag_rows(reordered(bags, schema, binding), schema):
+        add_by_code(owners, hashes, digests)
+        sketch.add(id_hashes[owners], hashes)
+    return Parts(bags.ids, np.zeros(len(bags), int), bags.sizes, bags.masses(), digests, fields)
+
+
+def _kind(values: Array) -> str:
+    return "text" if values.dtype == object else "number"
+
+
+def _is_finite(values: Array | None) -> bool:
+    if values is None or values.dtype == object or not values.size:
+        return True
+    return bool(np.isfinite(values.min()) and np.isfinite(values.max()))

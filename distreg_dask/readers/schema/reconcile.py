@@ -1,0 +1,88 @@
+"""Checking later options against the roles that the first table fixed."""
+
+from dataclasses import replace
+from typing import Any
+
+from distreg_dask.errors import InputError, listing
+from distreg_dask.readers.names import Names, folded
+from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
+from distreg_dask.readers.schema.definition import Schema
+from distreg_dask.readers.schema.inference import transform_rules
+
+
+def reconcile(schema: Schema, options: ReadOptions) -> Schema:
+    """The schema with any new targets, once the options are known not to contradict it."""
+    _check_named_roles(schema, options)
+    _check_features(schema, options)
+    new: tuple[str, ...] = ()
+    if options.targets is None:
+        known = Names(schema.targets, "the study")
+        new = tuple(name for name in options.target if known.find(name) is None)
+    others = Names((schema.bag, schema.weight or "", *schema.features, *schema.covariates), "")
+    for name in new:
+        if others.find(name) is not None:
+            raise _contradiction(f"--target {name}", "that column has another role")
+    named = {folded(name) for name in options.target if options.targets is None}
+    return replace(
+        schema,
+        targets=schema.targets + new,
+        ignored=tuple(name for name in schema.ignored if folded(name) not in named),
+        aggregate=options.aggregate or schema.aggregate,
+        # Stored points may hold gaps once any were let in, so that choice is for good.
+        missing="impute" if schema.missing == "impute" else options.missing or schema.missing,
+    )
+
+
+def inherited(options: ReadOptions, schema: Schema | None) -> ReadOptions:
+    """The options, with what the schema remembers filled in where they say nothing."""
+    if schema is None:
+        return options
+    remembered: dict[str, Any] = {key: schema.arrays.get(key) for key in ARRAY_OPTIONS}
+    remembered |= {
+        "weight": schema.weight,
+        "missing": schema.missing,
+        "no_header": schema.no_header,
+    }
+    return replace(
+        options, **{key: getattr(options, key) or old for key, old in remembered.items()}
+    )
+
+
+def _check_named_roles(schema: Schema, options: ReadOptions) -> None:
+    for key, fixed in (("bag", schema.bag), ("weight", schema.weight)):
+        given = getattr(options, key)
+        if given is not None and folded(given) != folded(fixed or ""):
+            reason = f"its {key} column is {fixed!r}" if fixed else "it has no weights"
+            raise _contradiction(f"{flag(key)} {given}", reason)
+    if options.no_header and not schema.width:
+        raise _contradiction("--no-header", "its columns are matched by name")
+    covariates = Names(schema.covariates, "the study")
+    for name in options.covariate if options.targets is None else ():
+        if covariates.find(name) is None:
+            raise _contradiction(f"--covariate {name}", "it has no such covariate")
+
+
+def _check_features(schema: Schema, options: ReadOptions) -> None:
+    features = Names(schema.features, "the study")
+    if dropped := features.matching(*options.ignore):
+        raise _contradiction("--ignore", f"its features include {listing(dropped)}")
+    if options.features:
+        chosen = set(features.matching(*options.features))
+        if left_out := [name for name in schema.features if name not in chosen]:
+            raise _contradiction("--features", f"its features include {listing(left_out)}")
+        for pattern in options.features:
+            if not features.matching(pattern):
+                raise _contradiction("--features", f"none of its features matches {pattern!r}")
+    numbers = [*schema.numeric, *(name for name, kind in schema.kinds.items() if kind == "number")]
+    if recast := Names(numbers, "the study").matching(*options.categorical):
+        raise _contradiction("--categorical", f"it reads {listing(recast)} as numbers")
+    if options.transform and transform_rules(options, schema.numeric) != schema.transforms:
+        fixed = listing(f"{name}={rule}" for name, rule in schema.transforms.items())
+        raise _contradiction("--transform", f"its transforms are {fixed or 'none'}")
+
+
+def _contradiction(option: str, reason: str) -> InputError:
+    return InputError(
+        f"{option} contradicts the study: {reason}. The first add fixes the columns' roles, "
+        "so leave the option out, or start a new study."
+    )

@@ -1,0 +1,1 @@
+"""Where work runs: executors, Dask, the workers' cache, memory budgets and progress."""

@@ -1,0 +1,98 @@
+"""Connecting to a Dask scheduler, or starting a local cluster."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import dask
+from distributed import Client, LocalCluster
+
+from distreg_dask.errors import RunError, without_secrets
+from distreg_dask.runtime.memory import machine_memory
+
+_WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
+# Dask has malloc hand every freed array back to the system, so that the next tile is faulted in
+# page by page. These let a worker reuse a few tiles' worth.
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
+# What feeds only the dashboard, which is off, would take a tenth of a core from each process.
+_QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.system-monitor.interval": "2s",
+    "distributed.admin.tick.interval": "500ms",
+}
+# A terminal sends Ctrl-C to the workers too, but it is this process that should stop them.
+_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+
+
+@contextmanager
+def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator[Client]:
+    """A client of the given scheduler, or of a new cluster of processes on loopback."""
+    with ExitStack() as stack:
+        stack.enter_context(
+            dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
+        )
+        # Under Prefect's logging, Dask narrates every connection. What fails is raised anyway.
+        logger = logging.getLogger("distributed")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        address = scheduler or stack.enter_context(_local_cluster(workers, memory))
+        try:
+            client = Client(
+                address, set_as_default=False, direct_to_workers=scheduler is None or None
+            )
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise RunError(
+                without_secrets(
+                    f"No Dask scheduler answers at {scheduler} ({error}). Check --scheduler and, "
+                    "for tls://, Dask's distributed.comm.tls settings."
+                )
+            ) from None
+        stack.callback(client.close)
+        yield client
+
+
+@contextmanager
+def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        # This is a new worker, running a script that has no main guard. Its parent will say so.
+        raise SystemExit(1)
+    before, environment = dict(os.environ), dask.config.get(_WORKER_ENVIRONMENT) | _MALLOC
+    try:
+        with dask.config.set({**_QUIET, _WORKER_ENVIRONMENT: environment}):
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                memory_limit=memory or machine_memory() // (workers + 1),
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+                preload=[_IGNORE_CTRL_C],
+            )
+    except RuntimeError as error:
+        raise RunError(
+            f"The local Dask cluster could not start ({error}). In a script, put the code that "
+            "uses distreg under `if __name__ == '__main__':`, or pass workers=0."
+        ) from None
+    finally:
+        # Dask sets the workers' thread counts by writing them into this process's environment.
+        written = {name: before.get(name) for name, _ in os.environ.items() - before.items()}
+        _restore(written)
+    try:
+        with cluster:
+            yield cluster
+    finally:
+        _restore(written)  # It does so again whenever it restarts a worker.
+
+
+def _restore(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

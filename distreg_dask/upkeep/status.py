@@ -1,0 +1,65 @@
+"""What a study holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.keys import MODELS, VERSIONS
+from distreg_storage import DamagedError, Document, Ledger, ZarrStore
+
+
+@dataclass(frozen=True)
+class Status:
+    """A study at a glance.
+
+    Attributes
+    ----------
+    version : of the data
+    versions, models : a summary of each that is kept, oldest first
+    in_service : the model that predicts: the pinned one, or else the newest
+    disk : bytes by folder, and their ``total``
+    """
+
+    n_bags: int
+    n_points: int
+    n_labelled: int
+    roles: list[str]
+    version: int
+    versions: list[dict[str, Any]]
+    models: list[dict[str, Any]]
+    in_service: int | None
+    pinned: int | None
+    disk: dict[str, int]
+
+
+def status(store: ZarrStore, folders: tuple[str, ...]) -> Status:
+    """Describe a study, and the disk that it uses under `folders`."""
+    catalog = catalogs.load(store)
+    disk = {folder: size for folder in folders if (size := store.files.size(folder))}
+    return Status(
+        len(catalog),
+        int(catalog.bags["size"].sum()),
+        int(catalog.labelled.sum()),
+        catalog.schema.describe() if catalog.schema else [],
+        catalog.version,
+        _entries(Ledger(store, VERSIONS), "version", ("created", "n_bags", "n_points", "change")),
+        _entries(
+            Ledger(store, MODELS),
+            "model",
+            ("created", "version", "n_bags", "settings", "held_out"),
+        ),
+        models.in_service(store) or None,
+        models.pinned(store),
+        {**disk, "total": sum(disk.values())},
+    )
+
+
+def _entries(ledger: Ledger, noun: str, keys: tuple[str, ...]) -> list[Document]:
+    entries: list[Document] = []
+    for number in ledger.numbers():
+        try:
+            if (entry := ledger.read(number)) is not None:
+                entries.append({noun: number, **{key: entry[key] for key in keys}})
+        except DamagedError:
+            entries.append({noun: number, "damaged": True})
+    return entries
