@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.instruments import Row, comparison, print_comparisons
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import (
     Embedding,
     MeanEmbedding,
@@ -45,7 +45,7 @@ def measure() -> list[Row]:
         ]
 
 
-def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tuple[Bags, State]:
+def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tuple[BagArray, State]:
     """Gaussian bags of differing means and spreads, standardised together."""
     rng = np.random.default_rng(0)
     stack = rng.normal(size=(count, POINTS, dim)) * rng.uniform(0.7, 1.3, (count, 1, dim))
@@ -55,7 +55,7 @@ def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tup
     ids = np.arange(count).astype(str).astype(object)
     zeros, ones = np.zeros(dim), np.ones(dim)
     sample = Sample(rng.choice(points, 2048, replace=False), zeros, ones, zeros, ones)
-    return Bags(points, POINTS * np.arange(count + 1), ids, weights), embedding.fit(sample, rng)
+    return BagArray(points, POINTS * np.arange(count + 1), ids, weights), embedding.fit(sample, rng)
 
 
 def _timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:

@@ -20,7 +20,7 @@ from scipy.optimize import nnls
 
 from benchmarks.instruments import Row, distreg, hardware
 from distreg_dask.pipeline.gram.plan import landmark_count
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import ZarrStore
 
@@ -92,7 +92,7 @@ def _reading_times(study: Path) -> Row:
 
     def read() -> float:
         start = time.perf_counter()
-        for _ in InProcess(slots=2).map(lambda key: len(store.get(key)), keys):
+        for _ in ThreadExecutor(slots=2).map(lambda key: len(store.get(key)), keys):
             pass
         return time.perf_counter() - start
 

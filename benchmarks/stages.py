@@ -15,11 +15,11 @@ from distreg_dask import SlicedWasserstein, Study
 from distreg_dask.artifacts import catalogs, shards
 from distreg_dask.artifacts.keys import EMBEDDINGS
 from distreg_dask.pipeline.embed.bags import embed
-from distreg_dask.pipeline.embed.encoders import survey
+from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.cluster import connect
 from distreg_dask.runtime.dask_executor import DaskExecutor
-from distreg_dask.runtime.executor import InProcess, one_blas_thread
+from distreg_dask.runtime.executor import ThreadExecutor, one_blas_thread
 from distreg_dask.settings import EmbeddingSettings
 from distreg_storage import ZarrStore
 
@@ -37,7 +37,7 @@ def _embedding_stage() -> list[Row]:
         store = ZarrStore.at(folder)
         catalog, everything = catalogs.load(store), np.arange(BAGS)
         settings = EmbeddingSettings(embedding=SlicedWasserstein(64, 64))
-        encoder = survey(Run(store, InProcess()), catalog, everything, settings)
+        encoder = fit_encoder(Run(store, ThreadExecutor()), catalog, everything, settings)
         raw = shards.read(store, catalog, everything)
         batches, view = (
             [*map(encoder.encode, encoder.points.batches(raw))],

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distreg_dask.core.bags import Bags
+    from distreg_dask.bags import Bags
     from distreg_dask.core.embeddings import (
         Embedding,
         ExactMeanEmbedding,
@@ -47,7 +47,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "core.bags": ["Bags"],
+    "bags": ["Bags"],
     "core.embeddings": [
         "Embedding",
         "ExactMeanEmbedding",

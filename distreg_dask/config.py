@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from distreg_dask.errors import InputError, suggestion
-from distreg_dask.output import Location, is_parquet
+from distreg_dask.output import PathOrUrl, is_parquet
 from distreg_dask.readers import ReadOptions
 from distreg_dask.settings import Count, Names, Positive, Section, Settings
 
@@ -92,7 +92,9 @@ class Config:
     checks: Checks
 
     @classmethod
-    def load(cls, path: Location | None, overrides: Mapping[str, Mapping[str, Any]] = {}) -> Config:
+    def load(
+        cls, path: PathOrUrl | None, overrides: Mapping[str, Mapping[str, Any]] = {}
+    ) -> Config:
         """Read a file, if there is one. `overrides`, from flags, beat it."""
         if "://" in str(path):
             raise InputError("A config is read from a local file, not from a URL. Copy it here.")

@@ -15,7 +15,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import embedding_class
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
@@ -26,14 +26,14 @@ from distreg_dask.in_memory import (
     target_names,
     typed_classes,
 )
-from distreg_dask.output import Location, replacing
+from distreg_dask.output import PathOrUrl, replacing
 from distreg_dask.pipeline.fit.driver import fit, settings_of
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.frames import opened
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Ledger, Store
 
@@ -96,14 +96,14 @@ class _KernelEstimator(BagEstimator):
         self.fit_intercept = fit_intercept
         self.random_state = random_state
 
-    def save(self, path: Location) -> None:
+    def save(self, path: PathOrUrl) -> None:
         """Write the same model file as ``distreg export``."""
         check_is_fitted(self)
         with replacing(path) as file:
-            model_file.write(Run(self._store, InProcess()), self._model, Catalog(), file)
+            model_file.write(Run(self._store, ThreadExecutor()), self._model, Catalog(), file)
 
     @classmethod
-    def load(cls, path: Location) -> Self:
+    def load(cls, path: PathOrUrl) -> Self:
         """Read a model file, from `save` or from ``distreg export``."""
         with opened(path) as file:
             store, model = model_file.read(file, path)
@@ -121,7 +121,7 @@ class _KernelEstimator(BagEstimator):
             random_state=asked.random_state,
         )._adopt(store, model)
 
-    def _fit(self, bags: Bags, columns: dict[str, Array], as_column: bool = False) -> Self:
+    def _fit(self, bags: BagArray, columns: dict[str, Array], as_column: bool = False) -> Self:
         parameters = {**self.get_params(deep=False), "random_state": seed_of(self.random_state)}
         settings = Settings.from_keywords(**parameters, task=self._task)
         run = labelled_study_of(bags, columns)
@@ -147,7 +147,7 @@ class _KernelEstimator(BagEstimator):
 
     def _columns(self, bags: Any, level: float | None = None) -> Table:
         check_is_fitted(self)
-        predictor = Predictor(Run(self._store, InProcess()), self._model, Catalog())
+        predictor = Predictor(Run(self._store, ThreadExecutor()), self._model, Catalog())
         predictor.check(level, None)
         rows = predictor.new(expand([distinct(bags)]), ReadOptions())
         return self._model.outcomes.columns(rows["scores"], rows["effective"], level)
@@ -177,7 +177,7 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
     _task = "regress"
 
     def fit(self, bags: Any, y: Any) -> Self:
-        """Fit to `Bags` or a list of (N_i, d) arrays, and (n,) or (n, T) labels."""
+        """Fit to `BagArray` or a list of (N_i, d) arrays, and (n,) or (n, T) labels."""
         try:
             labels = np.asarray(y, np.float64)
         except (TypeError, ValueError):
@@ -219,7 +219,7 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
     _task = "classify"
 
     def fit(self, bags: Any, y: Any) -> Self:
-        """Fit to `Bags` or a list of (N_i, d) arrays, and (n,) labels of any type."""
+        """Fit to `BagArray` or a list of (N_i, d) arrays, and (n,) labels of any type."""
         labels = np.asarray(y)
         if labels.ndim != 1:
             raise InputError(f"y has shape {labels.shape}. Give one class per bag.")

@@ -10,17 +10,17 @@ import numpy as np
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.labels import as_text, is_given
 from distreg_dask.errors import DistregWarning, InputError, counted
 from distreg_dask.pipeline.ingest import add_remove, fields
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, as_bags, expand
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import MemoryStore
 
 
-def distinct(data: Any) -> Bags:
+def distinct(data: Any) -> BagArray:
     """Bags with distinct ids. Resampling repeats them, and then they go by position."""
     bags = as_bags(data)
     if len(set(bags.ids)) == len(bags):
@@ -28,14 +28,14 @@ def distinct(data: Any) -> Bags:
     return replace(bags, ids=np.arange(len(bags)).astype(str).astype(object))
 
 
-def study_of(bags: Bags) -> tuple[Run, Catalog]:
+def study_of(bags: BagArray) -> tuple[Run, Catalog]:
     """A run on a new study in memory that holds these bags, in order."""
-    run = Run(MemoryStore(), InProcess())
+    run = Run(MemoryStore(), ThreadExecutor())
     add_remove.add(run, expand([bags]), ReadOptions())
     return run, catalogs.load(run.store)
 
 
-def labelled_study_of(bags: Bags, columns: dict[str, Array]) -> Run:
+def labelled_study_of(bags: BagArray, columns: dict[str, Array]) -> Run:
     """The same, with these targets: columns of numbers or text, with a value for every bag."""
     _check(bags, columns)
     _warn_of_leaks(bags, columns)
@@ -85,7 +85,7 @@ def typed_classes(classes: tuple[str, ...]) -> Array:
     return text
 
 
-def _check(bags: Bags, columns: dict[str, Array]) -> None:
+def _check(bags: BagArray, columns: dict[str, Array]) -> None:
     for name, column in columns.items():
         if len(column) != len(bags):
             raise InputError(
@@ -99,7 +99,7 @@ def _check(bags: Bags, columns: dict[str, Array]) -> None:
             )
 
 
-def _warn_of_leaks(bags: Bags, labels: dict[str, Array]) -> None:
+def _warn_of_leaks(bags: BagArray, labels: dict[str, Array]) -> None:
     """A long table often still holds its labels when it is made into bags."""
     firsts = bags.offsets[:-1]
     columns = dict(zip(bags.columns, bags.points[firsts].T, strict=False))

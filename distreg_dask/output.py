@@ -18,12 +18,12 @@ from pyarrow import csv, parquet
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, without_secrets
 
-Location = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 
 _FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?!\d*\.?\d*([eE][+-]?\d+)?$)")
 
 
-def is_parquet(location: Location) -> bool:
+def is_parquet(location: PathOrUrl) -> bool:
     """Whether a table goes out as Parquet, or else as CSV. Any other extension is refused."""
     suffix = Path(location).suffix.lower()
     if suffix not in (".csv", ".parquet", ".pq"):
@@ -34,7 +34,7 @@ def is_parquet(location: Location) -> bool:
 
 
 @contextmanager
-def replacing(location: Location) -> Iterator[IO[bytes]]:
+def replacing(location: PathOrUrl) -> Iterator[IO[bytes]]:
     """A file that takes its name, at a path or URL, only once it is complete."""
     name = os.fspath(location)
     if "://" in name:
@@ -63,7 +63,7 @@ def replacing(location: Location) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_tables(tables: Iterable[Table], location: Location) -> None:
+def write_tables(tables: Iterable[Table], location: PathOrUrl) -> None:
     """Write tables with the same columns, end to end, as CSV or Parquet by extension."""
     binary = is_parquet(location)
     with replacing(location) as file:

@@ -13,8 +13,8 @@ from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.keys import FOLDERS
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.output import Location, is_parquet, replacing, write_tables
-from distreg_dask.pipeline.embed.export import Embeddings
+from distreg_dask.output import PathOrUrl, is_parquet, replacing, write_tables
+from distreg_dask.pipeline.embed.export import StudyEmbeddings
 from distreg_dask.pipeline.fit.driver import FitResult, fit
 from distreg_dask.pipeline.fit.dry_run import Forecast, forecast
 from distreg_dask.pipeline.ingest import add_remove
@@ -24,7 +24,7 @@ from distreg_dask.pipeline.ingest.simulate import Simulation, into_study
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.frames import predictions
 from distreg_dask.pipeline.predict.predictor import Predictor
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.runtime.monitor import Monitor
@@ -83,7 +83,7 @@ class Study:
 
     def __init__(
         self,
-        location: Location,
+        location: PathOrUrl,
         workers: int | None = None,
         *,
         scheduler: str | None = None,
@@ -176,7 +176,7 @@ class Study:
         model: int | None = None,
         interval: float | None = None,
         by: str | None = None,
-        output: Location | None = None,
+        output: PathOrUrl | None = None,
         **options: Any,
     ) -> pd.DataFrame:
         """Predict the bags in some files or, with none, the study's own.
@@ -205,7 +205,7 @@ class Study:
         split: str | None = None,
         seed: int = 0,
         importance: bool = False,
-        output: Location | None = None,
+        output: PathOrUrl | None = None,
         **settings: Any,
     ) -> Evaluation:
         """Cross-validate the whole of `fit`, choices included, beside simple baselines.
@@ -232,14 +232,14 @@ class Study:
         with self._workspace.writing(large=None) as run:
             return advise(run, given)
 
-    def report(self, output: Location, model: int | None = None) -> None:
+    def report(self, output: PathOrUrl, model: int | None = None) -> None:
         """Write one self-contained HTML page about the study and a model."""
         from distreg_dask.report import write_report
 
         with self._workspace.writing(large=None) as run:
             write_report(run, _load(run, model), output)
 
-    def refresh(self, config: Config | Location) -> Refresh:
+    def refresh(self, config: Config | PathOrUrl) -> Refresh:
         """Do what ``distreg run`` does, without Prefect: take in files, check, fit and predict."""
         from distreg_dask.config import Config
         from distreg_dask.refresh import refresh
@@ -271,7 +271,7 @@ class Study:
             return status(self._workspace.store, FOLDERS)
 
     def export(
-        self, output: Location, *, model: int | None = None, embeddings: bool = False
+        self, output: PathOrUrl, *, model: int | None = None, embeddings: bool = False
     ) -> int:
         """Write a model as one file, and return its number.
 
@@ -283,7 +283,7 @@ class Study:
             if embeddings:
                 is_parquet(output)
                 write_tables(
-                    Embeddings.of(run, catalog, chosen).charted(run).tables(chosen.schema.bag),
+                    StudyEmbeddings.of(run, catalog, chosen).charted(run).tables(chosen.schema.bag),
                     output,
                 )
                 return chosen.number
@@ -292,7 +292,7 @@ class Study:
                 with replacing(output) as file:
                     model_file.write(run, chosen, catalog, file)
 
-            healing(run, write)
+            with_recovery(run, write)
             return chosen.number
 
     def embeddings(self, model: int | None = None) -> LazyArray:
@@ -300,7 +300,9 @@ class Study:
         from distreg_dask.runtime.dask_executor import lazy_array
 
         with self._workspace.reading() as run:
-            stored = Embeddings.of(run, catalogs.load(run.store), _load(run, model)).charted(run)
+            stored = StudyEmbeddings.of(run, catalogs.load(run.store), _load(run, model)).charted(
+                run
+            )
         chunks = [stored.sizes, stored.vectors(0).shape[1:]]
         return LazyArray(stored.ids, lazy_array(chunks, "float64", stored.vectors))
 
@@ -310,7 +312,7 @@ class Study:
 
         with self._workspace.reading() as run:
             chosen = _load(run, model)
-            stored = Embeddings.of(run, catalogs.load(run.store), chosen)
+            stored = StudyEmbeddings.of(run, catalogs.load(run.store), chosen)
         tile = partial(stored.tile, None if distances else chosen.kernel)
         return LazyArray(stored.ids, lazy_array([stored.sizes] * 2, "float64", tile))
 
@@ -329,7 +331,7 @@ class Study:
 
 
 def _load(run: Run, number: int | None) -> models.Model:
-    return healing(run, partial(models.load, run.store, number))
+    return with_recovery(run, partial(models.load, run.store, number))
 
 
 def _flat(items: Iterable[Any]) -> list[Any]:

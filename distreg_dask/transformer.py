@@ -11,18 +11,18 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
-from distreg_dask.core.encoder import all_settled, deferring
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.errors import InputError
 from distreg_dask.estimator import BagEstimator, seed_of
 from distreg_dask.in_memory import distinct, study_of
 from distreg_dask.pipeline.embed.bags import warn_of_unseen
-from distreg_dask.pipeline.embed.encoders import survey
+from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.embed.export import as_vectors
-from distreg_dask.pipeline.predict.new_bags import Incoming
+from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand, gather
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import MemoryStore
 
@@ -47,7 +47,7 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         self.random_state = random_state
 
     def fit(self, bags: Any, y: Any = None) -> Self:
-        """Freeze the scaling and the embedding, on `Bags` or a list of (N_i, d) arrays."""
+        """Freeze the scaling and the embedding, on `BagArray` or a list of (N_i, d) arrays."""
         seed = seed_of(self.random_state)
         settings = Settings.from_keywords(
             self.embedding, standardize=self.standardize, random_state=seed
@@ -59,24 +59,26 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
             )
         run, catalog = study_of(_without_covariates(bags))
         self._schema = catalog.roles
-        self.encoder_ = survey(run, catalog, np.arange(len(catalog)), settings.embedding)
+        self.encoder_ = fit_encoder(run, catalog, np.arange(len(catalog)), settings.embedding)
         self.n_features_in_ = len(catalog.roles.features)
         return self
 
     def transform(self, bags: Any) -> Array:
         """The (n, D) float64 vectors."""
         check_is_fitted(self)
-        run, options = Run(MemoryStore(), InProcess()), ReadOptions()
+        run, options = Run(MemoryStore(), ThreadExecutor()), ReadOptions()
         given = _without_covariates(bags)
         with gather(expand([given]), options, self._schema) as intake:
-            incoming = Incoming.of(intake, self._schema, options, self.encoder_.covariates)
+            incoming = NewBags.of(intake, self._schema, options, self.encoder_.covariates)
             batches = incoming.read(incoming.cuts(self._schema, 2 * run.executor.slots), ())
             views = list(
-                all_settled(run.executor.map(partial(deferring, self.encoder_.embed), batches))
+                raise_unconverged(
+                    run.executor.map(partial(catch_unconverged, self.encoder_.embed), batches)
+                )
             )
         warn_of_unseen(run, self.encoder_.unseen(given))
         return np.concatenate([as_vectors(view, {"embedding": 1.0}) for view in views])
 
 
-def _without_covariates(data: Any) -> Bags:
+def _without_covariates(data: Any) -> BagArray:
     return replace(distinct(data), covariates={})

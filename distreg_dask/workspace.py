@@ -15,9 +15,9 @@ from distreg_dask.artifacts.keys import (
     VERSIONS,
 )
 from distreg_dask.errors import InputError, RunError
-from distreg_dask.output import Location
+from distreg_dask.output import PathOrUrl
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.executor import Executor, InProcess
+from distreg_dask.runtime.executor import Executor, ThreadExecutor
 from distreg_dask.runtime.memory import cores
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
@@ -49,7 +49,7 @@ class Workspace:
     """A study's store, and a cluster that is started when first needed and kept until `close`."""
 
     def __init__(
-        self, location: Location, compute: ComputeSettings, client: Any, monitor: Monitor
+        self, location: PathOrUrl, compute: ComputeSettings, client: Any, monitor: Monitor
     ) -> None:
         if compute.workers is not None and (compute.scheduler or client is not None):
             raise InputError(
@@ -115,7 +115,7 @@ class Workspace:
             except OSError as error:
                 if not isinstance(error, PermissionError) and error.errno not in _UNWRITABLE:
                     raise
-            yield Run(self.store, InProcess(self.compute.memory), self.monitor)
+            yield Run(self.store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
     def ingesting(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
@@ -123,7 +123,7 @@ class Workspace:
 
         Only that function creates the study, so bad input leaves nothing behind.
         """
-        run = Run(self.store, InProcess(self.compute.memory), self.monitor)
+        run = Run(self.store, ThreadExecutor(self.compute.memory), self.monitor)
         with explained(), ExitStack() as resources:
 
             @cache
@@ -154,7 +154,7 @@ class Workspace:
                 executor = dask_executor.DaskExecutor(client, compute.memory)
                 executor.check(self.store)
                 self._cluster, self._resources = executor, resources.pop_all()
-        return self._cluster or InProcess(compute.memory)
+        return self._cluster or ThreadExecutor(compute.memory)
 
     def executor_for(self, bags: int, numbers: int) -> Executor:
         """`executor`, for a job of this size."""

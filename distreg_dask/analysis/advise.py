@@ -6,10 +6,10 @@ import numpy as np
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.core.metrics.advice import Advice
-from distreg_dask.pipeline.embed.encoders import survey
+from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.fit.driver import labels_of
 from distreg_dask.pipeline.fit.learning_curves import measure
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
 
@@ -23,7 +23,9 @@ def advise(run: Run, settings: Settings) -> Advice:
     labelled = np.flatnonzero(labels.labelled)
 
     def work() -> Advice:
-        encoder = run.stage("survey", partial(survey, run, catalog, labelled, settings.embedding))
+        encoder = run.stage(
+            "survey", partial(fit_encoder, run, catalog, labelled, settings.embedding)
+        )
         return run.stage("advise", partial(measure, run, catalog, labels, settings, encoder))
 
-    return healing(run, work)
+    return with_recovery(run, work)

@@ -34,10 +34,10 @@ def _features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
         views["covariates"] = View(Covariates(), {})
     plain = replace(encoder, views=views, max_points=None)
     work = partial(embed, run, catalog, plain, np.arange(len(catalog)))
-    stored = run.stage("embed", work).block(catalog.ordinals).read(run.store)
+    stored = run.stage("embed", work).block(catalog.bag_keys).read(run.store)
     return {
-        "bag_mean" if label == "location" else label: view.to_arrays()["values"]
-        for label, view in stored.items()
+        "bag_mean" if view_name == "location" else view_name: view.to_arrays()["values"]
+        for view_name, view in stored.items()
     }
 
 

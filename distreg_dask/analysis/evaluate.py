@@ -20,17 +20,18 @@ from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.labels import Labels, spans
 from distreg_dask.core.metrics.calibration import Intervals
 from distreg_dask.core.metrics.outcomes import Outcomes, grades
+from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.core.table import Table
-from distreg_dask.output import Location, is_parquet, write_tables
-from distreg_dask.pipeline.embed.bags import embed, with_candidates
-from distreg_dask.pipeline.embed.encoders import search_sample, survey
+from distreg_dask.output import PathOrUrl, is_parquet, write_tables
+from distreg_dask.pipeline.embed.bags import embed
+from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample
 from distreg_dask.pipeline.fit.driver import labels_of
 from distreg_dask.pipeline.fit.regression import train
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.predict.predictor import Predictor
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Store
 
@@ -65,9 +66,9 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False)
 class _Fold:
-    """One fold's model, and its raw `scores` for the bags at `places`, which it did not see."""
+    """One fold's model, and its raw `scores` for the held-out bags at `catalog_rows`."""
 
-    places: Array
+    catalog_rows: Array
     scores: Array
     outcomes: Outcomes
     choices: dict[str, Any]
@@ -82,14 +83,14 @@ def evaluate(
     split: str | None = None,
     seed: int = 0,
     importance: bool = False,
-    output: Location | None = None,
+    output: PathOrUrl | None = None,
 ) -> Evaluation:
     """See `Study.evaluate`. Embeddings are stored; no choice is frozen and no model is kept."""
     if output is not None:
         is_parquet(output)
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
-    catalog, labels = catalog.keeping(labels.labelled), labels[labels.labelled]
+    catalog, labels = catalog.subset(labels.labelled), labels[labels.labelled]
     chosen = make_split(run, catalog, labels, folds, group, split, seed)
     return CrossValidation(run, catalog, labels, settings, chosen, seed).judge(importance, output)
 
@@ -105,15 +106,15 @@ class CrossValidation:
     split: Split
     seed: int = 0
 
-    def judge(self, importance: bool = False, output: Location | None = None) -> Evaluation:
+    def judge(self, importance: bool = False, output: PathOrUrl | None = None) -> Evaluation:
         """Fit and score every fold, and write the out-of-fold predictions to any `output`."""
-        return healing(self.run, partial(self._judge, importance, output))
+        return with_recovery(self.run, partial(self._judge, importance, output))
 
-    def _judge(self, importance: bool, output: Location | None) -> Evaluation:
+    def _judge(self, importance: bool, output: PathOrUrl | None) -> Evaluation:
         run, catalog, split = self.run, self.catalog, self.split
         everyone = np.arange(len(catalog))
         encoder = run.stage(
-            "survey", partial(survey, run, catalog, everyone, self.settings.embedding)
+            "survey", partial(fit_encoder, run, catalog, everyone, self.settings.embedding)
         )
         folds = [
             self._fit(test, space, tuning, importance)
@@ -121,7 +122,7 @@ class CrossValidation:
         ]
         predicted = {"model": np.full(self.labels.matrix.shape, np.nan)}
         for fold in folds:
-            predicted["model"][fold.places] = fold.outcomes.calibrated(fold.scores)
+            predicted["model"][fold.catalog_rows] = fold.outcomes.calibrated(fold.scores)
         predicted |= baselines(run, catalog, self.labels, encoder, split)
         table = self._table(folds)
         if output is not None:
@@ -134,55 +135,59 @@ class CrossValidation:
         state = self.settings.embedding.random_state
         samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in tests]
         needed = np.unique(np.concatenate(samples))
-        embedding = partial(embed, run, catalog, places=needed)
-        encoder, _ = run.stage("embed", partial(with_candidates, run, embedding, encoder))
+        embedding = partial(embed, run, catalog, catalog_rows=needed)
+        encoder, _ = run.stage(
+            "embed", partial(with_optional_sinkhorn, run.note, embedding, encoder)
+        )
         work = partial(_choose, run.store, catalog, self.labels, self.settings, encoder)
         return run.stage("search", lambda: list(run.map("Choosing", work, tests, [1] * len(tests))))
 
     def _fit(self, test: Array, space: Space, tuning: Tuning, importance: bool) -> _Fold:
-        run, catalog, places = self.run, self.catalog, np.flatnonzero(test)
+        run, catalog, catalog_rows = self.run, self.catalog, np.flatnonzero(test)
         everyone = np.arange(len(catalog))
-        inventory = run.stage("embed", partial(embed, run, catalog, space.encoder, everyone))
-        training = catalog.keeping(~test), self.labels[~test]
+        embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, everyone))
+        training = catalog.subset(~test), self.labels[~test]
         trained = train(run, *training, self.settings, space, tuning, scratch=True)
 
-        blocks, rises = inventory.blocks(catalog.ordinals[places]), None
+        blocks, rises = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
         with Predictor(run, trained.model, catalog).scorer() as scorer:
             rows = Table.stack(list(run.map("Predicting", scorer.block, blocks, map(len, blocks))))
             if importance:
-                share = len(places) / np.sum(self.split.fold >= 0)
-                rises = measure(run, catalog, self.labels, scorer, places, share, self.seed)
+                share = len(catalog_rows) / np.sum(self.split.fold >= 0)
+                rises = measure(run, catalog, self.labels, scorer, catalog_rows, share, self.seed)
         choices = {
-            "n_bags": len(places),
+            "n_bags": len(catalog_rows),
             "views": space.weights(),
             "kernel": trained.tuning.kernel,
             "length_scale": trained.tuning.length_scale,
             "ridge": trained.tuning.ridge,
         }
-        return _Fold(places, rows["scores"], trained.model.outcomes, choices, rises)
+        return _Fold(catalog_rows, rows["scores"], trained.model.outcomes, choices, rises)
 
     def _table(self, folds: list[_Fold]) -> Table:
         """The out-of-fold predictions beside the labels, in the study's order."""
         catalog, split = self.catalog, self.split
         level = LEVEL if all(has_intervals(fold.outcomes) for fold in folds) else None
         sizes = catalog.bags["effective"]
-        parts = [fold.outcomes.columns(fold.scores, sizes[fold.places], level) for fold in folds]
-        places = np.concatenate([fold.places for fold in folds])
-        table = Table({catalog.roles.bag: catalog.ids[places]} | Table.stack(parts))
+        parts = [
+            fold.outcomes.columns(fold.scores, sizes[fold.catalog_rows], level) for fold in folds
+        ]
+        catalog_rows = np.concatenate([fold.catalog_rows for fold in folds])
+        table = Table({catalog.roles.bag: catalog.ids[catalog_rows]} | Table.stack(parts))
 
         ours = Table()
         for target, columns in spans(self.labels.targets):
-            actual = self.labels.matrix[places, columns]
+            actual = self.labels.matrix[catalog_rows, columns]
             names = np.array([*target.classes, ""], object)
             ours[f"{target.name}_actual"] = (
                 names[np.where(np.isnan(actual[:, 0]), -1, actual.argmax(axis=1))]
                 if target.classes
                 else actual[:, 0]
             )
-        ours["fold"] = np.array(split.names, object)[split.fold[places]]
-        ours["n_points"] = catalog.bags["size"][places]
+        ours["fold"] = np.array(split.names, object)[split.fold[catalog_rows]]
+        ours["n_points"] = catalog.bags["size"][catalog_rows]
         table |= {f"{name}_" if name in table else name: column for name, column in ours.items()}
-        return table.take(np.argsort(places))
+        return table.take(np.argsort(catalog_rows))
 
     def _evaluation(
         self, folds: list[_Fold], predicted: dict[str, Array], table: Table
@@ -245,5 +250,5 @@ def _choose(
     encoder: Encoder,
     test: Array,
 ) -> tuple[Space, Tuning]:
-    alone = Run(store, InProcess(slots=1))
+    alone = Run(store, ThreadExecutor(slots=1))
     return Search(alone, catalog, labels.hiding(test), settings).choose(encoder)

@@ -14,7 +14,7 @@ from distreg_dask.analysis.verdict import losses
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.hilbert import Embedded
 from distreg_dask.core.labels import Labels
@@ -62,9 +62,9 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Rises:
-    """For the bags at `places`, the (n, targets) rise in loss under each trial."""
+    """For the bags at `catalog_rows`, the (n, targets) rise in loss under each trial."""
 
-    places: Array
+    catalog_rows: Array
     by_trial: dict[Trial, Array]
 
 
@@ -76,14 +76,14 @@ def measure(
     embeddings = sum(trial.kind == "column" for trial in trials) + 2
     affordable = _POINTS / embeddings / catalog.bags["size"].mean()
     budget = math.ceil(share * np.clip(affordable, _FEWEST_BAGS, _BAGS))
-    places = in_random_order(catalog, test, seed)[:budget]
-    repeats = min(budget // len(places), _MOST_DONORS)
+    catalog_rows = in_random_order(catalog, test, seed)[:budget]
+    repeats = min(budget // len(catalog_rows), _MOST_DONORS)
 
     # Donors lend no label, so any bag may be one.
-    rng = np.random.default_rng([seed, int(catalog.bags["digest"][places[0], 0])])
+    rng = np.random.default_rng([seed, int(catalog.bags["digest"][catalog_rows[0], 0])])
     everyone = in_random_order(catalog, np.arange(len(catalog)), seed)
-    donors = np.resize(rng.permutation(everyone), repeats * len(places))
-    recipients = np.tile(places, repeats)
+    donors = np.resize(rng.permutation(everyone), repeats * len(catalog_rows))
+    recipients = np.tile(catalog_rows, repeats)
     needed, rows = np.unique(np.r_[recipients, donors], return_inverse=True)
     bags = shards.read(run.store, catalog, needed)
     taking, giving = np.split(rows, 2)
@@ -91,8 +91,10 @@ def measure(
 
     intact = bench.losses(bench.views)
     results = run.map("Permuting", bench.attempt, trials, [1] * len(trials))
-    rises = [(loss - intact).reshape(repeats, len(places), -1).mean(axis=0) for loss in results]
-    return Rises(places, dict(zip(trials, rises, strict=True)))
+    rises = [
+        (loss - intact).reshape(repeats, len(catalog_rows), -1).mean(axis=0) for loss in results
+    ]
+    return Rises(catalog_rows, dict(zip(trials, rises, strict=True)))
 
 
 def summarise(folds: Sequence[Rises], target: int, constant_loss: float) -> list[Importance]:
@@ -128,7 +130,7 @@ def _trials(encoder: Encoder) -> list[Trial]:
         *(Trial("column", names) for names in runs),
         *(Trial("column", names, within=True) for names in runs if len(runs) > 1),
         *(Trial("covariate", (name,)) for name in covariates),
-        *(Trial("view", (label,)) for label in encoder.views),
+        *(Trial("view", (view_name,)) for view_name in encoder.views),
     ]
 
 
@@ -137,8 +139,8 @@ class _Bench:
     """A model, some held-out bags with their labels, and a donor for each."""
 
     scorer: Scorer
-    bags: Bags
-    donors: Bags
+    bags: BagArray
+    donors: BagArray
     labels: Labels
     seed: int
 
@@ -153,7 +155,7 @@ class _Bench:
     def attempt(self, trial: Trial) -> Array:
         encoder, bags, donors = self.scorer.model.space.encoder, self.bags, self.donors
         if trial.kind == "view":
-            return self.losses(self.views | encoder.keeping(trial.members).embed(donors))
+            return self.losses(self.views | encoder.subset(trial.members).embed(donors))
         if trial.kind == "covariate":
             taken = {name: donors.covariates[name] for name in trial.members}
             altered = replace(bags, covariates={**bags.covariates, **taken})
@@ -163,7 +165,9 @@ class _Bench:
         return self.losses(encoder.embed(altered))
 
 
-def transplanted(bags: Bags, donors: Bags, names: Sequence[str], rng: np.random.Generator) -> Bags:
+def transplanted(
+    bags: BagArray, donors: BagArray, names: Sequence[str], rng: np.random.Generator
+) -> BagArray:
     """Bags whose named columns are distributed as their donors' are, independently of the rest.
 
     A bag's points, in random order, take the donor's weighted quantiles. So sizes and weights need

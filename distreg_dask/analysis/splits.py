@@ -130,7 +130,7 @@ def bag_column(run: Run, catalog: Catalog, name: str) -> Array:
         costs = [selection.points for selection in selections]
         found = run.map(f"Reading {name}", partial(_shared, run.store, name), selections, costs)
         for selection, part in zip(selections, found, strict=True):
-            values[selection.places] = part
+            values[selection.catalog_rows] = part
     else:
         known = [*fields, *schema.extras, *schema.features]
         raise InputError(

@@ -26,9 +26,9 @@ def _none(dtype: type, *names: str, width: tuple[int, ...] = ()) -> dict[str, Ar
 
 
 def _no_bags() -> Table:
-    places = _none(np.int64, "ordinal", "shard", "row", "size")
+    catalog_rows = _none(np.int64, "ordinal", "shard", "row", "size")
     digest = _none(np.uint64, "digest", width=(3,))
-    return Table(_none(object, "id") | places | _none(float, "effective") | digest)
+    return Table(_none(object, "id") | catalog_rows | _none(float, "effective") | digest)
 
 
 def _no_parts() -> Table:
@@ -78,6 +78,11 @@ class Catalog:
         return self.bags["ordinal"]
 
     @property
+    def bag_keys(self) -> Array:
+        """The keys by which derived data refers to the bags. They increase."""
+        return self.ordinals
+
+    @property
     def roles(self) -> Schema:
         """The schema, which is blank until the first bags are added."""
         return self.schema or Schema()
@@ -101,7 +106,7 @@ class Catalog:
         owners = np.searchsorted(self.ordinals, self.parts["ordinal"])
         return np.bincount(owners, self.parts["mass"], len(self))
 
-    def keeping(self, rows: Array) -> Catalog:
+    def subset(self, rows: Array) -> Catalog:
         """The catalog of some bags only, which must stay in order."""
         bags = self.bags.take(rows)
         parts = self.parts.take(np.isin(self.parts["ordinal"], bags["ordinal"]))
@@ -196,7 +201,9 @@ def _read_tables(store: Store, key: str) -> dict[str, Table]:
     return tables
 
 
-def in_random_order(catalog: Catalog, places: Array, seed: int) -> Array:
+def in_random_order(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:
     """Bags in an order that follows their content, so that any prefix is a fair sample."""
-    order: Array = places[shuffled(catalog.bags["digest"][places, 0], catalog.ids[places], seed)]
+    order: Array = catalog_rows[
+        shuffled(catalog.bags["digest"][catalog_rows, 0], catalog.ids[catalog_rows], seed)
+    ]
     return order

@@ -35,8 +35,8 @@ class Space:
         """The weight of each view, under the names that people know them by."""
         views = self.encoder.views
         return {
-            views[label].embedding.name if label == "embedding" else label: weight
-            for label, weight in self.geometry.weights.items()
+            views[view_name].embedding.name if view_name == "embedding" else view_name: weight
+            for view_name, weight in self.geometry.weights.items()
         }
 
 
@@ -104,7 +104,7 @@ def successor(store: Store, folder: str, content: str) -> str:
 
 
 @dataclass(frozen=True)
-class Tunings:
+class TuningStore:
     """The tunings of one space for some targets, each filed under what the user had fixed."""
 
     store: Store

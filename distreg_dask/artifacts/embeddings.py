@@ -19,15 +19,15 @@ from distreg_storage import Store, fingerprint
 def folders(encoder: Encoder) -> dict[str, str]:
     """Where each view's pieces are kept: under a fingerprint of all that determines them."""
     return {
-        label: f"{EMBEDDINGS}/{fingerprint(1, *records.describe_encoder(encoder.keeping([label])))}"
-        for label in encoder.views
+        name: f"{EMBEDDINGS}/{fingerprint(1, *records.describe_encoder(encoder.subset([name])))}"
+        for name in encoder.views
     }
 
 
 def write(
     store: Store,
     folder: str,
-    ordinals: Array,
+    bag_keys: Array,
     embedded: Embedded,
     durable: bool = False,
     preferred: bool = False,
@@ -36,10 +36,10 @@ def write(
 
     Of the pieces that hold an ordinal, the one whose key sorts first serves it: a `preferred` one.
     """
-    starts = np.flatnonzero(np.diff(ordinals, prepend=-2) != 1)
-    runs = np.column_stack([ordinals[starts], np.diff(starts, append=len(ordinals))])
+    starts = np.flatnonzero(np.diff(bag_keys, prepend=-2) != 1)
+    runs = np.column_stack([bag_keys[starts], np.diff(starts, append=len(bag_keys))])
     arrays = embedded.to_arrays()
-    name = fingerprint(ordinals, [array.dtype.name for array in arrays.values()])
+    name = fingerprint(bag_keys, [array.dtype.name for array in arrays.values()])
     key = f"{folder}/{'0-' * preferred}{name}"
     store.put(key, arrays, {"runs": runs.tolist(), "vectors": list(arrays) == ["values"]}, durable)
     return key
@@ -52,7 +52,7 @@ def ordinals_in(store: Store, key: str) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Extract:
+class PieceRows:
     """One view of some bags, as rows of pieces.
 
     Attributes
@@ -78,42 +78,44 @@ class Extract:
 class Block:
     """A bounded set of embedded bags: all that a worker needs in order to read them."""
 
-    ordinals: Array
-    extracts: Mapping[str, Extract]
+    bag_keys: Array
+    piece_rows: Mapping[str, PieceRows]
 
     def __len__(self) -> int:
-        return len(self.ordinals)
+        return len(self.bag_keys)
 
     def read(self, store: Store) -> dict[str, Embedded]:
         """Each view, by label."""
-        return {label: extract.read(store) for label, extract in self.extracts.items()}
+        return {view_name: locate.read(store) for view_name, locate in self.piece_rows.items()}
 
 
 @dataclass(frozen=True, eq=False)
-class Shelf:
+class ViewIndex:
     """The pieces of one view: ``ordinals[i]`` is row ``rows[i]`` of ``keys[pieces[i]]``."""
 
     keys: list[str]
-    ordinals: Array
+    bag_keys: Array
     pieces: Array
     rows: Array
 
     @classmethod
-    def of(cls, store: Store, folder: str) -> Shelf:
+    def of(cls, store: Store, folder: str) -> ViewIndex:
         """List a view's folder."""
         keys = store.children(folder)
         held = [ordinals_in(store, key) for key in keys]
-        sizes = np.array([len(ordinals) for ordinals in held], np.int64)
-        ordinals, first = np.unique(np.concatenate([sizes[:0], *held]), return_index=True)
+        sizes = np.array([len(bag_keys) for bag_keys in held], np.int64)
+        bag_keys, first = np.unique(np.concatenate([sizes[:0], *held]), return_index=True)
         pieces = np.repeat(np.arange(len(keys)), sizes)[first]
-        return cls(keys, ordinals, pieces, ranges(0 * sizes, sizes)[first])
+        return cls(keys, bag_keys, pieces, ranges(0 * sizes, sizes)[first])
 
-    def extract(self, ordinals: Array) -> Extract:
+    def locate(self, bag_keys: Array) -> PieceRows:
         """Where to read bags that are all on this shelf."""
-        places = np.searchsorted(self.ordinals, ordinals)
+        places = np.searchsorted(self.bag_keys, bag_keys)
         groups = grouped(self.pieces[places])
         rows = {self.keys[piece]: _brief(self.rows[places[members]]) for piece, members in groups}
-        return Extract(rows, _brief(np.argsort(np.concatenate([members for _, members in groups]))))
+        return PieceRows(
+            rows, _brief(np.argsort(np.concatenate([members for _, members in groups])))
+        )
 
 
 def _brief(rows: Array) -> Array:
@@ -122,41 +124,49 @@ def _brief(rows: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Inventory:
+class EmbeddingIndex:
     """What is stored of each of an encoder's views."""
 
-    shelves: Mapping[str, Shelf]
+    views: Mapping[str, ViewIndex]
 
     @classmethod
-    def of(cls, store: Store, encoder: Encoder) -> Inventory:
+    def of(cls, store: Store, encoder: Encoder) -> EmbeddingIndex:
         """List every view's folder."""
-        return cls({label: Shelf.of(store, folder) for label, folder in folders(encoder).items()})
+        return cls(
+            {
+                view_name: ViewIndex.of(store, folder)
+                for view_name, folder in folders(encoder).items()
+            }
+        )
 
-    def lacking(self, ordinals: Array) -> dict[str, Array]:
+    def lacking(self, bag_keys: Array) -> dict[str, Array]:
         """For each view, the mask of ordinals that it has not got."""
         return {
-            label: positions(ordinals, shelf.ordinals) < 0 for label, shelf in self.shelves.items()
+            view_name: positions(bag_keys, view.bag_keys) < 0
+            for view_name, view in self.views.items()
         }
 
-    def holds(self, ordinals: Array) -> Array:
+    def holds(self, bag_keys: Array) -> Array:
         """The mask of ordinals that every view has."""
-        mask: Array = ~np.any(list(self.lacking(ordinals).values()), axis=0)
+        mask: Array = ~np.any(list(self.lacking(bag_keys).values()), axis=0)
         return mask
 
-    def block(self, ordinals: Array) -> Block:
+    def block(self, bag_keys: Array) -> Block:
         """Bags that every view has."""
-        return Block(ordinals, {label: s.extract(ordinals) for label, s in self.shelves.items()})
+        return Block(
+            bag_keys, {view_name: s.locate(bag_keys) for view_name, s in self.views.items()}
+        )
 
-    def gathering(self, store: Store, encoder: Encoder, groups: Iterable[Array]) -> Inventory:
+    def gathering(self, store: Store, encoder: Encoder, groups: Iterable[Array]) -> EmbeddingIndex:
         """Copy each group of scattered bags into pieces of its own, so that it is quick to read."""
         homes = folders(encoder)
-        for ordinals in groups:
-            for label, embedded in self.block(ordinals).read(store).items():
-                write(store, homes[label], ordinals, embedded, preferred=True)
-        return Inventory.of(store, encoder)
+        for bag_keys in groups:
+            for view_name, embedded in self.block(bag_keys).read(store).items():
+                write(store, homes[view_name], bag_keys, embedded, preferred=True)
+        return EmbeddingIndex.of(store, encoder)
 
-    def blocks(self, ordinals: Array, size: int = 2048) -> list[Block]:
+    def blocks(self, bag_keys: Array, size: int = 2048) -> list[Block]:
         """The same, cut into blocks in order."""
         return [
-            self.block(ordinals[start : start + size]) for start in range(0, len(ordinals), size)
+            self.block(bag_keys[start : start + size]) for start in range(0, len(bag_keys), size)
         ]

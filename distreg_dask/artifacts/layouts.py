@@ -36,7 +36,7 @@ class Layout:
     leading: int = 0
 
     @cached_property
-    def ordinals(self) -> Array:
+    def bag_keys(self) -> Array:
         """The ordinal of each row."""
         return np.concatenate([np.empty(0, np.int64), *self.blocks])
 
@@ -101,10 +101,10 @@ class Layout:
             pending += size
         return Layout(self.block_size, (*kept, *self.cut(np.concatenate(loose))), self.leading)
 
-    def cut(self, ordinals: Array) -> tuple[Array, ...]:
+    def cut(self, bag_keys: Array) -> tuple[Array, ...]:
         """Ordinals as full blocks, and at most one open one."""
-        starts = range(0, len(ordinals), self.block_size)
-        return tuple(ordinals[start : start + self.block_size] for start in starts)
+        starts = range(0, len(bag_keys), self.block_size)
+        return tuple(bag_keys[start : start + self.block_size] for start in starts)
 
     def led_by(self, landmarks: Array, alive: Array, embedded: Array) -> Layout:
         """This layout if its own landmarks can serve instead of these; else a new one."""
@@ -135,5 +135,5 @@ def last(store: Store, name: str) -> tuple[str, Layout] | None:
 def save(store: Store, name: str, layout: Layout) -> None:
     """Record that every tile of a layout is stored."""
     key = successor(store, f"{LAYOUTS}/{name}", fingerprint(layout.names))
-    arrays = {"ordinals": layout.ordinals, "offsets": layout.offsets}
+    arrays = {"ordinals": layout.bag_keys, "offsets": layout.offsets}
     store.put(key, arrays, {"block_size": layout.block_size, "leading": layout.leading})

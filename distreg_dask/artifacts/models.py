@@ -20,12 +20,12 @@ from distreg_storage import Document, Ledger, Store, fingerprint
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """f(x) = intercept + Σ coefficients[i] · kernel(x, bag i), over the bags with `ordinals`.
+    """f(x) = intercept + Σ coefficients[i] · kernel(x, bag i), over the bags with `bag_keys`.
 
     Attributes
     ----------
     coefficients : (n, width)
-    trained : the ordinals of all the bags that it was fitted on: `ordinals`, unless those are only
+    trained : the ordinals of all the bags that it was fitted on: `bag_keys`, unless those are only
         landmarks
     held_out : what the model was calibrated on. ``ordinals``, their ``actual`` labels and their
         ``scores``; and, if they were held out together, that fit's ``coefficients``
@@ -35,7 +35,7 @@ class Model:
     schema: Schema
     space: Space
     kernel: Kernel
-    ordinals: Array
+    bag_keys: Array
     coefficients: Array
     intercept: Array
     outcomes: Outcomes
@@ -52,7 +52,7 @@ class Model:
         """Everything but the number, and the embeddings of the bags."""
         arrays, space = records.describe_space(self.space.encoder, self.space.geometry)
         arrays |= {
-            "ordinals": self.ordinals,
+            "ordinals": self.bag_keys,
             "coefficients": self.coefficients,
             "intercept": self.intercept,
         }

@@ -52,10 +52,10 @@ def describe_encoder(encoder: Encoder) -> Record:
         )
         levels = {column: list(values) for column, values in scaling.levels.items()}
         document[name] = {"numeric": list(scaling.numeric), "levels": levels}
-    for label, view in encoder.views.items():
-        arguments, document["views"][label] = describe_embedding(view.embedding)
+    for view_name, view in encoder.views.items():
+        arguments, document["views"][view_name] = describe_embedding(view.embedding)
         state = {key: _numbers(view.embedding, key, value) for key, value in view.state.items()}
-        arrays |= nested(f"arguments.{label}", arguments) | nested(f"state.{label}", state)
+        arrays |= nested(f"arguments.{view_name}", arguments) | nested(f"state.{view_name}", state)
     return arrays, document
 
 
@@ -66,12 +66,12 @@ def restore_encoder(arrays: Mapping[str, Array], document: Document) -> Encoder:
         levels = {column: tuple(values) for column, values in document[name]["levels"].items()}
         return Scaling(tuple(document[name]["numeric"]), **under(name, arrays), levels=levels)
 
-    def view(label: str, about: Document) -> View:
+    def view(view_name: str, about: Document) -> View:
         kind = _handed.get(about["name"]) or embedding_class(about["name"])
-        embedding = kind(**about["arguments"], **under(f"arguments.{label}", arrays))
-        return View(embedding, under(f"state.{label}", arrays))
+        embedding = kind(**about["arguments"], **under(f"arguments.{view_name}", arrays))
+        return View(embedding, under(f"state.{view_name}", arrays))
 
-    views = {label: view(label, about) for label, about in document["views"].items()}
+    views = {view_name: view(view_name, about) for view_name, about in document["views"].items()}
     return Encoder(
         scaling("points"), scaling("covariates"), views, document["max_points"], document["seed"]
     )

@@ -10,7 +10,7 @@ import numpy as np
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import SHARDS
 from distreg_dask.core.arrays import Array, batches
-from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import RunError, listing
 from distreg_dask.readers import Schema
@@ -35,7 +35,7 @@ def cut(sizes: Array, schema: Schema) -> Iterator[slice]:
     return batches(sizes * row_bytes(schema) + 64, SHARD_BYTES)
 
 
-def write(store: Store, bags: Bags) -> str:
+def write(store: Store, bags: BagArray) -> str:
     """Store bags under the fingerprint of their bytes, unless they are there and sound."""
     arrays = {"points": bags.points, "offsets": bags.offsets, "ids": bags.ids}
     if bags.weights is not None:
@@ -63,12 +63,12 @@ class Selection:
 
     key: str
     rows: Array
-    places: Array
+    catalog_rows: Array
     ids: Array
     covariates: dict[str, Array]
     points: int
 
-    def read(self, store: Store) -> Bags:
+    def read(self, store: Store) -> BagArray:
         """Read only the chunks from the first bag to the last."""
         try:
             offsets = store.get(self.key, ["offsets"])["offsets"][self.rows[0] : self.rows[-1] + 2]
@@ -86,7 +86,7 @@ class Selection:
             name: Categorical(arrays[f"codes.{index}"], arrays[f"levels.{index}"])
             for index, name in enumerate(about["categories"])
         }
-        span = Bags(
+        span = BagArray(
             arrays["points"],
             offsets - offsets[0],
             np.empty(len(offsets) - 1, object),
@@ -94,17 +94,17 @@ class Selection:
             tuple(about["columns"]),
             categories,
         )
-        chosen: Bags = span[self.rows - self.rows[0]]
+        chosen: BagArray = span[self.rows - self.rows[0]]
         return replace(chosen, ids=self.ids, covariates=self.covariates)
 
 
-def select(catalog: Catalog, places: Array, pieces: int = 1) -> list[Selection]:
+def select(catalog: Catalog, catalog_rows: Array, pieces: int = 1) -> list[Selection]:
     """Group bags by shard, and split the groups further if that makes fewer than `pieces`."""
     bags, fields = catalog.bags, catalog.fields
-    limit = max(_TASK_POINTS, int(bags["size"][places].sum()) // pieces + 1)
+    limit = max(_TASK_POINTS, int(bags["size"][catalog_rows].sum()) // pieces + 1)
     selections = []
-    for shard, members in grouped(bags["shard"][places]):
-        inside = places[members][np.argsort(bags["row"][places[members]])]
+    for shard, members in grouped(bags["shard"][catalog_rows]):
+        inside = catalog_rows[members][np.argsort(bags["row"][catalog_rows[members]])]
         for run in batches(np.maximum(bags["size"][inside], -(-limit // _TASK_BAGS)), limit):
             chosen = inside[run]
             covariates = {name: fields[name][chosen] for name in catalog.roles.covariates}
@@ -114,23 +114,23 @@ def select(catalog: Catalog, places: Array, pieces: int = 1) -> list[Selection]:
     return selections
 
 
-def read(store: Store, catalog: Catalog, places: Array) -> Bags:
+def read(store: Store, catalog: Catalog, catalog_rows: Array) -> BagArray:
     """Distinct bags from any shards, in the order asked."""
-    selections = select(catalog, places)
+    selections = select(catalog, catalog_rows)
     bags = joined([selection.read(store) for selection in selections])
-    found = np.concatenate([selection.places for selection in selections])
-    return bags[np.argsort(found)[np.argsort(np.argsort(places))]]
+    found = np.concatenate([selection.catalog_rows for selection in selections])
+    return bags[np.argsort(found)[np.argsort(np.argsort(catalog_rows))]]
 
 
-def joined(groups: Sequence[Bags]) -> Bags:
+def joined(groups: Sequence[BagArray]) -> BagArray:
     """Concatenate bags, with blanks for the text columns that only some groups have."""
     names = dict.fromkeys(name for group in groups for name in group.categories)
 
-    def completed(group: Bags) -> Bags:
+    def completed(group: BagArray) -> BagArray:
         blank = Categorical(np.zeros(len(group.points), np.int32), np.array([""], object))
         return replace(group, categories={n: group.categories.get(n, blank) for n in names})
 
-    return Bags.concatenate([completed(group) for group in groups])
+    return BagArray.concatenate([completed(group) for group in groups])
 
 
 def is_sound(store: Store, key: str) -> bool:

@@ -96,12 +96,12 @@ def simulate(
         from distreg_dask.output import write_tables
         from distreg_dask.pipeline.ingest.simulate import Simulation, long_tables
         from distreg_dask.pipeline.run import Run
-        from distreg_dask.runtime.executor import InProcess
+        from distreg_dask.runtime.executor import ThreadExecutor
         from distreg_dask.runtime.progress import ConsoleMonitor
         from distreg_storage import MemoryStore
 
         simulation = Simulation(name, bags, points, dim, max_modes, seed)
-        run = Run(MemoryStore(), InProcess(), ConsoleMonitor())
+        run = Run(MemoryStore(), ThreadExecutor(), ConsoleMonitor())
         write_tables(long_tables(run, simulation), out)
     elif names_a_table(out):
         raise InputError(f"{out}: end a table's name in .csv or .parquet, or name a folder.")

@@ -85,7 +85,7 @@ def experiment(
 @contextmanager
 def executor_for(flags: Compute, large: bool) -> Iterator["Executor"]:
     """The cluster that the flags name; else this process, or a local cluster if `large`."""
-    from distreg_dask.runtime.executor import InProcess
+    from distreg_dask.runtime.executor import ThreadExecutor
     from distreg_dask.runtime.memory import cores
     from distreg_dask.settings import ComputeSettings
 
@@ -99,4 +99,4 @@ def executor_for(flags: Compute, large: bool) -> Iterator["Executor"]:
         with connect(compute.workers or cores(), compute.scheduler, compute.memory) as client:
             yield DaskExecutor(client, compute.memory)
     else:
-        yield InProcess(compute.memory)
+        yield ThreadExecutor(compute.memory)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -30,11 +30,11 @@ class Categorical:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bags:
+class BagArray:
     """n bags that hold P points between them.
 
     The ``from_*`` constructors check their input; the plain constructor trusts it. An integer
-    index gives one bag's points, and a slice, mask or index array gives `Bags`.
+    index gives one bag's points, and a slice, mask or index array gives `BagArray`.
 
     Attributes
     ----------
@@ -58,43 +58,7 @@ class Bags:
     covariates: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
-    def from_arrays(
-        cls,
-        arrays: Iterable[Any],
-        weights: Iterable[Any] | None = None,
-        ids: Iterable[Any] | None = None,
-        covariates: Any = None,
-    ) -> Bags:
-        """Bags from one (N_i, d) array each; a 1-D array is N_i points on a line.
-
-        `weights` has one (N_i,) array per bag. `ids` defaults to "0", "1", …. `covariates` is a
-        frame or a mapping of columns, with a row per bag.
-        """
-        from distreg_dask.readers.memory import bags_from_arrays
-
-        return bags_from_arrays(arrays, weights, ids, covariates)
-
-    @classmethod
-    def from_frame(
-        cls, frame: Any, bag: str = "bag", weight: str | None = None, **options: Any
-    ) -> Bags:
-        """Bags from a long table with a row per point, in order of first appearance.
-
-        `options` are those of `Study.add`, such as ``features``, ``ignore`` and ``covariate``.
-        """
-        from distreg_dask.readers.memory import bags_from_frame
-
-        return bags_from_frame(frame, bag=bag, weight=weight, **options)
-
-    @classmethod
-    def from_images(cls, stack: Any, ids: Iterable[Any] | None = None) -> Bags:
-        """One bag per image of an (n, height, width) stack: intensities weigh the pixels."""
-        from distreg_dask.readers.memory import bags_from_images
-
-        return bags_from_images(stack, ids)
-
-    @classmethod
-    def concatenate(cls, groups: Sequence[Bags]) -> Bags:
+    def concatenate(cls, groups: Sequence[Self]) -> Self:
         """Join groups of bags that have the same columns."""
         first = groups[0]
         if len(groups) == 1:
@@ -153,7 +117,7 @@ class Bags:
         sizes: Array = 1 / np.add.reduceat(self.shares() ** 2, self.offsets[:-1])
         return sizes
 
-    def regroup(self, rows: slice | Array, sizes: Array, parents: slice | Array) -> Bags:
+    def regroup(self, rows: slice | Array, sizes: Array, parents: slice | Array) -> Self:
         """New bags of the given `sizes`, from `rows`, with the ids and covariates of `parents`."""
         return replace(
             self,
@@ -174,8 +138,8 @@ class Bags:
     @overload
     def __getitem__(self, index: int) -> Array: ...
     @overload
-    def __getitem__(self, index: slice | Array | Sequence[int]) -> Bags: ...
-    def __getitem__(self, index: Any) -> Array | Bags:
+    def __getitem__(self, index: slice | Array | Sequence[int]) -> Self: ...
+    def __getitem__(self, index: Any) -> Array | Self:
         if isinstance(index, tuple) and index[1:] == (...,):  # scikit-learn asks for [rows, ...]
             index = index[0]
         starts, stops = self.offsets[:-1][index], self.offsets[1:][index]

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
-from distreg_dask.core.embeddings import Embedding, State, UnsettledBags
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings import Embedding, State
 from distreg_dask.core.hilbert import Embedded, Joint, Vectors
 from distreg_dask.core.labels import as_text
 from distreg_dask.core.scaling import Scaling, covariates_as_points
+from distreg_dask.core.sinkhorn.failures import (
+    catch_unconverged,
+    raise_unconverged,
+)
 from distreg_dask.core.subsample import subsample
 from distreg_dask.errors import InputError, listing
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class View:
     embedding: Embedding
     state: State
 
-    def transform(self, bags: Bags) -> Embedded:
+    def transform(self, bags: BagArray) -> Embedded:
         """Embed encoded bags, and hold the result to the protocol."""
         result = self.embedding.transform(bags, self.state)
         name = self.embedding.name
@@ -67,59 +67,38 @@ class Encoder:
     max_points: int | None = None
     seed: int = 0
 
-    def keeping(self, labels: Iterable[str]) -> Encoder:
+    def subset(self, view_names: Iterable[str]) -> Encoder:
         """The same encoder with only some of its views."""
-        return replace(self, views={label: self.views[label] for label in labels})
+        return replace(self, views={view_name: self.views[view_name] for view_name in view_names})
 
-    def encode(self, bags: Bags) -> Bags:
+    def encode(self, bags: BagArray) -> BagArray:
         """Bags as the embeddings see them."""
         given = self._described(bags)
         columns = zip(self.covariates.names, self.covariates.encode(given).points.T, strict=True)
         return replace(self.points.encode(bags), covariates=dict(columns))
 
-    def embed(self, bags: Bags) -> dict[str, Embedded]:
+    def embed(self, bags: BagArray) -> dict[str, Embedded]:
         """Every view of the bags, unweighted and uncentred."""
         if self.max_points is not None:
             columns = (*self.points.numeric, *self.points.levels)
             bags = subsample(bags, self.max_points, self.seed, columns)
-        results = (deferring(self._embed, batch) for batch in self.points.batches(bags))
-        batches = list(all_settled(results))
-        groups = {label: [batch[label] for batch in batches] for label in self.views}
-        return {label: type(group[0]).concatenate(group) for label, group in groups.items()}
+        results = (catch_unconverged(self._embed, batch) for batch in self.points.batches(bags))
+        batches = list(raise_unconverged(results))
+        groups = {view_name: [batch[view_name] for batch in batches] for view_name in self.views}
+        return {view_name: type(group[0]).concatenate(group) for view_name, group in groups.items()}
 
-    def unseen(self, bags: Bags) -> Counter[tuple[str, str]]:
+    def unseen(self, bags: BagArray) -> Counter[tuple[str, str]]:
         """How often each (column, value) that is not known comes up, in points or covariates."""
         return self.points.unseen(bags) + self.covariates.unseen(self._described(bags))
 
-    def _described(self, bags: Bags) -> Bags:
+    def _described(self, bags: BagArray) -> BagArray:
         given = {name: bags.covariates[name] for name in self.covariates.numeric}
         given |= {name: as_text(bags.covariates[name]) for name in self.covariates.levels}
         return covariates_as_points(given, bags.ids)
 
-    def _embed(self, bags: Bags) -> dict[str, Embedded]:
+    def _embed(self, bags: BagArray) -> dict[str, Embedded]:
         encoded = self.encode(bags)
-        return {label: view.transform(encoded) for label, view in self.views.items()}
-
-
-def deferring(work: Callable[[Item], Result], item: Item) -> Result | UnsettledBags:
-    """``work(item)``, or the error about its unsettled bags, to be raised by `all_settled`."""
-    try:
-        return work(item)
-    except UnsettledBags as error:
-        return error
-
-
-def all_settled(results: Iterable[Result | UnsettledBags]) -> Iterator[Result]:
-    """Yield the results, and then raise one error that counts and names every unsettled bag."""
-    errors = []
-    for result in results:
-        if isinstance(result, UnsettledBags):
-            errors.append(result)
-        else:
-            yield result
-    if errors:
-        ids = [name for error in errors for name in error.ids]
-        raise UnsettledBags(ids, errors[0].epsilon, errors[0].max_iterations)
+        return {view_name: view.transform(encoded) for view_name, view in self.views.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +119,10 @@ class Geometry:
 
     def join(self, views: Mapping[str, Embedded], dtype: DTypeLike = np.float64) -> Joint:
         """Centre and weigh what `Encoder.embed` returned."""
-        parts = [centred(views[label], self.centres.get(label), dtype) for label in self.weights]
+        parts = [
+            centred(views[view_name], self.centres.get(view_name), dtype)
+            for view_name in self.weights
+        ]
         return Joint.of(parts, list(self.weights.values()))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array, compiled
 from distreg_dask.core.hilbert import Joint
-from distreg_dask.core.simd.exponential import decay, single_decay
+from distreg_dask.core.simd.exponential import fast_exp, fast_exp32
 
 KERNELS = ("gaussian", "laplace", "matern32", "matern52", "cauchy", "linear")
 
@@ -78,9 +78,9 @@ def _gaussian(entries: Array, rate: Any) -> None:
     front, back = entries[:half], entries[half:]
     for i in range(half):
         one, other = front[i], back[i]
-        front[i], back[i] = _decay(one * rate), _decay(other * rate)
+        front[i], back[i] = _fast_exp(one * rate), _fast_exp(other * rate)
     if len(back) > half:
-        back[half] = _decay(back[half] * rate)
+        back[half] = _fast_exp(back[half] * rate)
 
 
 @compiled
@@ -89,14 +89,14 @@ def _matern(entries: Array, shape: tuple[Any, ...]) -> None:
     for i in range(len(entries)):
         s = np.sqrt(entries[i] * scale)
         s = s if s < far else far
-        entries[i] = _decay(-s) * (one + s * (linear + s * quadratic))
+        entries[i] = _fast_exp(-s) * (one + s * (linear + s * quadratic))
 
 
 @compiled
-def _decay(exponent: Any) -> Any:
+def _fast_exp(exponent: Any) -> Any:
     if isinstance(exponent, np.float32):
-        return single_decay(exponent)
-    return decay(exponent)
+        return fast_exp32(exponent)
+    return fast_exp(exponent)
 
 
 @compiled

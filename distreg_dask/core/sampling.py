@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 
 GAMMA = np.uint64(0x9E3779B97F4A7C15)  # What SplitMix64 adds to its state at each step.
 _GOLDEN = (5**0.5 - 1) / 2
 _STRIP = 1 << 20  # Numbers at a time, so that a long bag is not copied.
 
 
-def representatives(bags: Bags, count: int) -> Array:
+def representatives(bags: BagArray, count: int) -> Array:
     """`count` equally weighted points of each bag, stacked: (n · count, d).
 
     They are evenly spaced quantiles along one oblique direction, so that shifting the points,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.core.arrays import Array, batches, compiled
-from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.bags import BagArray, Categorical
 
 _BATCH_NUMBERS = 1 << 20
 
@@ -31,7 +31,7 @@ class Moments:
     levels: Mapping[str, Counter[str]]
 
     @classmethod
-    def of(cls, bags: Bags, categorical: Sequence[str]) -> Moments:
+    def of(cls, bags: BagArray, categorical: Sequence[str]) -> Moments:
         """Measure bags. A point of zero weight counts for nothing."""
         shares, levels = bags.shares(), {}
         for name in categorical:
@@ -111,11 +111,11 @@ class Scaling:
         one_hot = (f"{name}={level}" for name, levels in self.levels.items() for level in levels)
         return (*self.numeric, *one_hot)
 
-    def batches(self, bags: Bags) -> Iterator[Bags]:
+    def batches(self, bags: BagArray) -> Iterator[BagArray]:
         """A few bags at a time: encoded points can be far larger than stored ones."""
         return (bags[rows] for rows in batches(bags.sizes * len(self.names), _BATCH_NUMBERS))
 
-    def encode(self, bags: Bags) -> Bags:
+    def encode(self, bags: BagArray) -> BagArray:
         """Bags of float64 points with no text columns. Points of zero weight are dropped."""
         kept = None if bags.weights is None or bags.weights.all() else np.flatnonzero(bags.weights)
         points = np.empty((len(bags.points if kept is None else kept), len(self.names)))
@@ -129,7 +129,7 @@ class Scaling:
         offsets = np.searchsorted(kept, bags.offsets)
         return replace(encoded, offsets=offsets, weights=bags.point_weights()[kept])
 
-    def _encode_rows(self, bags: Bags, rows: slice | Array, out: Array) -> None:
+    def _encode_rows(self, bags: BagArray, rows: slice | Array, out: Array) -> None:
         picked, numbers = [bags.columns.index(name) for name in self.numeric], bags.points[rows]
         numbers = numbers if picked == [*range(bags.dim)] else numbers.take(picked, axis=1)
         _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
@@ -141,7 +141,7 @@ class Scaling:
             out[known, start + places[known]] = 1
             start += len(levels)
 
-    def unseen(self, bags: Bags) -> Counter[tuple[str, str]]:
+    def unseen(self, bags: BagArray) -> Counter[tuple[str, str]]:
         """How many points have each (column, value) that this scaling does not know."""
         counts: Counter[tuple[str, str]] = Counter()
         for name, levels in self.levels.items():
@@ -154,7 +154,7 @@ class Scaling:
         return counts
 
 
-def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> Bags:
+def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> BagArray:
     """Bags of one point each, which holds the covariates, so that `Scaling` serves for them."""
     numeric = {name: column for name, column in covariates.items() if column.dtype != object}
     text = {
@@ -163,7 +163,7 @@ def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> Bags:
         if name not in numeric
     }
     points = np.column_stack([np.empty((len(ids), 0)), *numeric.values()])
-    return Bags(points, np.arange(len(ids) + 1), ids, None, tuple(numeric), text)
+    return BagArray(points, np.arange(len(ids) + 1), ids, None, tuple(numeric), text)
 
 
 def _places(column: Categorical, levels: tuple[str, ...]) -> Array:

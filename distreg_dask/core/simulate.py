@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
 
@@ -20,7 +20,7 @@ _LONG_AXIS, _SHORT_AXIS = 1.0, 0.25  # Standard deviations of the Gaussian that 
 
 def modes(
     indices: ArrayLike, points: ArrayLike, dim: int = 2, max_modes: int = 2, seed: int = 0
-) -> tuple[Bags, Array]:
+) -> tuple[BagArray, Array]:
     """Gaussian mixtures, labelled by their number of components.
 
     The label is uniform on 1..`max_modes`. Components weigh the same. Each has a mean uniform on
@@ -36,7 +36,7 @@ def modes(
 
     Returns
     -------
-    bags : `Bags` of float32 points, with columns ``x1`` to ``xd``
+    bags : `BagArray` of float32 points, with columns ``x1`` to ``xd``
     labels : (n,) float64 array
     """
     if dim < 1 or max_modes < 1:
@@ -45,7 +45,7 @@ def modes(
     return bags, _fill_mixtures(bags.points, bags.offsets, streams, max_modes)
 
 
-def entropy(indices: ArrayLike, points: ArrayLike, seed: int = 0) -> tuple[Bags, Array]:
+def entropy(indices: ArrayLike, points: ArrayLike, seed: int = 0) -> tuple[BagArray, Array]:
     """Rotations of one planar Gaussian, labelled by the entropy ½·log(2πe·Σ₁₁) of ``x1``.
 
     The arguments and results are those of `modes`. Every seed rotates the same Gaussian.
@@ -55,7 +55,7 @@ def entropy(indices: ArrayLike, points: ArrayLike, seed: int = 0) -> tuple[Bags,
     return bags, 0.5 * np.log(2 * np.pi * np.e * variances)
 
 
-def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tuple[Bags, Array]:
+def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tuple[BagArray, Array]:
     """Bags whose points are yet to be drawn, and the (n, 1) state of each one's stream."""
     numbers = np.asarray(indices, dtype=np.int64)
     sizes = np.broadcast_to(np.asarray(points, dtype=np.int64), numbers.shape)
@@ -63,7 +63,7 @@ def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tup
         raise InputError(f"A bag needs at least 1 point, not {sizes.min()}.")
     if seed < 0:
         raise InputError(f"The seed must be 0 or more, not {seed}.")
-    bags = Bags(
+    bags = BagArray(
         np.empty((sizes.sum(), dim), dtype=np.float32),
         offsets_of(sizes),
         np.array([str(number) for number in numbers.tolist()], dtype=object),

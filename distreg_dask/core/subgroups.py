@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.labels import as_text
 
 
-def split(bags: Bags, column: str) -> tuple[Bags, Array, Array]:
+def split(bags: BagArray, column: str) -> tuple[BagArray, Array, Array]:
     """The subgroups that have any weight, with each one's bag and value of `column`.
 
     A subgroup inherits its bag's covariates, and its weights are scaled up to its bag's total, so

@@ -14,14 +14,14 @@ import numpy as np
 import xxhash
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
 
 
 def subsample(
-    bags: Bags, max_points: int | Array, seed: int, columns: Collection[str] | None = None
-) -> Bags:
+    bags: BagArray, max_points: int | Array, seed: int, columns: Collection[str] | None = None
+) -> BagArray:
     """Cut each bag that has more than `max_points` points of positive weight to that many.
 
     Points are drawn in proportion to their weights, so a heavy one may be drawn several times.
@@ -30,14 +30,14 @@ def subsample(
 
     Parameters
     ----------
-    bags : `Bags`, which may have text columns and missing values
+    bags : `BagArray`, which may have text columns and missing values
     max_points : int or (n,) int array
     columns : names, optional
         The columns that tell rows apart; by default all. The others do not sway the draw.
 
     Returns
     -------
-    `Bags`
+    `BagArray`
         The points of a bag that was cut share its total weight equally.
     """
     limits = np.broadcast_to(max_points, bags.shape).astype(np.int64)
@@ -54,14 +54,14 @@ def subsample(
     return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
 
 
-def weighty_sizes(bags: Bags) -> Array:
+def weighty_sizes(bags: BagArray) -> Array:
     """The number of points of positive weight in each bag."""
     if bags.weights is None:
         return bags.sizes
     return np.add.reduceat(bags.weights > 0, bags.offsets[:-1], dtype=np.int64)
 
 
-def _keys(bags: Bags, seed: int, columns: Collection[str] | None) -> Array:
+def _keys(bags: BagArray, seed: int, columns: Collection[str] | None) -> Array:
     """A hash of each row. Text counts by its spelling, since codes differ from batch to batch."""
     picked = np.arange(bags.dim)
     if columns is not None and bags.columns:

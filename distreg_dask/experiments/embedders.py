@@ -6,7 +6,7 @@ import numpy as np
 
 from distreg_dask.core import simulate
 from distreg_dask.core.arrays import Array, batches
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import (
     Embedding,
     MeanEmbedding,
@@ -35,20 +35,20 @@ def fitted(embedding: Embedding, dim: int, seed: int) -> View:
     return View(embedding, embedding.fit(sample, np.random.default_rng(seed)))
 
 
-def vectors(view: View, bags: Bags) -> Array:
+def vectors(view: View, bags: BagArray) -> Array:
     """The (n, D) embeddings."""
     return view.transform(bags).to_arrays()["values"]
 
 
 def mixtures(
     bags: int, points: int, dim: int, max_modes: int, seed: int
-) -> Iterator[tuple[Bags, Array]]:
+) -> Iterator[tuple[BagArray, Array]]:
     """`simulate.modes`, a few megabytes at a time."""
     for run in batches(np.full(bags, points * dim), _BATCH_NUMBERS):
         yield simulate.modes(np.arange(run.start, run.stop), points, dim, max_modes, seed)
 
 
-def pieces(bags: Bags, size: int, count: int) -> Bags:
+def pieces(bags: BagArray, size: int, count: int) -> BagArray:
     """The first `count` disjoint runs of `size` points of each bag: independent smaller bags."""
     rows = (bags.offsets[:-1, None] + np.arange(size * count)).ravel()
     parents = np.repeat(np.arange(len(bags)), count)

@@ -12,16 +12,11 @@ from matplotlib.figure import Figure
 from scipy.linalg import solve
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
-from distreg_dask.core.embeddings import (
-    Embedding,
-    MeanEmbedding,
-    Sinkhorn,
-    SlicedWasserstein,
-    UnsettledBags,
-)
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings import Embedding, MeanEmbedding, Sinkhorn, SlicedWasserstein
 from distreg_dask.core.encoder import View
 from distreg_dask.core.hilbert import Vectors
+from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.errors import counted
 from distreg_dask.experiments.design import Experiment, Row, Summary, doublings
 from distreg_dask.experiments.embedders import fitted, mixtures, vectors
@@ -54,10 +49,10 @@ def measure(
     return [{"explained_variance": score, "unsettled_bags": bags - len(labels)}]
 
 
-def _settled(view: View, bags: Bags, labels: Array) -> tuple[Array, Array]:
+def _settled(view: View, bags: BagArray, labels: Array) -> tuple[Array, Array]:
     try:
         return vectors(view, bags), labels
-    except UnsettledBags as error:
+    except UnconvergedBags as error:
         kept = ~np.isin(bags.ids, error.ids)
         return vectors(view, bags[kept]), labels[kept]
 

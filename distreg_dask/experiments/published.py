@@ -6,14 +6,14 @@ from pathlib import Path
 import pandas as pd
 
 from distreg_dask.errors import InputError
-from distreg_dask.output import Location
+from distreg_dask.output import PathOrUrl
 
 KEYS = ["embedding", "dim", "max_modes", "bags", "points"]
 
 _NAMES = {"explained_variance": "published", "sd": "published_sd"}
 
 
-def load(location: Location | None) -> pd.DataFrame | None:
+def load(location: PathOrUrl | None) -> pd.DataFrame | None:
     """`KEYS`, ``published`` and ``published_sd``: from a file, else ``$DISTREG_DATA``, or None."""
     if location is None:
         folder = os.environ.get("DISTREG_DATA")

@@ -15,9 +15,9 @@ import pandas as pd
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.experiments import bias, entropy, modes, published, rates
 from distreg_dask.experiments.design import Experiment, Row, Summary
-from distreg_dask.output import Location, replacing
+from distreg_dask.output import PathOrUrl, replacing
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.executor import Executor, InProcess
+from distreg_dask.runtime.executor import Executor, ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.workspace import explained
 from distreg_storage import DamagedError, Store, ZarrStore, fingerprint
@@ -50,13 +50,13 @@ class ExperimentResult:
 
 def run_experiment(
     name: str,
-    folder: Location,
+    folder: PathOrUrl,
     quick: bool = False,
     executor: Executor | None = None,
     monitor: Monitor | None = None,
     *,
     repetitions: int | None = None,
-    published_scores: Location | None = None,
+    published_scores: PathOrUrl | None = None,
     **axes: Any,
 ) -> ExperimentResult:
     """Run ``modes``, ``rates``, ``bias`` or ``entropy``, reusing the cells that a folder holds.
@@ -76,7 +76,7 @@ def run_experiment(
         store = ZarrStore.at(folder)
         if os.path.isfile(store.files.root):
             raise InputError(f"{store.files.root} is a file. Give --output a folder.")
-        run = Run(store, executor or InProcess(), monitor or Monitor())
+        run = Run(store, executor or ThreadExecutor(), monitor or Monitor())
         rows = run.stage("measure", partial(_measure, run, experiment, cells))
     summary = experiment.summarise(rows)
     tables, figures = _write(f"{os.fspath(folder).rstrip('/')}/{name}", rows, summary)
@@ -87,7 +87,7 @@ def run_experiment(
     )
 
 
-def _prepared(name: str, published_scores: Location | None) -> Experiment:
+def _prepared(name: str, published_scores: PathOrUrl | None) -> Experiment:
     if name not in EXPERIMENTS:
         raise InputError(f"There is no experiment {name!r}. {suggestion(name, EXPERIMENTS)}")
     if name == "modes":

@@ -15,7 +15,7 @@ from distreg_storage import DamagedError, Store
 Result = TypeVar("Result")
 
 
-def healing(run: Run, work: Callable[[], Result]) -> Result:
+def with_recovery(run: Run, work: Callable[[], Result]) -> Result:
     """Do checkpointed work, again and again for as long as it meets new damage."""
     seen: set[str] = set()
     while True:
@@ -33,11 +33,11 @@ def healing(run: Run, work: Callable[[], Result]) -> Result:
             run.warn(f"{error}. It is being computed again.")
             # Damage seldom comes alone, and each restart costs a listing of every stage.
             for key in run.store.children(error.key.rpartition("/")[0]):
-                if key == error.key or fault(run.store, key):
+                if key == error.key or find_damage(run.store, key):
                     run.store.delete(key)
 
 
-def fault(store: Store, key: str, required: bool = False) -> DamagedError | None:
+def find_damage(store: Store, key: str, required: bool = False) -> DamagedError | None:
     """Read all of an object or document. An unfinished one is a fault only if `required`."""
     try:
         if key.endswith(".json"):

@@ -48,14 +48,14 @@ class Run:
         function: Callable[[Item], Result],
         items: Iterable[Item],
         costs: Iterable[float],
-        seats: Sequence[int] = (),
+        affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
         """`Executor.map`, with progress measured in `costs`."""
         amounts, done = [float(cost) for cost in costs], 0.0
         if not amounts:
             return
         with self.monitor.progress(title, sum(amounts)) as report:
-            results = self.executor.map(function, items, seats)
+            results = self.executor.map(function, items, affinity)
             for result, amount in zip(results, amounts, strict=True):
                 report(done := done + amount)
                 yield result

@@ -36,15 +36,15 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Intake": "intake",
-    "Parts": "parts",
+    "Intake": "grouping.intake",
+    "Parts": "grouping.parts",
     "Source": "sources",
-    "SourceRecord": "intake",
+    "SourceRecord": "grouping.intake",
     "TargetTable": "targets",
     "as_bags": "memory",
-    "digest_bags": "digests",
+    "digest_bags": "grouping.digests",
     "expand": "sources",
-    "gather": "intake",
+    "gather": "grouping.intake",
     "read_targets": "targets",
 }
 

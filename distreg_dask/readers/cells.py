@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers.names import tidy
-from distreg_dask.readers.table import Batch, Column, Table
+from distreg_dask.readers.table import Batch, Column, SourceTable
 
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "."})
 # Among numbers these can only mean "missing". Among categories they may be one.
@@ -81,7 +81,11 @@ class Cells:
     """
 
     def __init__(
-        self, table: Table, first: Batch, decimal: str | None = None, tie_break: str | None = None
+        self,
+        table: SourceTable,
+        first: Batch,
+        decimal: str | None = None,
+        tie_break: str | None = None,
     ) -> None:
         self._table = table
         self._first = first

@@ -1,4 +1,4 @@
-"""`Bags` from arrays, frames and images in memory."""
+"""`BagArray` from arrays, frames and images in memory."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from distreg_dask.core.arrays import Array, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import DistregWarning, InputError, counted, listing
 from distreg_dask.readers.options import ReadOptions
 
 
-def as_bags(data: Any) -> Bags:
-    """`Bags` from `Bags`, a list of arrays or of frames, or an n × N × d array."""
-    if isinstance(data, Bags):
+def as_bags(data: Any) -> BagArray:
+    """`BagArray` from `BagArray`, a list of arrays or of frames, or an n × N × d array."""
+    if isinstance(data, BagArray):
         return data
     if _is_frame(data):
         raise InputError(
@@ -33,7 +33,7 @@ def bags_from_arrays(
     weights: Iterable[Any] | None = None,
     ids: Iterable[Any] | None = None,
     covariates: Any = None,
-) -> Bags:
+) -> BagArray:
     """See `Bags.from_arrays`."""
     if isinstance(arrays, str | bytes | Mapping) or not isinstance(arrays, Iterable):
         raise InputError(f"Bags are a list with an array per bag, not a {type(arrays).__name__}.")
@@ -49,7 +49,7 @@ def bags_from_arrays(
     return _checked_weights(bags)
 
 
-def bags_from_frame(frame: Any, **keywords: Any) -> Bags:
+def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     """See `Bags.from_frame`."""
     from distreg_dask.readers.grouping.intake import gather
     from distreg_dask.readers.sources import expand
@@ -68,7 +68,7 @@ def bags_from_frame(frame: Any, **keywords: Any) -> Bags:
     return _checked_weights(replace(bags, categories=categories, covariates=covariates))
 
 
-def bags_from_images(stack: Any, ids: Iterable[Any] | None = None) -> Bags:
+def bags_from_images(stack: Any, ids: Iterable[Any] | None = None) -> BagArray:
     """See `Bags.from_images`. A point is a lit pixel's (row, column)."""
     images = _numbers(stack, "The stack of images")
     if images.ndim != 3 or not len(images):
@@ -80,11 +80,11 @@ def bags_from_images(stack: Any, ids: Iterable[Any] | None = None) -> Bags:
         raise InputError(f"Image {listing(names[sizes == 0])} is blank. A bag needs a lit pixel.")
     points = np.column_stack([rows, columns]).astype(np.float32)
     weights = images[owners, rows, columns].astype(np.float64)
-    return _checked_weights(Bags(points, offsets_of(sizes), names, weights))
+    return _checked_weights(BagArray(points, offsets_of(sizes), names, weights))
 
 
 def _is_frame(data: Any) -> bool:
-    return not isinstance(data, Bags) and hasattr(data, "columns")
+    return not isinstance(data, BagArray) and hasattr(data, "columns")
 
 
 def _checked_ids(ids: Iterable[Any] | None, count: int) -> Array:
@@ -112,7 +112,7 @@ def _numbers(values: Any, subject: str) -> Array:
     raise InputError(f"{subject} is not a rectangular array of real numbers.")
 
 
-def _from_points(groups: Any, ids: Array) -> Bags:
+def _from_points(groups: Any, ids: Array) -> BagArray:
     if isinstance(groups, np.ndarray) and groups.ndim == 3 and groups.size:
         count, size, dim = groups.shape
         points, sizes = _numbers(groups, "The stack").reshape(-1, dim), np.full(count, size)
@@ -125,7 +125,7 @@ def _from_points(groups: Any, ids: Array) -> Bags:
                     f"dimension {arrays[0].shape[1]}. Give every bag the same columns."
                 )
         points, sizes = np.concatenate(arrays), np.array([len(array) for array in arrays])
-    bags = Bags(np.ascontiguousarray(points), offsets_of(sizes), ids)
+    bags = BagArray(np.ascontiguousarray(points), offsets_of(sizes), ids)
     if not (np.isfinite(points.min()) and np.isfinite(points.max())):
         row, column = np.argwhere(~np.isfinite(points))[0]
         raise InputError(
@@ -144,7 +144,7 @@ def _points(group: Any, bag: str) -> Array:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _from_frames(frames: Any, ids: Array) -> Bags:
+def _from_frames(frames: Any, ids: Array) -> BagArray:
     """Join the frames into one long table, so that their columns are matched by name."""
     import pyarrow as pa
 
@@ -172,7 +172,7 @@ def _from_frames(frames: Any, ids: Array) -> Bags:
     return replace(bags_from_frame(joined, bag="(bag)"), ids=ids)
 
 
-def _joined_weights(weights: list[Any], bags: Bags) -> Array:
+def _joined_weights(weights: list[Any], bags: BagArray) -> Array:
     if len(weights) != len(bags):
         raise InputError(
             f"There are {counted(len(bags), 'bag')} but {counted(len(weights), 'array')} of "
@@ -194,7 +194,7 @@ def _joined_weights(weights: list[Any], bags: Bags) -> Array:
     return np.concatenate(arrays, dtype=np.float64)
 
 
-def _checked_weights(bags: Bags) -> Bags:
+def _checked_weights(bags: BagArray) -> BagArray:
     if bags.weights is None:
         return bags
     if (bad := ~np.isfinite(bags.weights) | (bags.weights < 0)).any():
@@ -230,6 +230,6 @@ def _covariates(table: Any, ids: Array) -> dict[str, Array]:
     return dict(read_targets(options, None, map(str, positions)).fields)
 
 
-def _place(bags: Bags, row: int) -> str:
+def _place(bags: BagArray, row: int) -> str:
     bag = int(np.searchsorted(bags.offsets, row, "right")) - 1
     return f"Bag {bags.ids[bag]!r}, point {row - bags.offsets[bag]}"

@@ -52,7 +52,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Table:
+class SourceTable:
     """An open source.
 
     Attributes

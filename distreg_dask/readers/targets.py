@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, doubtful_target, is_split
 from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
-from distreg_dask.readers.table import Batch, Table
+from distreg_dask.readers.table import Batch, SourceTable
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,15 @@ class TargetTable:
     unmatched: tuple[str, ...] = ()
     kinds: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+
+    def extend(self, schema: Schema) -> Schema:
+        """The schema with this table's targets and covariates added to its own."""
+        return replace(
+            schema,
+            targets=tuple(dict.fromkeys(schema.targets + self.targets)),
+            covariates=tuple(dict.fromkeys(schema.covariates + self.covariates)),
+            kinds={**self.kinds, **schema.kinds},
+        )
 
 
 def read_targets(
@@ -150,7 +159,7 @@ class _Matcher:
 
 
 @contextmanager
-def _opened(options: ReadOptions, schema: Schema) -> Iterator[Table]:
+def _opened(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]:
     """The table. The options that say how the points' files are laid out do not apply to it."""
     source = targets_source(options)
     if source is None:
@@ -166,7 +175,7 @@ def _opened(options: ReadOptions, schema: Schema) -> Iterator[Table]:
         yield table
 
 
-def _whole(table: Table) -> Batch:
+def _whole(table: SourceTable) -> Batch:
     batches, cells = [], 0
     for batch in table.read(table.columns):
         batches.append(batch)
@@ -191,7 +200,12 @@ def _whole(table: Table) -> Batch:
 
 
 def _id_column(
-    table: Table, cells: Cells, batch: Batch, options: ReadOptions, schema: Schema, bags: _Matcher
+    table: SourceTable,
+    cells: Cells,
+    batch: Batch,
+    options: ReadOptions,
+    schema: Schema,
+    bags: _Matcher,
 ) -> str:
     if options.targets_id:
         return table.names.require(options.targets_id, "--targets-id")
@@ -219,7 +233,7 @@ def _id_column(
 
 
 def _check_ids(
-    table: Table, batch: Batch, column: str, written: list[str], resolved: list[str | None]
+    table: SourceTable, batch: Batch, column: str, written: list[str], resolved: list[str | None]
 ) -> None:
     first_rows: dict[str, int] = {}
     for row, (text, bag) in enumerate(zip(written, resolved, strict=True)):
@@ -233,7 +247,7 @@ def _check_ids(
 
 
 def _roles(
-    table: Table, options: ReadOptions, schema: Schema, id_column: str, splits: list[str]
+    table: SourceTable, options: ReadOptions, schema: Schema, id_column: str, splits: list[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The table's column for each target and covariate, under the study's spelling of its name."""
     known = Names(schema.fields, "the study")
@@ -280,7 +294,7 @@ def _splits(cells: Cells, batch: Batch, column: str) -> bool:
     return False
 
 
-def _values(table: Table, cells: Cells, batch: Batch, column: str, kind: str | None) -> Array:
+def _values(table: SourceTable, cells: Cells, batch: Batch, column: str, kind: str | None) -> Array:
     if kind == "text":
         codes, texts = cells.labels(batch, column)
         labels: Array = np.array(texts, object)[codes]
@@ -292,7 +306,7 @@ def _values(table: Table, cells: Cells, batch: Batch, column: str, kind: str | N
     return numbers
 
 
-def _other(table: Table, cells: Cells, batch: Batch, column: str) -> Array | None:
+def _other(table: SourceTable, cells: Cells, batch: Batch, column: str) -> Array | None:
     """A column with no role, as numbers or else as text. It is never a reason to stop."""
     with suppress(InputError):
         return _values(table, cells, batch, column, cells.kind(batch, column))
@@ -301,7 +315,7 @@ def _other(table: Table, cells: Cells, batch: Batch, column: str) -> Array | Non
     return None
 
 
-def _check_covariate(table: Table, batch: Batch, column: str, values: Array) -> None:
+def _check_covariate(table: SourceTable, batch: Batch, column: str, values: Array) -> None:
     if values.dtype != object and (gaps := np.isnan(values)).any():
         raise InputError(
             f"{table.place(batch, int(gaps.argmax()), column)}: a covariate is missing "

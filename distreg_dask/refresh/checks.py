@@ -20,7 +20,7 @@ from distreg_dask.core.table import Table
 from distreg_dask.errors import counted, listing
 from distreg_dask.pipeline.embed.bags import embed, embeddable
 from distreg_dask.pipeline.predict.predictor import Predictor
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.refresh.arrivals import Skipped
 from distreg_dask.workspace import Workspace
@@ -96,41 +96,45 @@ def review(run: Run, workspace: Workspace, catalog: Catalog) -> Review | None:
     """Try the model in service on the bags that are new to it, if there are both."""
     if not models.in_service(run.store):
         return None
-    model = healing(run, partial(models.load, run.store))
-    places = _new_places(catalog, model, models.summary(run.store, model.number)["next_ordinal"])
-    if not len(places):
+    model = with_recovery(run, partial(models.load, run.store))
+    catalog_rows = _new_places(
+        catalog, model, models.summary(run.store, model.number)["next_ordinal"]
+    )
+    if not len(catalog_rows):
         return None
 
     run = replace(run, executor=workspace.executor(large=None))
-    rows = healing(run, partial(_scored, run, catalog, model, places))
-    fields = {target.name: catalog.fields[target.name][places] for target in model.targets}
+    rows = with_recovery(run, partial(_scored, run, catalog, model, catalog_rows))
+    fields = {target.name: catalog.fields[target.name][catalog_rows] for target in model.targets}
     labels, predicted = _aligned(model.targets, fields, model.outcomes.calibrated(rows["scores"]))
     novelty, nearest = model.outcomes.novelty, rows["nearest"]
     flagged = novelty.flag(nearest)
     farthest = np.argsort(-nearest)[: min(_NAMED_BAGS, int(flagged.sum()))]
     return Review(
         model=model.number,
-        n_new=len(places),
+        n_new=len(catalog_rows),
         n_labelled=int(labels.labelled.sum()),
         scores=grades(labels, predicted),
         distance=float(np.median(novelty.ratio(nearest))),
         unusual=float(flagged.mean()),
-        unusual_bags=catalog.ids[places[farthest]].tolist(),
+        unusual_bags=catalog.ids[catalog_rows[farthest]].tolist(),
     )
 
 
 def _new_places(catalog: Catalog, model: Model, next_ordinal: int) -> Array:
     """A bag that was there at the fit, and still has no label, was accepted by that fit."""
     labelled = np.any([is_given(catalog.fields[target.name]) for target in model.targets], axis=0)
-    unseen = labelled & ~np.isin(catalog.ordinals, model.trained)
+    unseen = labelled & ~np.isin(catalog.bag_keys, model.trained)
     new = np.flatnonzero(unseen | (catalog.ordinals >= next_ordinal))
     return np.intersect1d(new, embeddable(catalog, model.space.encoder))
 
 
-def _scored(run: Run, catalog: Catalog, model: Model, places: Array) -> Table:
+def _scored(run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Table:
     """Scores from stored embeddings, which the fit that follows finds ready."""
-    inventory = run.stage("embed", partial(embed, run, catalog, model.space.encoder, places))
-    blocks = inventory.blocks(catalog.ordinals[places])
+    embedding_index = run.stage(
+        "embed", partial(embed, run, catalog, model.space.encoder, catalog_rows)
+    )
+    blocks = embedding_index.blocks(catalog.bag_keys[catalog_rows])
 
     def score() -> Table:
         with Predictor(run, model, catalog).scorer() as scorer:

@@ -15,7 +15,7 @@ from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.output import write_tables
 from distreg_dask.pipeline.embed.bags import embeddable
 from distreg_dask.pipeline.predict.predictor import Predictor
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.readers import ReadOptions, Source, expand
 from distreg_dask.refresh.arrivals import Skipped, present, warn_of_skipped
 from distreg_dask.refresh.run_state import recall, remember
@@ -57,7 +57,7 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
     if asked.files and not files:
         return None
     with workspace.looking() as run:
-        model = healing(run, partial(models.load, run.store, asked.model))
+        model = with_recovery(run, partial(models.load, run.store, asked.model))
         catalog = catalogs.load(run.store)
         predictor = Predictor(run, model, catalog, workspace.executor_for)
         predictor.check(asked.interval, asked.by)
@@ -65,7 +65,7 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
         # `terms` decides whether a file is good, and `request` what the rows are.
         stamps = {source.name: source.stamp for source in files}
         terms = fingerprint(vars(options), asked.by, _stamps(asked.targets), model.space.key)
-        bags = [catalog.ordinals, catalog.fields] if asked.by or not files else None
+        bags = [catalog.bag_keys, catalog.fields] if asked.by or not files else None
         request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
         topic = f"predict-{fingerprint(output)}"
         last = recall(run.store, topic)

@@ -47,7 +47,7 @@ def investigate(run: Run, catalog: Catalog, model: Model) -> Findings:
         order = in_random_order(catalog, np.flatnonzero(labels.labelled), 0)[:_MOST_BAGS]
         affordable = int(np.searchsorted(np.cumsum(catalog.bags["size"][order]), _MOST_POINTS))
         rows = np.sort(order[: max(affordable, _FEWEST_BAGS)])
-        sample = catalog.keeping(rows), labels[rows]
+        sample = catalog.subset(rows), labels[rows]
         split = make_split(run, *sample, min(_FOLDS, len(rows)), None, None, 0)
     except InputError as error:
         return Findings(obstacle=str(error))
@@ -55,17 +55,19 @@ def investigate(run: Run, catalog: Catalog, model: Model) -> Findings:
     return Findings(int(labels.labelled.sum()), evaluation, advise(run, settings))
 
 
-def flatten(run: Run, catalog: Catalog, model: Model, places: Array) -> tuple[Array, float]:
+def flatten(run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> tuple[Array, float]:
     """Classical scaling of the model's distances between some bags.
 
     Returns their (n, 2) places on a map, and the share of the squared distances that it shows.
     """
-    inventory = embed(run, catalog, model.space.encoder, np.sort(places))
-    bags = model.space.geometry.join(inventory.block(catalog.ordinals[places]).read(run.store))
+    embedding_index = embed(run, catalog, model.space.encoder, np.sort(catalog_rows))
+    bags = model.space.geometry.join(
+        embedding_index.block(catalog.bag_keys[catalog_rows]).read(run.store)
+    )
     products = bags.squared_distances(bags, np.float64) / -2
     products -= products.mean(axis=0)
     products -= products.mean(axis=1, keepdims=True)
-    count, total = len(places), float(np.trace(products))
+    count, total = len(catalog_rows), float(np.trace(products))
     values, vectors = scipy.linalg.eigh(products, subset_by_index=[count - 2, count - 1])
     values = values.clip(min=0)
     return (vectors * values**0.5)[:, ::-1], float(values.sum() / total) if total > 0 else 1.0

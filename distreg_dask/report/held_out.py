@@ -28,7 +28,7 @@ class HeldOut:
     """
 
     target: Target
-    places: Array
+    catalog_rows: Array
     actual: Array
     predicted: Array
     errors: Array
@@ -46,12 +46,12 @@ class HeldOut:
 
 def held_out(model: Model, catalog: Catalog) -> list[HeldOut]:
     """An entry for each target that any such bag has."""
-    found = positions(model.held_out["ordinals"], catalog.ordinals)
-    places = in_random_order(catalog, found[found >= 0], 0)
-    rows = positions(places, found)
+    found = positions(model.held_out["ordinals"], catalog.bag_keys)
+    catalog_rows = in_random_order(catalog, found[found >= 0], 0)
+    rows = positions(catalog_rows, found)
     labels, scores = model.held_out["actual"][rows], model.held_out["scores"][rows]
     level = LEVEL if has_intervals(model.outcomes) else None
-    table = model.outcomes.columns(scores, catalog.bags["effective"][places], level)
+    table = model.outcomes.columns(scores, catalog.bags["effective"][catalog_rows], level)
     calibrated = model.outcomes.calibrated(scores)
 
     entries = []
@@ -61,13 +61,13 @@ def held_out(model: Model, catalog: Catalog) -> list[HeldOut]:
         if target.classes:
             doubt = 1 - (actual * predicted).sum(axis=1)
             classes = actual.argmax(axis=1), predicted.argmax(axis=1)
-            entries.append(HeldOut(target, places[given], *classes, doubt))
+            entries.append(HeldOut(target, catalog_rows[given], *classes, doubt))
             continue
         bounds = None
         if level is not None:
             bounds = table[f"{target.name}_lower"][given], table[f"{target.name}_upper"][given]
         errors = np.abs(actual - predicted)[:, 0]
         entries.append(
-            HeldOut(target, places[given], actual[:, 0], predicted[:, 0], errors, bounds)
+            HeldOut(target, catalog_rows[given], actual[:, 0], predicted[:, 0], errors, bounds)
         )
-    return [entry for entry in entries if len(entry.places)]
+    return [entry for entry in entries if len(entry.catalog_rows)]

@@ -18,8 +18,8 @@ from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import InputError, counted
-from distreg_dask.output import Location, replacing
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.output import PathOrUrl, replacing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import plots
 from distreg_dask.report.findings import flatten, investigate
@@ -33,12 +33,12 @@ _MAPPED = 1000
 _RECENT_MODELS = 12
 
 
-def write_report(run: Run, model: Model, output: Location) -> None:
+def write_report(run: Run, model: Model, output: PathOrUrl) -> None:
     """Write the page for a numbered model. It loads nothing else, and runs no script."""
     if (suffix := PurePath(output).suffix.lower()) not in ("", ".html", ".htm"):
         raise InputError(f"The report is a web page: end its name in .html, not {suffix}.")
     with replacing(output) as file:
-        content = healing(run, partial(_content, run, model))
+        content = with_recovery(run, partial(_content, run, model))
         file.write(_environment().get_template("page.html").render(content).encode())
 
 
@@ -110,8 +110,8 @@ def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
 
     worst = [
         {
-            "id": catalog.ids[entry.places[row]],
-            "n_points": int(catalog.bags["size"][entry.places[row]]),
+            "id": catalog.ids[entry.catalog_rows[row]],
+            "n_points": int(catalog.bags["size"][entry.catalog_rows[row]]),
             "actual": text(entry.actual[row]),
             "predicted": text(entry.predicted[row]),
             "error": float(entry.errors[row]),
@@ -120,7 +120,7 @@ def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
     ]
     return {
         "classes": classes,
-        "n_bags": len(entry.places),
+        "n_bags": len(entry.catalog_rows),
         "picture": entry.plot(),
         "intervals": entry.bounds is not None,
         "worst": worst,
@@ -130,10 +130,10 @@ def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
 def _map(
     run: Run, catalog: Catalog, model: Model, entries: Sequence[HeldOut]
 ) -> dict[str, Any] | None:
-    if not entries or len(entries[0].places) < 3:
+    if not entries or len(entries[0].catalog_rows) < 3:
         return None
-    target, places, values = entries[0].target, entries[0].places, entries[0].actual
-    coordinates, shown = flatten(run, catalog, model, places[:_MAPPED])
+    target, catalog_rows, values = entries[0].target, entries[0].catalog_rows, entries[0].actual
+    coordinates, shown = flatten(run, catalog, model, catalog_rows[:_MAPPED])
     colours, names = plots.CLASS_COLOURS, target.classes
     if len(names) > len(colours):
         names = (*names[: len(colours) - 1], "the others")

@@ -36,7 +36,7 @@ _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Resident:
+class WorkerCache:
     """A handle, sent with each task, on up to `budget` bytes of every process's memory."""
 
     stage: str
@@ -71,8 +71,8 @@ class Resident:
 
 
 @contextmanager
-def residence(executor: Executor) -> Iterator[str]:
-    """Yield a name for `Resident.stage`, and free what was kept under it at the end."""
+def cache_scope(executor: Executor) -> Iterator[str]:
+    """Yield a name for `WorkerCache.stage`, and free what was kept under it at the end."""
     try:
         yield uuid.uuid4().hex
     finally:

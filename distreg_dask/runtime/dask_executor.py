@@ -17,7 +17,7 @@ from distributed import Client, Future, KilledWorker
 from distributed.comm.core import CommClosedError
 
 from distreg_dask.errors import InputError, RunError, without_secrets
-from distreg_dask.runtime.executor import Item, Result, Shared, hands
+from distreg_dask.runtime.executor import Item, Result, Shared, partition
 from distreg_dask.runtime.memory import machine_memory
 from distreg_storage import StorageError, ZarrStore
 from distreg_storage.root import identify
@@ -60,20 +60,23 @@ class DaskExecutor:
         )
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], seats: Sequence[int] = ()
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
         self._survey()
-        packed, addresses = _pack(function), self._seats()
+        packed, addresses = _pack(function), self._slot_addresses()
         with _cancelling() as running:
             for index, item in enumerate(items):
-                address = addresses[seats[index] % len(addresses)] if seats else None
+                address = addresses[affinity[index] % len(addresses)] if affinity else None
                 running.append(self._submit(packed, _pack(item), worker=address))
                 if len(running) > 2 * self.slots:
                     yield self._next(running)
             while running:
                 yield self._next(running)
 
-    def deal(
+    def map_partitions(
         self,
         function: Callable[[Shared, Sequence[Item]], Result],
         shared: Shared,
@@ -81,9 +84,9 @@ class DaskExecutor:
         costs: Sequence[float],
     ) -> Iterator[Result]:
         self._survey()
-        packed, common, seats = _pack(function), _pack(shared), self._seats()
+        packed, common, affinity = _pack(function), _pack(shared), self._slot_addresses()
         with _cancelling() as running:
-            for address, hand in zip(seats, hands(items, costs, len(seats)), strict=True):
+            for address, hand in zip(affinity, partition(items, costs, len(affinity)), strict=True):
                 if hand:  # If its worker dies, another takes the hand and loads what it needs.
                     running.append(self._submit(packed, common, _pack(hand), worker=address))
             while running:
@@ -102,7 +105,7 @@ class DaskExecutor:
         _require_version("The scheduler", self._client.run_on_scheduler(_version_probe()))
         self._admit(store, list(self._workers))
 
-    def _seats(self) -> list[str]:
+    def _slot_addresses(self) -> list[str]:
         """Each slot's worker. By name, which a restarted one keeps, so that no other moves."""
         by_name = sorted(self._workers, key=lambda address: str(self._workers[address]["name"]))
         return [address for address in by_name for _ in range(self._workers[address]["nthreads"])]

@@ -37,14 +37,17 @@ class Executor(Protocol):
         """The bytes that each of those processes may use."""
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], seats: Sequence[int] = ()
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
         """Yield ``function(item)`` in order, drawing only a few items ahead.
 
-        With `seats`, item i is meant for the process to which `deal` gives hand ``seats[i]``.
+        With `affinity`, item i goes to the process that gets partition ``affinity[i]``.
         """
 
-    def deal(
+    def map_partitions(
         self,
         function: Callable[[Shared, Sequence[Item]], Result],
         shared: Shared,
@@ -61,7 +64,7 @@ class Executor(Protocol):
         """Call a function once in each process."""
 
 
-def hands(items: Sequence[Item], costs: Sequence[float], count: int) -> list[list[Item]]:
+def partition(items: Sequence[Item], costs: Sequence[float], count: int) -> list[list[Item]]:
     """Split items, in order, into `count` runs of about equal cost. Some may be empty."""
     dealt: list[list[Item]] = [[] for _ in range(count)]
     total, spent = float(sum(costs)), 0.0
@@ -71,7 +74,7 @@ def hands(items: Sequence[Item], costs: Sequence[float], count: int) -> list[lis
     return dealt
 
 
-class InProcess:
+class ThreadExecutor:
     """Threads of this process. The inner loops release the GIL."""
 
     processes = 1
@@ -82,7 +85,10 @@ class InProcess:
         self.slots = slots or max(1, min(cores(), self.memory >> 28))
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], seats: Sequence[int] = ()
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
         waiting = iter(items)
         first = list(islice(waiting, 2))
@@ -104,14 +110,14 @@ class InProcess:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def deal(
+    def map_partitions(
         self,
         function: Callable[[Shared, Sequence[Item]], Result],
         shared: Shared,
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        dealt = [hand for hand in hands(items, costs, self.slots) if hand]
+        dealt = [hand for hand in partition(items, costs, self.slots) if hand]
         return self.map(lambda hand: function(shared, hand), dealt)
 
     def everywhere(self, function: Callable[[], object]) -> None:

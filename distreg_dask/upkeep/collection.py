@@ -23,7 +23,7 @@ from distreg_dask.artifacts.shards import DamagedPoints
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.upkeep import compaction, mending
 from distreg_dask.upkeep.compaction import Remnant
-from distreg_dask.upkeep.contents import NESTED, Holdings, entries
+from distreg_dask.upkeep.contents import NESTED, PieceListing, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
 from distreg_dask.workspace import Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
@@ -80,15 +80,15 @@ class _Collector:
         catalog, models = catalogs.load(store), Ledger(store, MODELS).numbers()
         suspects = mending.suspects(store)
         broken = mending.beyond_repair(store, suspects)
-        holdings = Holdings(store, broken)
-        needs = needs_of(store, catalog, keep, holdings)
+        piece_listing = PieceListing(store, broken)
+        needs = needs_of(store, catalog, keep, piece_listing)
 
         self._free(needs)  # Before any space is taken, since the disk may be nearly full.
         mended = [] if self.dry_run else mending.mend(store, needs, suspects, root_is_damaged)
         for folder, rows in needs.rows.items():
-            self._compact_pieces(compaction.piece_merges(store, holdings.of(folder), rows))
+            self._compact_pieces(compaction.piece_merges(store, piece_listing.of(folder), rows))
         if self._compact_shards(catalog):
-            self._free(needs_of(store, catalogs.load(store), keep, Holdings(store)))
+            self._free(needs_of(store, catalogs.load(store), keep, PieceListing(store)))
         return Collection(
             dry_run=self.dry_run,
             freed_bytes=sum(self.freed.values()),

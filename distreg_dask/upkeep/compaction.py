@@ -70,21 +70,23 @@ def merges(remnants: Sequence[Remnant], limit: int) -> list[list[Remnant]]:
 def shard_merges(store: ZarrStore, catalog: Catalog) -> list[list[Remnant]]:
     """The groups of a catalog's shards that are worth copying."""
     remnants = []
-    for shard, places in grouped(catalog.bags["shard"]):
+    for shard, catalog_rows in grouped(catalog.bags["shard"]):
         key = catalog.shards[shard]
         with suppress(DamagedError):
             layouts = store.layouts(key)
-            share = catalog.bags["size"][places].sum() / layouts["points"].shape[0]
-            remnants.append(Remnant(key, places, sum(a.nbytes for a in layouts.values()), share))
+            share = catalog.bags["size"][catalog_rows].sum() / layouts["points"].shape[0]
+            remnants.append(
+                Remnant(key, catalog_rows, sum(a.nbytes for a in layouts.values()), share)
+            )
     return merges(remnants, shards.SHARD_BYTES)
 
 
 def merge_shards(store: ZarrStore, catalog: Catalog, group: Sequence[Remnant]) -> Catalog:
     """Write a group's bags as one shard, and return the catalog that finds them there."""
-    places = np.sort(np.concatenate([remnant.members for remnant in group]))
-    key = shards.write(store, shards.read(store, catalog, places))
+    catalog_rows = np.sort(np.concatenate([remnant.members for remnant in group]))
+    key = shards.write(store, shards.read(store, catalog, catalog_rows))
     homes, rows = catalog.bags["shard"].copy(), catalog.bags["row"].copy()
-    homes[places], rows[places] = len(catalog.shards), np.arange(len(places))
+    homes[catalog_rows], rows[catalog_rows] = len(catalog.shards), np.arange(len(catalog_rows))
     bags = Table(catalog.bags, shard=homes, row=rows)
     return replace(catalog, bags=bags, shards=(*catalog.shards, key))
 
@@ -105,10 +107,10 @@ def piece_merges(
 def merge_pieces(store: ZarrStore, group: Sequence[Remnant]) -> str:
     """Write a group's rows as one piece, and return its key."""
     parts = [embedded_from_arrays(store.get(r.key))[r.members] for r in group]
-    ordinals = np.concatenate([embeddings.ordinals_in(store, r.key)[r.members] for r in group])
-    order = np.argsort(ordinals)
+    bag_keys = np.concatenate([embeddings.ordinals_in(store, r.key)[r.members] for r in group])
+    order = np.argsort(bag_keys)
     embedded = type(parts[0]).concatenate(parts)[order]
     folder, preferred = group[0].key.rpartition("/")[0], is_preferred(group[0].key)
     return embeddings.write(
-        store, folder, ordinals[order], embedded, durable=True, preferred=preferred
+        store, folder, bag_keys[order], embedded, durable=True, preferred=preferred
     )

@@ -30,8 +30,8 @@ def is_preferred(key: str) -> bool:
 
 
 @dataclass
-class Holdings:
-    """Which bags the stored pieces hold. Unlike an `Inventory`, it passes over damaged ones."""
+class PieceListing:
+    """Which bags the stored pieces hold. Unlike an `EmbeddingIndex`, it skips damaged ones."""
 
     store: ZarrStore
     without: frozenset[str] = frozenset()
@@ -46,7 +46,7 @@ class Holdings:
 
     def lost(self, model: Model, catalog: Catalog) -> int:
         """How many of a model's bags have neither embeddings nor points to compute them from."""
-        gone = np.setdiff1d(model.ordinals, catalog.ordinals)
+        gone = np.setdiff1d(model.bag_keys, catalog.bag_keys)
         lost = np.zeros(len(gone), bool)
         for folder in embeddings.folders(model.space.encoder).values() if len(gone) else ():
             lost |= ~np.isin(gone, np.concatenate([gone[:0], *self.of(folder).values()]))

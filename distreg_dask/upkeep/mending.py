@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.keys import DERIVED, MODELS, VERSIONS
-from distreg_dask.pipeline.recovery import fault
+from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.upkeep.needs import Needs
 from distreg_dask.workspace import Workspace
 from distreg_storage import DamagedError, Ledger, ZarrStore, root
@@ -54,7 +54,9 @@ def suspects(store: ZarrStore) -> list[str]:
 def beyond_repair(store: ZarrStore, keys: list[str]) -> frozenset[str]:
     """Those of the keys that are derived, and must be computed again."""
     derived = (key for key in keys if key.partition("/")[0] in DERIVED)
-    return frozenset(key for key in derived if fault(store, key) and not _is_readable(store, key))
+    return frozenset(
+        key for key in derived if find_damage(store, key) and not _is_readable(store, key)
+    )
 
 
 def mend(store: ZarrStore, needs: Needs, keys: list[str], root_is_damaged: bool) -> list[str]:
@@ -70,12 +72,12 @@ def mend(store: ZarrStore, needs: Needs, keys: list[str], root_is_damaged: bool)
     for version in needs.versions - {0}:
         copies = catalogs.read_manifest(store, version)["catalogs"]
         for key in copies if version == max(needs.versions) else set(copies).intersection(keys):
-            if fault(store, key, required=True):
+            if find_damage(store, key, required=True):
                 _copy(store, next(copy for copy in copies if _is_readable(store, copy)), key)
                 mended.append(key)
     for key in needs.keys.intersection(keys):
         # An array's own zarr.json serves other readers alone, and follows from the record.
-        if fault(store, key) and _is_readable(store, key):
+        if find_damage(store, key) and _is_readable(store, key):
             _copy(store, key, key)
             mended.append(key)
     if keys:

@@ -14,8 +14,8 @@ from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.keys import ANALYSES, MODELS, NOTES, SPACES, TILES, TUNINGS
 from distreg_dask.core.arrays import Array
 from distreg_dask.pipeline.gram.tiles import gram_name
-from distreg_dask.pipeline.recovery import fault
-from distreg_dask.upkeep.contents import Holdings, is_preferred
+from distreg_dask.pipeline.recovery import find_damage
+from distreg_dask.upkeep.contents import PieceListing, is_preferred
 from distreg_storage import DamagedError, Ledger, ZarrStore
 
 
@@ -34,36 +34,36 @@ class Needs:
     models: set[int] = field(default_factory=set)
     versions: set[int] = field(default_factory=set)
     keys: set[str] = field(default_factory=set)
-    ordinals: dict[str, Array] = field(default_factory=dict)
+    bag_keys: dict[str, Array] = field(default_factory=dict)
     rows: dict[str, dict[str, Array]] = field(default_factory=dict)
 
     def embed(self, space: Space, *groups: Array) -> None:
         """Need every view of some more bags."""
         for folder in embeddings.folders(space.encoder).values():
-            known = self.ordinals.get(folder, groups[0])
-            self.ordinals[folder] = np.unique(np.concatenate([known, *groups]))
+            known = self.bag_keys.get(folder, groups[0])
+            self.bag_keys[folder] = np.unique(np.concatenate([known, *groups]))
 
 
-def needs_of(store: ZarrStore, catalog: Catalog, keep: int, holdings: Holdings) -> Needs:
+def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing) -> Needs:
     """The needs of the newest data, of the `keep` newest sound models, and of a pinned one."""
     needs = Needs(versions={catalog.version}, keys=set(catalog.shards))
-    grams = _keep_models(store, catalog, keep, holdings, needs)
+    grams = _keep_models(store, catalog, keep, piece_listing, needs)
     for recipe in store.children(SPACES):
         _keep_choices(store, catalog, recipe, grams, needs)
     _keep_versions(store, catalog, needs)
-    needs.keys.update(key for key in store.children(NOTES) if fault(store, key) is None)
+    needs.keys.update(key for key in store.children(NOTES) if find_damage(store, key) is None)
     for key in store.children(ANALYSES):
         with suppress(DamagedError):
             if key.endswith(".json") and (store.read(key) or {}).get("version") in needs.versions:
                 needs.keys.add(key)
-    for folder, ordinals in needs.ordinals.items():
-        needs.rows[folder] = _serving(holdings.of(folder), ordinals)
-    needs.keys = needs.keys.union(*needs.rows.values()) - holdings.without
+    for folder, bag_keys in needs.bag_keys.items():
+        needs.rows[folder] = _serving(piece_listing.of(folder), bag_keys)
+    needs.keys = needs.keys.union(*needs.rows.values()) - piece_listing.without
     return needs
 
 
 def _keep_models(
-    store: ZarrStore, catalog: Catalog, keep: int, holdings: Holdings, needs: Needs
+    store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing, needs: Needs
 ) -> set[str]:
     """Returns the names of the kept models' Gram matrices."""
     numbers = Ledger(store, MODELS).numbers()
@@ -80,12 +80,12 @@ def _keep_models(
         with suppress(DamagedError):
             entry = models.summary(store, number)
             model = models.load(store, number)
-            if number in pinned or not holdings.lost(model, catalog):
+            if number in pinned or not piece_listing.lost(model, catalog):
                 keep -= 1
                 needs.models.add(number)
                 needs.versions.add(entry["version"])
                 needs.keys.add(entry["fit"])
-                needs.embed(model.space, model.ordinals, catalog.ordinals)
+                needs.embed(model.space, model.bag_keys, catalog.bag_keys)
                 grams.add(gram_name(model.space, entry["settings"]["precision"]))
     return grams
 
@@ -99,11 +99,14 @@ def _keep_choices(
     """
     for key in reversed(store.children(recipe)):
         used = [name for name in grams if name.startswith(key.rpartition("-")[2])]
-        if (used or not grams) and fault(store, key, required=True) is None:
+        if (used or not grams) and find_damage(store, key, required=True) is None:
             space = Space(*records.restore_space(store.get(key), store.attributes(key) or {}))
             tunings = store.children(f"{TUNINGS}/{space.key}")
-            needs.keys |= {key, *(tuning for tuning in tunings if fault(store, tuning) is None)}
-            needs.embed(space, catalog.ordinals)
+            needs.keys |= {
+                key,
+                *(tuning for tuning in tunings if find_damage(store, tuning) is None),
+            }
+            needs.embed(space, catalog.bag_keys)
             for name in used or [gram_name(space, dtype) for dtype in ("float32", "float64")]:
                 _keep_tiles(store, space, name, needs)
             return
@@ -115,7 +118,7 @@ def _keep_tiles(store: ZarrStore, space: Space, name: str, needs: Needs) -> None
             key, layout = found
             needs.keys |= {key, *(f"{TILES}/{name}/{layout.tile_name(p)}" for p in layout.pairs())}
             # New bags are tiled against whole blocks, masked members included.
-            needs.embed(space, layout.ordinals)
+            needs.embed(space, layout.bag_keys)
 
 
 def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:

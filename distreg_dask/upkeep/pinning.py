@@ -4,7 +4,7 @@ from functools import partial
 
 from distreg_dask.artifacts import models
 from distreg_dask.artifacts.keys import PIN
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.workspace import Workspace
 
 
@@ -15,6 +15,6 @@ def pin(workspace: Workspace, number: int | None) -> None:
         if number is None:
             run.store.delete(PIN)
             return
-        healing(run, partial(models.load, run.store, number))
+        with_recovery(run, partial(models.load, run.store, number))
         run.confirm()
         run.store.write(PIN, {"model": number})

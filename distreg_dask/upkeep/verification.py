@@ -11,11 +11,11 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import ANALYSES, DERIVED, ENCODERS, MODELS, NOTES, PIN, VERSIONS
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import counted
-from distreg_dask.pipeline.recovery import fault
+from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.upkeep import mending
-from distreg_dask.upkeep.contents import Holdings, entries
+from distreg_dask.upkeep.contents import PieceListing, entries
 from distreg_dask.workspace import Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
@@ -70,7 +70,7 @@ def verify(workspace: Workspace) -> Verification:
     with explained():
         root_fault = mending.root_fault(workspace)
         with lease.shared_if_writable(store):
-            run = Run(store, InProcess(workspace.compute.memory), workspace.monitor)
+            run = Run(store, ThreadExecutor(workspace.compute.memory), workspace.monitor)
             verifier = _Verifier(store, run)
             damaged = [_damage(root_fault, "record")] if root_fault else []
             damaged += verifier.faults()
@@ -97,8 +97,8 @@ class _Verifier:
             yield _damage(error, "data")
             catalog = Catalog()
         ids = {
-            catalog.shards[shard]: catalog.ids[places].tolist()
-            for shard, places in grouped(catalog.bags["shard"])
+            catalog.shards[shard]: catalog.ids[catalog_rows].tolist()
+            for shard, catalog_rows in grouped(catalog.bags["shard"])
         }
         for found in self._check("points", list(ids), required=True):
             yield _damage(found, "points", ids[found.key])
@@ -107,13 +107,16 @@ class _Verifier:
             for found in self._check(folder, list(entries(self.store, folder))):
                 broken.append(found.key)
                 yield _damage(found, "cache" if folder in _CACHES else "derived")
-        holdings = Holdings(self.store, mending.beyond_repair(self.store, broken))
-        yield from self._models(catalog, holdings)
+        piece_listing = PieceListing(self.store, mending.beyond_repair(self.store, broken))
+        yield from self._models(catalog, piece_listing)
 
     def _check(self, what: str, keys: list[str], required: bool = False) -> list[DamagedError]:
         self.checked += len(keys)
         found = self.run.map(
-            f"Checking {what}", lambda key: fault(self.store, key, required), keys, [1] * len(keys)
+            f"Checking {what}",
+            lambda key: find_damage(self.store, key, required),
+            keys,
+            [1] * len(keys),
         )
         return [error for error in found if error is not None]
 
@@ -127,7 +130,7 @@ class _Verifier:
         for error in self._check("catalogs", sorted(copies), required=True):
             yield _damage(error, "record")
 
-    def _models(self, catalog: Catalog, holdings: Holdings) -> Iterator[Damage]:
+    def _models(self, catalog: Catalog, piece_listing: PieceListing) -> Iterator[Damage]:
         store, ledger = self.store, Ledger(self.store, MODELS)
         numbers, pinned = ledger.numbers(), None
         try:
@@ -140,13 +143,13 @@ class _Verifier:
             self.checked += 1
             try:
                 model = models.load(store, number)
-                if lost := holdings.lost(model, catalog):
+                if lost := piece_listing.lost(model, catalog):
                     reason = f"it has lost the embeddings of {counted(lost, 'removed bag')}"
                     raise DamagedError(ledger.key(number), reason)
             except DamagedError as error:
                 named = DamagedError(error.key, f"model {number}: {error.reason}")
                 yield _damage(named, "pin" if number == pinned else "model")
                 continue
-            content = fault(store, models.summary(store, number)["fit"])
+            content = find_damage(store, models.summary(store, number)["fit"])
             faults = [*ledger.faults(number), *([content] if content else [])]
             yield from (_damage(error, "record") for error in faults)

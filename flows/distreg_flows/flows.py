@@ -16,7 +16,7 @@ from distreg_dask.errors import InputError, RunError, counted, without_secrets
 from distreg_dask.experiments import run_experiment
 from distreg_dask.refresh import Refresh
 from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
-from distreg_flows.monitor import PrefectMonitor, discreetly
+from distreg_flows.monitor import PrefectMonitor, redact_errors
 
 
 class ChecksFailed(RunError):
@@ -58,7 +58,7 @@ def score(
         path if "://" in path else os.path.join(os.path.dirname(config), os.path.expanduser(path))
         for path in (*files, output)
     )
-    with discreetly(), open_configured(loaded.study, loaded, PrefectMonitor()) as study:
+    with redact_errors(), open_configured(loaded.study, loaded, PrefectMonitor()) as study:
         frame = study.predict(
             files,
             model=model,
@@ -87,7 +87,7 @@ def count_modes(
     if "://" not in output:
         _require_absolute("output", output)
     compute = Compute(workers, scheduler or None)
-    with discreetly(), executor_for(compute, large=not quick) as executor:
+    with redact_errors(), executor_for(compute, large=not quick) as executor:
         result = run_experiment("modes", output, quick, executor, PrefectMonitor())
         publish_experiment(result)
     return asdict(result)
@@ -107,7 +107,7 @@ def refresh_now(config: Config, report: Callable[[Refresh], None]) -> None:
 
 
 def _refresh(config: Config, report: Callable[[Refresh], None]) -> Refresh:
-    with discreetly(), open_configured(config.study, config, PrefectMonitor()) as study:
+    with redact_errors(), open_configured(config.study, config, PrefectMonitor()) as study:
         result = study.refresh(config)
         report(result)
         publish_refresh(result)

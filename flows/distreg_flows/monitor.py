@@ -45,7 +45,7 @@ class PrefectMonitor(Monitor):
             retry_condition_fn=_may_pass,
         )
         def stage() -> None:
-            with discreetly():
+            with redact_errors():
                 results.append(work())
 
         self._in_task = True
@@ -76,7 +76,7 @@ def is_passing(error: object) -> bool:
 
 
 @contextmanager
-def discreetly() -> Iterator[None]:
+def redact_errors() -> Iterator[None]:
     """Keep credentials out of an error, whose text Prefect stores with the run."""
     try:
         yield

@@ -9,10 +9,11 @@ from sklearn.metrics import r2_score
 
 from distreg_dask import Study
 from distreg_dask.cli import execute
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
+from distreg_dask.core.embeddings import Sinkhorn
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.metrics.advice import Grid
 from distreg_dask.core.metrics.curves import skill
+from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.pipeline.fit import learning_curves as stage
 
 
@@ -133,12 +134,12 @@ def test_what_cannot_be_measured_is_said(tmp_path, frame, words):
 
 def test_sinkhorn_may_fail_only_where_it_was_named(tmp_path, monkeypatch):
     def unsettled(self, bags, state):
-        raise UnsettledBags(bags.ids[:1], 0.1, 1000)
+        raise UnconvergedBags(bags.ids[:1], 0.1, 1000)
 
     monkeypatch.setattr(Sinkhorn, "transform", unsettled)
     study = study_of(tmp_path, frame_of([4] * 30, noise=0.1))
     assert study.advise().curve[-1]["score"] > 0.8
-    with pytest.raises(UnsettledBags):
+    with pytest.raises(UnconvergedBags):
         study.advise("sinkhorn")
 
 

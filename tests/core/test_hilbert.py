@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from distreg_dask.core.hilbert import Joint, Measures, Vectors, embedded_from_arrays
 from distreg_dask.core.hilbert.support import shared_support
-from distreg_dask.core.simd.exponential import decay
+from distreg_dask.core.simd.exponential import fast_exp
 from tests.core.embeddings.oracles import pairwise
 
 TOLERANCE = {np.float32: 3e-4, np.float64: 1e-12}
@@ -107,10 +107,10 @@ def test_shared_support_numbers_distinct_rows_or_gives_up():
 
 def test_decay_is_the_exponential():
     for exponent in -np.geomspace(1e-9, 689, 500):
-        error = abs(decay(exponent) / np.exp(exponent) - 1)
+        error = abs(fast_exp(exponent) / np.exp(exponent) - 1)
         assert error < (3 - exponent) * 2.0**-52
-    assert (decay(0.0), decay(-700.0), decay(-np.inf)) == (1, 0, 0)
-    assert np.isnan(decay(np.nan))
+    assert (fast_exp(0.0), fast_exp(-700.0), fast_exp(-np.inf)) == (1, 0, 0)
+    assert np.isnan(fast_exp(np.nan))
 
 
 def test_measures_under_different_kernels_are_refused():

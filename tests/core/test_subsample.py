@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from distreg_dask.core.arrays import offsets_of
-from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.embeddings import Size
 from distreg_dask.core.subsample import subsample
 from distreg_dask.errors import InputError
@@ -13,7 +13,7 @@ from distreg_dask.errors import InputError
 
 def one_bag(values, weights=None):
     points = np.asarray(values, float).reshape(len(values), -1)
-    return Bags(points, np.array([0, len(points)]), np.array(["a"], object), weights)
+    return BagArray(points, np.array([0, len(points)]), np.array(["a"], object), weights)
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def mixed():
     levels = np.array(["", "blue", "red"], object)
     colour = Categorical(rng.integers(0, 3, sizes.sum()).astype(np.int32), levels)
     ids = np.array(list("abcde"), object)
-    return Bags(points, offsets_of(sizes), ids, weights, ("x", "y"), {"colour": colour})
+    return BagArray(points, offsets_of(sizes), ids, weights, ("x", "y"), {"colour": colour})
 
 
 def rows_of(bags, index):

@@ -9,7 +9,8 @@ from sklearn.preprocessing import scale
 
 from distreg_dask import theory
 from distreg_dask.core import simulate
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
+from distreg_dask.core.embeddings import Sinkhorn
+from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.experiments import bias, modes, published, rates, run_experiment
 
 
@@ -40,7 +41,7 @@ def test_unsettled_bags_are_left_out_and_reported(tmp_path, monkeypatch):
 
     def failing_on_two(self, bags, state):
         if "3" in bags.ids:
-            raise UnsettledBags(["3", "20"], 0.05, 1000)
+            raise UnconvergedBags(["3", "20"], 0.05, 1000)
         return transform(self, bags, state)
 
     monkeypatch.setattr(Sinkhorn, "transform", failing_on_two)

@@ -7,7 +7,7 @@ import pytest
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
 from distreg_dask.experiments import EXPERIMENTS, run_experiment
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 
 TINY = {"embedding": ["mean", "sliced"], "dim": 2, "max_modes": 10, "bags": 32, "points": [4, 8]}
 
@@ -17,8 +17,8 @@ def no_published_scores(monkeypatch):
     monkeypatch.delenv("DISTREG_DATA", raising=False)
 
 
-class Interrupted(InProcess):
-    def map(self, function, items, seats=()):
+class Interrupted(ThreadExecutor):
+    def map(self, function, items, affinity=()):
         yield function(next(iter(items)))
         raise KeyboardInterrupt
 

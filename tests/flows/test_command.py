@@ -117,12 +117,12 @@ except KeyboardInterrupt:
 
 
 def test_only_faults_that_may_pass_are_retried_and_none_repeats_a_secret():
-    from distreg_flows.monitor import discreetly, is_passing
+    from distreg_flows.monitor import is_passing, redact_errors
 
     assert all(map(is_passing, [ConnectionError(), TimeoutError(), OSError(errno.EIO, "I/O")]))
     lasting = [InputError(), KeyError(), PermissionError(), OSError(errno.ENOSPC, "full")]
     assert not any(map(is_passing, lasting))
-    with pytest.raises(OSError, match=r"^lost s3://bucket/a\.csv$"), discreetly():
+    with pytest.raises(OSError, match=r"^lost s3://bucket/a\.csv$"), redact_errors():
         raise ConnectionError("lost s3://key:secret@bucket/a.csv")
 
 

@@ -11,7 +11,7 @@ from distreg_dask.errors import InputError
 from distreg_dask.pipeline.ingest import add_remove
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from tests.incremental.world import World, files_in, names
 
 
@@ -21,7 +21,7 @@ def grown(rows, more):
 
 def refresh(world):
     files = expand([str(world.path.parent / "*.parquet")], allow_empty=True)
-    return add_remove.add(Run(world.store, InProcess()), files, ReadOptions(), "refresh")
+    return add_remove.add(Run(world.store, ThreadExecutor()), files, ReadOptions(), "refresh")
 
 
 def test_append_counts_a_file_and_its_copies_once(world, tmp_path):

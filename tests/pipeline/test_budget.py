@@ -15,7 +15,7 @@ import pytest
 
 from distreg_dask import Bags, InputError, MeanEmbedding, Sinkhorn, SlicedWasserstein, Study
 from distreg_dask.pipeline.gram import plan
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import ZarrStore
 from tests.examples import files_of
 
@@ -91,7 +91,7 @@ class TestLongBag:
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        allowed = plan.bag_bytes(InProcess(slots=1), self.SIZES, 8 * (self.DIM + 1), self.DIM)
+        allowed = plan.bag_bytes(ThreadExecutor(slots=1), self.SIZES, 8 * (self.DIM + 1), self.DIM)
         assert allowed / 2 < peak < allowed
 
     def test_it_is_refused_if_it_cannot_fit(self, study):
@@ -118,6 +118,6 @@ def test_a_new_tile_that_fits_in_memory_is_not_read_back(tmp_path, monkeypatch, 
 def test_neither_rank_nor_cores_take_the_solver_past_its_budget(monkeypatch, count, memory):
     monkeypatch.setattr(plan, "cores", lambda: 128)
     worker = SimpleNamespace(slots=2, processes=2, remote=True, memory=memory)
-    planned = plan.Plan.of(None, worker, plan.Matrix(count, 512, 2048, "float32"), "auto")
+    planned = plan.GramPlan.of(None, worker, plan.GramShape(count, 512, 2048, "float32"), "auto")
     assert planned.driver_peak < memory
     assert 32 < planned.rank <= planned.max_rank

@@ -23,7 +23,7 @@ def nystrom(study):
     """Least squares on the model's landmarks, by a dense solve."""
     store = ZarrStore.at(study.location)
     bags, vectors = catalogs.load(store), study.embeddings().compute()
-    labels, chosen = bags.fields["y"], np.isin(bags.ordinals, models.load(store).ordinals)
+    labels, chosen = bags.fields["y"], np.isin(bags.bag_keys, models.load(store).bag_keys)
     cross = kernel_matrix("laplace", 2, vectors, vectors[chosen])
     normal = cross.T @ cross + len(labels) * 1e-4 * cross[chosen]
     return labels.mean() + cross @ np.linalg.solve(normal, cross.T @ (labels - labels.mean()))

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.readers import Intake, ReadOptions, expand, gather
 
 _OF_GATHER = ("skip_bad", "keep", "known_sketches", "memory", "progress")
@@ -14,7 +14,7 @@ class Reading:
     """Everything that one call of `gather` gave."""
 
     intake: Intake
-    bags: Bags
+    bags: BagArray
 
     def __getattr__(self, name):
         return getattr(self.intake, name)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distreg_dask.core.bags import Bags
+from distreg_dask import Bags
 from distreg_dask.errors import InputError
 from distreg_dask.readers import ReadOptions, digest_bags, expand, gather, limits
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from distreg_dask.core.bags import Bags
+from distreg_dask import Bags
 from distreg_dask.errors import InputError
 from distreg_dask.readers import as_bags
 

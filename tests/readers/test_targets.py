@@ -27,7 +27,7 @@ def test_every_other_column_is_a_target_and_an_empty_cell_is_no_label(save, cont
     assert (table.ids.tolist(), table.targets) == (["007", "b"], ("y", "class"))
     np.testing.assert_array_equal(table.fields["y"], [1.5, np.nan])
     assert table.fields["class"].tolist() == ["é", ""]
-    assert Schema().including(table).kinds == {"y": "number", "class": "text"}
+    assert table.extend(Schema()).kinds == {"y": "number", "class": "text"}
 
 
 def test_picking_columns_keeps_the_rest_as_fields(save):
@@ -35,7 +35,7 @@ def test_picking_columns_keeps_the_rest_as_fields(save):
     table = table_of(path, target="y", covariate="size")
     assert (table.targets, table.covariates) == (("y",), ("size",))
     assert table.fields["fold"].tolist() == ["1", "spare"]
-    later = table_of(path, Schema().including(table))
+    later = table_of(path, table.extend(Schema()))
     assert (later.targets, later.covariates) == (("y",), ("size",))
 
 
@@ -79,7 +79,7 @@ def test_a_folder_of_parquet_parts_is_one_table(read, save, tmp_path):
 
 
 def test_classes_written_as_numbers_stay_text_once_they_are(save):
-    schema = Schema().including(table_of(save("bag,y\nb,1\n"), categorical="y"))
+    schema = table_of(save("bag,y\nb,1\n"), categorical="y").extend(Schema())
     assert table_of(save("bag,y\nc,2.0\n"), schema).fields["y"].tolist() == ["2"]
 
 

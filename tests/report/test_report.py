@@ -15,7 +15,7 @@ from distreg_dask.artifacts import catalogs, models
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import headline_plots
 from distreg_dask.report.findings import flatten
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import ZarrStore
 from tests.analysis.commands import distreg, refusal
 from tests.examples import gaussian_bags, long_table
@@ -49,7 +49,7 @@ def text_of(path):
 
 def opened(study):
     store = ZarrStore.at(study.location)
-    return Run(store, InProcess()), catalogs.load(store), models.load(store)
+    return Run(store, ThreadExecutor()), catalogs.load(store), models.load(store)
 
 
 @pytest.fixture(scope="module")
@@ -117,9 +117,9 @@ def test_headline_plots(study):
 
 
 def test_the_map_is_the_plane_of_the_first_two_principal_components(study):
-    places = np.arange(40)[::-1]
-    coordinates, shown = flatten(*opened(study), places)
-    vectors = study.embeddings().compute()[places]
+    catalog_rows = np.arange(40)[::-1]
+    coordinates, shown = flatten(*opened(study), catalog_rows)
+    vectors = study.embeddings().compute()[catalog_rows]
     left, singular, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     np.testing.assert_allclose(pdist(coordinates), pdist(left[:, :2] * singular[:2]), atol=1e-6)
     assert shown == pytest.approx(np.sum(singular[:2] ** 2) / np.sum(singular**2))

@@ -2,13 +2,14 @@
 
 from importlib.metadata import entry_points
 
+from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.exact import ExactMeanEmbedding
 from distreg_dask.core.embeddings.mean import MeanEmbedding
 from distreg_dask.core.embeddings.protocol import Embedding, Sample, State
-from distreg_dask.core.embeddings.settings import Settings
-from distreg_dask.core.embeddings.sinkhorn import Sinkhorn, UnsettledBags
+from distreg_dask.core.embeddings.sinkhorn import Sinkhorn
 from distreg_dask.core.embeddings.sliced import SlicedWasserstein
 from distreg_dask.core.embeddings.views import Covariates, Location, Shape, Size, Spread
+from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.errors import InputError, suggestion
 
 __all__ = [
@@ -29,6 +30,10 @@ __all__ = [
     "UnsettledBags",
     "embedding_class",
 ]
+
+# Earlier releases export these two classes under these names, so the names stay.
+Settings = BaseEmbedding
+UnsettledBags = UnconvergedBags
 
 ENTRY_POINT_GROUP = "distreg.embeddings"
 

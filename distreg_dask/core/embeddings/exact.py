@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.embeddings.settings import Settings, total_variance
 from distreg_dask.core.hilbert import Measures
 from distreg_dask.core.simd.ragged import bag_means, ragged
 
@@ -21,7 +21,7 @@ def default_bandwidth(sample: Sample) -> float:
 
 
 @dataclass(eq=False)
-class ExactMeanEmbedding(Settings):
+class ExactMeanEmbedding(BaseEmbedding):
     """∫ k(·, t) dμ(t), kept as the points themselves. Squared distance is the plug-in MMD².
 
     A distance costs the product of two bags' sizes, or much less if bags share their points.
@@ -45,7 +45,7 @@ class ExactMeanEmbedding(Settings):
         bandwidth = self._scale("bandwidth", default_bandwidth(sample))
         return {"bandwidth": np.array(bandwidth), "dim": np.array(len(sample.mean))}
 
-    def transform(self, bags: Bags, state: State) -> Measures | Array:
+    def transform(self, bags: BagArray, state: State) -> Measures | Array:
         """The bags as `Measures`, or for the linear kernel their (n, d) means."""
         points, offsets, weights = checked = ragged(bags, state["dim"].item())
         kernel = self._choice("kernel", KERNELS)

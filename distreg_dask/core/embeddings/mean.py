@@ -6,17 +6,17 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.exact import KERNELS, default_bandwidth
 from distreg_dask.core.embeddings.fourier import mean_waves
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.embeddings.settings import Settings
 from distreg_dask.core.simd.ragged import bag_means, ragged
 
 
 @dataclass(eq=False)
-class MeanEmbedding(Settings):
+class MeanEmbedding(BaseEmbedding):
     """∫ k(·, t) dμ(t) in D features. Squared distance tends to the plug-in MMD² as D grows.
 
     Parameters
@@ -54,7 +54,7 @@ class MeanEmbedding(Settings):
             "n_features": np.array(n_features),
         }
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, D) means of cos ω·(x − centre) and sin ω·(x − centre), in pairs, over √(D/2)."""
         checked = ragged(bags, len(state["centre"]))
         if "frequencies" not in state:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded
 
 State: TypeAlias = Mapping[str, Array]
@@ -54,7 +54,7 @@ class Embedding(Protocol):
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
         """Check the settings, and choose all that `transform` needs."""
 
-    def transform(self, bags: Bags, state: State) -> Array | Embedded:
+    def transform(self, bags: BagArray, state: State) -> Array | Embedded:
         """Embed bags of encoded float64 points, whose weights are positive or None.
 
         Returns an (n, D) array in which Euclidean distance is the Hilbert distance or, if there

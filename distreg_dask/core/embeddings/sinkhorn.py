@@ -1,44 +1,29 @@
 """The Sinkhorn embedding."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.embeddings.settings import Settings, total_variance
 from distreg_dask.core.simd.ragged import Ragged, bag_means, ragged
-from distreg_dask.core.sinkhorn.dual import settle
-from distreg_dask.core.sinkhorn.float64 import conjugate, pose
-from distreg_dask.errors import ConvergenceError, counted, listing
+from distreg_dask.core.sinkhorn.dual import solve_dual
+from distreg_dask.core.sinkhorn.failures import UnconvergedBags
+from distreg_dask.core.sinkhorn.float64 import conjugate, make_problem
+from distreg_dask.errors import counted
 
 _DEFAULT_EPSILON = 0.05  # Of the total variance.
 _LLOYD_ROUNDS = 10
 _DENSE_LIMIT = 2**21  # POT holds several points × reference matrices of this many entries.
 
 
-class UnsettledBags(ConvergenceError):
-    """Sinkhorn potentials that stay uncertain. `ids` names their bags."""
-
-    def __init__(self, ids: Iterable[str], epsilon: float, max_iterations: int) -> None:
-        self.ids = tuple(str(name) for name in ids)
-        self.epsilon, self.max_iterations = epsilon, max_iterations
-        super().__init__(
-            f"Sinkhorn did not converge for {counted(len(self.ids), 'bag')}: {listing(self.ids)}. "
-            f"Raise epsilon (now {epsilon:.3g}) or max_iterations (now {max_iterations})."
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.ids, self.epsilon, self.max_iterations)
-
-
 @dataclass(eq=False)
-class Sinkhorn(Settings):
+class Sinkhorn(BaseEmbedding):
     """The dual potential g of entropic transport between a bag and a reference measure U.
 
     The cost is ½‖x − y‖², and entropy is relative to the product of the two measures. g is
@@ -81,7 +66,7 @@ class Sinkhorn(Settings):
             "epsilon": np.array(epsilon),
         }
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, m) values √bⱼ·gⱼ, where b are the reference weights.
 
         Raises
@@ -107,7 +92,7 @@ class Sinkhorn(Settings):
                 side, (reference, shares, origin), epsilon, limit, potentials[bag]
             )
         if not settled.all():
-            raise UnsettledBags(bags.ids[~settled], epsilon, limit)
+            raise UnconvergedBags(bags.ids[~settled], epsilon, limit)
 
         _restore_costs(potentials, means - origin, reference - origin, shares)
         if used.all():
@@ -170,12 +155,12 @@ def _settle_bags(
         points, weights = bags.points[start:stop], bags.weights[start:stop]
         # A step costs the cube of the number of sites, so the smaller side plays that part.
         if len(points) >= len(reference):
-            problem = pose(points, weights, means[bag], reference, shares, origin)
-            settled[bag] = settle(problem, epsilon, limit, potentials[bag], True)
+            problem = make_problem(points, weights, means[bag], reference, shares, origin)
+            settled[bag] = solve_dual(problem, epsilon, limit, potentials[bag], True)
         else:
-            problem = pose(reference, shares, origin, points, weights, means[bag])
+            problem = make_problem(reference, shares, origin, points, weights, means[bag])
             opposite = np.zeros(len(points))
-            settled[bag] = settle(problem, epsilon, limit, opposite, True)
+            settled[bag] = solve_dual(problem, epsilon, limit, opposite, True)
             conjugate(problem, epsilon, opposite, potentials[bag])
     return settled
 
@@ -192,14 +177,14 @@ def _last_resort(
         return False
     import ot
 
-    problem = pose(*bag, *reference)
+    problem = make_problem(*bag, *reference)
     weights = problem.weights if len(problem.weights) else np.ones(len(problem.points))
     with warnings.catch_warnings(action="ignore"):
         _, log = ot.bregman.sinkhorn_log(
             weights / weights.sum(), problem.shares, -problem.products, epsilon, limit, log=True
         )
     potential[:] = epsilon * (log["log_v"] - np.log(problem.shares))
-    return settle(problem, epsilon, limit, potential, False)
+    return solve_dual(problem, epsilon, limit, potential, False)
 
 
 @compiled

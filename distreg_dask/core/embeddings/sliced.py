@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
-from distreg_dask.core.embeddings.settings import Settings
 from distreg_dask.core.simd.ragged import bag_means, ragged
 
 
 @dataclass(eq=False)
-class SlicedWasserstein(Settings):
+class SlicedWasserstein(BaseEmbedding):
     """The quantile functions of L projections, each averaged over Q equal cells of [0, 1].
 
     Squared distance is a lower bound on SW₂² along those directions. It tightens as Q grows,
@@ -57,7 +57,7 @@ class SlicedWasserstein(Settings):
             raise self._refusal("levels", "increasing numbers from 0 to 1", fix)
         return {"directions": directions, "n_quantiles": np.array(len(levels)), "levels": levels}
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, L·Q) quantiles, direction by direction, scaled by 1/√(LQ)."""
         directions, n_quantiles = state["directions"], state["n_quantiles"].item()
         checked = ragged(bags, directions.shape[1])

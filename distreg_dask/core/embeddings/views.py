@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
-from distreg_dask.core.embeddings.settings import Settings
 from distreg_dask.core.simd.intrinsics import WIDTH, centre_points, in_lanes, project
 from distreg_dask.core.simd.ragged import Ragged, bag_means, mass_of, ragged, weight_of
 from distreg_dask.errors import InputError
@@ -20,7 +20,7 @@ _FLAT = 1e-5  # Under this share of a bag's widest spread, a projection is float
 
 
 @dataclass(eq=False)
-class _Fixed(Settings):
+class _Fixed(BaseEmbedding):
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
         """There is nothing to choose."""
         return {}
@@ -32,13 +32,13 @@ class Location(_Fixed):
 
     name: ClassVar[str] = "location"
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, d) means."""
         return bag_means(ragged(bags, bags.dim))
 
 
 @dataclass(eq=False)
-class Spread(Settings):
+class Spread(BaseEmbedding):
     """The bag's standard deviation along each of L = `n_directions` directions."""
 
     name: ClassVar[str] = "spread"
@@ -49,7 +49,7 @@ class Spread(Settings):
         """Check the settings, and draw the directions."""
         return {"directions": draw_directions(self._count("n_directions"), len(sample.mean), rng)}
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, L) standard deviations, scaled by 1/√L."""
         directions = state["directions"]
         checked = ragged(bags, directions.shape[1])
@@ -58,7 +58,7 @@ class Spread(Settings):
 
 
 @dataclass(eq=False)
-class Shape(Settings):
+class Shape(BaseEmbedding):
     """The sliced quantiles after removing each projection's mean and standard deviation.
 
     There are L = `n_directions` directions of Q = `n_quantiles` cells. A projection that has no
@@ -77,7 +77,7 @@ class Shape(Settings):
             "n_quantiles": np.array(self._count("n_quantiles")),
         }
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, L·Q) standardised cell averages, scaled by 1/√(LQ)."""
         directions, n_quantiles = state["directions"], state["n_quantiles"].item()
         checked = ragged(bags, directions.shape[1])
@@ -96,7 +96,7 @@ class Size(_Fixed):
 
     name: ClassVar[str] = "size"
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, 1) logarithms."""
         ragged(bags, bags.dim)
         logarithms: Array = np.log(bags.masses(), dtype=np.float64)
@@ -109,7 +109,7 @@ class Covariates(_Fixed):
 
     name: ClassVar[str] = "covariates"
 
-    def transform(self, bags: Bags, state: State) -> Array:
+    def transform(self, bags: BagArray, state: State) -> Array:
         """The (n, c) covariates, side by side."""
         if not bags.covariates:
             raise InputError(

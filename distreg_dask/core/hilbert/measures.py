@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of, ranges
 from distreg_dask.core.hilbert.support import whole_support
-from distreg_dask.core.simd.exponential import decay
+from distreg_dask.core.simd.exponential import fast_exp
 
 KERNELS = ("gaussian", "laplace")  # Stored by position.
 
@@ -189,7 +189,7 @@ def _kernel_row(point: Array, strip: Array, laplace: bool, bandwidth: float, row
             row[j] = np.sqrt(row[j])
     rate = -1 / bandwidth if laplace else -0.5 / bandwidth**2
     for j in range(len(row)):
-        row[j] = decay(rate * row[j])
+        row[j] = fast_exp(rate * row[j])
 
 
 @compiled

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.search.evidence import Labels, Views
+from distreg_dask.core.search.evidence import TargetGroup, Views
 from distreg_dask.core.search.loss import Loss, loss_at
 from distreg_dask.core.search.prior import Prior
 
@@ -75,7 +75,7 @@ class Ascent:
         It makes the first, long climbs, at a fraction of the cost.
     """
 
-    labels: Sequence[Labels]
+    labels: Sequence[TargetGroup]
     n_bags: int
     ridge: float | None
     steps: int

@@ -9,7 +9,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.search.ascent import Ascent, Estimate
-from distreg_dask.core.search.evidence import Labels, Views
+from distreg_dask.core.search.evidence import TargetGroup, Views
 from distreg_dask.core.search.held_out import label_patterns, leave_one_out
 from distreg_dask.core.search.pruning import prune
 from distreg_dask.errors import InputError
@@ -120,12 +120,14 @@ def _standardise(targets: Array, classify: bool, fit_intercept: bool) -> Array:
     return np.array(columns).reshape(len(columns), len(targets)).T
 
 
-def _heeded(targets: Array, effort: float) -> list[Labels]:
+def _heeded(targets: Array, effort: float) -> list[TargetGroup]:
     """The best-labelled groups of targets, as many as the budget has factorisations for."""
     patterns = label_patterns(targets)
     work = np.cumsum([max(len(rows), 256) ** 3 for rows, _ in patterns])
     affordable = max(1, int(np.searchsorted(work, _WORK * effort, "right")))
-    return [Labels.of(rows, targets[rows][:, columns]) for rows, columns in patterns[:affordable]]
+    return [
+        TargetGroup.of(rows, targets[rows][:, columns]) for rows, columns in patterns[:affordable]
+    ]
 
 
 def _informative(distances: Mapping[str, Array], required: Sequence[str]) -> list[str]:

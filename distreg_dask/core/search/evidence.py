@@ -67,7 +67,7 @@ class Views:
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class TargetGroup:
     """Targets that label the same bags.
 
     Attributes

@@ -18,7 +18,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import KERNELS, Kernel
-from distreg_dask.core.search.evidence import Labels, Views
+from distreg_dask.core.search.evidence import TargetGroup, Views
 from distreg_dask.core.search.held_out import shifted_inverse
 from distreg_dask.errors import InputError, suggestion
 
@@ -48,7 +48,7 @@ class Loss:
         )
 
 
-def loss_at(position: Array, views: Views, labels: Labels, kernel: str) -> Loss:
+def loss_at(position: Array, views: Views, labels: TargetGroup, kernel: str) -> Loss:
     """The loss on one group of labels."""
     views = views.among(labels.rows)
     count, weights = len(labels.rows), np.exp(position[:-1])

@@ -31,7 +31,7 @@ def _from_bits(typing_context: Any, bits: Any) -> Any:
 
 
 @compiled
-def decay(exponent: float) -> float:
+def fast_exp(exponent: float) -> float:
     """exp(x) for x ≤ 0, to a relative error of (3 + |x|)·2⁻⁵², and 0 below `UNDERFLOW`."""
     bounded = UNDERFLOW if exponent < UNDERFLOW else exponent
     halvings = np.rint(bounded * (1 / _LOG_2))
@@ -47,7 +47,7 @@ def decay(exponent: float) -> float:
 
 
 @compiled
-def single_decay(exponent: np.float32) -> np.float32:
+def fast_exp32(exponent: np.float32) -> np.float32:
     """The same in float32, eight at a time. It stops falling at 2⁻⁶⁰, far above the subnormals."""
     scaled = exponent * np.float32(1 / _LOG_2)
     bounded = np.float32(-60) if scaled < np.float32(-60) else scaled

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import InputError, listing
 
 
@@ -24,7 +24,7 @@ class Ragged(NamedTuple):
     weights: Array
 
 
-def ragged(bags: Bags, dim: int) -> Ragged:
+def ragged(bags: BagArray, dim: int) -> Ragged:
     """Check what compiled loops take on trust. Encoded bags are not copied."""
     if bags.dim != dim:
         raise InputError(

@@ -4,8 +4,8 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
 from distreg_dask.core.sinkhorn import float32, float64
-from distreg_dask.core.sinkhorn.float32 import Sketch
-from distreg_dask.core.sinkhorn.float64 import Problem
+from distreg_dask.core.sinkhorn.float32 import Float32Problem
+from distreg_dask.core.sinkhorn.float64 import TransportProblem
 from distreg_dask.core.sinkhorn.newton import newton_step
 
 _COOLING = 3.0  # ε falls by this factor from stage to stage.
@@ -22,7 +22,9 @@ _POLISH_LIMIT = 40  # If a start needs more iterations than this, ε-scaling is 
 
 
 @compiled
-def settle(problem: Problem, epsilon: float, limit: int, potential: Array, cold: bool) -> bool:
+def solve_dual(
+    problem: TransportProblem, epsilon: float, limit: int, potential: Array, cold: bool
+) -> bool:
     """Solve for `potential` in place, in at most `limit` iterations. Returns if it is certain.
 
     A `cold` solve finds a start in float32, and if that does not serve, starts again in float64.
@@ -42,7 +44,7 @@ def settle(problem: Problem, epsilon: float, limit: int, potential: Array, cold:
         return _ascend(problem, rough, double, epsilon, never, tolerance, limit, potential)[1]
     if scale < _SKETCHABLE * epsilon:
         budget = min(limit, _SKETCH_LIMIT)
-        spent, _ = _cool(
+        spent, _ = epsilon_scaling(
             problem, rough, single, scale, epsilon, _SKETCH_TOLERANCE, budget, potential
         )
         budget = min(limit - spent, _POLISH_LIMIT)
@@ -52,13 +54,13 @@ def settle(problem: Problem, epsilon: float, limit: int, potential: Array, cold:
         if certain:
             return True
         limit -= spent + more
-    return _cool(problem, rough, double, scale, epsilon, tolerance, limit, potential)[1]
+    return epsilon_scaling(problem, rough, double, scale, epsilon, tolerance, limit, potential)[1]
 
 
 @compiled
-def _cool(
-    problem: Problem,
-    rough: Sketch,
+def epsilon_scaling(
+    problem: TransportProblem,
+    rough: Float32Problem,
     single: np.bool_,
     scale: float,
     epsilon: float,
@@ -90,8 +92,8 @@ def _cool(
 
 @compiled
 def _ascend(
-    problem: Problem,
-    rough: Sketch,
+    problem: TransportProblem,
+    rough: Float32Problem,
     single: np.bool_,
     epsilon: float,
     balance: float,

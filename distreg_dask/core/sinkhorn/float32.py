@@ -19,15 +19,15 @@ from distreg_dask.core.simd.intrinsics import (
     total,
 )
 from distreg_dask.core.simd.ragged import weight_of
-from distreg_dask.core.sinkhorn.float64 import Problem, products_of
+from distreg_dask.core.sinkhorn.float64 import TransportProblem, products_of
 
 _STRIP = 48  # Points whose shares fit the first-level cache.
 _DEEPEST = -40.0  # Exponents stop here, which keeps the sites connected and subnormals away.
 _LEAST_SHARE = 1e-17  # Its square is still a normal float32.
 
 
-class Sketch(NamedTuple):
-    """K points of a `Problem`. A point's m values fill G consecutive rows of lanes."""
+class Float32Problem(NamedTuple):
+    """K points of a `TransportProblem`. A point's m values fill G consecutive rows of lanes."""
 
     shares: Array  # (K,), the points' weights, which sum to 1
     products: Array  # (K·G, WIDTH)
@@ -37,7 +37,7 @@ class Sketch(NamedTuple):
 
 
 @compiled
-def sketch_of(problem: Problem) -> Sketch:
+def sketch_of(problem: TransportProblem) -> Float32Problem:
     """Take as many points as the problem keeps rows for, evenly spaced."""
     count, n_sites = max(1, len(problem.products)), len(problem.shares)
     groups = -(-n_sites // WIDTH)
@@ -54,11 +54,11 @@ def sketch_of(problem: Problem) -> Sketch:
         shares[i] /= mass
     shape = count * groups, WIDTH
     kernel, norms = np.empty(shape, np.float32), np.empty(count, np.float32)
-    return Sketch(shares, products.reshape(shape), kernel, np.empty(count), norms)
+    return Float32Problem(shares, products.reshape(shape), kernel, np.empty(count), norms)
 
 
 @compiled
-def anchor_at(sketch: Sketch, epsilon: float, offsets: Array) -> None:
+def anchor_at(sketch: Float32Problem, epsilon: float, offsets: Array) -> None:
     """Compute the kernel for the offsets h + ε·log b."""
     _, products, kernel, scores, _ = sketch
     lanes, rate = _padded(offsets, -1e30), splat(1 / epsilon)
@@ -70,11 +70,13 @@ def anchor_at(sketch: Sketch, epsilon: float, offsets: Array) -> None:
         scores[i] = score = greatest(best)
         for group in range(groups):
             lag = load(products, i * groups + group) + load(lanes, group) - splat(score)
-            store(kernel, i * groups + group, _decay(lag * rate))
+            store(kernel, i * groups + group, _fast_exp(lag * rate))
 
 
 @compiled
-def survey(sketch: Sketch, epsilon: float, scalings: Array, received: Array) -> tuple[float, float]:
+def survey(
+    sketch: Float32Problem, epsilon: float, scalings: Array, received: Array
+) -> tuple[float, float]:
     """As `plan.survey`, but finding only the mass that each site has `received`."""
     shares, _, kernel, scores, norms = sketch
     lanes = _padded(scalings, 0.0)
@@ -104,7 +106,7 @@ def survey(sketch: Sketch, epsilon: float, scalings: Array, received: Array) -> 
 
 
 @compiled
-def couple(sketch: Sketch, scalings: Array, couplings: Array) -> None:
+def couple(sketch: Float32Problem, scalings: Array, couplings: Array) -> None:
     """Fill the lower triangle with Σᵢ aᵢ·pᵢⱼ·pᵢₖ as last surveyed, and the rest with zeros."""
     shares, _, kernel, _, norms = sketch
     lanes = _padded(scalings, 0.0)
@@ -164,7 +166,7 @@ def _padded(values: Array, padding: float) -> Array:
 
 
 @compiled
-def _decay(exponent: Lanes) -> Lanes:
+def _fast_exp(exponent: Lanes) -> Lanes:
     """exp(x) for x ≤ 0 to about five digits, as the 64th power of a short series."""
     small = in_order(exponent, splat(_DEEPEST))[1] * splat(1 / 64)
     result = splat(1 / 120)

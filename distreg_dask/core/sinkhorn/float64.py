@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.simd.exponential import decay
+from distreg_dask.core.simd.exponential import fast_exp
 from distreg_dask.core.simd.ragged import mass_of, weight_of
 
 _KEPT = 2**21  # Entries of the plan that are kept between passes. The rest are computed again.
 _MINOR = 0.03  # The Hessian omits pairs of shares that are both under this part of a typical one.
 
 
-class Problem(NamedTuple):
+class TransportProblem(NamedTuple):
     """Points and sites, each side about its own mean, so the distance between them is free.
 
     The first K points have their rows kept. Row K serves each later point in turn.
@@ -37,9 +37,9 @@ class Problem(NamedTuple):
 
 
 @compiled
-def pose(
+def make_problem(
     points: Array, weights: Array, centre: Array, sites: Array, site_weights: Array, origin: Array
-) -> Problem:
+) -> TransportProblem:
     """Set up transport from points with mean `centre` to (m, d) sites with mean `origin`."""
     count, kept = len(sites), min(len(points), _KEPT // len(sites))
     columns, shares = np.empty((len(origin), count)), np.empty(count)
@@ -52,11 +52,13 @@ def pose(
     for i in range(kept):
         _multiply(points[i], centre, columns, products[i])
     favourites, scores = np.empty(kept + 1, np.int64), np.empty(kept + 1)
-    return Problem(points, weights, centre, columns, shares, products, kernel, favourites, scores)
+    return TransportProblem(
+        points, weights, centre, columns, shares, products, kernel, favourites, scores
+    )
 
 
 @compiled
-def products_of(problem: Problem, i: int, spare: Array) -> Array:
+def products_of(problem: TransportProblem, i: int, spare: Array) -> Array:
     """Point i's products with the sites, computed into `spare` unless they are kept."""
     if i < len(problem.products):
         row: Array = problem.products[i]
@@ -66,7 +68,7 @@ def products_of(problem: Problem, i: int, spare: Array) -> Array:
 
 
 @compiled
-def largest_product(problem: Problem) -> float:
+def largest_product(problem: TransportProblem) -> float:
     """The largest root mean square of xᵢ·yⱼ over any one point, or for any one site."""
     points, weights, shares = problem.points, problem.weights, problem.shares
     spare, by_site, largest = np.empty(len(shares)), np.zeros(len(shares)), 0.0
@@ -84,14 +86,19 @@ def largest_product(problem: Problem) -> float:
 
 
 @compiled
-def anchor_at(problem: Problem, epsilon: float, offsets: Array) -> None:
+def anchor_at(problem: TransportProblem, epsilon: float, offsets: Array) -> None:
     """Compute the kept rows of the kernel for the offsets h + ε·log b."""
     _fill(problem, epsilon, offsets, 0, len(problem.products))
 
 
 @compiled
 def survey(
-    problem: Problem, epsilon: float, offsets: Array, scalings: Array, held: Array, flows: Array
+    problem: TransportProblem,
+    epsilon: float,
+    offsets: Array,
+    scalings: Array,
+    held: Array,
+    flows: Array,
 ) -> tuple[float, float]:
     """Find the mass `held` by each site as its points' favourite, and where that mass `flows`.
 
@@ -122,7 +129,7 @@ def survey(
 
 @compiled
 def couple(
-    problem: Problem, epsilon: float, offsets: Array, scalings: Array, couplings: Array
+    problem: TransportProblem, epsilon: float, offsets: Array, scalings: Array, couplings: Array
 ) -> None:
     """Fill in a matrix that with its transpose is Σᵢ aᵢ·pᵢⱼ·pᵢₖ, for shares p, off the diagonal.
 
@@ -156,7 +163,7 @@ def couple(
 
 
 @compiled
-def conjugate(problem: Problem, epsilon: float, potential: Array, result: Array) -> None:
+def conjugate(problem: TransportProblem, epsilon: float, potential: Array, result: Array) -> None:
     """Fill `result` with the potential on the points' side that answers the sites' one."""
     offsets, kept = np.empty(len(potential)), len(problem.products)
     for j in range(len(offsets)):
@@ -170,7 +177,7 @@ def conjugate(problem: Problem, epsilon: float, potential: Array, result: Array)
 
 
 @compiled
-def _fill(problem: Problem, epsilon: float, offsets: Array, start: int, stop: int) -> None:
+def _fill(problem: TransportProblem, epsilon: float, offsets: Array, start: int, stop: int) -> None:
     """Compute the kernel's rows for a run of points."""
     points, _, centre, sites, _, products, kernel, favourites, scores = problem
     kept, rate = len(products), 1 / epsilon
@@ -189,7 +196,7 @@ def _fill(problem: Problem, epsilon: float, offsets: Array, start: int, stop: in
             if row[j] > score:
                 favourite, score = j, row[j]
         for j in range(len(row)):
-            row[j] = decay((row[j] - score) * rate)
+            row[j] = fast_exp((row[j] - score) * rate)
         favourites[slot], scores[slot] = favourite, score
 
 

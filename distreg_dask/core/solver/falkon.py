@@ -19,7 +19,7 @@ from distreg_dask.core.solver.lockstep import Solution, split_like
 from distreg_dask.core.solver.problem import System
 
 
-class Rectangle(Protocol):
+class NystromOperator(Protocol):
     """The (m, n) kernel matrix Z between the bags of the rows `landmarks` and all n."""
 
     size: int
@@ -31,12 +31,12 @@ class Rectangle(Protocol):
     def project(self, vectors: Array, rows: Array) -> tuple[Array, Array]:
         """``vectors @ Zᵀ`` for (k, n) vectors, and an estimate of ZZᵀ over the columns `rows`."""
 
-    def there_and_back(self, coefficients: Array, masks: Array) -> tuple[Array, Array]:
+    def normal_matvec(self, coefficients: Array, masks: Array) -> tuple[Array, Array]:
         """The (k, n) values ``coefficients @ Z``, and the (k, m) ``(values * masks) @ Zᵀ``."""
 
 
 def solve_on_landmarks(
-    rectangle: Rectangle,
+    rectangle: NystromOperator,
     systems: Sequence[System],
     *,
     max_iterations: int,
@@ -66,7 +66,7 @@ def solve_on_landmarks(
             each.method.recompute()
         requests = [each.coefficients(each.method.request()) for each in active]
         masks = np.repeat([each.mask for each in active], [len(r) for r in requests], axis=0)
-        both = rectangle.there_and_back(np.concatenate(requests), masks)
+        both = rectangle.normal_matvec(np.concatenate(requests), masks)
         values, returned = (split_like(array, requests) for array in both)
         for each, request, fitted, back in zip(active, requests, values, returned, strict=True):
             each.fitted = fitted  # A method's last request is its solution.

@@ -8,7 +8,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.block_cg import BlockCG
-from distreg_dask.core.solver.preconditioner import LowRank, Spread
+from distreg_dask.core.solver.preconditioner import PivotedCholesky, Spread
 from distreg_dask.core.solver.problem import Operator, System
 
 # Passes after which the preconditioner is judged too weak, and its rank is multiplied.
@@ -57,7 +57,7 @@ def solve(
     `spread` is a `map` that may share the preconditioner's arithmetic among threads.
     """
     rows = np.unique(np.concatenate([system.rows for system in systems]))
-    factor = LowRank(operator, rows, np.random.default_rng(0), spread)
+    factor = PivotedCholesky(operator, rows, np.random.default_rng(0), spread)
     size, max_rank = len(operator.diagonal()), min(max_rank, len(rows))
     rank, built = min(rank, max_rank), 0
 

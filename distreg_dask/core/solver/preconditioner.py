@@ -17,7 +17,7 @@ _ROUNDS = 4
 STRIP = 2048  # Columns of the factor that a thread takes at once.
 
 
-class LowRank:
+class PivotedCholesky:
     """A partial Cholesky factor F of the operator, pivoted among `rows`, that can be grown.
 
     F has the operator's precision, but is applied in float64: any F gives a valid preconditioner.

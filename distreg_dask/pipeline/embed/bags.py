@@ -1,68 +1,56 @@
 """The stage that embeds, shard by shard, whichever bags are not embedded yet."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from distreg_dask.artifacts import embeddings, shards
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.embeddings import Inventory
+from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags
-from distreg_dask.core.encoder import Encoder, all_settled, deferring
+from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.hilbert import Embedded, Vectors
-from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.core.sinkhorn.failures import (
+    catch_unconverged,
+    raise_unconverged,
+)
+from distreg_dask.errors import counted, listing
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
 from distreg_dask.runtime.budget import bag_bytes, spare_memory
 from distreg_storage import Store
 
-Result = TypeVar("Result")
 _TASKS_PER_SLOT = 4
 
 
-def embed(run: Run, catalog: Catalog, encoder: Encoder, places: Array) -> Inventory:
-    """Make sure that every view of the bags at `places` is stored."""
-    inventory = Inventory.of(run.store, encoder)
-    lacking = inventory.lacking(catalog.ordinals[places])
-    labels = [label for label, mask in lacking.items() if mask.any()]
-    if not labels:
-        return inventory
+def embed(run: Run, catalog: Catalog, encoder: Encoder, catalog_rows: Array) -> EmbeddingIndex:
+    """Make sure that every view of the bags at `catalog_rows` is stored."""
+    embedding_index = EmbeddingIndex.of(run.store, encoder)
+    lacking = embedding_index.lacking(catalog.bag_keys[catalog_rows])
+    view_names = [view_name for view_name, mask in lacking.items() if mask.any()]
+    if not view_names:
+        return embedding_index
 
-    missing = places[~inventory.holds(catalog.ordinals[places])]
+    missing = catalog_rows[~embedding_index.holds(catalog.bag_keys[catalog_rows])]
     sizes, stored = catalog.bags["size"][missing], shards.row_bytes(catalog.roles)
     spare_memory(run.executor, bag_bytes(run.executor, sizes, stored, len(encoder.points.names)))
     selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
-    tasks = [(selection, catalog.ordinals[selection.places]) for selection in selections]
-    folders = {label: embeddings.folders(encoder)[label] for label in labels}
-    work = partial(_embed, run.store, encoder.keeping(labels), folders, len(catalog) > SMALL_STUDY)
+    tasks = [(selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections]
+    folders = {view_name: embeddings.folders(encoder)[view_name] for view_name in view_names}
+    work = partial(
+        _embed, run.store, encoder.subset(view_names), folders, len(catalog) > SMALL_STUDY
+    )
     costs = [selection.points for selection in selections]
     unseen = Counter[tuple[str, str]]()
-    for ordinals, strangers in all_settled(
-        run.map("Embedding", partial(deferring, work), tasks, costs)
+    for bag_keys, strangers in raise_unconverged(
+        run.map("Embedding", partial(catch_unconverged, work), tasks, costs)
     ):
-        run.embedded.update(ordinals.tolist())
+        run.embedded.update(bag_keys.tolist())
         unseen += strangers
     warn_of_unseen(run, unseen, " To learn from them, fit with --retune.")
-    return Inventory.of(run.store, encoder)
-
-
-def with_candidates(
-    run: Run, work: Callable[[Encoder], Result], encoder: Encoder
-) -> tuple[Encoder, Result]:
-    """The views for which `work` succeeds, and its result. Sinkhorn may fail if nobody named it."""
-    try:
-        return encoder, work(encoder)
-    except (UnsettledBags, InputError) as error:
-        if Sinkhorn.name not in encoder.views:
-            raise
-        encoder = encoder.keeping(label for label in encoder.views if label != Sinkhorn.name)
-        result = work(encoder)
-        run.note(f"One candidate view is left out. {error}")
-        return encoder, result
+    return EmbeddingIndex.of(run.store, encoder)
 
 
 def warn_of_unseen(run: Run, unseen: Counter[tuple[str, str]], remedy: str = "") -> None:
@@ -82,13 +70,13 @@ def _embed(
     compact: bool,
     task: tuple[shards.Selection, Array],
 ) -> tuple[Array, Counter[tuple[str, str]]]:
-    selection, ordinals = task
+    selection, bag_keys = task
     bags = selection.read(store)
-    for label, embedded in encoder.embed(bags).items():
+    for view_name, embedded in encoder.embed(bags).items():
         embeddings.write(
-            store, folders[label], ordinals, _compacted(embedded) if compact else embedded
+            store, folders[view_name], bag_keys, _compacted(embedded) if compact else embedded
         )
-    return ordinals, encoder.unseen(bags)
+    return bag_keys, encoder.unseen(bags)
 
 
 def _compacted(embedded: Embedded) -> Embedded:

@@ -12,7 +12,7 @@ from distreg_dask.artifacts import records, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.keys import ENCODERS
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import Covariates, Embedding, Sample
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.sampling import representatives
@@ -52,42 +52,48 @@ def used_columns(schema: Schema, ignore: Sequence[str]) -> list[list[str]]:
     return [[name for name in names if name not in ignored] for names in roles]
 
 
-def search_sample(catalog: Catalog, places: Array, seed: int) -> Array:
+def search_sample(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:
     """The bounded sample of bags on which choices are made, in the catalog's order."""
-    return np.sort(in_random_order(catalog, places, seed)[: sample_size(len(places))])
+    return np.sort(in_random_order(catalog, catalog_rows, seed)[: sample_size(len(catalog_rows))])
 
 
-def survey(run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings) -> Encoder:
-    """The encoder for the bags at `places`, with the named view or every candidate."""
-    key = f"{ENCODERS}/{fingerprint(recipe(catalog.roles, settings), catalog.ordinals[places])}"
+def fit_encoder(
+    run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings
+) -> Encoder:
+    """The encoder for the bags at `catalog_rows`, with the named view or every candidate."""
+    key = (
+        f"{ENCODERS}/{fingerprint(recipe(catalog.roles, settings), catalog.bag_keys[catalog_rows])}"
+    )
     document = run.store.attributes(key)
     if document is not None:
         return records.restore_encoder(run.store.get(key), document)
-    encoder = fit_encoder(run, catalog, places, settings, len(places))
+    encoder = compute_encoder(run, catalog, catalog_rows, settings, len(catalog_rows))
     run.store.put(key, *records.describe_encoder(encoder))
     return encoder
 
 
-def fit_encoder(
-    run: Run, catalog: Catalog, places: Array, settings: EmbeddingSettings, n_bags: int
+def compute_encoder(
+    run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings, n_bags: int
 ) -> Encoder:
-    """An encoder fitted to the bags at `places`, for a study of `n_bags`. It is not stored."""
+    """An encoder fitted to the bags at `catalog_rows` of a study of `n_bags`, not stored."""
     numeric, categorical, covariates = used_columns(catalog.roles, settings.ignore)
-    selections = shards.select(catalog, places)
+    selections = shards.select(catalog, catalog_rows)
     measure = partial(_measure, run.store, categorical)
     moments = reduce(add, run.map("Measuring", measure, selections, [s.points for s in selections]))
     scaling = Scaling.of(moments, catalog.roles.numeric, numeric, settings.standardize)
 
     fields = catalog.fields
-    given = covariates_as_points({name: fields[name][places] for name in covariates}, places)
+    given = covariates_as_points(
+        {name: fields[name][catalog_rows] for name in covariates}, catalog_rows
+    )
     described = Moments.of(given, list(given.categories))
     encoder = Encoder(scaling, Scaling.of(described, given.columns, given.columns, True), {})
 
-    chosen = search_sample(catalog, places, settings.random_state)
+    chosen = search_sample(catalog, catalog_rows, settings.random_state)
     sample = _sample(run, catalog, chosen, scaling, moments)
     embeddings: dict[str, Embedding]
     if settings.embedding is None:
-        masses = catalog.masses[places]
+        masses = catalog.masses[catalog_rows]
         varies = bool(np.ptp(masses) > 1e-6 * masses.max())
         sizes = catalog.bags["size"][chosen]
         embeddings = candidate_views(Profile(n_bags, sizes, sample, varies, bool(covariates)))
@@ -96,9 +102,11 @@ def fit_encoder(
         embeddings |= {"covariates": Covariates()} if covariates else {}
 
     views = {}
-    for index, (label, embedding) in enumerate(embeddings.items()):
+    for index, (view_name, embedding) in enumerate(embeddings.items()):
         state = embedding.fit(sample, np.random.default_rng([settings.random_state, index]))
-        views[label] = View(embedding, {name: np.asarray(value) for name, value in state.items()})
+        views[view_name] = View(
+            embedding, {name: np.asarray(value) for name, value in state.items()}
+        )
     limit = settings.max_points if isinstance(settings.max_points, int) else None
     return replace(encoder, views=views, max_points=limit, seed=settings.random_state)
 
@@ -115,7 +123,7 @@ def _sample(
         list(run.map("Sampling", draw, selections, [s.points for s in selections]))
     )
     points = representatives(
-        Bags(pool, np.array([0, len(pool)]), np.array([""], object)), _SAMPLE_POINTS
+        BagArray(pool, np.array([0, len(pool)]), np.array([""], object)), _SAMPLE_POINTS
     )
 
     picked = [catalog.roles.numeric.index(name) for name in scaling.numeric]

@@ -17,7 +17,7 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.embed.bags import embed, embeddable
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Store
 
@@ -27,8 +27,8 @@ _CHART_BAGS = 2048
 def as_vectors(views: Mapping[str, Embedded], weights: Mapping[str, float]) -> Array:
     """Views side by side, uncentred, and scaled so that Euclidean distance is the model's."""
     columns = []
-    for label, weight in weights.items():
-        view = views[label]
+    for view_name, weight in weights.items():
+        view = views[view_name]
         if not isinstance(view, Vectors):
             raise InputError(
                 "The exact mean embedding has distances, but no vectors. Name another "
@@ -39,14 +39,14 @@ def as_vectors(views: Mapping[str, Embedded], weights: Mapping[str, float]) -> A
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
+class NystromFeatures:
     """Coordinates for a view that has no vectors: its projection on the span of some bags."""
 
     basis: Embedded
     whitener: Array
 
     @classmethod
-    def of(cls, basis: Embedded) -> Chart:
+    def of(cls, basis: Embedded) -> NystromFeatures:
         """Orthonormal coordinates in which the `basis` bags keep their distances."""
         values, vectors = np.linalg.eigh(_inner_products(basis, basis))
         kept = values > 1e-13 * values[-1]
@@ -63,34 +63,42 @@ def _inner_products(rows: Embedded, columns: Embedded) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Embeddings:
+class StudyEmbeddings:
     """Every bag of a study in the space of a model, cut into `blocks`."""
 
     store: Store
     geometry: Geometry
     ids: Array
     blocks: list[Block]
-    charts: Mapping[str, Chart] = field(default_factory=dict)
+    charts: Mapping[str, NystromFeatures] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, run: Run, catalog: Catalog, model: Model) -> Embeddings:
+    def of(cls, run: Run, catalog: Catalog, model: Model) -> StudyEmbeddings:
         """Embed whichever bags are not embedded yet, and check that all can be read."""
         encoder = model.space.encoder
-        places = embeddable(catalog, encoder)
+        catalog_rows = embeddable(catalog, encoder)
 
         def stored() -> list[Block]:
-            blocks = embed(run, catalog, encoder, places).blocks(catalog.ordinals[places])
+            blocks = embed(run, catalog, encoder, catalog_rows).blocks(
+                catalog.bag_keys[catalog_rows]
+            )
             for block in blocks:
                 block.read(run.store)
             return blocks
 
-        if not len(places):
+        if not len(catalog_rows):
             raise InputError("The study has no bags. Add some with `distreg add`.")
-        return cls(run.store, model.space.geometry, catalog.ids[places], healing(run, stored))
+        return cls(
+            run.store, model.space.geometry, catalog.ids[catalog_rows], with_recovery(run, stored)
+        )
 
-    def charted(self, run: Run) -> Embeddings:
+    def charted(self, run: Run) -> StudyEmbeddings:
         """These embeddings, with coordinates for every view."""
-        lacking = [label for label in self.geometry.weights if label not in self.geometry.centres]
+        lacking = [
+            view_name
+            for view_name in self.geometry.weights
+            if view_name not in self.geometry.centres
+        ]
         step = -(-len(self.ids) // _CHART_BAGS)
         if lacking and step > 1:
             run.warn(
@@ -98,9 +106,9 @@ class Embeddings:
                 f"{_CHART_BAGS:,} bags. For exact distances use Study.gram()."
             )
         charts = {}
-        for label in lacking:
-            parts = [block.extracts[label].read(self.store)[::step] for block in self.blocks]
-            charts[label] = Chart.of(type(parts[0]).concatenate(parts))
+        for view_name in lacking:
+            parts = [block.piece_rows[view_name].read(self.store)[::step] for block in self.blocks]
+            charts[view_name] = NystromFeatures.of(type(parts[0]).concatenate(parts))
         return replace(self, charts=charts)
 
     @property
@@ -111,7 +119,10 @@ class Embeddings:
     def vectors(self, block: int, _: int = 0) -> Array:
         """The (bags, D) vectors of a block."""
         views = self.blocks[block].read(self.store)
-        views |= {label: chart.coordinates(views[label]) for label, chart in self.charts.items()}
+        views |= {
+            view_name: chart.coordinates(views[view_name])
+            for view_name, chart in self.charts.items()
+        }
         return as_vectors(views, self.geometry.weights)
 
     def tables(self, bag: str) -> Iterator[Table]:

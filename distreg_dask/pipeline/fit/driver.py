@@ -19,8 +19,8 @@ from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import SMALL_STUDY, has_covariates
 from distreg_dask.pipeline.fit.regression import Trained, train
 from distreg_dask.pipeline.fit.search import Search
-from distreg_dask.pipeline.gram.plan import Matrix, Plan, landmark_count
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.gram.plan import GramPlan, GramShape, landmark_count
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.budget import bag_bytes, spare_memory
 from distreg_dask.settings import Settings
@@ -94,19 +94,19 @@ def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
     columns = sum(map(len, encoders.used_columns(catalog.roles, settings.embedding.ignore)[:2]))
     spare_memory(run.executor, bag_bytes(run.executor, catalog.bags["size"], stored, columns))
     matrix = first_matrix(settings, int(labels.labelled.sum()), width=0)
-    Plan.of(run.store, run.executor, matrix, settings.compute.gram, stored_tiles(run))
-    return healing(run, lambda: _fit(run, catalog, labels, settings, retune))
+    GramPlan.of(run.store, run.executor, matrix, settings.compute.gram, stored_tiles(run))
+    return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
 
-def first_matrix(settings: Settings, count: int, width: int) -> Matrix:
+def first_matrix(settings: Settings, count: int, width: int) -> GramShape:
     """The Gram matrix that a first fit of `count` labelled bags would start with."""
     dtype = settings.regression.precision or ("float32" if count > SMALL_STUDY else "float64")
     block_size = settings.compute.block_size or default_block_size(count)
-    return Matrix(count, width, block_size, dtype, landmark_count(settings.regression, count))
+    return GramShape(count, width, block_size, dtype, landmark_count(settings.regression, count))
 
 
 def stored_tiles(run: Run) -> float:
-    """`Plan`'s ``present`` before the layout is known: with any tiles stored, assume the best."""
+    """`GramPlan`'s ``present`` before the layout is known: if any tile is stored, assume all."""
     return np.inf if run.store.children(TILES) else 0.0
 
 
@@ -141,7 +141,7 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
     model = trained.model
     if trained.solver["approximate"]:
         run.note(
-            f"The answer is approximate: it rests on {len(model.ordinals):,} landmarks among "
+            f"The answer is approximate: it rests on {len(model.bag_keys):,} landmarks among "
             f"{len(model.trained):,} bags."
         )
     held_out = Labels(model.targets, model.held_out["actual"])
@@ -184,7 +184,7 @@ def _request(catalog: Catalog, labels: Labels, settings: Settings) -> str:
     """A fingerprint of the labelled bags and of every setting that can change the answer."""
     rows = labels.labelled
     return fingerprint(
-        catalog.ordinals[rows],
+        catalog.bag_keys[rows],
         labels.matrix[rows],
         [(target.name, target.classes) for target in labels.targets],
         encoders.recipe(catalog.roles, settings.embedding),
@@ -218,7 +218,7 @@ def _resolved(settings: Settings, trained: Trained) -> Document:
         "ridge": tuning.ridge,
         "fit_intercept": settings.regression.fit_intercept,
         "solver": "landmarks" if trained.solver["approximate"] else "exact",
-        "landmarks": len(trained.model.ordinals) if trained.solver["approximate"] else None,
+        "landmarks": len(trained.model.bag_keys) if trained.solver["approximate"] else None,
         "gram": trained.gram,
         "precision": trained.precision,
     }

@@ -12,7 +12,7 @@ import numpy as np
 from distreg_dask.artifacts import catalogs, choices, layouts, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space
-from distreg_dask.artifacts.embeddings import Inventory
+from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.encoder import Encoder, Geometry
 from distreg_dask.core.hilbert import Joint, Vectors
@@ -23,11 +23,11 @@ from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import SMALL_STUDY
 from distreg_dask.pipeline.fit.driver import first_matrix, labels_of
 from distreg_dask.pipeline.fit.search import centres_of
-from distreg_dask.pipeline.gram.plan import Matrix, Plan
+from distreg_dask.pipeline.gram.plan import GramPlan, GramShape
 from distreg_dask.pipeline.gram.tiles import gram_name
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.budget import INTERPRETER_BYTES, SHARD_TASK_BYTES, bag_bytes, spare_memory
-from distreg_dask.runtime.executor import InProcess, one_blas_thread
+from distreg_dask.runtime.executor import ThreadExecutor, one_blas_thread
 from distreg_dask.settings import Settings
 
 _TRIAL_BAGS = 64
@@ -67,11 +67,11 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     trial = np.sort(trial[next(batches(catalog.bags["size"][trial], _TRIAL_POINTS))])
     frozen = choices.frozen_space(run.store, encoders.recipe(catalog.roles, settings.embedding))
     space = None if frozen is None or retune or frozen.outgrown(len(labelled)) else frozen.space
-    here = replace(run, executor=InProcess(slots=1))
+    here = replace(run, executor=ThreadExecutor(slots=1))
     encoder = (
         space.encoder
         if space
-        else encoders.fit_encoder(here, catalog, trial, settings.embedding, len(labelled))
+        else encoders.compute_encoder(here, catalog, trial, settings.embedding, len(labelled))
     )
 
     bags = shards.read(run.store, catalog, trial)
@@ -79,8 +79,8 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     views = encoder.embed(bags)
     geometry = Geometry(dict.fromkeys(views, 1.0), centres_of(views))
     matrix = first_matrix(settings, len(labelled), geometry.width)
-    matrix, fresh = _outstanding(run, space, matrix, catalog.ordinals[labelled])
-    plan = Plan.of(
+    matrix, fresh = _outstanding(run, space, matrix, catalog.bag_keys[labelled])
+    plan = GramPlan.of(
         run.store, executor, matrix, settings.compute.gram, matrix.tile_bytes * (1 - fresh)
     )
     sizes = catalog.bags["size"][_unembedded(run, catalog, encoder)]
@@ -148,22 +148,22 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
 
 
 def _unembedded(run: Run, catalog: Catalog, encoder: Encoder) -> Array:
-    return np.asarray(~Inventory.of(run.store, encoder).holds(catalog.ordinals))
+    return np.asarray(~EmbeddingIndex.of(run.store, encoder).holds(catalog.bag_keys))
 
 
 def _outstanding(
-    run: Run, space: Space | None, matrix: Matrix, wanted: Array
-) -> tuple[Matrix, float]:
+    run: Run, space: Space | None, matrix: GramShape, wanted: Array
+) -> tuple[GramShape, float]:
     """The matrix as it is stored, if it is, and the share of its entries still to compute."""
     for dtype in ("float64", "float32"):
         if space and (found := layouts.last(run.store, gram_name(space, dtype))):
-            held = float(np.isin(wanted, found[1].ordinals).mean())
+            held = float(np.isin(wanted, found[1].bag_keys).mean())
             stored = replace(matrix, dtype=dtype, block_size=found[1].block_size)
             return stored, 1 - held ** (1 if matrix.landmarks else 2)
     return matrix, 1.0
 
 
-def _rates(joint: Joint, matrix: Matrix) -> tuple[float, float, float, float]:
+def _rates(joint: Joint, matrix: GramShape) -> tuple[float, float, float, float]:
     """One thread's seconds per distance, kernel entry, product entry and float64 operation."""
     side, rng = _TRIAL_SIDE if matrix.width else len(joint), np.random.default_rng(0)
     # Random vectors of the same width: the few trial bags, repeated, would all be duplicates.

@@ -13,15 +13,19 @@ from distreg_dask.artifacts import records, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.keys import ANALYSES
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.encoder import Encoder, all_settled, centred, deferring
+from distreg_dask.core.encoder import Encoder, centred
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.metrics.advice import Advice, Grid, conclude
 from distreg_dask.core.metrics.curves import Score, metric_of, skill, varying, within_groups
 from distreg_dask.core.search import Choice, choose, sample_size
+from distreg_dask.core.sinkhorn.failures import (
+    catch_unconverged,
+    raise_unconverged,
+    with_optional_sinkhorn,
+)
 from distreg_dask.core.subsample import subsample, weighty_sizes
-from distreg_dask.pipeline.embed.bags import with_candidates
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import RegressionSettings, Settings
 from distreg_storage import DamagedError, Store, fingerprint
@@ -41,16 +45,16 @@ def measure(
 ) -> Advice:
     """The advice on the bags that have `labels`, unless it is stored already.
 
-    The `encoder` is that of `survey`. Its own limit on points is ignored.
+    The `encoder` is that of `fit_encoder`. Its own limit on points is ignored.
     """
     encoder = replace(encoder, max_points=None)
     labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
-    places = in_random_order(catalog, labelled, seed)[: sample_size(len(labelled))]
+    catalog_rows = in_random_order(catalog, labelled, seed)[: sample_size(len(labelled))]
     recipe = fingerprint(
         1,
         *records.describe_encoder(encoder),
-        catalog.ordinals[places],
-        labels.matrix[places],
+        catalog.bag_keys[catalog_rows],
+        labels.matrix[catalog_rows],
         [(target.name, target.classes) for target in labels.targets],
         len(labelled),
         settings.regression.model_dump(include=_HEEDED),
@@ -60,10 +64,10 @@ def measure(
         stored = run.store.read(key)
     if stored is None:
         budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
-        sample = _Sample(run, catalog, places)
+        sample = _Sample(run, catalog, catalog_rows)
         grid = Grid.of(sample.sizes, len(labelled), budget)
-        measuring = partial(_measure, sample, grid, labels[places], settings.regression)
-        _, advice = with_candidates(run, measuring, encoder)
+        measuring = partial(_measure, sample, grid, labels[catalog_rows], settings.regression)
+        _, advice = with_optional_sinkhorn(run.note, measuring, encoder)
     else:
         advice = Advice(**stored["advice"])
     if stored is None or stored["version"] != catalog.version:
@@ -88,8 +92,8 @@ def _measure(
     limits = [np.full_like(sizes, size) for size in grid.sizes[:-1]]
     # One limit for all would spare the small bags, which have the most to gain from more points.
     halves = [(sizes + 1) // 2] if sizes.max() > 1 else []
-    cuts = sample.embed(encoder.keeping(choice.weights), halves + limits)
-    cuts.append({label: largest[label] for label in choice.weights})
+    cuts = sample.embed(encoder.subset(choice.weights), halves + limits)
+    cuts.append({view_name: largest[view_name] for view_name in choice.weights})
     score = partial(_score, scored, given, choice, grid.groups)
     columns = list(run.map("Scoring", score, cuts, [1] * len(cuts)))
     halved = columns.pop(0)[1] if halves else None
@@ -103,16 +107,16 @@ def _measure(
 
 @dataclass(frozen=True, eq=False)
 class _Sample:
-    """The bags at `places`, which are in a random order."""
+    """The bags at `catalog_rows`, which are in a random order."""
 
     run: Run
     catalog: Catalog
-    places: Array
+    catalog_rows: Array
 
     @cached_property
     def sizes(self) -> Array:
         """Their points of positive weight. Cutting the others away would seem to cost nothing."""
-        bags = self.catalog.bags.take(self.places)
+        bags = self.catalog.bags.take(self.catalog_rows)
         if np.allclose(bags["effective"], bags["size"], rtol=0, atol=0.01):
             return bags["size"]
         work, costs = partial(_count, self.run.store), [part.points for part in self._selections]
@@ -126,22 +130,24 @@ class _Sample:
             return []
         shares = ([limit[ranks] for limit in limits] for ranks in self._ranks)
         tasks = zip(self._selections, shares, strict=True)
-        work = partial(deferring, partial(_embed, self.run.store, encoder))
+        work = partial(catch_unconverged, partial(_embed, self.run.store, encoder))
         costs = [part.points for part in self._selections]
-        parts = list(all_settled(self.run.map("Embedding samples", work, tasks, costs)))
+        parts = list(raise_unconverged(self.run.map("Embedding samples", work, tasks, costs)))
         order = np.argsort(np.concatenate(self._ranks))
         return [_joined(groups, order) for groups in zip(*parts, strict=True)]
 
     @cached_property
     def _selections(self) -> list[shards.Selection]:
-        return shards.select(self.catalog, self.places, _TASKS_PER_SLOT * self.run.executor.slots)
+        return shards.select(
+            self.catalog, self.catalog_rows, _TASKS_PER_SLOT * self.run.executor.slots
+        )
 
     @cached_property
     def _ranks(self) -> list[Array]:
-        """Where each selection's bags stand among `places`."""
+        """Where each selection's bags stand among `catalog_rows`."""
         ranks = np.empty(len(self.catalog), np.int64)
-        ranks[self.places] = np.arange(len(self.places))
-        return [ranks[part.places] for part in self._selections]
+        ranks[self.catalog_rows] = np.arange(len(self.catalog_rows))
+        return [ranks[part.catalog_rows] for part in self._selections]
 
 
 def _count(store: Store, selection: shards.Selection) -> Array:
@@ -158,18 +164,18 @@ def _embed(
 
 def _joined(groups: Sequence[Views], order: Array) -> Views:
     return {
-        label: type(first).concatenate([group[label] for group in groups])[order]
-        for label, first in groups[0].items()
+        view_name: type(first).concatenate([group[view_name] for group in groups])[order]
+        for view_name, first in groups[0].items()
     }
 
 
 def _distances(views: Views) -> tuple[dict[str, Array], dict[str, Array]]:
     """Each view's squared distances, and its squared norms about the mean."""
     distances, norms = {}, {}
-    for label, view in views.items():
+    for view_name, view in views.items():
         about = centred(view, view.values.mean(axis=0) if isinstance(view, Vectors) else None)
-        distances[label] = about.squared_distances(about, np.float64)
-        norms[label] = about.squared_norms()
+        distances[view_name] = about.squared_distances(about, np.float64)
+        norms[view_name] = about.squared_norms()
     return distances, norms
 
 
@@ -200,7 +206,7 @@ def _score(
         **given.model_dump(include=_HEEDED - {"kernel"}),
     )
     squared, norm = (
-        np.sum([weight * values[label] for label, weight in choice.weights.items()], axis=0)
+        np.sum([weight * values[view_name] for view_name, weight in choice.weights.items()], axis=0)
         for values in (distances, norms)
     )
     matrix = Kernel(tuned.kernel, tuned.length_scale).apply(squared, norm, norm)

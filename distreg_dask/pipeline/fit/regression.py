@@ -22,13 +22,13 @@ from distreg_dask.core.search.refinement import best_ridge, candidate_ridges
 from distreg_dask.core.table import positions
 from distreg_dask.errors import ConvergenceError, InputError, counted, suggestion
 from distreg_dask.pipeline.embed.bags import SMALL_STUDY, embed, embeddable
-from distreg_dask.pipeline.fit.solve import Answer, Problem, Solver
+from distreg_dask.pipeline.fit.solve import RidgeProblem, RidgeSolution, Solver
 from distreg_dask.pipeline.gram.landmarks import LandmarkKernel
 from distreg_dask.pipeline.gram.operator import TiledKernel
 from distreg_dask.pipeline.gram.plan import landmark_count
-from distreg_dask.pipeline.gram.tiles import Gram, Members, gram_name, store_tiles
+from distreg_dask.pipeline.gram.tiles import BlockedGram, GramBags, gram_name, store_tiles
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.cache import residence
+from distreg_dask.runtime.cache import cache_scope
 from distreg_dask.runtime.executor import one_blas_thread
 from distreg_dask.settings import RegressionSettings, Settings
 from distreg_storage import Document
@@ -80,23 +80,25 @@ def train(
     A `scratch` fit, such as that of one fold, stores embeddings but no tiles or checkpoints.
     """
     ranges = _ranges(settings.regression, labels)
-    places = embeddable(catalog, space.encoder)
-    inventory = run.stage("embed", partial(embed, run, catalog, space.encoder, places))
+    catalog_rows = embeddable(catalog, space.encoder)
+    embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, catalog_rows))
     # Bags that await a label are tiled now, so that it costs nothing, unless they are the bulk.
     labelled = np.flatnonzero(labels.labelled)
-    tiled = labelled if scratch or len(places) > 2 * len(labelled) else places
+    tiled = labelled if scratch or len(catalog_rows) > 2 * len(labelled) else catalog_rows
     count, landmarks = landmark_count(settings.regression, len(labelled)), labelled[:0]
     if count:
         landmarks = np.sort(
             in_random_order(catalog, labelled, settings.embedding.random_state + 1)[:count]
         )
-    members = Members(catalog.ordinals[tiled], catalog.ordinals, catalog.ordinals[landmarks])
+    members = GramBags(catalog.bag_keys[tiled], catalog.bag_keys, catalog.bag_keys[landmarks])
 
     def attempt(dtype: str, tuning: Tuning) -> Trained:
         kernel = Kernel(tuning.kernel, tuning.length_scale)
-        with residence(run.executor) as stage:
-            gram = Gram.of(run, space, inventory, members, dtype, settings.compute, stage, scratch)
-            alive = np.isin(gram.layout.ordinals, catalog.ordinals)
+        with cache_scope(run.executor) as stage:
+            gram = BlockedGram.of(
+                run, space, embedding_index, members, dtype, settings.compute, stage, scratch
+            )
+            alive = np.isin(gram.layout.bag_keys, catalog.bag_keys)
             operator = (
                 LandmarkKernel(run, gram, kernel, alive)
                 if count
@@ -158,16 +160,16 @@ class _Training:
         self.catalog, self.space, self.solver = catalog, space, solver
         self.settings = settings.regression
         self.operator = operator = solver.operator
-        self.ordinals = operator.gram.layout.ordinals
-        self.places = positions(self.ordinals, catalog.ordinals)
-        self.labels = labels[self.places].hiding(self.places < 0)
+        self.bag_keys = operator.gram.layout.bag_keys
+        self.catalog_rows = positions(self.bag_keys, catalog.bag_keys)
+        self.labels = labels[self.catalog_rows].hiding(self.catalog_rows < 0)
         labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
         self.rows = positions(
-            catalog.ordinals[in_random_order(catalog, labelled, seed)], self.ordinals
+            catalog.bag_keys[in_random_order(catalog, labelled, seed)], self.bag_keys
         )
         self.approximate = isinstance(operator, LandmarkKernel)
         support = operator.landmarks if isinstance(operator, LandmarkKernel) else self.rows
-        self.support = support[np.argsort(self.ordinals[support])]
+        self.support = support[np.argsort(self.bag_keys[support])]
         self.small = len(self.rows) <= _LEAVE_ONE_OUT_BAGS and not self.approximate
         self.held = np.sort(self.rows) if self.small else self._to_hold_out()
         same = previous is not None and (previous.space.key, previous.targets) == (
@@ -187,9 +189,9 @@ class _Training:
         tolerance = self.settings.tolerance or (
             _LANDMARK_TOLERANCE if self.approximate else _TOLERANCE
         )
-        cheap = len(self.ordinals) <= SMALL_STUDY and self.operator.dtype == "float64"
+        cheap = len(self.bag_keys) <= SMALL_STUDY and self.operator.dtype == "float64"
         aim = self.settings.tolerance or (_SMALL_STUDY_TOLERANCE if cheap else tolerance)
-        problems = [Problem(self.labels, tuning.ridge, aim, start)]
+        problems = [RidgeProblem(self.labels, tuning.ridge, aim, start)]
         if not self.small:
             problems.append(self._holding_out(tuning.ridge, partial_start))
         answer, *others = self.solver.solve("Solving", problems, self.settings.max_iterations)
@@ -201,20 +203,23 @@ class _Training:
         scores = (
             others[0].predictions[self.held] if others else self._leave_one_out([tuning.ridge])[0]
         )
-        held, sizes = self.labels[self.held], self.catalog.bags["effective"][self.places[self.held]]
-        held_out = {"ordinals": self.ordinals[self.held], "actual": held.matrix, "scores": scores}
+        held, sizes = (
+            self.labels[self.held],
+            self.catalog.bags["effective"][self.catalog_rows[self.held]],
+        )
+        held_out = {"ordinals": self.bag_keys[self.held], "actual": held.matrix, "scores": scores}
         if others:
             held_out["coefficients"] = others[0].coefficients[rows]
         model = Model(
             self.catalog.roles,
             self.space,
             self.operator.kernel,
-            self.ordinals[rows],
+            self.bag_keys[rows],
             answer.coefficients[rows],
             answer.intercept,
             Outcomes.fit(held, scores, sizes, nearest, ranges),
             held_out,
-            np.sort(self.ordinals[self.rows]),
+            np.sort(self.bag_keys[self.rows]),
         )
         solver = {
             "iterations": answer.iterations,
@@ -243,14 +248,16 @@ class _Training:
         """The previous coefficients, of the whole fit and of the one that held bags out."""
         if self.previous is None:
             return None, None
-        places = positions(self.ordinals, self.previous.ordinals)
+        catalog_rows = positions(self.bag_keys, self.previous.bag_keys)
         whole = self.previous.coefficients
         both = (whole, self.previous.held_out.get("coefficients", whole))
-        first, second = (np.where((places >= 0)[:, None], start[places], 0.0) for start in both)
+        first, second = (
+            np.where((catalog_rows >= 0)[:, None], start[catalog_rows], 0.0) for start in both
+        )
         return first, second
 
-    def _holding_out(self, ridge: float, start: Array | None) -> Problem:
-        return Problem(self.labels.hiding(self.held), ridge, _HELD_OUT_TOLERANCE, start)
+    def _holding_out(self, ridge: float, start: Array | None) -> RidgeProblem:
+        return RidgeProblem(self.labels.hiding(self.held), ridge, _HELD_OUT_TOLERANCE, start)
 
     def _leave_one_out(self, ridges: list[float]) -> list[Array]:
         matrix = self.operator.columns(self.held)[:, self.held].astype(np.float64)
@@ -287,7 +294,7 @@ class _Training:
             spread > 1e-12 * np.nanmax(np.abs(self.labels.matrix), axis=0), spread, np.inf
         )
 
-    def _require_convergence(self, answer: Answer, tuning: Tuning, tolerance: float) -> None:
+    def _require_convergence(self, answer: RidgeSolution, tuning: Tuning, tolerance: float) -> None:
         if answer.residual <= tolerance:
             return
         stalled = answer.iterations < 0.8 * self.settings.max_iterations
@@ -304,10 +311,10 @@ class _Training:
             f"{tolerance:.2g}. {remedy}"
         )
 
-    def _probe(self, answers: Sequence[Answer]) -> tuple[Array, Array]:
+    def _probe(self, answers: Sequence[RidgeSolution]) -> tuple[Array, Array]:
         """Each answer's rounding at some bags, checked in float64, and their nearest distances."""
         probes = np.sort(self.rows[:_PROBES])
-        neighbours = np.isin(np.arange(len(self.ordinals)), self.support)
+        neighbours = np.isin(np.arange(len(self.bag_keys)), self.support)
         coefficients = np.hstack([answer.coefficients for answer in answers])
         exact, nearest = self.operator.probe(probes, coefficients, neighbours)
         fitted = np.hstack([answer.predictions[probes] - answer.intercept for answer in answers])

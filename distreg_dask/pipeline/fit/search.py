@@ -9,16 +9,17 @@ import numpy as np
 
 from distreg_dask.artifacts import choices
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
-from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, Tunings
+from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningStore
 from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder, Geometry, centred
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose
+from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.errors import listing
 from distreg_dask.pipeline.embed import encoders
-from distreg_dask.pipeline.embed.bags import embed, with_candidates
+from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.fit.learning_curves import measure
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
@@ -42,8 +43,8 @@ class Search:
     @cached_property
     def basis(self) -> str:
         """A fingerprint of what the choices rest on."""
-        ordinals, matrix = self.catalog.ordinals[self.labelled], self.labels.matrix[self.labelled]
-        return fingerprint(ordinals, matrix, self.settings.regression.effort)
+        bag_keys, matrix = self.catalog.bag_keys[self.labelled], self.labels.matrix[self.labelled]
+        return fingerprint(bag_keys, matrix, self.settings.regression.effort)
 
     def frozen(self, retune: bool) -> tuple[Space, Tuning]:
         """The frozen choices, which are made now if there are none or they are out of date."""
@@ -73,10 +74,10 @@ class Search:
                 tunings.save(tuning := self.tune(frozen.space))
             return frozen.space, tuning
 
-        fit_encoder = partial(
-            encoders.survey, run, self.catalog, self.labelled, self.settings.embedding
+        fitting = partial(
+            encoders.fit_encoder, run, self.catalog, self.labelled, self.settings.embedding
         )
-        space, tuning = self.choose(run.stage("survey", fit_encoder))
+        space, tuning = self.choose(run.stage("survey", fitting))
         self.tunings(space).save(tuning)
         choices.freeze_space(
             run.store,
@@ -85,9 +86,9 @@ class Search:
         )
         return space, tuning
 
-    def tunings(self, space: Space) -> Tunings:
+    def tunings(self, space: Space) -> TuningStore:
         """Where this search's tunings of a space are frozen."""
-        return Tunings(self.run.store, space, self.labels.targets, self.settings.regression)
+        return TuningStore(self.run.store, space, self.labels.targets, self.settings.regression)
 
     def choose(self, encoder: Encoder) -> tuple[Space, Tuning]:
         """Choose among an encoder's views, and tune the result. Nothing is frozen."""
@@ -95,19 +96,22 @@ class Search:
         if self.settings.embedding.max_points == "auto":
             encoder = self._limited(encoder)
         if not named:
-            work = partial(embed, self.run, self.catalog, places=self._sample)
-            encoder, _ = self.run.stage("embed", partial(with_candidates, self.run, work, encoder))
+            work = partial(embed, self.run, self.catalog, catalog_rows=self._sample)
+            encoder, _ = self.run.stage(
+                "embed", partial(with_optional_sinkhorn, self.run.note, work, encoder)
+            )
             # A length scale is in the units of the space, so it cannot be held while that varies.
             choice, centres = self._search(encoder, {}, length_scale=None, ridge=None)
         elif len(encoder.views) > 1:
             choice, centres = self._search(encoder, {}, required=list(encoder.views))
         else:
             choice, centres = self._search(encoder, {}, weights=dict.fromkeys(encoder.views, 1.0))
-        weights = {label: float(weight) for label, weight in choice.weights.items()}
+        weights = {view_name: float(weight) for view_name, weight in choice.weights.items()}
         geometry = Geometry(
-            weights, {label: centres[label] for label in weights if label in centres}
+            weights,
+            {view_name: centres[view_name] for view_name in weights if view_name in centres},
         )
-        space = Space(encoder.keeping(weights), geometry)
+        space = Space(encoder.subset(weights), geometry)
         honoured = given.length_scale in (None, choice.length_scale) and given.ridge in (
             None,
             choice.ridge,
@@ -167,15 +171,19 @@ class Search:
             **fixed,
         }
         work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
-        inventory = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
-        block = inventory.block(self.catalog.ordinals[self._sample])
+        embedding_index = run.stage(
+            "embed", partial(embed, run, self.catalog, encoder, self._sample)
+        )
+        block = embedding_index.block(self.catalog.bag_keys[self._sample])
         return run.stage("search", partial(run.call, "Choosing", work, block))
 
 
 def centres_of(views: Mapping[str, Any]) -> dict[str, Array]:
     """The mean of each view that is a vector."""
-    vectors = {label: view for label, view in views.items() if isinstance(view, Vectors)}
-    return {label: view.values.mean(axis=0, dtype=np.float64) for label, view in vectors.items()}
+    vectors = {view_name: view for view_name, view in views.items() if isinstance(view, Vectors)}
+    return {
+        view_name: view.values.mean(axis=0, dtype=np.float64) for view_name, view in vectors.items()
+    }
 
 
 def _choose(
@@ -192,7 +200,9 @@ def _choose(
     ):
         fixed = {key: arguments[key] for key in ("weights", "kernel", "length_scale", "ridge")}
         return Choice(**fixed, score=np.nan, evaluations=0), centres
-    views = {label: centred(view, centres.get(label)) for label, view in views.items()}
-    distances = {label: view.squared_distances(view, np.float64) for label, view in views.items()}
-    norms = {label: view.squared_norms() for label, view in views.items()}
+    views = {view_name: centred(view, centres.get(view_name)) for view_name, view in views.items()}
+    distances = {
+        view_name: view.squared_distances(view, np.float64) for view_name, view in views.items()
+    }
+    norms = {view_name: view.squared_norms() for view_name, view in views.items()}
     return choose(distances, norms, targets, **arguments), centres

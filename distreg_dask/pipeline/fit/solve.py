@@ -17,7 +17,7 @@ from distreg_dask.core.solver import Solution, System, solve, solve_on_landmarks
 from distreg_dask.core.solver.block_cg import BlockCG
 from distreg_dask.pipeline.gram.landmarks import LandmarkKernel
 from distreg_dask.pipeline.gram.operator import TiledKernel
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import fingerprint
 
@@ -25,7 +25,7 @@ _CHECKPOINT_SECONDS = 5.0  # Replacing a file waits for the disk, which new tile
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class RidgeProblem:
     """A ridge regression of `labels` over an operator's n rows, from (n, width) `start`."""
 
     labels: Labels
@@ -35,7 +35,7 @@ class Problem:
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class RidgeSolution:
     """A problem's solution, converged or not.
 
     Attributes
@@ -65,7 +65,9 @@ class Solver:
     scratch: bool = False
     history: list[float] = field(default_factory=list)
 
-    def solve(self, title: str, problems: Sequence[Problem], max_iterations: int) -> list[Answer]:
+    def solve(
+        self, title: str, problems: Sequence[RidgeProblem], max_iterations: int
+    ) -> list[RidgeSolution]:
         """Solve all the problems in the same passes, going on from a checkpoint if there is one."""
         intercepts = [self._intercept(problem.labels) for problem in problems]
         systems, owners = [], []
@@ -85,7 +87,8 @@ class Solver:
 
         shape = problems[0].labels.matrix.shape
         answers = [
-            Answer(np.zeros(shape), mean, np.zeros(shape) + mean, 0.0, 0) for mean in intercepts
+            RidgeSolution(np.zeros(shape), mean, np.zeros(shape) + mean, 0.0, 0)
+            for mean in intercepts
         ]
         for system, (index, columns) in zip(systems, owners, strict=True):
             if len(system.rows):
@@ -145,7 +148,7 @@ class Solver:
 
         given = self.settings.preconditioner_rank
         rank, max_rank = (gram.plan.rank, gram.plan.max_rank) if given is None else (given, given)
-        spread = InProcess(slots=gram.plan.threads).map
+        spread = ThreadExecutor(slots=gram.plan.threads).map
         method = (
             partial(solve_on_landmarks, operator)
             if isinstance(operator, LandmarkKernel)

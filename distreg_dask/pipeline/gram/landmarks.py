@@ -14,7 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.simd.products import along_columns, along_rows
 from distreg_dask.pipeline.gram.operator import KernelTiles, TiledKernel
-from distreg_dask.pipeline.gram.tiles import Gram
+from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
 
 # Bags per landmark in the preconditioner's sample. More cost a larger product, and save passes.
@@ -22,12 +22,12 @@ _SAMPLED_PER_LANDMARK = 4
 
 
 class LandmarkKernel(TiledKernel):
-    """A `Rectangle` whose landmarks are the live bags of the layout's leading blocks.
+    """A `NystromOperator` whose landmarks are the live bags of the layout's leading blocks.
 
     The leading blocks' kernel with themselves is small, and is held by this process.
     """
 
-    def __init__(self, run: Run, gram: Gram, kernel: Kernel, alive: Array) -> None:
+    def __init__(self, run: Run, gram: BlockedGram, kernel: Kernel, alive: Array) -> None:
         super().__init__(run, gram, kernel)
         self._head = int(gram.layout.offsets[gram.layout.leading])
         self.landmarks = np.flatnonzero(alive[: self._head])
@@ -54,12 +54,12 @@ class LandmarkKernel(TiledKernel):
             curvature += (outer + np.triu(outer, 1).T)[kept] * (len(others) / max(1, len(sampled)))
         return projected, curvature
 
-    def there_and_back(self, coefficients: Array, masks: Array) -> tuple[Array, Array]:
+    def normal_matvec(self, coefficients: Array, masks: Array) -> tuple[Array, Array]:
         spread = np.zeros((len(coefficients), self._head))
         spread[:, self.landmarks] = coefficients
         values = [coefficients @ self._corner]
         back = (values[0] * masks[:, : self._head]) @ self._corner.T
-        for fitted, part in self._by_column(_there_and_back, (spread, masks)):
+        for fitted, part in self._by_column(_normal_matvec, (spread, masks)):
             values.append(fitted)
             back += part[:, self.landmarks]
         return np.concatenate(values, axis=1), back
@@ -102,7 +102,7 @@ def _project(
     return projected, outer
 
 
-def _there_and_back(
+def _normal_matvec(
     tiles: KernelTiles, shared: tuple[Array, Array], columns: Sequence[int]
 ) -> tuple[Array, Array]:
     (coefficients, masks), layout = shared, tiles.gram.layout

@@ -18,10 +18,10 @@ from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.simd.products import accumulate
 from distreg_dask.core.table import grouped
-from distreg_dask.pipeline.gram.tiles import Gram
+from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.cache import Resident
-from distreg_dask.runtime.executor import InProcess, Item
+from distreg_dask.runtime.cache import WorkerCache
+from distreg_dask.runtime.executor import Item, ThreadExecutor
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 class KernelTiles:
     """Tiles of the kernel matrix on a worker: kept ones, or else read or computed, and kept."""
 
-    gram: Gram
+    gram: BlockedGram
     kernel: Kernel
     norms: Array
     backwards: bool = False
@@ -62,8 +62,8 @@ class KernelTiles:
             self._kept.get(pair, partial(self._apply, pair, squared))
 
     @property
-    def _kept(self) -> Resident:
-        return Resident(self.gram.stage, f"tiles of {self.kernel}", self.gram.plan.tile_memory)
+    def _kept(self) -> WorkerCache:
+        return WorkerCache(self.gram.stage, f"tiles of {self.kernel}", self.gram.plan.tile_memory)
 
     def _compute(self, pair: Pair) -> Array:
         return self.kernel.between(*self.gram.sides(pair), self.gram.dtype)
@@ -84,14 +84,14 @@ class TiledKernel:
     `columns` and `probe` reach over the first `support_blocks` blocks: those with coefficients.
     """
 
-    def __init__(self, run: Run, gram: Gram, kernel: Kernel) -> None:
+    def __init__(self, run: Run, gram: BlockedGram, kernel: Kernel) -> None:
         self.run, self.gram, self.kernel = run, gram, kernel
-        self.size, self.dtype = len(gram.layout.ordinals), gram.dtype
+        self.size, self.dtype = len(gram.layout.bag_keys), gram.dtype
         self.support_blocks = len(gram.blocks)
         self.pass_seconds: list[float] = []
         cheap = gram.geometry.centres.keys() >= gram.geometry.weights.keys()  # All are vectors.
         near = gram.plan.near and cheap
-        self._at_blocks = InProcess(slots=gram.plan.threads) if near else run.executor
+        self._at_blocks = ThreadExecutor(slots=gram.plan.threads) if near else run.executor
 
     @cached_property
     def tiles(self) -> KernelTiles:
@@ -122,7 +122,7 @@ class TiledKernel:
         start = time.perf_counter()
         work = partial(_counting, function)
         common = (replace(self.tiles, backwards=len(self.pass_seconds) % 2 == 0), shared)
-        for result, repaired in self.run.executor.deal(work, common, items, costs):
+        for result, repaired in self.run.executor.map_partitions(work, common, items, costs):
             self.run.computed["tiles"] += repaired
             yield result
         self.pass_seconds.append(time.perf_counter() - start)
@@ -153,16 +153,21 @@ class TiledKernel:
         return np.sum(products, axis=0), np.min(nearest, axis=0)
 
     def _by_block(
-        self, function: Callable[[Gram, Any, int], Result], shared: Any, blocks: Sequence[int]
+        self,
+        function: Callable[[BlockedGram, Any, int], Result],
+        shared: Any,
+        blocks: Sequence[int],
     ) -> Iterator[Result]:
         sizes = [len(self.gram.blocks[block]) for block in blocks]
         work = partial(_each_block, function)
-        hands = self._at_blocks.deal(work, (self.gram, shared), blocks, sizes)
-        return (result for hand in hands for result in hand)
+        partition = self._at_blocks.map_partitions(work, (self.gram, shared), blocks, sizes)
+        return (result for hand in partition for result in hand)
 
 
 def _each_block(
-    function: Callable[[Gram, Any, int], Result], shared: tuple[Gram, Any], blocks: Sequence[int]
+    function: Callable[[BlockedGram, Any, int], Result],
+    shared: tuple[BlockedGram, Any],
+    blocks: Sequence[int],
 ) -> list[Result]:
     return [function(*shared, block) for block in blocks]
 
@@ -184,21 +189,21 @@ def _multiply(tiles: KernelTiles, vectors: Array, pairs: Sequence[Pair]) -> Arra
     return product
 
 
-def _norms(gram: Gram, _: None, block: int) -> Array:
+def _norms(gram: BlockedGram, _: None, block: int) -> Array:
     return gram.embedded(block).squared_norms()
 
 
-def _bags(gram: Gram, rows: dict[int, Array], block: int) -> Joint:
+def _bags(gram: BlockedGram, rows: dict[int, Array], block: int) -> Joint:
     return gram.embedded(block)[rows[block]]
 
 
-def _columns(gram: Gram, shared: tuple[Kernel, Joint], block: int) -> Array:
+def _columns(gram: BlockedGram, shared: tuple[Kernel, Joint], block: int) -> Array:
     kernel, pivots = shared
     return kernel.between(pivots, gram.embedded(block), gram.dtype)
 
 
 def _probe(
-    gram: Gram, shared: tuple[Kernel, Joint, Array, Array, Array], block: int
+    gram: BlockedGram, shared: tuple[Kernel, Joint, Array, Array, Array], block: int
 ) -> tuple[Array, Array]:
     kernel, probes, indices, coefficients, neighbours = shared
     rows, bags = gram.layout.rows(block), gram.embedded(block)

@@ -34,7 +34,7 @@ def landmark_count(settings: RegressionSettings, count: int) -> int:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class GramShape:
     """The size of a Gram matrix: `count` bags of `width` numbers, and its `landmarks` if any."""
 
     count: int
@@ -74,7 +74,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Plan:
+class GramPlan:
     """How one Gram matrix is held.
 
     Attributes
@@ -106,10 +106,10 @@ class Plan:
         cls,
         store: Store | None,
         executor: Executor,
-        matrix: Matrix,
+        matrix: GramShape,
         source: str,
         present: float = 0,
-    ) -> Plan:
+    ) -> GramPlan:
         """Plan for tiles that may go in `store`, which has `present` bytes of them already."""
         spare, count = spare_memory(executor, matrix.task_bytes), matrix.count
         # The solver has a budget like a worker's, unless it shares one with the workers' threads.
@@ -175,7 +175,7 @@ class Plan:
         )
 
 
-def _preconditioner(matrix: Matrix, budget: float) -> tuple[int, int, int, float]:
+def _preconditioner(matrix: GramShape, budget: float) -> tuple[int, int, int, float]:
     """Its first and its greatest rank, the threads that build it, and the most bytes it takes."""
     count, budget = matrix.count, min(budget, _MOST_FACTORING_BYTES)
     ranks = np.arange(min(_MAX_RANK, count) + 1)

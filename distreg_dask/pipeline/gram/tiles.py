@@ -12,17 +12,17 @@ import numpy as np
 
 from distreg_dask.artifacts import layouts
 from distreg_dask.artifacts.choices import Space
-from distreg_dask.artifacts.embeddings import Block, Inventory
+from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.artifacts.keys import TILES
 from distreg_dask.artifacts.layouts import Layout, Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Geometry
 from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.table import grouped, positions
-from distreg_dask.pipeline.gram.plan import Matrix, Plan
+from distreg_dask.pipeline.gram.plan import GramPlan, GramShape
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.cache import Resident
-from distreg_dask.runtime.executor import hands
+from distreg_dask.runtime.cache import WorkerCache
+from distreg_dask.runtime.executor import partition
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, Store
 
@@ -33,7 +33,7 @@ def gram_name(space: Space, dtype: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Members:
+class GramBags:
     """The ordinals that a matrix is `wanted` for. Others that are `alive` keep any place they have.
 
     With `landmarks`, only the tiles between those and the rest are needed.
@@ -45,7 +45,7 @@ class Members:
 
 
 @dataclass(frozen=True, eq=False)
-class Gram:
+class BlockedGram:
     """All that a worker needs in order to get any tile. `stage` names its kept data."""
 
     store: Store
@@ -54,7 +54,7 @@ class Gram:
     dtype: str
     layout: Layout
     blocks: tuple[Block, ...]
-    plan: Plan
+    plan: GramPlan
     stage: str
 
     @classmethod
@@ -62,13 +62,13 @@ class Gram:
         cls,
         run: Run,
         space: Space,
-        inventory: Inventory,
-        members: Members,
+        embedding_index: EmbeddingIndex,
+        members: GramBags,
         dtype: str,
         compute: ComputeSettings,
         stage: str,
         scratch: bool,
-    ) -> Gram:
+    ) -> BlockedGram:
         """Lay the members out. A `scratch` matrix neither uses nor leaves any stored tile."""
         name = gram_name(space, dtype)
         found = None if scratch else layouts.last(run.store, name)
@@ -76,19 +76,21 @@ class Gram:
         layout = before = found[1] if found else Layout(size)
 
         def masks() -> tuple[Array, Array]:
-            return np.isin(layout.ordinals, members.alive), inventory.holds(layout.ordinals)
+            return np.isin(layout.bag_keys, members.alive), embedding_index.holds(layout.bag_keys)
 
         layout = layout.led_by(members.landmarks, *masks())
         if layout.leading and layout is not before:
-            inventory = inventory.gathering(run.store, space.encoder, layout.blocks)
+            embedding_index = embedding_index.gathering(run.store, space.encoder, layout.blocks)
         layout = layout.evolved(members.wanted, *masks())
         landmarks = int(layout.offsets[layout.leading])
-        matrix = Matrix(
-            len(layout.ordinals), space.geometry.width, layout.block_size, dtype, landmarks
+        matrix = GramShape(
+            len(layout.bag_keys), space.geometry.width, layout.block_size, dtype, landmarks
         )
         present = sum(map(before.area, before.pairs())) * matrix.itemsize
-        plan = Plan.of(None if scratch else run.store, run.executor, matrix, compute.gram, present)
-        blocks = tuple(map(inventory.block, layout.blocks))
+        plan = GramPlan.of(
+            None if scratch else run.store, run.executor, matrix, compute.gram, present
+        )
+        blocks = tuple(map(embedding_index.block, layout.blocks))
         return cls(run.store, name, space.geometry, dtype, layout, blocks, plan, stage)
 
     def key(self, layout: Layout, pair: Pair) -> str:
@@ -97,7 +99,7 @@ class Gram:
 
     def embedded(self, block: int) -> Joint:
         """A block's bags, in the tiles' precision."""
-        return Resident(self.stage, "blocks", self.plan.block_memory).get(
+        return WorkerCache(self.stage, "blocks", self.plan.block_memory).get(
             block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
         )
 
@@ -122,7 +124,7 @@ class Gram:
             return tile, True
 
 
-def store_tiles(run: Run, gram: Gram, keep: Callable[[Pair, Array], None]) -> None:
+def store_tiles(run: Run, gram: BlockedGram, keep: Callable[[Pair, Array], None]) -> None:
     """Store every tile that is missing, copying what the last layout's tiles hold of it.
 
     Each is made by the process that will multiply by it, and is then given to `keep` there.
@@ -137,9 +139,9 @@ def store_tiles(run: Run, gram: Gram, keep: Callable[[Pair, Array], None]) -> No
         for pair in gram.layout.pairs()
         if (key := gram.key(gram.layout, pair)) not in listed or run.store.attributes(key) is None
     }
-    tasks, seats = _tasks(gram.layout, missing, run.executor.slots)
+    tasks, affinity = _tasks(gram.layout, missing, run.executor.slots)
     costs = gram.layout.areas(tasks)
-    results = run.map("Tiling", partial(_store, gram, before, keep), tasks, costs, seats)
+    results = run.map("Tiling", partial(_store, gram, before, keep), tasks, costs, affinity)
     for task, computed in zip(tasks, results, strict=True):
         run.computed.update(tiles=computed, tiles_copied=len(task) - computed)
     if (before.names, before.leading) != (gram.layout.names, gram.layout.leading):
@@ -151,7 +153,7 @@ def _tasks(layout: Layout, wanted: set[Pair], slots: int) -> tuple[list[list[Pai
     # A few tasks per slot: each carries the whole layout, and reads a block once for many tiles.
     step = max(1, min(32, len(wanted) // (4 * slots)))
     groups, queues = layout.groups(), []
-    for seat, hand in enumerate(hands(groups, layout.areas(groups), slots)):
+    for seat, hand in enumerate(partition(groups, layout.areas(groups), slots)):
         pairs = [pair for group in hand for pair in group if pair in wanted]
         queues.append([(pairs[start : start + step], seat) for start in range(0, len(pairs), step)])
     seated = [task for turn in zip_longest(*queues) for task in turn if task]
@@ -159,7 +161,7 @@ def _tasks(layout: Layout, wanted: set[Pair], slots: int) -> tuple[list[list[Pai
 
 
 def _store(
-    gram: Gram, before: Layout, keep: Callable[[Pair, Array], None], pairs: Sequence[Pair]
+    gram: BlockedGram, before: Layout, keep: Callable[[Pair, Array], None], pairs: Sequence[Pair]
 ) -> int:
     """Each tile is written while the next is computed. Returns how many were not merely copied."""
 
@@ -184,7 +186,7 @@ def _store(
     return computed
 
 
-def _assemble(gram: Gram, before: Layout, pair: Pair) -> tuple[Array, bool]:
+def _assemble(gram: BlockedGram, before: Layout, pair: Pair) -> tuple[Array, bool]:
     """A tile, and whether any of it was computed rather than copied."""
     rows, columns = (_origins(before, gram.layout.blocks[block]) for block in pair)
     new_rows, new_columns = rows.pop(-1, None), columns.pop(-1, None)
@@ -210,6 +212,6 @@ def _assemble(gram: Gram, before: Layout, pair: Pair) -> tuple[Array, bool]:
 
 def _origins(before: Layout, block: Array) -> dict[int, tuple[Array, Array]]:
     """By earlier block, or -1 for none: its bags' rows in `block`, and their rows in it."""
-    rows = positions(block, before.ordinals)
+    rows = positions(block, before.bag_keys)
     homes = np.searchsorted(before.offsets, rows, "right") - 1
     return {home: (to, rows[to] - before.offsets[home]) for home, to in grouped(homes)}

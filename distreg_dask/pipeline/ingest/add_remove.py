@@ -114,14 +114,14 @@ def remove(run: Run, ids: Sequence[str]) -> AddResult:
     wanted = np.array(list(dict.fromkeys(ids)), object)
     while True:
         head = catalogs.load(run.store)
-        places = positions(wanted, head.ids)
-        if (places < 0).any():
-            unknown = wanted[places < 0]
+        catalog_rows = positions(wanted, head.ids)
+        if (catalog_rows < 0).any():
+            unknown = wanted[catalog_rows < 0]
             raise InputError(
                 f"The study lacks {counted(len(unknown), 'bag')} ({listing(unknown)}), so nothing "
                 "was removed. Ids are text: check their spelling, and any leading zeros."
             )
-        catalog = head.keeping(np.setdiff1d(np.arange(len(head)), places))
+        catalog = head.subset(np.setdiff1d(np.arange(len(head)), catalog_rows))
         result = AddResult(removed=len(wanted), version=head.version, n_bags=len(catalog))
         if not len(wanted):
             return result
@@ -161,12 +161,12 @@ class _Addition:
         change, values, files, dropped = self._plan(catalog)
         skipped = self._skipped()
         errors = [{"file": name, "error": message} for name, _, message in skipped]
-        known, remains = change.places >= 0, change.total("size") > 0
-        untouched = np.delete(catalog.ids, change.places[known])
+        known, remains = change.catalog_rows >= 0, change.total("size") > 0
+        untouched = np.delete(catalog.ids, change.catalog_rows[known])
         ids = np.concatenate([untouched, change.ids[remains]])
         table = self._targets(catalog, ids, errors)
         if table is not None:
-            catalog = replace(catalog, schema=catalog.roles.including(table))
+            catalog = replace(catalog, schema=table.extend(catalog.roles))
         result = AddResult(
             added=int((~known & remains).sum()),
             replaced=int((known & remains & ~change.same).sum()),

@@ -41,7 +41,7 @@ class Change:
     """
 
     ids: Array
-    places: Array
+    catalog_rows: Array
     same: Array
     digests: Array
     old: Table
@@ -78,14 +78,14 @@ def plan(
     leaving = np.isin(catalog.parts["content"], dropped)
     named = parts.ids[new["part"]]
     ids = np.array(list(dict.fromkeys([*named, *catalog.ids[owners[leaving]]])), object)
-    places = positions(ids, catalog.ids)
+    catalog_rows = positions(ids, catalog.ids)
     new["bag"] = positions(named, ids)
-    old = Table(catalog.parts, bag=positions(owners, places), kept=~leaving)
+    old = Table(catalog.parts, bag=positions(owners, catalog_rows), kept=~leaving)
     old = old.take(old["bag"] >= 0)
 
     if mode in ("append", "refresh"):
         held = np.setdiff1d(known_files.counted(catalog)["content"], dropped)
-        again = np.isin(new["content"], held) & (places[new["bag"]] >= 0)
+        again = np.isin(new["content"], held) & (catalog_rows[new["bag"]] >= 0)
         first_copy = new["file"][positions(new["content"], new["content"])]
         new["used"] = ~again & (new["file"] == first_copy)
     else:
@@ -95,9 +95,9 @@ def plan(
         old["kept"], new["used"] = ~differs[old["bag"]], differs[new["bag"]]
 
     digests = _total(old, new, "digest", len(ids))
-    same = places >= 0
-    same[same] = (digests[same] == catalog.bags["digest"][places[same]]).all(axis=1)
-    change = Change(ids, places, same, digests, old, new)
+    same = catalog_rows >= 0
+    same[same] = (digests[same] == catalog.bags["digest"][catalog_rows[same]]).all(axis=1)
+    change = Change(ids, catalog_rows, same, digests, old, new)
     _check(change, files, mode)
     return change
 
@@ -130,7 +130,7 @@ def _check(change: Change, files: Table, mode: Mode) -> None:
         "every weight is zero in {}. Give each bag a positive weight, or leave it out.",
     )
     refuse(
-        (change.places >= 0) & ~change.same & (mode == "add"),
+        (change.catalog_rows >= 0) & ~change.same & (mode == "add"),
         "the study has other points for {}. Use --replace to take the new points in their "
         "place, or --append to add these rows to them.",
     )

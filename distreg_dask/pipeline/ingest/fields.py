@@ -61,14 +61,14 @@ def weighted_means(values: Array, masses: Array, owners: Array, count: int) -> A
 
 def assign(catalog: Catalog, ids: Array, columns: Mapping[str, Array], erase: bool) -> Catalog:
     """Give values to those of the bags that exist. A blank clears a value only if `erase`."""
-    places = positions(ids, catalog.ids)
+    catalog_rows = positions(ids, catalog.ids)
     bags = Table(catalog.bags)
     for name, values in columns.items():
-        rows = (places >= 0) & (erase | is_given(values))
+        rows = (catalog_rows >= 0) & (erase | is_given(values))
         stored = bags.get(f"field:{name}", blank(values, len(catalog)))
         stored, values = _alike(name, stored, values, name in catalog.roles.fields)
         bags[f"field:{name}"] = stored.copy()
-        bags[f"field:{name}"][places[rows]] = values[rows]
+        bags[f"field:{name}"][catalog_rows[rows]] = values[rows]
     return replace(catalog, bags=bags)
 
 
@@ -89,13 +89,13 @@ def _alike(name: str, stored: Array, values: Array, has_role: bool) -> tuple[Arr
 
 def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
     """The mask of bags in `after` that are in `before` too, with another value of some field."""
-    places = positions(after.ordinals, before.ordinals)
-    rows = np.flatnonzero(places >= 0)
+    catalog_rows = positions(after.ordinals, before.ordinals)
+    rows = np.flatnonzero(catalog_rows >= 0)
     old_fields, new_fields = before.fields, after.fields
     changed = np.zeros(len(after), bool)
     for name in names:
         new = new_fields[name][rows]
-        old = old_fields.get(name, blank(new, len(before)))[places[rows]]
+        old = old_fields.get(name, blank(new, len(before)))[catalog_rows[rows]]
         changed[rows] |= (is_given(old) | is_given(new)) & (old.astype(object) != new)
     return changed
 

@@ -7,12 +7,12 @@ import numpy as np
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array, offsets_of, ranges
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table, grouped
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 
 
 def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
@@ -21,7 +21,7 @@ def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
     np.add.at(read, change.new["bag"], change.new["digest"])
     whole = np.flatnonzero(change.same & (read == change.digests).all(axis=1))
     damaged = np.zeros(len(change.ids), bool)
-    for shard, members in grouped(catalog.bags["shard"][change.places[whole]]):
+    for shard, members in grouped(catalog.bags["shard"][change.catalog_rows[whole]]):
         damaged[whole[members]] = not shards.is_sound(run.store, catalog.shards[shard])
     return damaged
 
@@ -36,16 +36,16 @@ def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: 
     moved = ~change.same | repaired | divided
     sizes = change.total("size")
     written = np.flatnonzero(moved & (sizes > 0))
-    exists = change.places[written] >= 0
+    exists = change.catalog_rows[written] >= 0
     homes = np.full(len(written), len(catalog.shards))
-    homes[exists] = catalog.bags["shard"][change.places[written[exists]]]
+    homes[exists] = catalog.bags["shard"][change.catalog_rows[written[exists]]]
     order = np.argsort(homes, kind="stable")  # So that each old shard is read once.
     written, exists = written[order], exists[order]
 
     keys, placed = _write(run, catalog, replace(change, old=old, new=new), intake, written)
     fresh = ~change.same[written]
     ordinals = np.full(len(change.ids), -1)
-    ordinals[change.same] = catalog.ordinals[change.places[change.same]]
+    ordinals[change.same] = catalog.ordinals[change.catalog_rows[change.same]]
     ordinals[written[fresh]] = catalog.next_ordinal + np.arange(fresh.sum())
     rows = Table(
         placed,
@@ -54,10 +54,10 @@ def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: 
         size=sizes[written],
         digest=change.digests[written],
     )
-    stays = np.setdiff1d(np.arange(len(catalog)), change.places[moved])
+    stays = np.setdiff1d(np.arange(len(catalog)), change.catalog_rows[moved])
     bags = Table.stack([catalog.bags.take(stays), rows])
     for name in (name for name in bags if name.startswith("field:")):
-        bags[name][len(stays) :][exists] = catalog.bags[name][change.places[written[exists]]]
+        bags[name][len(stays) :][exists] = catalog.bags[name][change.catalog_rows[written[exists]]]
 
     # A part whose rows were read again takes on the newer file, and its labels.
     both = Table.stack([_plain(old), _plain(new)])
@@ -82,7 +82,7 @@ def _plain(parts: Table) -> Table:
     return Table({name: column for name, column in parts.items() if name not in working})
 
 
-def placement(bags: Bags, shard: int) -> Table:
+def placement(bags: BagArray, shard: int) -> Table:
     """The columns of the catalog that say where the bags of a new shard lie."""
     rows = np.arange(len(bags))
     return Table(shard=np.full_like(rows, shard), row=rows, effective=bags.effective_sizes())
@@ -99,25 +99,27 @@ def _write(
         return shards.write(run.store, bags), placement(bags, len(catalog.shards) + index)
 
     # The rows lie in this process's temporary files, so this process writes them.
-    here = replace(run, executor=InProcess(slots=2))
+    here = replace(run, executor=ThreadExecutor(slots=2))
     costs = [sizes[cut].sum() for cut in cuts]
     results = list(here.map("Writing", write, range(len(cuts)), costs))
     nowhere = Table({name: catalog.bags[name][:0] for name in ("shard", "row", "effective")})
     return [key for key, _ in results], Table.stack([nowhere, *(table for _, table in results)])
 
 
-def _assemble(run: Run, catalog: Catalog, change: Change, intake: Intake, which: Array) -> Bags:
+def _assemble(run: Run, catalog: Catalog, change: Change, intake: Intake, which: Array) -> BagArray:
     """Whole bags: the parts that they keep, then the parts that join them."""
     rank = np.full(len(change.ids), -1)
     rank[which] = np.arange(len(which))
     old, new = change.old, change.new
     new = new.take(new["used"] & (rank[new["bag"]] >= 0))
     pieces, owners = [], []
-    keeping = np.unique(old["bag"][old["kept"] & (rank[old["bag"]] >= 0)])
-    if len(keeping):
-        old = old.take(np.isin(old["bag"], keeping))
+    retained = np.unique(old["bag"][old["kept"] & (rank[old["bag"]] >= 0)])
+    if len(retained):
+        old = old.take(np.isin(old["bag"], retained))
         old = old.take(np.argsort(old["bag"], kind="stable"))
-        stored = replace(shards.read(run.store, catalog, change.places[keeping]), covariates={})
+        stored = replace(
+            shards.read(run.store, catalog, change.catalog_rows[retained]), covariates={}
+        )
         split = replace(stored, offsets=offsets_of(old["size"]), ids=change.ids[old["bag"]])
         pieces.append(split[old["kept"]])
         owners.append(old["bag"][old["kept"]])

@@ -13,7 +13,7 @@ from distreg_dask.artifacts import catalogs, shards
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core import simulate as generators
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.pipeline.ingest.add_remove import AddResult
@@ -56,7 +56,7 @@ class Simulation:
         """Its bags, a shard at a time."""
         return list(shards.cut(np.full(self.bags, self.points), self.schema))
 
-    def generate(self, cut: slice) -> tuple[Bags, Array]:
+    def generate(self, cut: slice) -> tuple[BagArray, Array]:
         """Some of its bags, and their labels."""
         indices = np.arange(cut.start, cut.stop)
         if self.name == "entropy":

@@ -13,12 +13,12 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.errors import InputError
-from distreg_dask.output import Location, is_parquet, write_tables
+from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
-from distreg_dask.runtime.executor import InProcess
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def predictions(
     unlabelled: bool = False,
     interval: float | None = None,
     by: str | None = None,
-    output: Location | None = None,
+    output: PathOrUrl | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """See `Study.predict`."""
@@ -62,24 +62,24 @@ def predictions(
 
 
 def predict_with_file(
-    path: Location, files: Sequence[Any], monitor: Monitor, **asked: Any
+    path: PathOrUrl, files: Sequence[Any], monitor: Monitor, **asked: Any
 ) -> pd.DataFrame:
     """`predictions` from a model file, in this process."""
     with opened(path) as file:
         store, model = model_file.read(file, path)
     return predictions(
-        Predictor(Run(store, InProcess(), monitor), model, Catalog()), files, **asked
+        Predictor(Run(store, ThreadExecutor(), monitor), model, Catalog()), files, **asked
     )
 
 
-def is_model_file(location: Location) -> bool:
+def is_model_file(location: PathOrUrl) -> bool:
     """Whether a path or URL is a file, and so not a study."""
     filesystem, path = fsspec.core.url_to_fs(os.fspath(location), use_listings_cache=False)
     return bool(filesystem.isfile(path))
 
 
 @contextmanager
-def opened(path: Location) -> Iterator[IO[bytes]]:
+def opened(path: PathOrUrl) -> Iterator[IO[bytes]]:
     """A model file at a path or URL."""
     if not is_model_file(path):
         raise InputError(

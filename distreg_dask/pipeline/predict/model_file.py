@@ -5,12 +5,12 @@ from typing import IO
 
 from distreg_dask.artifacts import embeddings, models
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.embeddings import Inventory
+from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import DistregError, InputError
 from distreg_dask.pipeline.predict.predictor import support
-from distreg_dask.pipeline.predict.validation import vet
+from distreg_dask.pipeline.predict.validation import validate_model
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Document, FormatError, Ledger, MemoryStore, StorageError, Store
 from distreg_storage.root import new_archive, open_archive
@@ -18,9 +18,9 @@ from distreg_storage.root import new_archive, open_archive
 
 def write(run: Run, model: Model, catalog: Catalog, file: IO[bytes]) -> None:
     """Write a model, a block of its bags at a time."""
-    inventory = support(run, model, catalog)
+    embedding_index = support(run, model, catalog)
     with new_archive(file, "model") as archive:
-        _copy(run.store, inventory, model, models.summary(run.store, model.number), archive)
+        _copy(run.store, embedding_index, model, models.summary(run.store, model.number), archive)
 
 
 def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
@@ -28,7 +28,7 @@ def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
     try:
         with open_archive(file, name, "model") as archive:
             model = models.load(archive)
-            vet(archive, model)
+            validate_model(archive, model)
             return detached(archive, model), model
     except FormatError as error:
         raise InputError(str(error)) from None
@@ -48,18 +48,18 @@ def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
 
 def detached(source: Store, model: Model) -> Store:
     """A store in memory with all that a model needs, and nothing else."""
-    inventory, store = Inventory.of(source, model.space.encoder), MemoryStore()
-    if not inventory.holds(model.ordinals).all():
+    embedding_index, store = EmbeddingIndex.of(source, model.space.encoder), MemoryStore()
+    if not embedding_index.holds(model.bag_keys).all():
         raise ValueError("it lacks the embeddings of some training bags")
-    _copy(source, inventory, model, models.summary(source, model.number), store)
+    _copy(source, embedding_index, model, models.summary(source, model.number), store)
     return store
 
 
 def _copy(
-    source: Store, inventory: Inventory, model: Model, summary: Document, target: Store
+    source: Store, embedding_index: EmbeddingIndex, model: Model, summary: Document, target: Store
 ) -> None:
     folders = embeddings.folders(model.space.encoder)
-    for block in inventory.blocks(model.ordinals):
-        for label, embedded in block.read(source).items():
-            embeddings.write(target, folders[label], block.ordinals, embedded)
+    for block in embedding_index.blocks(model.bag_keys):
+        for view_name, embedded in block.read(source).items():
+            embeddings.write(target, folders[view_name], block.bag_keys, embedded)
     Ledger(target, MODELS).commit(model.number, {**summary, "fit": models.put(target, model)})

@@ -9,7 +9,7 @@ import numpy as np
 
 from distreg_dask.artifacts import shards
 from distreg_dask.core.arrays import Array, batches, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.labels import is_given
 from distreg_dask.core.scaling import Scaling
 from distreg_dask.core.table import Table, blank, positions
@@ -22,7 +22,7 @@ _BATCH_BAGS = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Incoming:
+class NewBags:
     """The bags of an intake, each made of all the parts that share its id.
 
     Attributes
@@ -42,7 +42,7 @@ class Incoming:
     @classmethod
     def of(
         cls, intake: Intake, schema: Schema, options: ReadOptions, covariates: Scaling
-    ) -> Incoming:
+    ) -> NewBags:
         """Join parts into bags, and check that each has weight and the `covariates`."""
         parts = intake.parts
         ids = np.array(list(dict.fromkeys(parts.ids)), object)
@@ -83,7 +83,7 @@ class Incoming:
         )
         return list(batches(np.maximum(self.sizes, -(-limit // _BATCH_BAGS)), limit))
 
-    def read(self, cuts: Sequence[slice], covariates: Sequence[str]) -> Iterator[Bags]:
+    def read(self, cuts: Sequence[slice], covariates: Sequence[str]) -> Iterator[BagArray]:
         """The bags of each batch in turn."""
         for cut in cuts:
             parts = self.intake.take(self.parts[self.bounds[cut.start] : self.bounds[cut.stop]])

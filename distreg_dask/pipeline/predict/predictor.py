@@ -12,38 +12,38 @@ import numpy as np
 
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.embeddings import Inventory
+from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.artifacts.models import Model
 from distreg_dask.artifacts.shards import Selection
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags
-from distreg_dask.core.encoder import all_settled, deferring
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.labels import spans
+from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.table import Table, positions
 from distreg_dask.errors import InputError, RunError, counted, listing, suggestion
 from distreg_dask.pipeline.embed.bags import embed, embeddable, warn_of_unseen
-from distreg_dask.pipeline.predict.new_bags import Incoming
+from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.predict.scorer import Scored, Scorer
-from distreg_dask.pipeline.recovery import healing
+from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, Schema, Source, gather
 from distreg_dask.runtime.budget import bag_bytes, spare_memory
-from distreg_dask.runtime.cache import Resident, residence
+from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
 
 
-def support(run: Run, model: Model, catalog: Catalog) -> Inventory:
+def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
     """The embeddings of a model's training bags. Any that were lost are computed again."""
     encoder = model.space.encoder
-    inventory = Inventory.of(run.store, encoder)
-    lost = positions(model.ordinals[~inventory.holds(model.ordinals)], catalog.ordinals)
+    embedding_index = EmbeddingIndex.of(run.store, encoder)
+    lost = positions(model.bag_keys[~embedding_index.holds(model.bag_keys)], catalog.bag_keys)
     if (lost < 0).any():
         raise RunError(
             f"Model {model.number} has lost the embeddings of "
             f"{counted(int((lost < 0).sum()), 'bag')} "
             "whose points are no longer here. Fit again, or use another model."
         )
-    return embed(run, catalog, encoder, lost) if len(lost) else inventory
+    return embed(run, catalog, encoder, lost) if len(lost) else embedding_index
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +58,10 @@ class Predictor:
     catalog: Catalog
     executor_for: Callable[[int, int], Executor] | None = None
 
-    def own(self, places: Array, by: str | None = None) -> Table:
-        """The rows of `Scored` for the study's bags at `places`."""
+    def own(self, catalog_rows: Array, by: str | None = None) -> Table:
+        """The rows of `Scored` for the study's bags at `catalog_rows`."""
         catalog, encoder = self.catalog, self.model.space.encoder
-        if len(lacking := np.setdiff1d(places, embeddable(catalog, encoder))):
+        if len(lacking := np.setdiff1d(catalog_rows, embeddable(catalog, encoder))):
             raise InputError(
                 f"A covariate is missing for {counted(len(lacking), 'bag')} "
                 f"({listing(catalog.ids[lacking])}). Add it with --targets."
@@ -74,24 +74,30 @@ class Predictor:
             )
 
         def from_points(scorer: Scorer) -> Table:
-            selections = shards.select(catalog, places, 2 * self.run.executor.slots)
+            selections = shards.select(catalog, catalog_rows, 2 * self.run.executor.slots)
             costs = [selection.points for selection in selections]
             return self._from_points(scorer, by, selections, costs)
 
         def from_embeddings(scorer: Scorer) -> Table:
-            blocks = embed(self.run, catalog, encoder, places).blocks(catalog.ordinals[places])
+            blocks = embed(self.run, catalog, encoder, catalog_rows).blocks(
+                catalog.bag_keys[catalog_rows]
+            )
             rows = self.run.map("Predicting", scorer.block, blocks, map(len, blocks))
-            bags = catalog.bags.take(places)
+            bags = catalog.bags.take(catalog_rows)
             about = Table(id=bags["id"], n_points=bags["size"], effective=bags["effective"])
             return Table(self._collected(map(Scored, rows)) | about)
 
         # Only the points show which categories are new to the model.
         if by or encoder.points.levels or encoder.covariates.levels:
             stored = shards.row_bytes(catalog.roles) * (2 if by else 1)
-            rows = self._scoring(from_points, self._bag_bytes(catalog.bags["size"][places], stored))
+            rows = self._scoring(
+                from_points, self._bag_bytes(catalog.bags["size"][catalog_rows], stored)
+            )
         else:
             rows = self._scoring(from_embeddings, 0)
-        rows = rows.take(np.argsort(positions(rows["id"], catalog.ids[places]), kind="stable"))
+        rows = rows.take(
+            np.argsort(positions(rows["id"], catalog.ids[catalog_rows]), kind="stable")
+        )
         return rows if by is None else self._anchored(rows, [(catalog.ids, catalog.fields)])
 
     def new(self, files: Sequence[Source], options: ReadOptions, by: str | None = None) -> Table:
@@ -102,7 +108,7 @@ class Predictor:
         with gather(files, options, schema, keep=[by] if by else ()) as intake:
             for note in intake.notes:
                 self.run.warn(note)
-            incoming = Incoming.of(intake, schema, options, encoder.covariates)
+            incoming = NewBags.of(intake, schema, options, encoder.covariates)
             rows = self._sized_for(incoming)._incoming(incoming, schema, covariates, by)
         if by is not None:
             self._warn_of_other_points(incoming)
@@ -157,14 +163,14 @@ class Predictor:
     def scorer(self, task_bytes: int = 0) -> Iterator[Scorer]:
         """The model, ready to be sent to workers whose tasks take `task_bytes` besides."""
         run, model = self.run, self.model
-        blocks = support(run, model, self.catalog).blocks(model.ordinals)
-        with residence(run.executor) as stage:
-            kept = Resident(stage, "support", spare_memory(run.executor, task_bytes) // 2)
+        blocks = support(run, model, self.catalog).blocks(model.bag_keys)
+        with cache_scope(run.executor) as stage:
+            kept = WorkerCache(stage, "support", spare_memory(run.executor, task_bytes) // 2)
             yield Scorer(
                 run.store, replace(model, held_out={}, trained=model.trained[:0]), blocks, kept
             )
 
-    def _sized_for(self, incoming: Incoming) -> Predictor:
+    def _sized_for(self, incoming: NewBags) -> Predictor:
         if self.executor_for is None:
             return self
         numbers = int(incoming.sizes.sum()) * len(self.model.space.encoder.points.names)
@@ -172,7 +178,7 @@ class Predictor:
         return replace(self, run=replace(self.run, executor=executor))
 
     def _incoming(
-        self, incoming: Incoming, schema: Schema, covariates: Sequence[str], by: str | None
+        self, incoming: NewBags, schema: Schema, covariates: Sequence[str], by: str | None
     ) -> Table:
         executor = self.run.executor
         cuts = incoming.cuts(schema, 2 * executor.slots)
@@ -197,13 +203,17 @@ class Predictor:
             with self.scorer(task_bytes) as scorer:
                 return work(scorer)
 
-        return self.run.stage("predict", partial(healing, self.run, attempt))
+        return self.run.stage("predict", partial(with_recovery, self.run, attempt))
 
     def _from_points(
-        self, scorer: Scorer, by: str | None, batches: Iterable[Bags | Selection], costs: list[int]
+        self,
+        scorer: Scorer,
+        by: str | None,
+        batches: Iterable[BagArray | Selection],
+        costs: list[int],
     ) -> Table:
-        work = partial(deferring, partial(scorer.bags, by))
-        return self._collected(all_settled(self.run.map("Predicting", work, batches, costs)))
+        work = partial(catch_unconverged, partial(scorer.bags, by))
+        return self._collected(raise_unconverged(self.run.map("Predicting", work, batches, costs)))
 
     def _collected(self, results: Iterable[Scored]) -> Table:
         nothing, width = np.empty(0), len(self.model.intercept)
@@ -225,12 +235,12 @@ class Predictor:
             effective=nothing,
         )
 
-    def _warn_of_other_points(self, incoming: Incoming) -> None:
-        places = positions(incoming.ids, self.catalog.ids)
-        rows = np.flatnonzero(places >= 0)
-        rows = rows[self.catalog.labelled[places[rows]]]
+    def _warn_of_other_points(self, incoming: NewBags) -> None:
+        catalog_rows = positions(incoming.ids, self.catalog.ids)
+        rows = np.flatnonzero(catalog_rows >= 0)
+        rows = rows[self.catalog.labelled[catalog_rows[rows]]]
         other = incoming.ids[
-            rows[~np.isclose(incoming.masses[rows], self.catalog.masses[places[rows]])]
+            rows[~np.isclose(incoming.masses[rows], self.catalog.masses[catalog_rows[rows]])]
         ]
         if len(other):
             self.run.warn(
@@ -242,10 +252,10 @@ class Predictor:
         """Move each subgroup by its bag's own error, where the bag's label is known."""
         scores, anchored = rows["scores"].copy(), np.zeros(len(rows["id"]), bool)
         for ids, fields in known:
-            places = positions(rows["id"], ids)
+            catalog_rows = positions(rows["id"], ids)
             for target, columns in spans(self.model.targets):
                 if target.name in fields and not target.classes:
-                    labels = np.append(fields[target.name], np.nan)[places]
+                    labels = np.append(fields[target.name], np.nan)[catalog_rows]
                     given, column = ~np.isnan(labels), columns.start
                     scores[given, column] = (labels + (rows["scores"] - rows["whole"])[:, column])[
                         given
@@ -257,7 +267,7 @@ class Predictor:
 def _needed(model: Model, covariates: tuple[str, ...], files: Sequence[Source]) -> Schema:
     """The model's schema less the columns that it ignores, unless columns go by position."""
     schema, scaling = model.schema, model.space.encoder.points
-    if schema.width or any(isinstance(source.content, Bags) for source in files):
+    if schema.width or any(isinstance(source.content, BagArray) for source in files):
         return schema
     used = {*scaling.numeric, *scaling.levels, *covariates}
     unused = [name for name in (*schema.features, *schema.covariates) if name not in used]

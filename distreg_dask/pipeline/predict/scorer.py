@@ -11,11 +11,11 @@ import numpy as np
 from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.artifacts.models import Model
 from distreg_dask.artifacts.shards import Selection
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded, Joint
 from distreg_dask.core.subgroups import split
 from distreg_dask.core.table import Table
-from distreg_dask.runtime.cache import Resident
+from distreg_dask.runtime.cache import WorkerCache
 from distreg_storage import Store
 
 
@@ -39,7 +39,7 @@ class Scorer:
     store: Store
     model: Model
     support: list[Block]
-    kept: Resident
+    kept: WorkerCache
 
     def embedded(self, views: Mapping[str, Embedded]) -> Table:
         """``scores`` and ``nearest``. Always in float64, so no bag's depend on its neighbours."""
@@ -63,7 +63,7 @@ class Scorer:
         """`embedded`, for bags whose embeddings are stored."""
         return self.embedded(block.read(self.store))
 
-    def bags(self, by: str | None, bags: Bags | Selection) -> Scored:
+    def bags(self, by: str | None, bags: BagArray | Selection) -> Scored:
         """Embed and score bags, or their subgroups `by` a column."""
         bags = bags.read(self.store) if isinstance(bags, Selection) else bags
         rows = self._rows(bags)
@@ -75,7 +75,7 @@ class Scorer:
             rows = Table(Table.stack(parts), group=names, whole=rows["scores"][parents])
         return Scored(rows, self.model.space.encoder.unseen(bags))
 
-    def _rows(self, bags: Bags) -> Table:
+    def _rows(self, bags: BagArray) -> Table:
         scored = self.embedded(self.model.space.encoder.embed(bags))
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 

@@ -18,7 +18,7 @@ from distreg_storage import Store
 _MOST_CELLS = 1 << 24
 
 
-def vet(store: Store, model: Model) -> None:
+def validate_model(store: Store, model: Model) -> None:
     """Raise `ValueError` at the first array that does not fit the rest."""
     encoder, centres = model.space.encoder, model.space.geometry.centres
     for scaling in (encoder.points, encoder.covariates):
@@ -26,7 +26,7 @@ def vet(store: Store, model: Model) -> None:
             _require("scaling", _is_real(array, len(scaling.numeric)))
     width = sum(target.width for target in model.targets)
     _require("intercept", _is_real(model.intercept, width))
-    _require("coefficients", _is_real(model.coefficients, len(model.ordinals), width))
+    _require("coefficients", _is_real(model.coefficients, len(model.bag_keys), width))
     _require("kernel", model.kernel.name in KERNELS and 0 < model.kernel.length_scale < np.inf)
     _require(
         "views",
@@ -34,12 +34,12 @@ def vet(store: Store, model: Model) -> None:
     )
 
     dim = len(encoder.points.names)
-    for label, folder in embeddings.folders(encoder).items():
-        if type(encoder.views[label].embedding) in BUILT_IN:
-            _vet_state(encoder.views[label].state, dim)
+    for view_name, folder in embeddings.folders(encoder).items():
+        if type(encoder.views[view_name].embedding) in BUILT_IN:
+            _vet_state(encoder.views[view_name].state, dim)
         for key in store.children(folder):
             count = sum(length for _, length in (store.attributes(key) or {})["runs"])
-            _require("embeddings", _is_piece(store.get(key), count, dim, centres.get(label)))
+            _require("embeddings", _is_piece(store.get(key), count, dim, centres.get(view_name)))
 
 
 def _vet_state(state: State, dim: int) -> None:

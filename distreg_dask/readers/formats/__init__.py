@@ -1,4 +1,4 @@
-"""One module per family of formats. Each opens a source as a `Table`."""
+"""One module per family of formats. Each opens a source as a `SourceTable`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import replace
 from importlib import import_module
 from typing import IO
 
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import DistregError, InputError
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source, reason_of, split_name
-from distreg_dask.readers.table import Batch, Table
+from distreg_dask.readers.table import Batch, SourceTable
 
 # The module that has the function `open_<format>`, and what messages call the format.
 _FORMATS = {
@@ -47,7 +47,7 @@ _SIGNATURES = {
 @contextmanager
 def open_table(
     source: Source, options: ReadOptions, schema: Schema | None, *, of_targets: bool = False
-) -> Iterator[Table]:
+) -> Iterator[SourceTable]:
     """Open any source. Whatever is wrong with its content is raised as an `InputError`."""
     with ExitStack() as resources:
         with _explained(source, "a file"):
@@ -55,7 +55,9 @@ def open_table(
         module, title = _FORMATS[kind]
         with _explained(source, title):
             opener = getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")
-            table: Table = opener(Request(source, options, schema, of_targets, resources, file))
+            table: SourceTable = opener(
+                Request(source, options, schema, of_targets, resources, file)
+            )
 
         def read(columns: Sequence[str]) -> Iterator[Batch]:
             with _explained(source, title):
@@ -66,7 +68,7 @@ def open_table(
 
 def _format_of(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | None]:
     if source.layout == "memory":
-        return "bags" if isinstance(source.content, Bags) else "frame", None
+        return "bags" if isinstance(source.content, BagArray) else "frame", None
     if source.layout != "file":
         return source.layout, None
     file = resources.enter_context(source.open())

@@ -17,10 +17,10 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.cells import as_strings
 from distreg_dask.readers.formats.matrix import Rows, matrix_table, to_column
 from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.table import Column, Table, column_names
+from distreg_dask.readers.table import Column, SourceTable, column_names
 
 
-def open_h5ad(request: Request) -> Table:
+def open_h5ad(request: Request) -> SourceTable:
     """An .h5ad file."""
     file = request.library("h5py", "anndata").File(request.file, "r")
     node = matrix_node(request, request.resources.enter_context(file))
@@ -30,7 +30,7 @@ def open_h5ad(request: Request) -> Table:
     return anndata_table(request, file)
 
 
-def anndata_table(request: Request, root: Any) -> Table:
+def anndata_table(request: Request, root: Any) -> SourceTable:
     """The columns of X or of an obsm entry as features, with those of obs set aside."""
     label, key = request.label, request.options.obsm
     if "obs" not in root or "column-order" not in root["obs"].attrs:

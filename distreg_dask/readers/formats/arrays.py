@@ -1,4 +1,4 @@
-"""Bags held as named arrays (points, offsets, ids, weights and targets), and `Bags` itself."""
+"""Bags held as named arrays (points, offsets, ids, weights and targets), and `BagArray` itself."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ import numpy as np
 import pyarrow as pa
 
 from distreg_dask.core.arrays import Array, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import as_strings
 from distreg_dask.readers.formats.matrix import Rows, matrix_table, numbered_columns, to_column
 from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.table import Table
+from distreg_dask.readers.table import SourceTable
 
 
-def open_bags(request: Request) -> Table:
-    """`Bags` as a long table."""
-    bags: Bags = request.source.content
+def open_bags(request: Request) -> SourceTable:
+    """`BagArray` as a long table."""
+    bags: BagArray = request.source.content
     if not len(bags):
         raise InputError("There are no bags. Give at least one.")
     names = bags.columns or numbered_columns(bags.dim)
@@ -52,7 +52,7 @@ def open_bags(request: Request) -> Table:
     )
 
 
-def group_table(request: Request, arrays: Mapping[str, Any]) -> Table:
+def group_table(request: Request, arrays: Mapping[str, Any]) -> SourceTable:
     """The long table of arrays that are sliced only as their rows are read."""
     options, label = request.options, request.label
     for key in ("points", "offsets", "ids"):

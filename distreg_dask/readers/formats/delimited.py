@@ -26,7 +26,7 @@ from distreg_dask.readers.formats.grid import PREVIEW_ROWS, Header, Row, find_he
 from distreg_dask.readers.formats.json_lines import open_json_lines
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.formats.text import blocks
-from distreg_dask.readers.table import Batch, Table, index_columns
+from distreg_dask.readers.table import Batch, SourceTable, index_columns
 
 # Of two that fit, the earlier is less likely to be there for another reason.
 _DELIMITERS = "\t;|,"
@@ -35,7 +35,7 @@ _DELIMITERS = "\t;|,"
 ARROW_CHARACTERS = 2**14
 
 
-def open_delimited(request: Request) -> Table:
+def open_delimited(request: Request) -> SourceTable:
     """Detect the delimiter and the header from the start of the file."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     notes: list[str] = []
@@ -62,7 +62,7 @@ def open_delimited(request: Request) -> Table:
                 batch = to_batch(rows, header.names, request.label, notes)
             yield batch
 
-    return Table(
+    return SourceTable(
         request.label,
         header.names,
         read,

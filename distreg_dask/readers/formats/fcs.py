@@ -18,7 +18,7 @@ from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.matrix import matrix_table
 from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.table import Table, column_names
+from distreg_dask.readers.table import SourceTable, column_names
 
 _SPILLOVER = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL", "$COMP")
 _FLOAT_BITS = {"F": 32, "D": 64}
@@ -49,7 +49,7 @@ class _Channel:
         return self.lowest * 10 ** (self.decades * counts / self.range) if self.decades else counts
 
 
-def open_fcs(request: Request) -> Table:
+def open_fcs(request: Request) -> SourceTable:
     """A file's first data set: a column per channel, named after its marker if it has one."""
     file, label = request.file, request.label
     header = file.read(58)

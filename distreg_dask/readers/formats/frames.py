@@ -10,10 +10,10 @@ import pyarrow as pa
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.table import Batch, Table, column_names, index_columns
+from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
 
 
-def open_frame(request: Request) -> Table:
+def open_frame(request: Request) -> SourceTable:
     """A frame as a table. A Dask frame is computed one partition at a time."""
     frame = request.source.content
     lazy = hasattr(frame, "npartitions")
@@ -32,7 +32,7 @@ def open_frame(request: Request) -> Table:
             first=0,
         )
 
-    return Table(request.label, names, read, aside=index_columns(names))
+    return SourceTable(request.label, names, read, aside=index_columns(names))
 
 
 def numbered(batches: Iterable[Any], first: int = 1) -> Iterator[Batch]:

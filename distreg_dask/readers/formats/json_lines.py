@@ -11,13 +11,13 @@ import pyarrow as pa
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.formats.text import blocks
-from distreg_dask.readers.table import Batch, Column, StoredFraction, Table, column_names
+from distreg_dask.readers.table import Batch, Column, SourceTable, StoredFraction, column_names
 
 # Numbers stay as they are written, so that a long id is not rounded and "7" and 7 can mix.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=StoredFraction, parse_constant=str)
 
 
-def open_json_lines(request: Request) -> Table:
+def open_json_lines(request: Request) -> SourceTable:
     """The columns are the keys in the first block of lines. A key left out is a missing value."""
     label, notes = request.label, list[str]()
     first = _records(*next(blocks(request, notes), (1, "")), label)
@@ -43,7 +43,7 @@ def open_json_lines(request: Request) -> Table:
             stored = frozenset(name for name in values if StoredFraction in map(type, values[name]))
             yield Batch({name: _column(values[name]) for name in values}, list(records), stored)
 
-    return Table(label, names, read, notes=notes)
+    return SourceTable(label, names, read, notes=notes)
 
 
 def _records(first: int, text: str, label: str) -> dict[int, dict[str, Any]]:

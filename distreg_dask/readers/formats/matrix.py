@@ -11,7 +11,7 @@ import pyarrow as pa
 from distreg_dask.core.arrays import Array
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import decoded
-from distreg_dask.readers.table import Batch, Column, Table
+from distreg_dask.readers.table import Batch, Column, SourceTable
 
 Rows = Callable[[int, int], Column]  # The cells of one column, from a start to a stop.
 
@@ -36,7 +36,7 @@ def matrix_table(
     points: Callable[[int, int], Array],
     others: Mapping[str, Rows],
     step: int | None = None,
-) -> Table:
+) -> SourceTable:
     """A table of a matrix's columns, and of `others` that are read only when they are asked for."""
     step = step or limits.batch_rows(len(names))
 
@@ -49,4 +49,4 @@ def matrix_table(
             cells |= {name: rows(start, stop) for name, rows in others.items() if name in wanted}
             yield Batch(cells, range(start, stop))
 
-    return Table(label, (*names, *others), read)
+    return SourceTable(label, (*names, *others), read)

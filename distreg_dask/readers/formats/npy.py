@@ -14,10 +14,10 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.formats.arrays import group_table
 from distreg_dask.readers.formats.matrix import Rows, matrix_table, to_column
 from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.table import Table
+from distreg_dask.readers.table import SourceTable
 
 
-def open_npy(request: Request) -> Table:
+def open_npy(request: Request) -> SourceTable:
     """One bag of shape (N, d) or (N,), n bags of shape (n, N, d), or a table of records."""
     points = _NpyArray(request.file, request.size)
     if not points.dtype.names:
@@ -28,7 +28,7 @@ def open_npy(request: Request) -> Table:
     )
 
 
-def open_npz(request: Request) -> Table:
+def open_npz(request: Request) -> SourceTable:
     """An archive laid out like a Zarr group, or else with one array per bag."""
     archive = request.resources.enter_context(zipfile.ZipFile(request.file))
     limits.check_archive(request.label, archive)

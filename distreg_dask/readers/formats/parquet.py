@@ -16,12 +16,12 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.formats.frames import numbered
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.sources import files_under, is_hidden
-from distreg_dask.readers.table import Batch, Table, column_names, index_columns
+from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def open_parquet(request: Request) -> Table:
+def open_parquet(request: Request) -> SourceTable:
     """One Parquet file. If it is a partition, its keys are columns that are set aside."""
     file = _opened(request.file)
     folders = reversed(request.source.path.split("/")[:-1])
@@ -32,10 +32,10 @@ def open_parquet(request: Request) -> Table:
     def read(columns: Sequence[str]) -> Iterator[Batch]:
         return numbered(_batches(request.file, columns, keys, request.label))
 
-    return Table(request.label, names, read, aside=index_columns(names) + names[len(own) :])
+    return SourceTable(request.label, names, read, aside=index_columns(names) + names[len(own) :])
 
 
-def open_partitioned(request: Request) -> Table:
+def open_partitioned(request: Request) -> SourceTable:
     """A folder of Parquet files. Each ``key=value`` in their paths is a column of text."""
     filesystem, root = request.source.filesystem, request.source.path
     paths = [path for path in files_under(filesystem, root) if not is_hidden(path[len(root) :])]
@@ -61,12 +61,12 @@ def open_partitioned(request: Request) -> Table:
                     )
                 yield from _batches(handle, columns, keys_of(path), request.label)
 
-    return Table(
+    return SourceTable(
         request.label, names, lambda columns: numbered(batches(columns)), aside=index_columns(names)
     )
 
 
-def open_feather(request: Request) -> Table:
+def open_feather(request: Request) -> SourceTable:
     """An Arrow IPC file."""
     size, file = request.size, pa.ipc.open_file(request.file)
     names = column_names(file.schema.names)
@@ -79,7 +79,7 @@ def open_feather(request: Request) -> Table:
             limits.check_expansion(request.label, size, unpacked + shared)
             yield from (batch[start : start + step] for start in range(0, len(batch), step))
 
-    return Table(
+    return SourceTable(
         request.label, names, lambda columns: numbered(batches()), aside=index_columns(names)
     )
 

@@ -9,11 +9,11 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.formats.anndata import anndata_table, matrix_node
 from distreg_dask.readers.formats.arrays import group_table
 from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.table import Table
+from distreg_dask.readers.table import SourceTable
 from distreg_storage.foreign import arrays_in, count_chunks, open_foreign
 
 
-def open_zarr(request: Request) -> Table:
+def open_zarr(request: Request) -> SourceTable:
     """A group of arrays, a lone array of points, or AnnData."""
     node = open_foreign(request.source.filesystem, request.source.path)
     name = request.options.points or "points"

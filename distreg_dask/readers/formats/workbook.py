@@ -16,7 +16,7 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.formats.grid import PREVIEW_ROWS, Row, filled_width, find_header, to_batch
 from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.names import folded
-from distreg_dask.readers.table import Batch, StoredFraction, Table, index_columns
+from distreg_dask.readers.table import Batch, SourceTable, StoredFraction, index_columns
 
 Merged = dict[int, dict[int, int]]  # The last row of each merged cell, by first row and column.
 
@@ -27,7 +27,7 @@ _UNCALCULATED = re.compile(
 )
 
 
-def open_workbook(request: Request) -> Table:
+def open_workbook(request: Request) -> SourceTable:
     """One sheet: the one named, the only one with cells, or the only one with the columns."""
     label, notes = request.label, list[str]()
     with zipfile.ZipFile(request.file) as archive:
@@ -69,7 +69,7 @@ def open_workbook(request: Request) -> Table:
             )
             yield replace(to_batch(block, names, label, notes), stored=stored)
 
-    return Table(
+    return SourceTable(
         label,
         names,
         read,

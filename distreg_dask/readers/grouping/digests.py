@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from distreg_dask.core.arrays import Array, compiled
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.readers import limits
 from distreg_dask.readers.schema.definition import Schema
@@ -112,7 +112,7 @@ def hash_rows(
     return hashes
 
 
-def digest_bags(bags: Bags, schema: Schema) -> Array:
+def digest_bags(bags: BagArray, schema: Schema) -> Array:
     """The (n, 3) uint64 digests of bags whose points are in the order of ``schema.numeric``."""
     digests = np.zeros((len(bags), 3), np.uint64)
     for owners, hashes in hash_bag_rows(bags, schema):
@@ -120,7 +120,7 @@ def digest_bags(bags: Bags, schema: Schema) -> Array:
     return digests
 
 
-def hash_bag_rows(bags: Bags, schema: Schema) -> Iterable[tuple[Array, Array]]:
+def hash_bag_rows(bags: BagArray, schema: Schema) -> Iterable[tuple[Array, Array]]:
     """For each batch of rows, the index of each row's bag and the rows' (m, 3) hashes."""
     levels = {name: hash_texts(column.levels) for name, column in bags.categories.items()}
 
@@ -141,7 +141,7 @@ def hash_bag_rows(bags: Bags, schema: Schema) -> Iterable[tuple[Array, Array]]:
         yield owners.astype(np.int32), hash_rows(bags.points[span], weights, features, extras)
 
 
-class Sketch:
+class MinHash:
     """The smallest distinct hashes of a file's rows: a sample that ignores their order.
 
     How much of an earlier sketch turns up among the rows tells a file that has grown or been

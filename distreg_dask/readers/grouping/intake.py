@@ -12,11 +12,11 @@ from types import MappingProxyType
 import numpy as np
 
 from distreg_dask.core.arrays import Array, offsets_of
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.grouping.codes import Vocabulary
-from distreg_dask.readers.grouping.digests import Sketch
+from distreg_dask.readers.grouping.digests import MinHash
 from distreg_dask.readers.grouping.parts import Parts
 from distreg_dask.readers.grouping.ready import is_ready, parts_of, reordered
 from distreg_dask.readers.grouping.scan import Scan
@@ -28,7 +28,7 @@ from distreg_dask.readers.schema.inference import infer_schema
 from distreg_dask.readers.schema.input_warnings import doubtful_levels, doubtful_target
 from distreg_dask.readers.schema.reconcile import inherited, reconcile
 from distreg_dask.readers.sources import Source, split_name
-from distreg_dask.readers.table import Table
+from distreg_dask.readers.table import SourceTable
 from distreg_dask.readers.targets import target_names, targets_source
 
 
@@ -63,7 +63,7 @@ class Intake:
     skipped : the sources that were not, each with the reason
     notes : warnings for the user
     counts : "dropped_rows" and "imputed_values"
-    take : gives `Bags` with one bag for each of the given parts; safe to call from many threads
+    take : gives `BagArray` with one bag for each of the given parts; safe to call from many threads
     """
 
     schema: Schema | None
@@ -72,7 +72,7 @@ class Intake:
     skipped: list[tuple[Source, str]]
     notes: list[str]
     counts: Mapping[str, int]
-    take: Callable[[Sequence[int] | Array], Bags]
+    take: Callable[[Sequence[int] | Array], BagArray]
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def gather(
         for position, source in enumerate(sources):
             try:
                 last_chance = position == len(sources) - 1 and not skip_bad
-                gathering.read(source, Sketch(known_sketches.get(source.name)), last_chance)
+                gathering.read(source, MinHash(known_sketches.get(source.name)), last_chance)
             except InputError as error:
                 if not skip_bad:
                     raise
@@ -144,9 +144,9 @@ class _Gathering:
         self._fields_seen: set[str] = set()
         self._notes: list[str] = []
         self._counts = Counter(dropped_rows=0, imputed_values=0)
-        self._ready: Bags | None = None
+        self._ready: BagArray | None = None
 
-    def read(self, source: Source, sketch: Sketch, last_chance: bool) -> None:
+    def read(self, source: Source, sketch: MinHash, last_chance: bool) -> None:
         """Take in a source. On the `last_chance`, new targets must have been seen by now."""
         with open_table(source, self._options, self._schema) as table:
             schema, notes = self._schema, list[str]()
@@ -179,10 +179,10 @@ class _Gathering:
     def _scan(
         self,
         source: Source,
-        table: Table,
+        table: SourceTable,
         schema: Schema,
         binding: Binding,
-        sketch: Sketch,
+        sketch: MinHash,
         kinds: dict[str, str],
     ) -> Parts:
         levels = {name: self._levels.setdefault(name, Vocabulary()) for name in binding.categories}
@@ -210,7 +210,7 @@ class _Gathering:
         table.notes.extend(scan.notes)
         return parts
 
-    def _claim(self, ids: Array, source: Source, table: Table) -> None:
+    def _claim(self, ids: Array, source: Source, table: SourceTable) -> None:
         """Ids that the user did not write must not merge two sources' rows by coincidence."""
         if (bag := next((bag for bag in ids if bag in self._owners), None)) is not None:
             remedy = (
@@ -241,7 +241,7 @@ class _Gathering:
         codes = np.concatenate([np.empty(0, np.int64), *self._codes])
         self._parts, self._codes = [], []
 
-        def take(indices: Sequence[int] | Array) -> Bags:
+        def take(indices: Sequence[int] | Array) -> BagArray:
             chosen = np.asarray(indices, np.int64)
             if self._ready is not None:
                 return self._ready[chosen]
@@ -254,7 +254,7 @@ class _Gathering:
         notes = list(dict.fromkeys(self._notes))
         return Intake(schema, parts, self._records, self.skipped, notes, dict(self._counts), take)
 
-    def _take(self, codes: Array, sizes: Array, ids: Array) -> Bags:
+    def _take(self, codes: Array, sizes: Array, ids: Array) -> BagArray:
         columns = self._schema.numeric if self._schema else ()
         rows = int(sizes.sum())
         arrays = {"points": np.empty((rows, len(columns)), self._layout.get("points"))}
@@ -267,7 +267,7 @@ class _Gathering:
             name: levels.decode(arrays["categories"][:, position])
             for position, (name, levels) in enumerate(self._levels.items())
         }
-        return Bags(arrays["points"], offsets_of(sizes), ids, weights, columns, categories)
+        return BagArray(arrays["points"], offsets_of(sizes), ids, weights, columns, categories)
 
 
 def _id_of(source: Source, bag_from: str | None) -> str:

@@ -1,24 +1,24 @@
-"""The short way in for `Bags` that already fit a schema: nothing is copied or sorted."""
+"""The short way in for `BagArray` that already fit a schema: nothing is copied or sorted."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import Bags, Categorical
+from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.readers.formats.matrix import numbered_columns
-from distreg_dask.readers.grouping.digests import Sketch, add_by_code, hash_bag_rows, hash_texts
+from distreg_dask.readers.grouping.digests import MinHash, add_by_code, hash_bag_rows, hash_texts
 from distreg_dask.readers.grouping.parts import Parts
 from distreg_dask.readers.schema.binding import Binding
 from distreg_dask.readers.schema.definition import Schema
 
 
 def is_ready(content: object, schema: Schema, binding: Binding) -> bool:
-    """Whether this is `Bags` whose points can be used as they are.
+    """Whether this is `BagArray` whose points can be used as they are.
 
     Any that are not go the long way, row by row, which also names their faults.
     """
-    if not isinstance(content, Bags) or schema.transforms or binding.bag is None:
+    if not isinstance(content, BagArray) or schema.transforms or binding.bag is None:
         return False
     bags = content
     covariates = [bags.covariates.get(column) for column in binding.fields.values()]
@@ -35,7 +35,7 @@ def is_ready(content: object, schema: Schema, binding: Binding) -> bool:
     )
 
 
-def reordered(bags: Bags, schema: Schema, binding: Binding) -> Bags:
+def reordered(bags: BagArray, schema: Schema, binding: Binding) -> BagArray:
     """The same points under the schema's names."""
     blank = Categorical(np.zeros(len(bags.points), np.int32), np.array([""], object))
     categories = {
@@ -46,7 +46,7 @@ def reordered(bags: Bags, schema: Schema, binding: Binding) -> Bags:
 
 
 def parts_of(
-    bags: Bags, schema: Schema, binding: Binding, sketch: Sketch, kinds: dict[str, str]
+    bags: BagArray, schema: Schema, binding: Binding, sketch: MinHash, kinds: dict[str, str]
 ) -> Parts:
     """One part per bag. The rows are added to `sketch`, and the covariates to `kinds`."""
     fields = {name: bags.covariates[column] for name, column in binding.fields.items()}

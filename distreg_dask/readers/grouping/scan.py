@@ -15,13 +15,13 @@ from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.cells import Cells
 from distreg_dask.readers.grouping.codes import IdCodes, Vocabulary
-from distreg_dask.readers.grouping.digests import Sketch, hash_rows
+from distreg_dask.readers.grouping.digests import MinHash, hash_rows
 from distreg_dask.readers.grouping.parts import Constant, Mean, Parts, Tally
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import Binding
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import doubtful_ids
-from distreg_dask.readers.table import Batch, Table
+from distreg_dask.readers.table import Batch, SourceTable
 from distreg_dask.readers.transforms import Transform
 
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?|average:?", re.IGNORECASE)
@@ -39,14 +39,14 @@ class Scan:
     counts : of "dropped_rows" and "imputed_values"
     """
 
-    table: Table
+    table: SourceTable
     schema: Schema
     options: ReadOptions
     binding: Binding
     only_id: str
     levels: Mapping[str, Vocabulary]
     kinds: dict[str, str]
-    sketch: Sketch
+    sketch: MinHash
     counts: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from distreg_dask.errors import InputError, counted
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.table import Table
+from distreg_dask.readers.table import SourceTable
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Binding:
         return [name for name in dict.fromkeys([self.bag, self.weight, *named]) if name is not None]
 
 
-def bind(table: Table, schema: Schema, options: ReadOptions, keep: Sequence[str]) -> Binding:
+def bind(table: SourceTable, schema: Schema, options: ReadOptions, keep: Sequence[str]) -> Binding:
     """Match columns by name, or by position where they have none, or say which one is lacking."""
     names = table.names
     role = "a feature of the study"
@@ -62,7 +62,7 @@ def bind(table: Table, schema: Schema, options: ReadOptions, keep: Sequence[str]
     )
 
 
-def unknown_columns(table: Table, schema: Schema, binding: Binding) -> list[str]:
+def unknown_columns(table: SourceTable, schema: Schema, binding: Binding) -> list[str]:
     """The columns that the schema does not know, and that are left out."""
     known = {
         *binding.columns,
@@ -72,7 +72,7 @@ def unknown_columns(table: Table, schema: Schema, binding: Binding) -> list[str]
     return [name for name in table.columns if name not in known]
 
 
-def _bag(table: Table, schema: Schema, options: ReadOptions) -> str | None:
+def _bag(table: SourceTable, schema: Schema, options: ReadOptions) -> str | None:
     if options.bag_from:
         return None
     column = table.bag or table.names.find(schema.bag)
@@ -81,13 +81,13 @@ def _bag(table: Table, schema: Schema, options: ReadOptions) -> str | None:
     return column
 
 
-def _weight(table: Table, schema: Schema) -> str | None:
+def _weight(table: SourceTable, schema: Schema) -> str | None:
     if table.self_describing:
         return table.weight
     return schema.weight and table.names.require(schema.weight, "the weights")
 
 
-def _by_position(table: Table, schema: Schema) -> dict[str, str] | None:
+def _by_position(table: SourceTable, schema: Schema) -> dict[str, str] | None:
     """Check the width of a table without names, and pair its columns with any other names."""
     width = len(table.unnamed)
     if not width:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers.transforms import Transform
-
-if TYPE_CHECKING:
-    from distreg_dask.readers.targets import TargetTable
 
 
 @dataclass(frozen=True)
@@ -58,15 +55,6 @@ class Schema:
     def fields(self) -> tuple[str, ...]:
         """The targets and then the covariates."""
         return self.targets + self.covariates
-
-    def including(self, table: TargetTable) -> Schema:
-        """This schema with the targets and covariates of a table of targets."""
-        return replace(
-            self,
-            targets=tuple(dict.fromkeys(self.targets + table.targets)),
-            covariates=tuple(dict.fromkeys(self.covariates + table.covariates)),
-            kinds={**table.kinds, **self.kinds},
-        )
 
     def describe(self) -> list[str]:
         """The roles, a line each, for people to check."""

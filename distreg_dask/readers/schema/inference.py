@@ -14,14 +14,14 @@ from distreg_dask.readers.names import Names
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, doubtful_features
-from distreg_dask.readers.table import Batch, Table, index_columns
+from distreg_dask.readers.table import Batch, SourceTable, index_columns
 from distreg_dask.readers.transforms import Transform
 
 _SAMPLE_ROWS = 40_000
 
 
 def infer_schema(
-    table: Table, options: ReadOptions, among_files: bool, elsewhere: Sequence[str]
+    table: SourceTable, options: ReadOptions, among_files: bool, elsewhere: Sequence[str]
 ) -> tuple[Schema, list[str]]:
     """The roles of a first table's columns, judged on its first batch, and warnings about them.
 
@@ -69,7 +69,7 @@ def infer_schema(
     return schema, notes
 
 
-def _named_roles(table: Table, options: ReadOptions, among_files: bool) -> Schema:
+def _named_roles(table: SourceTable, options: ReadOptions, among_files: bool) -> Schema:
     bag_from: str | None = options.bag_from
     bag = table.bag or options.bag or "bag"
     if bag_from is None and table.names.find(bag) is None:
@@ -101,7 +101,7 @@ def _named_roles(table: Table, options: ReadOptions, among_files: bool) -> Schem
     )
 
 
-def _columns_with_roles(table: Table, schema: Schema) -> set[str]:
+def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:
     roles = [(schema.bag, "--bag"), (schema.weight, "--weight")]
     roles += [(name, "--target") for name in schema.targets]
     roles += [(name, "--covariate") for name in schema.covariates]
@@ -116,7 +116,7 @@ def _columns_with_roles(table: Table, schema: Schema) -> set[str]:
 
 
 def _features(
-    table: Table, options: ReadOptions, free: list[str], elsewhere: Sequence[str]
+    table: SourceTable, options: ReadOptions, free: list[str], elsewhere: Sequence[str]
 ) -> list[str]:
     anywhere = Names([*table.columns, *elsewhere, *options.covariate], table.label)
     for key in ("features", "ignore", "categorical"):

@@ -5,13 +5,13 @@ from decimal import Decimal, localcontext
 import numpy as np
 from scipy.special import logsumexp
 
-from distreg_dask.core.bags import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import Sample
 
 
 def make_bags(arrays, weights=None):
     arrays = [np.asarray(array, float).reshape(len(array), -1) for array in arrays]
-    return Bags(
+    return BagArray(
         np.concatenate(arrays),
         np.cumsum([0, *map(len, arrays)]),
         np.array([f"bag{index}" for index in range(len(arrays))], object),

@@ -5,7 +5,8 @@ import numpy as np
 import ot
 import pytest
 
-from distreg_dask.core.embeddings import Sinkhorn, UnsettledBags, sinkhorn
+from distreg_dask.core.embeddings import Sinkhorn, sinkhorn
+from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.errors import ConvergenceError
 from tests.core.embeddings.oracles import (
     decimal_potential,
@@ -106,7 +107,7 @@ def test_too_few_iterations_name_every_unsettled_bag(limit):
 
 
 def test_a_potential_lost_to_underflow_is_reported_although_pot_converges():
-    with pytest.raises(UnsettledBags, match="Raise epsilon"):
+    with pytest.raises(UnconvergedBags, match="Raise epsilon"):
         embed(Sinkhorn(1e-4, reference=[[-1], [1]]), make_bags([[-1, 2]]))
 
 

@@ -14,7 +14,7 @@ from distreg_dask.errors import InputError, suggestion
 
 
 @dataclass(eq=False)
-class Settings:
+class BaseEmbedding:
     """A base for embeddings whose dataclass fields are their settings."""
 
     name: ClassVar[str]
