@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.analysis.commands import distreg
+from tests.commands import distreg
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

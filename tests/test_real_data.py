@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from tests.analysis.commands import distreg
+from tests.commands import distreg
 
 
 @pytest.fixture(autouse=True)

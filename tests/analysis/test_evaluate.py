@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from distreg_dask import SlicedWasserstein, Study
-from tests.analysis.commands import attempt, distreg, refusal
+from tests.commands import attempt, distreg, refusal
 from tests.examples import dense_predictions, gaussian_bags, kernel_matrix, long_table
 
 BAGS, Y = gaussian_bags(60, sizes=(20, 40), weighted=True)

@@ -18,7 +18,7 @@ from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import ZarrStore
 from distreg_storage.root import FORMAT_VERSION
 from tests.compatibility.generate import generate
-from tests.incremental.world import files_in
+from tests.world import files_in
 
 HERE = Path(__file__).parent
 

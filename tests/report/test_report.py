@@ -17,7 +17,7 @@ from distreg_dask.report import headline_plots
 from distreg_dask.report.findings import flatten
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import ZarrStore
-from tests.analysis.commands import distreg, refusal
+from tests.commands import distreg, refusal
 from tests.examples import gaussian_bags, long_table
 
 SCRIPT = "<script>alert(1)</script>"

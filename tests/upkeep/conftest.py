@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.incremental.world import World, names
+from tests.world import World, names
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
 from distreg_dask.upkeep.compaction import Remnant, merges
 from distreg_storage import lease
-from tests.incremental.world import World, files_in, names
+from tests.world import World, files_in, names
 
 
 def count(world, pattern):

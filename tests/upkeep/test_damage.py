@@ -8,8 +8,8 @@ import pytest
 from distreg_dask.artifacts import catalogs
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError, RunError
-from tests.incremental.world import files_in, names
 from tests.upkeep.harm import HARMS, flip, truncate
+from tests.world import files_in, names
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*computed again")
 

@@ -15,7 +15,7 @@ from distreg_dask import Study
 from distreg_dask.cli import execute
 from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import lease
-from tests.incremental.world import World, names
+from tests.world import World, names
 
 ROOT = Path(__file__).parents[2]
 WRITER = """

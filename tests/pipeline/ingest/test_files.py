@@ -12,7 +12,7 @@ from distreg_dask.pipeline.ingest import add_remove
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.runtime.executor import ThreadExecutor
-from tests.incremental.world import World, files_in, names
+from tests.world import World, files_in, names
 
 
 def grown(rows, more):

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.analysis.commands import distreg, refusal
+from tests.commands import distreg, refusal
 from tests.examples import gaussian_bags, long_table
 
 SLICED = "--embedding sliced --set embedding.n_directions=8"

@@ -6,7 +6,7 @@ import pytest
 
 from distreg_dask.artifacts.layouts import Layout
 from distreg_dask.errors import DistregWarning
-from tests.incremental.world import World, files_in, names
+from tests.world import World, files_in, names
 
 
 def test_a_first_fit_does_everything_and_a_second_nothing(world):

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.incremental.world import World
+from tests.world import World
 
 MEMORY = "/dev/shm"  # Hundreds of commits would otherwise wait on the disk.
 PICKS = st.lists(st.integers(0, 1000), min_size=1, max_size=5)
