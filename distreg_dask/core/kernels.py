@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert import Joint
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.exponential import fast_exp, fast_exp32
 
 KERNELS = ("gaussian", "laplace", "matern32", "matern52", "cauchy", "linear")

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.jit import compiled
 
 GAMMA = np.uint64(0x9E3779B97F4A7C15)  # What SplitMix64 adds to its state at each step.
 _GOLDEN = (5**0.5 - 1) / 2

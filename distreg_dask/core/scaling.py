@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, batches, compiled
+from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.bags import BagArray, Categorical
+from distreg_dask.core.jit import compiled
 
 _BATCH_NUMBERS = 1 << 20
 

@@ -10,8 +10,9 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
 

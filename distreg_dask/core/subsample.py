@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from distreg_dask.core.arrays import Array, batches, compiled
+from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.hilbert.support import shared_support
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.intrinsics import (
     WIDTH,
     Lanes,

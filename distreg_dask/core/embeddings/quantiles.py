@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.intrinsics import (
     WIDTH,
     centre_points,

@@ -7,10 +7,11 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
 from distreg_dask.core.embeddings.protocol import Sample, State
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.ragged import Ragged, bag_means, ragged
 from distreg_dask.core.sinkhorn.dual import solve_dual
 from distreg_dask.core.sinkhorn.failures import UnconvergedBags

@@ -5,12 +5,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.intrinsics import WIDTH, centre_points, in_lanes, project
 from distreg_dask.core.simd.ragged import Ragged, bag_means, mass_of, ragged, weight_of
 from distreg_dask.errors import InputError

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distreg_dask.core.arrays import Array, compiled, offsets_of, ranges
+from distreg_dask.core.arrays import Array, offsets_of, ranges
 from distreg_dask.core.hilbert.support import whole_support
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.exponential import fast_exp
 
 KERNELS = ("gaussian", "laplace")  # Stored by position.

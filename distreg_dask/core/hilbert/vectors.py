@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 
 # ‖a‖² + ‖b‖² − 2a·b is trusted while it cancels at most eight bits.
 _CANCELLATION = 2.0**-8

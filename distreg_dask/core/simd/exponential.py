@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from distreg_dask.core.arrays import compiled
+from distreg_dask.core.jit import compiled
 
 UNDERFLOW = -690.0  # Below this the result is 0, well before slow subnormal numbers begin.
 

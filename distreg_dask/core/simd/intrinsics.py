@@ -15,7 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 
 WIDTH = 16
 

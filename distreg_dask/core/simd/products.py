@@ -7,7 +7,8 @@ a time: those stay in cache for every vector, and share each load and store of i
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 
 
 def accumulate(tile: Array, rows: slice, columns: slice, vectors: Array, out: Array) -> None:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.jit import compiled
 from distreg_dask.errors import InputError, listing
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.sinkhorn import float32, float64
 from distreg_dask.core.sinkhorn.float32 import Float32Problem
 from distreg_dask.core.sinkhorn.float64 import TransportProblem

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled, inlined
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled, inlined
 from distreg_dask.core.simd.intrinsics import (
     WIDTH,
     Lanes,

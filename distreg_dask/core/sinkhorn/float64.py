@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.exponential import fast_exp
 from distreg_dask.core.simd.ragged import mass_of, weight_of
 

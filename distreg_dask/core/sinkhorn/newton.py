@@ -8,7 +8,8 @@ is held as a flow per edge, and elimination adds couplings but never subtracts t
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled
 
 _FAINTEST = 1e-270  # A coupling below this may have lost terms to underflow.
 _FAINT = 1e-8  # While all that hold the graph together are above this, a sum per site will do.

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Categorical
+from distreg_dask.core.jit import compiled
 from distreg_dask.readers.cells import as_strings, is_text
 from distreg_dask.readers.grouping.digests import hash_strings, hash_texts
 from distreg_dask.readers.table import Column

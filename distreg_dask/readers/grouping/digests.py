@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.jit import compiled
 from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.readers import limits
 from distreg_dask.readers.schema.definition import Schema

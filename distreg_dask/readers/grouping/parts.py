@@ -6,10 +6,10 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.jit import compiled, compiled_strictly
 from distreg_dask.readers.grouping.codes import grown
 from distreg_dask.readers.grouping.digests import add_by_code, hash_rows, hash_texts, mixed
 
@@ -146,7 +146,7 @@ class Tally:
             self.masses.add(codes, weights, count)
 
 
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled_strictly
 def _add_exactly(codes: Array, terms: Array, sums: Array) -> None:
     """Knuth's two-sum. `compiled` would let the compiler cancel the error term."""
     for row in range(len(codes)):

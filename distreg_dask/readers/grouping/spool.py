@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, compiled, offsets_of
+from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.jit import compiled
 from distreg_dask.errors import RunError
 
 
