@@ -18,8 +18,8 @@ from distreg_dask.errors import InputError, RunError
 from distreg_dask.output import PathOrUrl
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import Executor, ThreadExecutor
-from distreg_dask.runtime.memory import cores
 from distreg_dask.runtime.monitor import Monitor
+from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
 from distreg_storage.root import establish, identify
@@ -51,16 +51,10 @@ class Workspace:
     def __init__(
         self, location: PathOrUrl, compute: ComputeSettings, client: Any, monitor: Monitor
     ) -> None:
-        if compute.workers is not None and (compute.scheduler or client is not None):
-            raise InputError(
-                "Give --workers for a local cluster or --scheduler for another, not both."
-            )
         with explained():
             self.store = ZarrStore.at(location)
         self.compute, self.monitor = compute, monitor
-        self._client = client
-        self._cluster: Executor | None = None
-        self._resources = ExitStack()
+        self._executors = ExecutorProvider(compute, client, self.store)
 
     def exists(self) -> bool:
         """Whether there is a study here. Something else in its place is an error."""
@@ -135,45 +129,28 @@ class Workspace:
                 prepare()
             yield run, prepare
 
-    def executor(self, large: bool | None) -> Executor:
-        """The cluster that the user named; else this process, or a local cluster if `large`."""
-        compute = self.compute
-        named = self._client is not None or compute.scheduler or compute.workers
-        if self._cluster is None and (
-            named or (compute.workers is None and (self._is_large() if large is None else large))
-        ):
-            from distreg_dask.runtime import cluster, dask_executor
-
-            with ExitStack() as resources:
-                client = self._client
-                if client is None:
-                    workers = compute.workers or cores()
-                    client = resources.enter_context(
-                        cluster.connect(workers, compute.scheduler, compute.memory)
-                    )
-                executor = dask_executor.DaskExecutor(client, compute.memory)
-                executor.check(self.store)
-                self._cluster, self._resources = executor, resources.pop_all()
-        return self._cluster or ThreadExecutor(compute.memory)
-
     def executor_for(self, bags: int, numbers: int) -> Executor:
-        """`executor`, for a job of this size."""
-        return self.executor(is_large(bags, numbers))
+        """Return the executor for a job on `bags` bags whose points hold `numbers` values."""
+        return self._executors.get(is_large(bags, numbers))
 
-    def close(self) -> None:
-        """Stop the local cluster, or leave the other. A client that was handed in stays open."""
-        self._cluster = None
-        self._resources.close()
+    def executor(self, large: bool | None) -> Executor:
+        """Return the executor for a job. If `large` is None, the job is the whole study."""
+        return self.executor_for(*self.size()) if large is None else self._executors.get(large)
 
-    def _is_large(self) -> bool:
+    def size(self) -> tuple[int, int]:
+        """Return the study's counts of bags and of stored values, as `executor_for` takes them."""
         version = Ledger(self.store, VERSIONS).head()
         if not version:
-            return False
+            return 0, 0
         manifest = catalogs.read_manifest(self.store, version)
         columns = len((manifest["schema"] or {}).get("numeric", ())) + 1
-        return is_large(manifest["n_bags"], manifest["n_points"] * columns)
+        return manifest["n_bags"], manifest["n_points"] * columns
+
+    def close(self) -> None:
+        """Stop the local cluster, or disconnect from the scheduler. A user's client stays open."""
+        self._executors.close()
 
 
 def is_large(bags: int, numbers: int) -> bool:
-    """Whether a job starts a local cluster when the user has not said."""
-    return cores() > 1 and (bags > _LARGE_BAGS or numbers > _LARGE_NUMBERS)
+    """Return whether a job of this size is worth starting a local cluster for."""
+    return bags > _LARGE_BAGS or numbers > _LARGE_NUMBERS

@@ -10,15 +10,18 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, in_bytes
 from distreg_dask.runtime.executor import Executor
 
-# What a process takes before it holds any data, and what reading and embedding a shard takes.
+# The memory of a process before it holds any data.
 INTERPRETER_BYTES = 350_000_000
+# The working memory of a task that reads and embeds one shard.
 SHARD_TASK_BYTES = 150_000_000
 
 
 def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
-    """The bytes per process that may be filled with kept data. Refuses a budget with none."""
-    threads = math.ceil(executor.slots / executor.processes)
-    needed = INTERPRETER_BYTES + threads * max(SHARD_TASK_BYTES, task_bytes)
+    """Return the bytes that a process has left while each thread runs a task of `task_bytes`.
+
+    Raises `InputError` if the tasks themselves do not fit.
+    """
+    needed = INTERPRETER_BYTES + _threads_per_process(executor) * max(SHARD_TASK_BYTES, task_bytes)
     if executor.memory < needed:
         raise InputError(
             f"A worker needs an estimated {in_bytes(needed)} for Python and its working arrays, "
@@ -27,12 +30,27 @@ def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
     return executor.memory - needed
 
 
-def bag_bytes(executor: Executor, sizes: Array, stored: int, columns: int) -> int:
-    """What each thread takes while a process embeds the largest bags at once.
+def cache_room(executor: Executor, spare: int, solver_bytes: float = 0) -> int:
+    """Return how many of a process's `spare` bytes the workers' cache may fill.
 
-    A bag is held whole, at `stored` bytes a point and again in `columns` encoded ones, and may be
-    sorted. Sinkhorn adds a bounded part of its plan, and Dask ends a worker short of its limit.
+    Dask pauses a worker at 80% of its limit and counts cached data against that, so a quarter of
+    the limit stays free. Threads of this process share their memory with the solver instead.
     """
-    threads = math.ceil(executor.slots / executor.processes)
+    reserved = 0.25 * executor.memory if executor.remote else solver_bytes
+    return max(0, int(spare - reserved))
+
+
+def bag_bytes(executor: Executor, sizes: Array, stored: int, columns: int) -> int:
+    """Estimate the bytes per thread when a process embeds the largest bags at the same time.
+
+    `sizes` holds the bags' numbers of points. A bag is held whole, at `stored` bytes a point and
+    again as `columns` float64 columns after scaling, and may be sorted. The fixed allowance covers
+    Sinkhorn's part of a transport plan, and the margin by which Dask stops a worker early.
+    """
+    threads = _threads_per_process(executor)
     points = np.sort(sizes)[-threads:].sum() / threads
     return int(100_000_000 + 1.05 * points * (stored + 8 * columns + 48))
+
+
+def _threads_per_process(executor: Executor) -> int:
+    return math.ceil(executor.slots / executor.processes)

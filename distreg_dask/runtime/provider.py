@@ -1,0 +1,78 @@
+"""The choice between threads of this process, a local Dask cluster and the user's own cluster."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any, Self
+
+from distreg_dask.errors import InputError
+from distreg_dask.runtime.executor import Executor, ThreadExecutor
+from distreg_dask.runtime.memory import cores
+from distreg_dask.settings import ComputeSettings
+from distreg_storage import ZarrStore
+
+
+class ExecutorProvider:
+    """Provides executors. It connects to a cluster when one is first needed, until `close`.
+
+    Parameters
+    ----------
+    compute
+        The user's ``workers``, ``scheduler`` and ``memory``.
+    client
+        A `distributed.Client` to use. The provider never closes it.
+    store
+        The study that the tasks will use, if any. Every worker must be able to see it.
+    """
+
+    def __init__(
+        self, compute: ComputeSettings, client: Any = None, store: ZarrStore | None = None
+    ) -> None:
+        if compute.workers is not None and (compute.scheduler or client is not None):
+            raise InputError(
+                "Give --workers for a local cluster or --scheduler for another, not both."
+            )
+        self._compute, self._client, self._store = compute, client, store
+        self._cluster: Executor | None = None
+        self._resources = ExitStack()
+
+    def get(self, large: bool) -> Executor:
+        """Return the executor for a job.
+
+        A cluster that the user asked for, or that is already connected, runs every job. If the
+        user has not chosen, a `large` job starts a local cluster and a small one runs on threads.
+        """
+        compute = self._compute
+        requested = self._client is not None or compute.scheduler or compute.workers
+        worthwhile = compute.workers is None and large and cores() > 1
+        if self._cluster is None and (requested or worthwhile):
+            self._cluster = self._connect()
+        return self._cluster or ThreadExecutor(compute.memory)
+
+    def close(self) -> None:
+        """Stop the local cluster, or disconnect from the scheduler. `get` may be called again."""
+        self._cluster = None
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _connect(self) -> Executor:
+        # Dask is slow to import, and small jobs never need it.
+        from distreg_dask.runtime.cluster import connect
+        from distreg_dask.runtime.dask_executor import DaskExecutor
+
+        compute, client = self._compute, self._client
+        with ExitStack() as resources:
+            if client is None:
+                client = resources.enter_context(
+                    connect(compute.workers or cores(), compute.scheduler, compute.memory)
+                )
+            executor = DaskExecutor(client, compute.memory)
+            if self._store is not None:
+                executor.check(self._store)
+            self._resources = resources.pop_all()
+        return executor

@@ -1,0 +1,34 @@
+import pytest
+from distributed import Client
+
+from distreg_dask import InputError
+from distreg_dask.runtime import provider
+from distreg_dask.runtime.provider import ExecutorProvider
+from distreg_dask.settings import ComputeSettings
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "large"), [(0, 2, True), (None, 2, False), (None, 1, True)]
+)
+def test_threads_are_used_unless_a_cluster_is_asked_for_or_pays(monkeypatch, workers, cores, large):
+    monkeypatch.setattr(provider, "cores", lambda: cores)
+    with ExecutorProvider(ComputeSettings(workers=workers, memory="1GB")) as executors:
+        executor = executors.get(large)
+    assert (executor.remote, executor.memory) == (False, 10**9)
+
+
+def test_a_given_client_runs_every_job_and_stays_open():
+    with Client(
+        processes=False, n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as client:
+        with ExecutorProvider(ComputeSettings(), client) as executors:
+            executor = executors.get(large=False)
+            assert executor.remote
+            assert executors.get(large=True) is executor
+            assert list(executor.map(abs, [-1, -2])) == [1, 2]
+        assert client.status == "running"
+
+
+def test_workers_and_a_scheduler_are_not_both_accepted():
+    with pytest.raises(InputError, match="not both"):
+        ExecutorProvider(ComputeSettings(workers=2, scheduler="tcp://127.0.0.1:1"))
