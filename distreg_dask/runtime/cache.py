@@ -1,86 +1,156 @@
-"""What a worker keeps in memory between the tasks of one stage.
+"""Data that a process keeps in memory between the tasks of a run, such as Gram tiles.
 
-It is only a cache: a task that lands on a fresh worker loads what it lacks, so nothing is lost
-with a worker. A process serves one stage at a time, which bounds its memory even when a driver
-is killed before it can clean up.
+It is only a cache: a task that lands on a new worker loads what it lacks, so nothing is lost with
+a worker. Several runs may share a process, as when two fits use one Dask cluster. They share one
+budget, which is the smallest that any active run gives, under these rules:
+
+- A run may fill any room that is free.
+- A run that needs more takes it from idle runs, since a killed driver never cleans up.
+- While it holds less than an equal share, it also takes from runs that hold more than that.
 """
 
 import threading
+import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from distreg_dask.runtime.executor import Executor
 
+# A run that has not used the cache for this long may lose all of its data to another run.
+IDLE_SECONDS = 300.0
 
-class Measured(Protocol):
-    """Anything that knows its size."""
+
+class HasNbytes(Protocol):
+    """Anything that knows its size in memory."""
 
     @property
     def nbytes(self) -> int: ...
 
 
-Value = TypeVar("Value", bound=Measured)
+Value = TypeVar("Value", bound=HasNbytes)
 
 
 @dataclass
-class _Shelf:
-    values: dict[Hashable, Any] = field(default_factory=dict)
-    used: int = 0
+class _RunData:
+    """One run's cached values in this process, by section and key, in order of arrival."""
+
+    process_bytes: int
+    last_used: float = 0.0
+    values: dict[tuple[str, Hashable], Any] = field(default_factory=dict)
+    section_sizes: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def nbytes(self) -> int:
+        return self.section_sizes.total()
+
+    def evict_newest(self) -> None:
+        (section, _), value = self.values.popitem()
+        self.section_sizes[section] -= value.nbytes
 
 
-_shelves: dict[tuple[str, str], _Shelf] = {}
+_runs: dict[str, _RunData] = {}
 _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class WorkerCache:
-    """A handle, sent with each task, on up to `budget` bytes of every process's memory."""
+    """A handle on one section of a run's cache, in whichever process uses the handle.
 
-    stage: str
-    shelf: str
-    budget: int
+    Attributes
+    ----------
+    run_id : the id that `cache_scope` yielded
+    section : a name for one kind of value, such as tiles or blocks of embeddings
+    section_bytes : the most that this section may hold in a process
+    process_bytes : the most that all sections of all runs together may hold in a process
+    """
+
+    run_id: str
+    section: str
+    section_bytes: int
+    process_bytes: int
 
     def has(self, key: Hashable) -> bool:
-        """Whether a value is kept."""
-        return key in _shelves.get((self.stage, self.shelf), _Shelf()).values
+        """Return whether a value is cached. Another run may still evict it before `get`."""
+        with _lock:
+            return (self.section, key) in self._touch().values
 
     def admits(self, nbytes: int) -> bool:
-        """Whether there is room for a value."""
-        return _shelves.get((self.stage, self.shelf), _Shelf()).used + nbytes <= self.budget
+        """Return whether a new value of this size would be cached."""
+        with _lock:
+            return self._can_hold(self._touch(), nbytes)
 
     def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
-        """The kept value, or ``load()``, which is kept if there is room.
+        """Return the cached value, or else ``load()``, which is cached if there is room.
 
-        Nothing is evicted: every pass needs every value, so one is as good to keep as another.
+        A run never evicts its own values. Every pass needs all of them, so replacing one with
+        another would save nothing.
         """
         with _lock:
-            if any(stage != self.stage for stage, _ in _shelves):
-                _shelves.clear()
-            shelf = _shelves.setdefault((self.stage, self.shelf), _Shelf())
-        value: Value | None = shelf.values.get(key)
+            value: Value | None = self._touch().values.get((self.section, key))
         if value is None:
             value = load()
             with _lock:
-                if key not in shelf.values and shelf.used + value.nbytes <= self.budget:
-                    shelf.values[key] = value
-                    shelf.used += value.nbytes
+                run = self._touch()
+                if (self.section, key) not in run.values and self._can_hold(run, value.nbytes):
+                    _make_room(value.nbytes)
+                    run.values[self.section, key] = value
+                    run.section_sizes[self.section] += value.nbytes
         return value
+
+    def _touch(self) -> _RunData:
+        """Return this run's data, and mark the run as active."""
+        if self.run_id not in _runs:
+            _runs[self.run_id] = _RunData(self.process_bytes)
+        _runs[self.run_id].last_used = time.monotonic()
+        return _runs[self.run_id]
+
+    def _can_hold(self, run: _RunData, nbytes: int) -> bool:
+        if run.section_sizes[self.section] + nbytes > self.section_bytes:
+            return False
+        active = _active_runs().values()
+        budget = min(other.process_bytes for other in active)
+        is_free = sum(other.nbytes for other in active) + nbytes <= budget
+        return is_free or run.nbytes + nbytes <= budget / len(active)
+
+
+def _active_runs() -> dict[str, _RunData]:
+    """Return the runs that are not idle, counting back from the latest use of the cache."""
+    now = max(run.last_used for run in _runs.values())
+    return {run_id: run for run_id, run in _runs.items() if now - run.last_used <= IDLE_SECONDS}
+
+
+def _make_room(nbytes: int) -> None:
+    """Evict until `nbytes` more are within the budget. `_can_hold` must have allowed them.
+
+    Idle runs go first. If that is not enough, the largest run holds more than an equal share,
+    because the run that asks will hold no more than one.
+    """
+    active = _active_runs()
+    budget = min(run.process_bytes for run in active.values())
+    while sum(run.nbytes for run in _runs.values()) + nbytes > budget:
+        if idle := _runs.keys() - active.keys():
+            del _runs[min(idle, key=lambda run_id: _runs[run_id].last_used)]
+        else:
+            max(active.values(), key=lambda run: run.nbytes).evict_newest()
 
 
 @contextmanager
 def cache_scope(executor: Executor) -> Iterator[str]:
-    """Yield a name for `WorkerCache.stage`, and free what was kept under it at the end."""
+    """Yield a new run id for `WorkerCache`, and free that run's data everywhere at the end."""
+    run_id = uuid.uuid4().hex
     try:
-        yield uuid.uuid4().hex
+        yield run_id
     finally:
-        _vacate()
-        with suppress(OSError):  # A cluster that has gone keeps nothing.
-            executor.everywhere(_vacate)
+        _release(run_id)  # The driver may have cached data too.
+        with suppress(OSError):  # A cluster that has gone holds nothing.
+            executor.everywhere(partial(_release, run_id))
 
 
-def _vacate() -> None:
+def _release(run_id: str) -> None:
     with _lock:
-        _shelves.clear()
+        _runs.pop(run_id, None)

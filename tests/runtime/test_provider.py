@@ -1,8 +1,8 @@
 import pytest
-from distributed import Client
 
 from distreg_dask import InputError
 from distreg_dask.runtime import provider
+from distreg_dask.runtime.cluster import connect
 from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 
@@ -18,9 +18,7 @@ def test_threads_are_used_unless_a_cluster_is_asked_for_or_pays(monkeypatch, wor
 
 
 def test_a_given_client_runs_every_job_and_stays_open():
-    with Client(
-        processes=False, n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-    ) as client:
+    with connect(1, None, None) as client:
         with ExecutorProvider(ComputeSettings(), client) as executors:
             executor = executors.get(large=False)
             assert executor.remote

@@ -63,7 +63,8 @@ class KernelTiles:
 
     @property
     def _kept(self) -> WorkerCache:
-        return WorkerCache(self.gram.stage, f"tiles of {self.kernel}", self.gram.plan.tile_memory)
+        plan = self.gram.plan
+        return WorkerCache(self.gram.stage, f"tiles of {self.kernel}", plan.tile_memory, plan.room)
 
     def _compute(self, pair: Pair) -> Array:
         return self.kernel.between(*self.gram.sides(pair), self.gram.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from distreg_dask.core.solver.preconditioner import STRIP
 from distreg_dask.errors import InputError, in_bytes
-from distreg_dask.runtime.budget import INTERPRETER_BYTES, spare_memory
+from distreg_dask.runtime.budget import INTERPRETER_BYTES, cache_room, spare_memory
 from distreg_dask.runtime.executor import Executor
 from distreg_dask.runtime.memory import cores
 from distreg_dask.settings import RegressionSettings
@@ -87,6 +87,7 @@ class GramPlan:
     near : whether the solver keeps the embeddings too
     kept : the bytes that a process will in fact keep
     worker_peak, driver_peak : the most bytes that a worker, and the solver itself, should take
+    room : the bytes that a process can cache, for this run and any others together
     """
 
     source: str
@@ -100,6 +101,7 @@ class GramPlan:
     kept: int
     worker_peak: int
     driver_peak: int
+    room: int
 
     @classmethod
     def of(
@@ -126,8 +128,7 @@ class GramPlan:
                 f"{', or lower regression.landmarks' if matrix.landmarks else ''}."
             )
 
-        # Dask pauses a worker at 80% of its limit, and counts kept data against it.
-        room = max(0, int(spare - 0.25 * executor.memory if executor.remote else spare - solver))
+        room = cache_room(executor, spare, solver)
         block_memory = min(room // 4, matrix.block_bytes or room)
         tile_memory = room - block_memory
         capacity = tile_memory * executor.processes
@@ -172,6 +173,7 @@ class GramPlan:
             kept,
             worker_peak,
             driver_peak,
+            room,
         )
 
 

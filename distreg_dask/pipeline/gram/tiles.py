@@ -99,7 +99,7 @@ class BlockedGram:
 
     def embedded(self, block: int) -> Joint:
         """A block's bags, in the tiles' precision."""
-        return WorkerCache(self.stage, "blocks", self.plan.block_memory).get(
+        return WorkerCache(self.stage, "blocks", self.plan.block_memory, self.plan.room).get(
             block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
         )
 

@@ -27,7 +27,7 @@ from distreg_dask.pipeline.predict.scorer import Scored, Scorer
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, Schema, Source, gather
-from distreg_dask.runtime.budget import bag_bytes, spare_memory
+from distreg_dask.runtime.budget import bag_bytes, cache_room, spare_memory
 from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
 
@@ -165,7 +165,9 @@ class Predictor:
         run, model = self.run, self.model
         blocks = support(run, model, self.catalog).blocks(model.bag_keys)
         with cache_scope(run.executor) as stage:
-            kept = WorkerCache(stage, "support", spare_memory(run.executor, task_bytes) // 2)
+            spare = spare_memory(run.executor, task_bytes)
+            room = max(spare // 2, cache_room(run.executor, spare))
+            kept = WorkerCache(stage, "support", spare // 2, room)
             yield Scorer(
                 run.store, replace(model, held_out={}, trained=model.trained[:0]), blocks, kept
             )
