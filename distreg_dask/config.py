@@ -138,7 +138,20 @@ class Config:
         )
 
 
-def assignments(texts: Sequence[str]) -> Sections:
+def compute_overrides(
+    workers: int | None = None, scheduler: str | None = None, memory: int | str | None = None
+) -> dict[str, Any]:
+    """Return the keys of ``[compute]`` that these arguments override, for `Config.load`.
+
+    A run uses either a local cluster or a scheduler, so giving one clears the config's other.
+    """
+    overrides: dict[str, Any] = {} if memory is None else {"memory": memory}
+    if workers is not None or scheduler is not None:
+        overrides |= {"workers": workers, "scheduler": scheduler}
+    return overrides
+
+
+def parse_assignments(texts: Sequence[str]) -> Sections:
     """Parse ``SECTION.KEY=VALUE``s. A value is read as TOML or, failing that, as text."""
     sections: Sections = {}
     for text in texts:

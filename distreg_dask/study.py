@@ -100,6 +100,20 @@ class Study:
             progress = ConsoleMonitor()
         self._workspace = Workspace(location, compute, client, progress or Monitor())
 
+    @classmethod
+    def from_config(
+        cls, config: Config, location: PathOrUrl | None = None, *, progress: bool | Monitor = False
+    ) -> Self:
+        """Open a study that does its work where a config's ``[compute]`` section says."""
+        compute = config.settings.compute
+        return cls(
+            config.study if location is None else location,
+            compute.workers,
+            scheduler=compute.scheduler,
+            memory=compute.memory,
+            progress=progress,
+        )
+
     @property
     def location(self) -> str:
         """The absolute path, or the URL."""

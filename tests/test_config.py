@@ -3,14 +3,14 @@ import re
 import pytest
 
 from distreg_dask import InputError
-from distreg_dask.config import Config, assignments
+from distreg_dask.config import Config, parse_assignments
 from distreg_dask.readers import expand
 from tests.services import ROOT
 
 
 def load(folder, text, *flags):
     (folder / "config.toml").write_text(text)
-    return Config.load(folder / "config.toml", assignments(flags))
+    return Config.load(folder / "config.toml", parse_assignments(flags))
 
 
 def test_paths_start_from_the_file_and_those_of_flags_from_the_working_folder(
@@ -75,7 +75,7 @@ def test_a_missing_file_and_a_malformed_flag_are_named(tmp_path):
     with pytest.raises(InputError, match=r"absent\.toml cannot be read"):
         Config.load(tmp_path / "absent.toml")
     with pytest.raises(InputError, match=r"SECTION\.KEY=VALUE"):
-        assignments(["ridge=1"])
+        parse_assignments(["ridge=1"])
 
 
 @pytest.mark.parametrize("example", ["demo", "scheduled"])

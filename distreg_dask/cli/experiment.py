@@ -1,73 +1,71 @@
-"""The command that reproduces the paper."""
+"""The command that reproduces the paper's experiments."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from distreg_dask.cli.flags import Compute, Json, Output
+from distreg_dask.cli.flags import ComputeFlags, JsonFlag, OutputFlag
 from distreg_dask.cli.show import show
-from distreg_dask.errors import InputError, counted
+from distreg_dask.errors import counted
 
-if TYPE_CHECKING:
-    from distreg_dask.runtime.executor import Executor
-
-Numbers = Annotated[tuple[int, ...], Parameter(consume_multiple=True, group="Grid")]
-Names = Annotated[tuple[str, ...], Parameter(consume_multiple=True, group="Grid")]
+GridNumbers = Annotated[tuple[int, ...], Parameter(consume_multiple=True, group="Grid")]
+GridNames = Annotated[tuple[str, ...], Parameter(consume_multiple=True, group="Grid")]
 
 
 def experiment(
     name: Literal["modes", "rates", "bias", "entropy"],
     /,
     *,
-    output: Output,
+    output: OutputFlag,
     quick: bool = False,
     published: str | None = None,
-    embedding: Names = (),
-    bags: Numbers = (),
-    points: Numbers = (),
-    dim: Numbers = (),
-    max_modes: Numbers = (),
+    embedding: GridNames = (),
+    bags: GridNumbers = (),
+    points: GridNumbers = (),
+    dim: GridNumbers = (),
+    max_modes: GridNumbers = (),
     repetitions: Annotated[int | None, Parameter(group="Grid")] = None,
-    compute: Compute = Compute(),
-    json: Json = False,
+    compute: ComputeFlags = ComputeFlags(),
+    json: JsonFlag = False,
 ) -> None:
     """Reproduce one of the paper's experiments.
 
     Parameters
     ----------
     name
-        Mode counting, the rates in n and N, the embeddings' bias, or entropy regression.
+        The experiment: counting modes, the error's rates in the numbers of bags and points, the
+        embeddings' bias, or predicting entropy.
     output
-        The folder for tables and figures. Cells that it holds are not computed again.
+        The folder for tables and figures. Cells of the grid that are already there are reused.
     quick
-        Use a grid that takes seconds.
+        Use a small grid that takes seconds.
     published
         For modes, a CSV file of the authors' scores. By default, published/mode_counting.csv under
         $DISTREG_DATA.
     embedding
-        Only these embeddings.
+        The embeddings to run.
     bags
-        These numbers of bags.
+        The numbers of bags to try.
     points
-        These numbers of points in a bag.
+        The numbers of points per bag to try.
     dim
-        For modes, these dimensions.
+        For modes, the dimensions to try.
     max_modes
-        For modes, these largest numbers of components.
+        For modes, the largest numbers of mixture components to try.
     repetitions
         How many times to measure each cell, on fresh bags.
     """
     from distreg_dask.experiments import run_experiment
     from distreg_dask.runtime.progress import ConsoleMonitor
+    from distreg_dask.runtime.provider import ExecutorProvider
+    from distreg_dask.settings import ComputeSettings
 
-    with executor_for(compute, large=not quick) as executor:
+    with ExecutorProvider(ComputeSettings.of("compute", vars(compute))) as executors:
         result = run_experiment(
             name,
             output,
             quick,
-            executor,
+            executors.get(large=not quick),
             ConsoleMonitor(),
             repetitions=repetitions,
             published_scores=published,
@@ -80,23 +78,3 @@ def experiment(
     work = f"Computed {counted(result.computed, 'cell')} and reused {result.reused:,}."
     files = (f"  {location}" for location in [*result.tables, *result.figures])
     show(result, [*result.findings, f"{work} Wrote:", *files], json)
-
-
-@contextmanager
-def executor_for(flags: Compute, large: bool) -> Iterator["Executor"]:
-    """The cluster that the flags name; else this process, or a local cluster if `large`."""
-    from distreg_dask.runtime.executor import ThreadExecutor
-    from distreg_dask.runtime.memory import cores
-    from distreg_dask.settings import ComputeSettings
-
-    compute = ComputeSettings.of("compute", vars(flags))
-    if compute.workers is not None and compute.scheduler:
-        raise InputError("Give --workers for a local cluster or --scheduler for another, not both.")
-    if compute.scheduler or compute.workers or (compute.workers is None and large and cores() > 1):
-        from distreg_dask.runtime.cluster import connect
-        from distreg_dask.runtime.dask_executor import DaskExecutor
-
-        with connect(compute.workers or cores(), compute.scheduler, compute.memory) as client:
-            yield DaskExecutor(client, compute.memory)
-    else:
-        yield ThreadExecutor(compute.memory)

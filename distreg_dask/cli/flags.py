@@ -11,24 +11,23 @@ from distreg_dask.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from distreg_dask.config import Config
-    from distreg_dask.runtime.monitor import Monitor
     from distreg_dask.study import Study
 
-Json = Annotated[bool, Parameter(help="Print the result as JSON.")]
-Output = Annotated[str, Parameter(name=["--output", "-o"], metavar="PATH")]
-Reading = Annotated[ReadOptions, Parameter(name="*", group="Reading")]
+JsonFlag = Annotated[bool, Parameter(help="Print the result as JSON.")]
+OutputFlag = Annotated[str, Parameter(name=["--output", "-o"], metavar="PATH")]
+ReadingFlags = Annotated[ReadOptions, Parameter(name="*", group="Reading")]
 
 
 @Parameter(name="*", group="Computing")
 @dataclass(frozen=True)
-class Compute:
-    """Where the work is done.
+class ComputeFlags:
+    """The flags that say where the work is done.
 
     Attributes
     ----------
     workers : int, optional
         Start a local Dask cluster of this many processes; 0 works in this process. By default,
-        only large jobs start one.
+        only large jobs start a cluster.
     scheduler : str, optional
         Use the Dask cluster at this address.
     memory : str, optional
@@ -39,13 +38,8 @@ class Compute:
     scheduler: str | None = None
     memory: str | None = None
 
-    def overrides(self) -> dict[str, Any]:
-        """The keys of ``[compute]`` that these flags set. One kind of cluster ousts the other."""
-        given = {key: value for key, value in vars(self).items() if value is not None}
-        return {"workers": None, "scheduler": None, **given} if given.keys() - {"memory"} else given
-
-    def open(self, location: str) -> "Study":
-        """The study at a location, with progress on stderr."""
+    def open_study(self, location: str) -> "Study":
+        """Open the study at `location` with these flags, showing progress on stderr."""
         from distreg_dask.study import Study
 
         return Study(
@@ -55,15 +49,15 @@ class Compute:
 
 @Parameter(name="*", group="Model")
 @dataclass(frozen=True)
-class Fitting:
-    """What is fitted.
+class ModelFlags:
+    """The flags that say what model to fit.
 
     Attributes
     ----------
     config : str, optional
-        A TOML file of settings. Flags beat it.
+        A TOML file of settings. Flags override it.
     embedding : str, optional
-        auto (the default), sliced, sinkhorn, mean, exact, or the name of one that is installed.
+        auto (the default), sliced, sinkhorn, mean, exact, or the name of an installed plug-in.
     kernel : str, optional
         The kernel between bags: auto, gaussian, laplace, matern32, matern52, cauchy or linear.
     length_scale : str, optional
@@ -73,13 +67,13 @@ class Fitting:
     task : {"regress", "classify"}, optional
         By default, text targets are classes and numbers are not.
     target : tuple of str
-        Fit only this one of the study's targets. Repeat it for several.
+        Fit only this one of the study's targets. Repeat the flag for several.
     ignore : tuple of str
         Leave out the features and covariates that match this pattern.
     gram : {"auto", "memory", "disk", "recompute"}, optional
-        Where each pass of the solver finds its tiles.
+        Where the Gram matrix is kept between the solver's passes over it.
     set : tuple of str
-        Any key of a config file, as SECTION.KEY=VALUE. Repeat it for several.
+        Set any key of a config file, as SECTION.KEY=VALUE. Repeat the flag for several.
     """
 
     config: str | None = None
@@ -93,50 +87,44 @@ class Fitting:
     gram: Literal["auto", "memory", "disk", "recompute"] | None = None
     set: tuple[str, ...] = ()
 
-    def load(self, compute: Compute) -> "Config":
-        """The config file, if any, under these flags."""
-        from distreg_dask.config import Config, assignments
+    def load_config(self, compute: ComputeFlags) -> "Config":
+        """Load the config file, if there is one, and override its keys with the flags."""
+        from distreg_dask.config import Config, compute_overrides, parse_assignments
 
         flags: dict[str, dict[str, Any]] = {
             "embedding": {"name": self.embedding, "ignore": self.ignore},
             "regression": {
                 "kernel": self.kernel,
-                "length_scale": _number(self.length_scale),
-                "ridge": _number(self.ridge),
+                "length_scale": _parse_number(self.length_scale),
+                "ridge": _parse_number(self.ridge),
                 "task": self.task,
                 "target": self.target,
             },
             "compute": {"gram": self.gram},
         }
-        sections = assignments(self.set)
+        sections = parse_assignments(self.set)
         for section, values in flags.items():
             given = {key: value for key, value in values.items() if value not in (None, ())}
             sections.setdefault(section, {}).update(given)
-        sections["compute"] |= compute.overrides()
+        sections["compute"] |= compute_overrides(compute.workers, compute.scheduler, compute.memory)
         return Config.load(self.config, sections)
 
 
-def open_configured(location: str, config: "Config", progress: "bool | Monitor" = True) -> "Study":
-    """The study at a location, computing as a config says. By default, progress is on stderr."""
+def open_from_config(location: str, config: "Config") -> "Study":
+    """Open the study at `location` with a config's ``[compute]``, showing progress on stderr."""
     from distreg_dask.study import Study
 
-    compute = config.settings.compute
-    return Study(
-        location,
-        compute.workers,
-        scheduler=compute.scheduler,
-        memory=compute.memory,
-        progress=progress,
-    )
+    return Study.from_config(config, location, progress=True)
 
 
-def names_a_table(location: str) -> bool:
-    """Whether a name ends as those of tables do, and is no folder."""
+def has_table_suffix(location: str) -> bool:
+    """Return whether `location` has the extension of a table file, and is not a folder."""
     suffixes = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl")
     return PurePath(location).suffix.lower() in suffixes and not os.path.isdir(location)
 
 
-def _number(text: str | None) -> float | str | None:
+def _parse_number(text: str | None) -> float | str | None:
+    """Convert a number to a float. Other text, such as ``auto``, is left for the settings."""
     try:
         return None if text is None else float(text)
     except ValueError:

@@ -1,6 +1,6 @@
 """The command that writes the report."""
 
-from distreg_dask.cli.flags import Compute, Json, Output
+from distreg_dask.cli.flags import ComputeFlags, JsonFlag, OutputFlag
 from distreg_dask.cli.show import show
 
 
@@ -8,22 +8,22 @@ def report(
     study: str,
     /,
     *,
-    output: Output,
+    output: OutputFlag,
     model: int | None = None,
-    compute: Compute = Compute(),
-    json: Json = False,
+    compute: ComputeFlags = ComputeFlags(),
+    json: JsonFlag = False,
 ) -> None:
     """Write one HTML page about a study and its model.
 
     Parameters
     ----------
     study
-        A folder or URL.
+        The study's folder or URL.
     output
         The .html file to write. It needs no other file, and no network.
     model
-        A model's number. By default the pinned one, or else the newest.
+        The number of the model to use. By default the pinned model, or else the newest.
     """
-    with compute.open(study) as opened:
+    with compute.open_study(study) as opened:
         opened.report(output, model)
     show({"output": output}, [f"Wrote the report to {output}."], json)

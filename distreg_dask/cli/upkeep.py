@@ -1,32 +1,33 @@
-"""The commands that look after a study."""
+"""The commands that inspect and maintain a study."""
 
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from distreg_dask.cli.flags import Compute, Json
-from distreg_dask.cli.show import aligned, describe_scores, show
+from distreg_dask.cli.flags import ComputeFlags, JsonFlag
+from distreg_dask.cli.show import show
 from distreg_dask.errors import InputError, counted, in_bytes, listing
+from distreg_dask.summaries import align_columns, describe_scores
 
-_RECENT = 5
-_NAMED_BAGS = 50
+_MAX_ENTRIES_SHOWN = 5
+_MAX_BAGS_NAMED = 50
 
 
-def status(study: str, /, *, json: Json = False) -> None:
+def status(study: str, /, *, json: JsonFlag = False) -> None:
     """Show a study's bags, versions, models and disk use.
 
     Parameters
     ----------
     study
-        A folder or URL.
+        The study's folder or URL.
     """
-    state = Compute().open(study).status()
+    state = ComputeFlags().open_study(study).status()
 
-    def version(entry: dict[str, Any]) -> str:
+    def describe_version(entry: dict[str, Any]) -> str:
         changes = ", ".join(f"{count:,} {kind}" for kind, count in entry["change"].items() if count)
         return f"{counted(entry['n_bags'], 'bag')} ({changes or 'no bag changed'})"
 
-    def model(entry: dict[str, Any]) -> str:
+    def describe_model(entry: dict[str, Any]) -> str:
         scores = "; ".join(f"{name}: {describe_scores(s)}" for name, s in entry["held_out"].items())
         role = " (pinned)" if state.pinned else " (in service)"
         serving = entry["model"] == state.in_service
@@ -38,19 +39,23 @@ def status(study: str, /, *, json: Json = False) -> None:
     ]
     lines += [f"  {line}" for line in state.roles]
     for noun, entries, describe in (
-        ("version", state.versions, version),
-        ("model", state.models, model),
+        ("version", state.versions, describe_version),
+        ("model", state.models, describe_model),
     ):
-        shown = [e for e in entries if e in entries[-_RECENT:] or e.get("model", 0) == state.pinned]
+        shown = [
+            e
+            for e in entries
+            if e in entries[-_MAX_ENTRIES_SHOWN:] or e.get("model", 0) == state.pinned
+        ]
         lines.append(f"{counted(len(entries), noun)} kept")
-        lines += aligned(
+        lines += align_columns(
             [
                 (str(e[noun]), e.get("created", ""), "damaged" if "damaged" in e else describe(e))
                 for e in shown
             ]
         )
     lines.append(f"{in_bytes(state.disk['total'])} on disk")
-    lines += aligned(
+    lines += align_columns(
         [
             (name, in_bytes(size))
             for name, size in state.disk.items()
@@ -60,51 +65,51 @@ def status(study: str, /, *, json: Json = False) -> None:
     show(state, lines, json)
 
 
-def verify(study: str, /, *, json: Json = False) -> int:
-    """Check every stored byte against its checksum. The status is 1 if anything is damaged.
+def verify(study: str, /, *, json: JsonFlag = False) -> int:
+    """Check every stored byte against its checksum. Exit with 1 if anything is damaged.
 
     Parameters
     ----------
     study
-        A folder or URL.
+        The study's folder or URL.
     """
-    result = Compute().open(study).verify()
-    verdict = "All are sound." if result.ok else f"{len(result.damaged):,} damaged:"
+    result = ComputeFlags().open_study(study).verify()
+    verdict = "None is damaged." if result.ok else f"{len(result.damaged):,} damaged:"
     lines = [f"Checked {counted(result.checked, 'object')}. {verdict}"]
     for remedy in dict.fromkeys(damage.remedy for damage in result.damaged):
-        alike = [damage for damage in result.damaged if damage.remedy == remedy]
-        lines += [f"  {damage.key}: {damage.reason}" for damage in alike]
-        if bags := [bag for damage in alike for bag in damage.bags]:
-            more = "; --json lists them all" if len(bags) > _NAMED_BAGS else ""
-            names = listing(bags, _NAMED_BAGS)
+        same_remedy = [damage for damage in result.damaged if damage.remedy == remedy]
+        lines += [f"  {damage.key}: {damage.reason}" for damage in same_remedy]
+        if bags := [bag for damage in same_remedy for bag in damage.bags]:
+            more = "; --json lists them all" if len(bags) > _MAX_BAGS_NAMED else ""
+            names = listing(bags, _MAX_BAGS_NAMED)
             lines.append(f"The points of {counted(len(bags), 'bag')} are damaged: {names}{more}.")
         lines.append(remedy)
     show(result, lines, json)
     return 0 if result.ok else 1
 
 
-def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: Json = False) -> None:
-    """Compact a study, and free what no kept model needs. A study in use is left alone.
+def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: JsonFlag = False) -> None:
+    """Compact a study, and delete what its kept models do not need. A study in use is skipped.
 
     Parameters
     ----------
     study
-        A folder or URL.
+        The study's folder or URL.
     keep
         How many of the newest models to keep, besides a pinned one. By default 3.
     dry_run
         Say what would be freed, but change nothing.
     """
-    result = Compute().open(study).gc(keep, dry_run=dry_run)
+    result = ComputeFlags().open_study(study).gc(keep, dry_run=dry_run)
     rows = [
         ("models kept", ", ".join(map(str, result.kept_models))),
         ("models freed", ", ".join(map(str, result.freed_models))),
         ("compacted", ", ".join(f"{n:,} in {kind}" for kind, n in result.compacted.items() if n)),
-        ("mended", listing(result.mended)),
+        ("repaired", listing(result.mended)),
     ]
     lines = [
         f"{'Would free about' if dry_run else 'Freed'} {in_bytes(max(0, result.freed_bytes))}.",
-        *aligned([row for row in rows if row[1]]),
+        *align_columns([row for row in rows if row[1]]),
     ]
     show(result, [f"Nothing was freed: {result.busy}."] if result.busy else lines, json)
 
@@ -115,14 +120,14 @@ def pin(
     /,
     *,
     clear: Annotated[bool, Parameter(name=["--clear", "--unpin"])] = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> None:
     """Keep one model in service until it is unpinned.
 
     Parameters
     ----------
     study
-        A folder or URL.
+        The study's folder or URL.
     model
         The model's number, as `distreg status` shows it.
     clear
@@ -130,6 +135,6 @@ def pin(
     """
     if clear == (model is not None):
         raise InputError("Give either a model's number, to pin it, or --clear, to unpin.")
-    Compute().open(study).pin(model)
+    ComputeFlags().open_study(study).pin(model)
     line = "No model is pinned." if clear else f"Model {model} is pinned, and in service."
     show({"pinned": model}, [line], json)

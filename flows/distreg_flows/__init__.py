@@ -1,1 +1,1 @@
-"""Prefect flows over a study."""
+"""Prefect flows that keep a study up to date, score batches and run an experiment."""

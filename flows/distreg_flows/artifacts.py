@@ -1,4 +1,4 @@
-"""What a run leaves in Prefect, for someone who looks in now and then."""
+"""Publishing a run's results as Prefect artifacts: text, tables and plots."""
 
 from __future__ import annotations
 
@@ -18,30 +18,30 @@ from distreg_dask.refresh import Refresh
 from distreg_dask.report import headline_plots
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
+from distreg_dask.summaries import describe_refresh
 from distreg_dask.workspace import Workspace
-from distreg_flows.summary import describe_refresh
 
 
 def publish_refresh(result: Refresh) -> None:
-    """The summary in words, and the figures that are worth following from run to run."""
+    """Publish a scheduled run's summary, and a table of numbers to compare between runs."""
     publish_text("distreg-summary", describe_refresh(result))
-    create_table_artifact([_figures(result)], key="distreg-figures")
+    create_table_artifact([_key_figures(result)], key="distreg-figures")
 
 
 def publish_text(key: str, lines: Iterable[str]) -> None:
-    """Indented as a code block, so that no id or file name is read as Markdown."""
+    """Publish lines of text as a code block, so that no id or file name is read as Markdown."""
     text = textwrap.indent(without_secrets("\n".join(lines)), "    ")
     create_markdown_artifact(text, key=key)
 
 
 def publish_model(study: str, number: int) -> None:
-    """The headline plots of a model."""
+    """Publish the main plots of the report on model `number` of a study."""
     with Workspace(study, ComputeSettings(), None, Monitor()).looking() as run:
         _publish_plots(headline_plots(run, models.load(run.store, number)))
 
 
 def publish_experiment(result: ExperimentResult) -> None:
-    """An experiment's findings, its summary table and its figures."""
+    """Publish an experiment's findings, its summary table and its figures."""
     publish_text(f"distreg-{result.name}", result.findings)
     create_table_artifact(result.summary, key=f"distreg-{result.name}-table")
     for location in result.figures:
@@ -50,13 +50,13 @@ def publish_experiment(result: ExperimentResult) -> None:
 
 
 def _publish_plots(plots: Mapping[str, bytes]) -> None:
-    """PNG images by title. They are held in Prefect's database, so they need no web server."""
+    """Publish PNG images, given by title, as data URLs, so that they need no web server."""
     for title, image in plots.items():
         address = f"data:image/png;base64,{base64.b64encode(image).decode()}"
         create_image_artifact(address, description=title)
 
 
-def _figures(result: Refresh) -> dict[str, Any]:
+def _key_figures(result: Refresh) -> dict[str, Any]:
     added, fit, review = result.add, result.fit, result.review
     return {
         "model": result.model,

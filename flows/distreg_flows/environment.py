@@ -1,4 +1,7 @@
-"""Prefect's settings for distreg. Prefect reads them as it loads, so this does not load it."""
+"""Environment variables that configure Prefect.
+
+Prefect reads them when it is imported, so this module must not import it.
+"""
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -8,7 +11,7 @@ NO_TELEMETRY = {
 }
 
 # With no PREFECT_API_URL, Prefect starts a server on loopback for the length of the run. Its first
-# start builds a database, which outlasts the default timeout on a small machine.
+# start builds a database, which takes longer than the default timeout on a small machine.
 EMBEDDED_SERVER = {
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",

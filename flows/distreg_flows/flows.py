@@ -1,4 +1,4 @@
-"""The flows. Their parameters are paths and addresses, never data or credentials."""
+"""The Prefect flows. Their parameters are paths and addresses, never data or credentials."""
 
 from __future__ import annotations
 
@@ -9,30 +9,52 @@ from typing import Any
 
 from prefect import flow
 
-from distreg_dask.cli.experiment import executor_for
-from distreg_dask.cli.flags import Compute, Fitting, open_configured
-from distreg_dask.config import Config
+from distreg_dask.config import Config, compute_overrides
 from distreg_dask.errors import InputError, RunError, counted, without_secrets
 from distreg_dask.experiments import run_experiment
 from distreg_dask.refresh import Refresh
+from distreg_dask.runtime.provider import ExecutorProvider
+from distreg_dask.settings import ComputeSettings
+from distreg_dask.study import Study
 from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
 from distreg_flows.monitor import PrefectMonitor, redact_errors
 
 
 class ChecksFailed(RunError):
-    """A run went beyond a limit of ``[checks]``."""
+    """A scheduled run breached a limit in the ``[checks]`` section of its config."""
 
 
 @flow(name="distreg-refresh", persist_result=False)
 def refresh(config: str, scheduler: str | None = None) -> dict[str, Any]:
-    """Take in new files, check the model in service, fit and predict.
+    """Add new files to a study, check the model in service, fit and predict.
 
     Parameters
     ----------
-    config : the absolute path of a TOML config
-    scheduler : the address of a Dask cluster, in place of what the config says
+    config : str
+        The absolute path of a TOML config file.
+    scheduler : str, optional
+        The address of a Dask scheduler. It overrides the cluster that the config names.
+
+    Returns
+    -------
+    dict
+        What ``distreg run --json`` prints.
+
+    Raises
+    ------
+    ChecksFailed
+        If a limit in the config's ``[checks]`` section is breached.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from distreg_flows.flows import refresh
+    >>> _ = Path("bags.csv").write_text("bag,x\\na,0.5\\na,1.5\\nb,2.0\\n")
+    >>> _ = Path("config.toml").write_text('[data]\\nstudy = "study"\\nfiles = "bags.csv"')
+    >>> refresh(str(Path("config.toml").resolve()))["add"]["added"]
+    2
     """
-    return asdict(_refresh(_load(config, scheduler), lambda result: None))
+    return asdict(_refresh(_load_config(config, scheduler), lambda result: None))
 
 
 @flow(name="distreg-score", persist_result=False)
@@ -48,17 +70,43 @@ def score(
 
     Parameters
     ----------
-    config, scheduler : as for `refresh`
-    files, output : what to read and to write, as URLs or as paths from the config's folder
-    model : a model's number; by default the one in service
-    interval : the level of conformal intervals, such as 0.9
+    config : str
+        The absolute path of a TOML config file.
+    files : list of str
+        The files or glob patterns to predict, as URLs or as paths from the config's folder.
+    output : str
+        The ``.csv`` or ``.parquet`` file to write, as a URL or a path from the config's folder.
+    model : int, optional
+        The number of the model to use. By default the pinned model, or else the newest.
+    interval : float, optional
+        Add conformal intervals at this level, such as 0.9.
+    scheduler : str, optional
+        The address of a Dask scheduler. It overrides the cluster that the config names.
+
+    Returns
+    -------
+    dict
+        ``n_predictions``, and ``n_flagged``, the number of bags that are marked as unusual.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from distreg_dask import Study
+    >>> from distreg_flows.flows import score
+    >>> study = Study("study")
+    >>> _ = study.simulate("modes", bags=20, points=20)
+    >>> _ = study.fit("sliced")
+    >>> _ = Path("new.csv").write_text("bag,x1,x2\\na,0.5,1.0\\na,1.5,0.0\\n")
+    >>> _ = Path("config.toml").write_text('[data]\\nstudy = "study"')
+    >>> score(str(Path("config.toml").resolve()), ["new.csv"], "out.csv")["n_predictions"]
+    1
     """
-    loaded = _load(config, scheduler)
+    loaded = _load_config(config, scheduler)
     *files, output = (
         path if "://" in path else os.path.join(os.path.dirname(config), os.path.expanduser(path))
         for path in (*files, output)
     )
-    with redact_errors(), open_configured(loaded.study, loaded, PrefectMonitor()) as study:
+    with redact_errors(), Study.from_config(loaded, progress=PrefectMonitor()) as study:
         frame = study.predict(
             files,
             model=model,
@@ -66,7 +114,7 @@ def score(
             output=output,
             **vars(loaded.reading_to_predict),
         )
-    flagged = int(frame.iloc[:, -1].sum())
+    flagged = int(frame.iloc[:, -1].sum())  # The last column is `unusual`.
     count = counted(len(frame), "prediction")
     publish_text("distreg-scored", [f"Wrote {count} ({flagged:,} unusual) to {output}."])
     return {"n_predictions": len(frame), "n_flagged": flagged}
@@ -76,54 +124,75 @@ def score(
 def count_modes(
     output: str, quick: bool = False, workers: int | None = None, scheduler: str | None = None
 ) -> dict[str, Any]:
-    """The mode-counting experiment, as ``distreg experiment modes`` runs it.
+    """Run the paper's mode-counting experiment, as ``distreg experiment modes`` does.
 
     Parameters
     ----------
-    output : an absolute path or a URL. Cells that it holds are not computed again
-    quick : use a grid that takes seconds
-    workers, scheduler : the size of a local Dask cluster, or the address of another
+    output : str
+        The absolute path or the URL of the folder for tables and figures. Cells of the grid that
+        are already there are reused.
+    quick : bool, default False
+        Use a small grid that takes seconds.
+    workers : int, optional
+        The number of processes of a local Dask cluster; 0 works in this process.
+    scheduler : str, optional
+        The address of a running Dask scheduler, to use instead of a local cluster.
+
+    Returns
+    -------
+    dict
+        The fields of `distreg_dask.experiments.ExperimentResult`.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from distreg_flows.flows import count_modes
+    >>> count_modes(str(Path("results").resolve()), quick=True)["name"]
+    'modes'
     """
     if "://" not in output:
         _require_absolute("output", output)
-    compute = Compute(workers, scheduler or None)
-    with redact_errors(), executor_for(compute, large=not quick) as executor:
+    compute = ComputeSettings.of("compute", {"workers": workers, "scheduler": scheduler or None})
+    with redact_errors(), ExecutorProvider(compute) as executors:
+        executor = executors.get(large=not quick)
         result = run_experiment("modes", output, quick, executor, PrefectMonitor())
         publish_experiment(result)
     return asdict(result)
 
 
-def refresh_now(config: Config, report: Callable[[Refresh], None]) -> None:
-    """Run `refresh` on a config that is loaded already, and `report` its result, breach or not.
+def run_refresh_flow(config: Config, on_result: Callable[[Refresh], None]) -> None:
+    """Run the `refresh` flow on a loaded config, and pass its result to `on_result`.
 
-    This run has no parameters, since Prefect stores them and a config may hold credentials.
+    `on_result` is called even if a check is breached. The flow run has no parameters, since
+    Prefect stores them and a config may hold credentials.
     """
 
     @flow(name=refresh.name, persist_result=False)
     def run() -> None:
-        _refresh(config, report)
+        _refresh(config, on_result)
 
     run()
 
 
-def _refresh(config: Config, report: Callable[[Refresh], None]) -> Refresh:
-    with redact_errors(), open_configured(config.study, config, PrefectMonitor()) as study:
+def _refresh(config: Config, on_result: Callable[[Refresh], None]) -> Refresh:
+    with redact_errors(), Study.from_config(config, progress=PrefectMonitor()) as study:
         result = study.refresh(config)
-        report(result)
+        on_result(result)
         publish_refresh(result)
         if result.fit and result.fit.created:
             publish_model(study.location, result.fit.model)
     if result.breaches:
         raise ChecksFailed(
-            f"{' '.join(result.breaches)} Mend the data, change the limit, or accept the new bags "
-            "with `distreg fit`."
+            f"{' '.join(result.breaches)} Correct the data, change the limit, or accept the new "
+            "bags with `distreg fit`."
         )
     return result
 
 
-def _load(path: str, scheduler: str | None) -> Config:
+def _load_config(path: str, scheduler: str | None) -> Config:
     _require_absolute("config", path)
-    return Fitting(config=path).load(Compute(scheduler=scheduler or None))
+    # A deployment passes an empty string when DISTREG_SCHEDULER is not set.
+    return Config.load(path, {"compute": compute_overrides(scheduler=scheduler or None)})
 
 
 def _require_absolute(parameter: str, path: str) -> None:

@@ -1,4 +1,4 @@
-"""A run as Prefect sees it: a task per stage, and progress in the log."""
+"""Reporting a run to Prefect: each stage becomes a task, and progress goes to the log."""
 
 from __future__ import annotations
 
@@ -20,29 +20,33 @@ from distreg_storage import StorageError
 Result = TypeVar("Result")
 
 RETRY_SECONDS = [2.0, 10.0, 30.0]
-_LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
-_EXPECTED = (DistregError, StorageError, OSError, MemoryError, KeyboardInterrupt)
+_PERMANENT_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+_EXPECTED_ERRORS = (DistregError, StorageError, OSError, MemoryError, KeyboardInterrupt)
 
 
 class PrefectMonitor(Monitor):
-    """Runs each stage as a task. The study is the only checkpoint, so Prefect keeps no result."""
+    """A monitor that runs each stage as a Prefect task, and retries transient I/O errors.
+
+    The study holds all checkpoints, so Prefect neither caches nor stores any task's result.
+    """
 
     def __init__(self) -> None:
         self._in_task = False
 
     def stage(self, name: str, work: Callable[[], Result]) -> Result:
-        if self._in_task:  # Retries within retries would multiply.
+        # A stage within a stage is not a task of its own, since their retries would multiply.
+        if self._in_task:
             return work()
         results: list[Result] = []
 
-        # Prefect walks through a task's arguments and result, so this one has neither.
+        # Prefect inspects a task's arguments and result recursively, so this task has neither.
         @task(
             name=name,
             cache_policy=NO_CACHE,
             persist_result=False,
             retries=len(RETRY_SECONDS),
             retry_delay_seconds=RETRY_SECONDS,
-            retry_condition_fn=_may_pass,
+            retry_condition_fn=_should_retry,
         )
         def stage() -> None:
             with redact_errors():
@@ -66,37 +70,37 @@ class PrefectMonitor(Monitor):
         get_run_logger().warning("%s", without_secrets(text))
 
 
-def is_passing(error: object) -> bool:
-    """Whether an error is an I/O fault that may be gone a little later."""
+def is_transient(error: object) -> bool:
+    """Return whether an error is an I/O fault that a retry may get past."""
     return (
         isinstance(error, OSError)
-        and not isinstance(error, _LASTING)
+        and not isinstance(error, _PERMANENT_ERRORS)
         and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
     )
 
 
 @contextmanager
 def redact_errors() -> Iterator[None]:
-    """Keep credentials out of an error, whose text Prefect stores with the run."""
+    """Remove credentials from any error that is raised, since Prefect stores the error's text."""
     try:
         yield
     except Exception as error:
         if (text := without_secrets(str(error))) == str(error):
             raise
         kind = type(error) if isinstance(error, DistregError) else RuntimeError
-        raise (OSError if is_passing(error) else kind)(text) from None
+        raise (OSError if is_transient(error) else kind)(text) from None
 
 
-def _may_pass(task: object, task_run: object, state: State[Any]) -> bool:
-    return is_passing(state.data)
+def _should_retry(task: object, task_run: object, state: State[Any]) -> bool:
+    return is_transient(state.data)
 
 
-def _brief(record: logging.LogRecord) -> bool:
-    """An expected error's message says all, and its traceback would bury it."""
-    if record.exc_info and isinstance(record.exc_info[1], _EXPECTED):
+def _drop_expected_traceback(record: logging.LogRecord) -> bool:
+    """Log an expected error without its traceback, which would only hide the message."""
+    if record.exc_info and isinstance(record.exc_info[1], _EXPECTED_ERRORS):
         record.exc_info = None
     return True
 
 
 for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_brief)
+    logging.getLogger(_name).addFilter(_drop_expected_traceback)

@@ -100,11 +100,11 @@ def test_a_bad_config_is_refused_before_prefect_or_dask_loads(tmp_path):
 def test_ctrl_c_interrupts_the_start_of_the_embedded_server_but_does_not_reach_it():
     code = """
 import os, signal, subprocess, time
-from distreg_flows.command import _children_spared_ctrl_c
+from distreg_flows.launch import _block_sigint_in_children
 os.setsid()  # A group of its own, as a shell gives a command.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
-    with _children_spared_ctrl_c():
+    with _block_sigint_in_children():
         server = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         os.killpg(0, signal.SIGINT)
         while True:
@@ -116,12 +116,12 @@ except KeyboardInterrupt:
     assert python(code).stdout == "0 set()\n"
 
 
-def test_only_faults_that_may_pass_are_retried_and_none_repeats_a_secret():
-    from distreg_flows.monitor import is_passing, redact_errors
+def test_only_transient_errors_are_retried_and_none_repeats_a_secret():
+    from distreg_flows.monitor import is_transient, redact_errors
 
-    assert all(map(is_passing, [ConnectionError(), TimeoutError(), OSError(errno.EIO, "I/O")]))
-    lasting = [InputError(), KeyError(), PermissionError(), OSError(errno.ENOSPC, "full")]
-    assert not any(map(is_passing, lasting))
+    assert all(map(is_transient, [ConnectionError(), TimeoutError(), OSError(errno.EIO, "I/O")]))
+    permanent = [InputError(), KeyError(), PermissionError(), OSError(errno.ENOSPC, "full")]
+    assert not any(map(is_transient, permanent))
     with pytest.raises(OSError, match=r"^lost s3://bucket/a\.csv$"), redact_errors():
         raise ConnectionError("lost s3://key:secret@bucket/a.csv")
 

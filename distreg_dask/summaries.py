@@ -1,0 +1,120 @@
+"""Results as a few lines of text, which the commands print and the flows publish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from distreg_dask.errors import counted, in_bytes
+
+if TYPE_CHECKING:  # Importing these at run time would slow down every command's `--help`.
+    from distreg_dask.pipeline.fit.driver import FitResult
+    from distreg_dask.pipeline.fit.dry_run import Forecast
+    from distreg_dask.pipeline.ingest.add_remove import AddResult
+    from distreg_dask.refresh import Refresh, Review, Scoring
+
+
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return an indented line for each row of cells, padded so that the columns line up."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def describe_addition(result: AddResult, dry_run: bool = False) -> list[str]:
+    """Describe the columns' roles and the bags that `add` or `remove` changed."""
+    kinds = ("added", "replaced", "unchanged", "removed", "relabelled", "repaired")
+    counts = ", ".join(f"{count:,} {kind}" for kind in kinds if (count := getattr(result, kind)))
+    total = counted(result.n_bags, "bag")
+    state = (
+        f"Nothing was written; the study would have {total}."
+        if dry_run
+        else f"The study has {total}."
+    )
+    return [
+        *(f"  {line}" for line in result.roles),
+        *_describe_skipped_files(result.skipped_files),
+        f"{f'Bags: {counts}' if counts else 'No bag changed'}. {state}",
+    ]
+
+
+def describe_fit(result: FitResult) -> list[str]:
+    """Describe a fit's resolved settings, the work that it did and its held-out scores."""
+    settings, solver, computed = result.settings, result.solver, result.computed
+    views = ", ".join(f"{name} × {weight:.3g}" for name, weight in settings["views"].items())
+    seconds = ", ".join(f"{stage} {spent:.1f}" for stage, spent in result.seconds.items() if spent)
+    scale = f"length scale {settings['length_scale']:.4g}"
+    embedded, tiles = counted(computed["bags_embedded"], "bag"), counted(computed["tiles"], "tile")
+    iterations = counted(solver["iterations"], "iteration")
+    rows = [
+        ("views", views),
+        ("kernel", f"{settings['kernel']}, {scale}, ridge {settings['ridge']:.3g}"),
+        ("computed", f"{embedded}, {tiles} ({settings['precision']}, {settings['gram']})"),
+        ("solver", f"{iterations}, residual {solver['residual']:.1e}"),
+    ]
+    if solver["approximate"]:
+        rows.append(("approximate", f"on {settings['landmarks']:,} landmarks"))
+    if seconds:
+        rows.append(("seconds", seconds))
+    for target, scores in result.held_out.items():
+        rows.append(("held out", f"{target}: {describe_scores(scores)}"))
+    headline = "Fitted model {} on {}." if result.created else "Model {} is up to date, on {}."
+    return [headline.format(result.model, counted(result.n_bags, "bag")), *align_columns(rows)]
+
+
+def describe_plan(plan: Forecast) -> list[str]:
+    """Describe the memory, disk and time that each stage of a fit is expected to take."""
+    settings = ", ".join(f"{key} {value}" for key, value in plan.settings.items() if value)
+    rows = [
+        (name, in_bytes(stage["memory"]), in_bytes(stage["disk"]), f"{stage['seconds']:,.0f} s")
+        for name, stage in plan.stages.items()
+    ]
+    return [
+        f"Plan for {counted(plan.n_bags, 'bag')}: {settings.replace('_', ' ')}.",
+        *align_columns([("stage", "memory", "new disk", "rough time"), *rows]),
+        *([] if plan.chosen else ["These are for every candidate view; the search keeps a few."]),
+    ]
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    """Return one target's main scores on one line, such as ``RMSE 0.21, R² 0.9``."""
+    names = {"rmse": "RMSE", "r2": "R²", "accuracy": "accuracy", "auc": "AUC"}
+    return ", ".join(
+        f"{name} {scores[key]:.3g}" for key, name in names.items() if scores.get(key) is not None
+    )
+
+
+def describe_refresh(result: Refresh) -> list[str]:
+    """Describe a scheduled run: the new bags, the checks, the fit and the predictions."""
+    # The run's own list of skipped files includes those that its `add` step skipped.
+    lines = [line for line in describe_addition(result.add) if not line.startswith("Skipped ")]
+    lines += _describe_skipped_files(result.skipped_files)
+    lines += _describe_review(result.review) if result.review else []
+    lines += [f"Check failed: {breach}" for breach in result.breaches]
+    lines += describe_fit(result.fit) if result.fit else ["No model was fitted."]
+    if result.model and (result.fit is None or result.fit.model != result.model):
+        lines.append(f"Model {result.model} stays in service.")
+    return lines + (_describe_scoring(result.predict) if result.predict else [])
+
+
+def _describe_skipped_files(entries: Iterable[Mapping[str, str]]) -> list[str]:
+    return [f"Skipped {entry['file']}: {entry['error']}" for entry in entries]
+
+
+def _describe_review(review: Review) -> list[str]:
+    distance = f"{review.distance:.3g} × the usual; {review.unusual:.0%} of the bags are unusual"
+    rows = [("scores", f"{name}: {describe_scores(s)}") for name, s in review.scores.items()]
+    return [
+        f"Model {review.model} on {counted(review.n_new, 'bag')} that it has not seen "
+        f"({review.n_labelled:,} labelled):",
+        *align_columns([*rows, ("distance", distance)]),
+    ]
+
+
+def _describe_scoring(scoring: Scoring) -> list[str]:
+    count = counted(scoring.n_predictions, "prediction")
+    if scoring.written:
+        flagged = f" ({scoring.n_flagged:,} unusual)" if scoring.n_flagged else ""
+        return [f"Wrote {count}{flagged} to {scoring.output}, with model {scoring.model}."]
+    if scoring.n_predictions:
+        return [f"{scoring.output} is up to date, with {count}."]
+    return ["Nothing could be scored."]
