@@ -11,7 +11,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import Covariates, Location
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.labels import Labels, spans
-from distreg_dask.core.metrics.scores import linear_baseline
+from distreg_dask.core.metrics.baseline import linear_baseline
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.run import Run
 

@@ -10,7 +10,7 @@ from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Categorical
 from distreg_dask.core.labels import Labels, as_text, spans
-from distreg_dask.core.metrics import scores
+from distreg_dask.core.metrics.folds import assign_folds
 from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Store
@@ -82,7 +82,7 @@ def _dealt(
     units = np.arange(len(order)) if groups is None else np.unique(groups, return_inverse=True)[1]
     fold = np.empty(len(order), np.int64)
     strata = _strata(labels, count)[order]
-    fold[order] = scores.folds(
+    fold[order] = assign_folds(
         len(order), count, seed, strata, None if groups is None else units[order]
     )
     whole = "" if name is None else f" that keep each {name} whole"
