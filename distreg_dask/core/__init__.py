@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: nothing here knows of files, stores or clusters."""
+"""The numerical code. It works on arrays in memory, and knows no files, stores or clusters."""

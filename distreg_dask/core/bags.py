@@ -1,4 +1,4 @@
-"""Bags of weighted points, as one ragged array."""
+"""Bags of weighted points, held as one ragged array."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ class Categorical:
     """A column of text: row i holds ``levels[codes[i]]``. A missing value is the level ``""``."""
 
     codes: Array  # (P,) int32
-    levels: Array  # (k,) distinct str objects, not all of them in use
+    levels: Array  # (k,) distinct str objects, some of which no row may use
 
     def __getitem__(self, rows: slice | Array) -> Categorical:
         return Categorical(self.codes[rows], self.levels)
 
     @classmethod
     def concatenate(cls, columns: Sequence[Categorical]) -> Categorical:
-        """Join columns end to end, over the union of their levels."""
+        """Join columns end to end. The result's levels are the sorted union of their levels."""
         levels = np.unique(np.concatenate([column.levels for column in columns]))
         codes = [np.searchsorted(levels, column.levels)[column.codes] for column in columns]
         return cls(np.concatenate(codes).astype(np.int32), levels)
@@ -31,22 +31,26 @@ class Categorical:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BagArray:
-    """n bags that hold P points between them.
+    """A sequence of n bags, whose P points are stored one after another in a single array.
 
-    The ``from_*`` constructors check their input; the plain constructor trusts it. An integer
-    index gives one bag's points, and a slice, mask or index array gives `BagArray`.
+    The constructor does not check its arguments; the ``from_*`` methods of the subclass `Bags` do.
+    An integer index gives one bag's points. A slice, a mask or an index array gives those bags.
 
     Attributes
     ----------
     points : (P, d) float32 or float64 array
         The numeric columns. Bag i is ``points[offsets[i]:offsets[i + 1]]``.
     offsets : (n + 1,) int64 array
+        The row at which each bag starts, followed by P.
     ids : (n,) array of str objects
     weights : (P,) float64 array, or None for equal weights
-        As given: an embedding normalises them within each bag.
-    columns : the names of the d numeric columns, or ``()`` if they have none
-    categories : the text columns by name, each with a value per point
-    covariates : the bag-level columns by name, each (n,) float64 or str objects
+        The weights as they were given. An embedding normalises them within each bag.
+    columns : tuple of str
+        The names of the d numeric columns, or ``()`` if they have none.
+    categories : mapping of str to Categorical
+        The text columns, each with a value per point.
+    covariates : mapping of str to (n,) array
+        The columns with a value per bag, as float64 or str objects.
     """
 
     points: Array
@@ -59,7 +63,7 @@ class BagArray:
 
     @classmethod
     def concatenate(cls, groups: Sequence[Self]) -> Self:
-        """Join groups of bags that have the same columns."""
+        """Join several sets of bags that have the same columns, in order."""
         first = groups[0]
         if len(groups) == 1:
             return first
@@ -82,7 +86,7 @@ class BagArray:
 
     @property
     def shape(self) -> tuple[int]:
-        """``(n,)``. With it, scikit-learn indexes bags instead of turning them into a list."""
+        """The tuple ``(n,)``. With it, scikit-learn indexes bags without making a list of them."""
         return (len(self),)
 
     @property
@@ -92,33 +96,37 @@ class BagArray:
 
     @property
     def sizes(self) -> Array:
-        """The number of points in each bag."""
+        """The (n,) number of points in each bag."""
         return np.diff(self.offsets)
 
     def point_weights(self) -> Array:
-        """The (P,) weights as given, or ones."""
+        """Return the (P,) weights as they were given, or ones if the bags are unweighted."""
         return np.ones(len(self.points)) if self.weights is None else self.weights
 
     def masses(self) -> Array:
-        """Each bag's total weight, at 1 per unweighted point."""
+        """Return the (n,) total weight of each bag. An unweighted point weighs 1."""
         if self.weights is None:
             return self.sizes.astype(np.float64)
         return np.add.reduceat(self.weights, self.offsets[:-1])
 
     def shares(self) -> Array:
-        """The (P,) weights, normalised to sum to 1 within each bag."""
+        """Return the (P,) weights, normalised to sum to 1 within each bag."""
         shares: Array = self.point_weights() / np.repeat(self.masses(), self.sizes)
         return shares
 
     def effective_sizes(self) -> Array:
-        """Kish's (Σw)² / Σw²: how many equally weighted points each bag is worth."""
+        """Return Kish's (Σw)² / Σw², the number of equally weighted points each bag is worth."""
         if self.weights is None:
             return self.masses()
         sizes: Array = 1 / np.add.reduceat(self.shares() ** 2, self.offsets[:-1])
         return sizes
 
     def regroup(self, rows: slice | Array, sizes: Array, parents: slice | Array) -> Self:
-        """New bags of the given `sizes`, from `rows`, with the ids and covariates of `parents`."""
+        """Build new bags from some of the points.
+
+        The points at `rows` are cut, in order, into bags of the given `sizes`. New bag i takes its
+        id and covariates from the present bag ``parents[i]``.
+        """
         return replace(
             self,
             points=self.points[rows],
@@ -140,7 +148,7 @@ class BagArray:
     @overload
     def __getitem__(self, index: slice | Array | Sequence[int]) -> Self: ...
     def __getitem__(self, index: Any) -> Array | Self:
-        if isinstance(index, tuple) and index[1:] == (...,):  # scikit-learn asks for [rows, ...]
+        if isinstance(index, tuple) and index[1:] == (...,):  # scikit-learn passes [rows, ...].
             index = index[0]
         starts, stops = self.offsets[:-1][index], self.offsets[1:][index]
         if np.ndim(starts) == 0:

@@ -1,4 +1,4 @@
-"""The outer kernels: from squared distances between bags to similarities."""
+"""The outer kernels, which turn squared distances between embedded bags into similarities."""
 
 import math
 from dataclasses import dataclass
@@ -14,21 +14,22 @@ from distreg_dask.core.simd.exponential import fast_exp, fast_exp32
 
 KERNELS = ("gaussian", "laplace", "matern32", "matern52", "cauchy", "linear")
 
-# Each of these is (1 + s·linear + s²·quadratic)·exp(−s), with s = rate·r.
+# Each entry is (rate, linear, quadratic), for (1 + s·linear + s²·quadratic)·exp(−s) at s = rate·r.
 _MATERN = {
     "laplace": (1.0, 0.0, 0.0),
     "matern32": (math.sqrt(3), 1.0, 0.0),
     "matern52": (math.sqrt(5), 1.0, 1 / 3),
 }
-_FAR = 700.0  # Beyond this s, every one of them is 0 to within rounding.
+_MATERN_CUTOFF = 700.0  # Beyond this s, every Matérn kernel is 0 to within rounding.
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function of r = distance / `length_scale`.
+    """A kernel between bags, as a function of r = distance / `length_scale`.
 
-    ``gaussian`` is exp(−r²), ``laplace`` exp(−r), ``cauchy`` 1 / (1 + r²), and ``linear`` the
-    inner product over ``length_scale²``.
+    ``gaussian`` is exp(−r²), ``laplace`` is exp(−r), and ``cauchy`` is 1 / (1 + r²). ``matern32``
+    and ``matern52`` are the Matérn kernels of smoothness 3/2 and 5/2. ``linear`` is the inner
+    product divided by ``length_scale²``.
     """
 
     name: str
@@ -37,9 +38,10 @@ class Kernel:
     def apply(
         self, squared: Array, row_norms: Array, column_norms: Array, out: Array | None = None
     ) -> Array:
-        """The kernel of (n, m) `squared` distances, in their precision. `out` may be `squared`.
+        """Compute the kernel from (n, m) `squared` distances, in their precision.
 
-        Only ``linear`` uses the (n,) and (m,) squared norms.
+        Only ``linear`` uses the (n,) and (m,) squared norms. To work in place, pass `squared` as
+        `out`.
         """
         if out is None:
             out = np.array(squared, order="C")
@@ -55,11 +57,16 @@ class Kernel:
             _gaussian(entries, real(-scale))
         else:
             rate, linear, quadratic = _MATERN[self.name]
-            _matern(entries, tuple(map(real, (scale * rate**2, 1, linear, quadratic, _FAR))))
+            _matern(
+                entries, tuple(map(real, (scale * rate**2, 1, linear, quadratic, _MATERN_CUTOFF)))
+            )
         return out
 
     def between(self, rows: Joint, columns: Joint, dtype: DTypeLike) -> Array:
-        """The (n, m) kernel of two sets of bags, applied to each strip while that is in cache."""
+        """Compute the (n, m) kernel matrix between two sets of embedded bags.
+
+        The kernel is applied to each strip of distances while it is still in the CPU's cache.
+        """
         tile = np.empty((len(rows), len(columns)), dtype)
         row_norms, column_norms = rows.squared_norms(), columns.squared_norms()
         for strip in rows.fill(columns, tile):
@@ -68,13 +75,17 @@ class Kernel:
         return tile
 
     def diagonal(self, norms: Array) -> Array:
-        """Each bag's kernel with itself."""
+        """Return the kernel of each bag with itself, given the bags' (n,) squared `norms`."""
         return norms / self.length_scale**2 if self.name == "linear" else np.ones(len(norms))
 
 
 @compiled
 def _gaussian(entries: Array, rate: Any) -> None:
-    """Two halves at once, since one exponential leaves the processor waiting on itself."""
+    """Replace each entry x with exp(rate·x).
+
+    The two halves of the array are processed together. One exponential is a chain of dependent
+    instructions, and a second chain keeps the processor busy while the first one waits.
+    """
     half = len(entries) // 2
     front, back = entries[:half], entries[half:]
     for i in range(half):
@@ -86,10 +97,10 @@ def _gaussian(entries: Array, rate: Any) -> None:
 
 @compiled
 def _matern(entries: Array, shape: tuple[Any, ...]) -> None:
-    scale, one, linear, quadratic, far = shape
+    scale, one, linear, quadratic, cutoff = shape
     for i in range(len(entries)):
         s = np.sqrt(entries[i] * scale)
-        s = s if s < far else far
+        s = s if s < cutoff else cutoff
         entries[i] = _fast_exp(-s) * (one + s * (linear + s * quadratic))
 
 

@@ -15,32 +15,32 @@ MAX_CLASSES = 256
 
 @dataclass(frozen=True)
 class Target:
-    """A column to predict. It has `classes` unless it is a number."""
+    """A column to predict. `classes` holds the names of its classes, and is empty for a number."""
 
     name: str
     classes: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
-        """How many columns of the matrix it takes."""
+        """The number of columns that the target takes in the label matrix."""
         return len(self.classes) or 1
 
 
 def spans(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:
-    """Each target with its columns of the matrix."""
+    """Yield each target with the slice of the label matrix's columns that it takes."""
     bounds = offsets_of(np.array([target.width for target in targets], int))
     for index, target in enumerate(targets):
         yield target, slice(int(bounds[index]), int(bounds[index + 1]))
 
 
 def is_given(column: Array) -> Array:
-    """Where a bag-level column has a value: not NaN for numbers, not empty for text."""
+    """Return the mask of the bags that have a value: a number other than NaN, or non-empty text."""
     given: Array = column != "" if column.dtype == object else ~np.isnan(column)
     return given
 
 
 def as_text(column: Array) -> Array:
-    """A bag-level column as text, with whole numbers written without a point."""
+    """Convert a bag-level column to text. 3.0 becomes ``"3"``, and NaN the empty string."""
     if column.dtype == object:
         return column
     values, codes = np.unique(column + 0.0, return_inverse=True)
@@ -51,14 +51,17 @@ def as_text(column: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The targets of n bags as an (n, width) float64 matrix, with NaN where a bag has none."""
+    """The labels of n bags as an (n, width) float64 matrix, with NaN where a bag has none."""
 
     targets: tuple[Target, ...]
     matrix: Array
 
     @classmethod
     def of(cls, columns: Mapping[str, Array], task: str) -> Labels:
-        """Encode columns for the task ``regress``, ``classify`` or ``auto`` (text is classes)."""
+        """Encode the target `columns` as a label matrix.
+
+        `task` is ``regress``, ``classify``, or ``auto`` to classify only the columns of text.
+        """
         targets, blocks = [], []
         for name, column in columns.items():
             given = is_given(column)
@@ -73,7 +76,7 @@ class Labels:
                     "needs numbers. Use --task classify, or pick other targets with --target."
                 )
             if column.dtype == object or task == "classify":
-                target = Target(name, _classes(name, as_text(np.unique(column[given]))))
+                target = Target(name, _checked_classes(name, as_text(np.unique(column[given]))))
                 block = as_text(column)[:, None] == np.array(target.classes, object)
             else:
                 _check_magnitude(name, float(np.abs(column[given]).max()))
@@ -84,25 +87,25 @@ class Labels:
 
     @property
     def classify(self) -> bool:
-        """Whether every target is a class."""
+        """Whether every target has classes."""
         return all(target.classes for target in self.targets)
 
     @property
     def labelled(self) -> Array:
-        """The (n,) mask of bags that have some target."""
+        """The (n,) mask of the bags that have a label for at least one target."""
         return np.asarray(~np.isnan(self.matrix).all(axis=1))
 
     def __getitem__(self, rows: Array) -> Labels:
         return Labels(self.targets, self.matrix[rows])
 
     def hiding(self, rows: Array) -> Labels:
-        """The same bags, with no labels for `rows`."""
+        """Return a copy in which the bags at `rows` have no labels."""
         matrix = self.matrix.copy()
         matrix[rows] = np.nan
         return Labels(self.targets, matrix)
 
     def groups(self) -> list[tuple[Array, Array]]:
-        """The (rows, columns) of each set of columns that are given for the same bags."""
+        """Group the columns that label the same bags, and return each group's (rows, columns)."""
         given = ~np.isnan(self.matrix.T)
         columns: dict[bytes, list[int]] = {}
         for index, mask in enumerate(given):
@@ -113,12 +116,12 @@ class Labels:
 def _check_magnitude(name: str, largest: float) -> None:
     if largest and not 1e-100 < largest < 1e100:
         raise InputError(
-            f"The target {name!r} reaches {largest:.3g}, and the squares of such numbers cannot be "
-            "computed with. Give it in other units."
+            f"The target {name!r} reaches {largest:.3g}, but its largest magnitude must lie "
+            "between 1e-100 and 1e100 for squared errors to be computed. Give it in other units."
         )
 
 
-def _classes(name: str, values: Array) -> tuple[str, ...]:
+def _checked_classes(name: str, values: Array) -> tuple[str, ...]:
     if not 2 <= len(values) <= MAX_CLASSES:
         raise InputError(
             f"The target {name!r} has {len(values):,} distinct values ({listing(values)}), and "

@@ -1,4 +1,4 @@
-"""From the user's columns to points in R^d: z-scores for numbers, one-hot columns for text."""
+"""Encoding the user's columns as points in R^d: numbers are z-scored, and text is one-hot."""
 
 from __future__ import annotations
 
@@ -17,13 +17,17 @@ _BATCH_NUMBERS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """What scaling needs to know of a set of bags that all weigh the same.
+    """The means, variances and category frequencies of some bags, each bag weighing the same.
+
+    The sum of two `Moments` is that of both sets of bags, so they can be computed in parts.
 
     Attributes
     ----------
     mass, mean, variance : (d,) arrays
-        For each numeric column; `mass` counts bags, less the share of missing values.
-    levels : for each text column, the mass of each of its values
+        One entry per numeric column. `mass` is the number of bags, less the shares of their
+        weight at which the column is missing.
+    levels : mapping of str to Counter
+        For each text column, the mass of each of its values.
     """
 
     mass: Array
@@ -33,7 +37,10 @@ class Moments:
 
     @classmethod
     def of(cls, bags: BagArray, categorical: Sequence[str]) -> Moments:
-        """Measure bags. A point of zero weight counts for nothing."""
+        """Compute the moments of `bags`, including those of the text columns `categorical`.
+
+        Points of zero weight are ignored.
+        """
         shares, levels = bags.shares(), {}
         for name in categorical:
             column = bags.categories[name]
@@ -52,7 +59,10 @@ class Moments:
 
 @compiled
 def _moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
-    """Sums are taken about each column's first value, so a constant column's variance is 0."""
+    """Return the weighted mass, mean and variance of each column, skipping NaN.
+
+    Sums are taken about the column's first value, so a constant column's variance is exactly 0.
+    """
     count, dim = points.shape
     origin, mass, first, second = np.zeros(dim), np.zeros(dim), np.zeros(dim), np.zeros(dim)
     for j in range(dim):
@@ -74,14 +84,16 @@ def _moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A frozen encoding of some columns: the numeric ones first, then a column per level.
+    """A fitted encoding of columns as points: the numeric columns, then a column per category.
 
     Attributes
     ----------
-    numeric : the names of the numeric columns that are used
+    numeric : tuple of str
+        The names of the numeric columns that are used.
     mean, shift, scale : (len(numeric),) arrays
         x becomes ``(x - shift) / scale``, and a missing x is taken to be `mean`.
-    levels : for each text column, its sorted values. Any other value becomes all zeros.
+    levels : mapping of str to tuple of str
+        The sorted values of each text column. Any other value is encoded as all zeros.
     """
 
     numeric: tuple[str, ...]
@@ -94,7 +106,10 @@ class Scaling:
     def of(
         cls, moments: Moments, columns: Sequence[str], used: Sequence[str], standardize: bool
     ) -> Scaling:
-        """The scaling of those of the measured numeric `columns` that are `used`."""
+        """Build the scaling from `moments`, whose numeric columns are named by `columns`.
+
+        Only the numeric columns in `used` are kept. They are z-scored if `standardize` is set.
+        """
         picked = [columns.index(name) for name in used]
         mean, deviation = moments.mean[picked], np.sqrt(moments.variance[picked])
         varies = deviation > 1e-13 * np.abs(mean)
@@ -113,11 +128,11 @@ class Scaling:
         return (*self.numeric, *one_hot)
 
     def batches(self, bags: BagArray) -> Iterator[BagArray]:
-        """A few bags at a time: encoded points can be far larger than stored ones."""
+        """Yield a few bags at a time, because encoded points can be far larger than stored ones."""
         return (bags[rows] for rows in batches(bags.sizes * len(self.names), _BATCH_NUMBERS))
 
     def encode(self, bags: BagArray) -> BagArray:
-        """Bags of float64 points with no text columns. Points of zero weight are dropped."""
+        """Return the bags as float64 points with no text columns, without points of zero weight."""
         kept = None if bags.weights is None or bags.weights.all() else np.flatnonzero(bags.weights)
         points = np.empty((len(bags.points if kept is None else kept), len(self.names)))
         step = max(1, _BATCH_NUMBERS // max(1, len(self.names)))
@@ -137,17 +152,17 @@ class Scaling:
         start = len(picked)
         out[:, start:] = 0
         for name, levels in self.levels.items():
-            places = _places(bags.categories[name][rows], levels)
-            known = np.flatnonzero(places >= 0)
-            out[known, start + places[known]] = 1
+            indices = _level_indices(bags.categories[name][rows], levels)
+            known = np.flatnonzero(indices >= 0)
+            out[known, start + indices[known]] = 1
             start += len(levels)
 
     def unseen(self, bags: BagArray) -> Counter[tuple[str, str]]:
-        """How many points have each (column, value) that this scaling does not know."""
+        """Count the points that have each (column, value) which the scaling was not fitted on."""
         counts: Counter[tuple[str, str]] = Counter()
         for name, levels in self.levels.items():
             column = bags.categories[name]
-            unknown = (_places(column, levels) < 0) & (bags.point_weights() > 0)
+            unknown = (_level_indices(column, levels) < 0) & (bags.point_weights() > 0)
             codes, sizes = np.unique(column.codes[unknown], return_counts=True)
             counts.update(
                 {(name, column.levels[c]): int(n) for c, n in zip(codes, sizes, strict=True)}
@@ -156,7 +171,7 @@ class Scaling:
 
 
 def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> BagArray:
-    """Bags of one point each, which holds the covariates, so that `Scaling` serves for them."""
+    """Turn each bag's covariates into a bag of one point, so that `Scaling` can encode them."""
     numeric = {name: column for name, column in covariates.items() if column.dtype != object}
     text = {
         name: Categorical(*np.unique(column, return_inverse=True)[::-1])
@@ -167,15 +182,16 @@ def covariates_as_points(covariates: Mapping[str, Array], ids: Array) -> BagArra
     return BagArray(points, np.arange(len(ids) + 1), ids, None, tuple(numeric), text)
 
 
-def _places(column: Categorical, levels: tuple[str, ...]) -> Array:
-    known = {level: place for place, level in enumerate(levels)}
-    places: Array = np.array([known.get(level, -1) for level in column.levels], int)[column.codes]
-    return places
+def _level_indices(column: Categorical, levels: tuple[str, ...]) -> Array:
+    """Return the index of each row's value among `levels`, or -1 if it is not there."""
+    known = {level: index for index, level in enumerate(levels)}
+    indices: Array = np.array([known.get(level, -1) for level in column.levels], int)[column.codes]
+    return indices
 
 
 @compiled
 def _standardise(points: Array, mean: Array, shift: Array, inverse: Array, out: Array) -> None:
     for i in range(len(points)):
         for j in range(len(mean)):
-            value, usual = np.float64(points[i, j]), mean[j]
-            out[i, j] = ((value if value == value else usual) - shift[j]) * inverse[j]
+            value, fallback = np.float64(points[i, j]), mean[j]
+            out[i, j] = ((value if value == value else fallback) - shift[j]) * inverse[j]

@@ -22,7 +22,7 @@ _LONG_AXIS, _SHORT_AXIS = 1.0, 0.25  # Standard deviations of the Gaussian that 
 def modes(
     indices: ArrayLike, points: ArrayLike, dim: int = 2, max_modes: int = 2, seed: int = 0
 ) -> tuple[BagArray, Array]:
-    """Gaussian mixtures, labelled by their number of components.
+    """Simulate bags from Gaussian mixtures, labelled by their number of components.
 
     The label is uniform on 1..`max_modes`. Components weigh the same. Each has a mean uniform on
     [−5, 5]^d and the covariance a·AAᵀ + diag(B), with a uniform on [1, 4], the entries of A on
@@ -31,7 +31,7 @@ def modes(
     Parameters
     ----------
     indices : (n,) ints
-        Which bags of the endless study to generate. They become the ids.
+        The numbers of the bags to generate, which become their ids.
     points : int or (n,) ints
         The size of each bag.
 
@@ -47,7 +47,7 @@ def modes(
 
 
 def entropy(indices: ArrayLike, points: ArrayLike, seed: int = 0) -> tuple[BagArray, Array]:
-    """Rotations of one planar Gaussian, labelled by the entropy ½·log(2πe·Σ₁₁) of ``x1``.
+    """Simulate rotations of one planar Gaussian, labelled by the entropy ½·log(2πe·Σ₁₁) of x1.
 
     The arguments and results are those of `modes`. Every seed rotates the same Gaussian.
     """
@@ -57,7 +57,7 @@ def entropy(indices: ArrayLike, points: ArrayLike, seed: int = 0) -> tuple[BagAr
 
 
 def _allocate(indices: ArrayLike, points: ArrayLike, dim: int, seed: int) -> tuple[BagArray, Array]:
-    """Bags whose points are yet to be drawn, and the (n, 1) state of each one's stream."""
+    """Return bags whose points are not drawn yet, and the (n, 1) states of their random streams."""
     numbers = np.asarray(indices, dtype=np.int64)
     sizes = np.broadcast_to(np.asarray(points, dtype=np.int64), numbers.shape)
     if (sizes < 1).any():
@@ -82,7 +82,7 @@ def _uniform(stream: Array, low: float, high: float) -> float:
 
 @compiled
 def _normal_pair(stream: Array) -> tuple[float, float]:
-    """Two independent standard normals, by Marsaglia's polar method."""
+    """Draw two independent standard normals, by Marsaglia's polar method."""
     while True:
         first, second = _uniform(stream, -1.0, 1.0), _uniform(stream, -1.0, 1.0)
         square = first * first + second * second
@@ -98,6 +98,7 @@ def _uniforms(stream: Array, low: float, high: float, count: int) -> Array:
 
 @compiled
 def _fill_mixtures(points: Array, offsets: Array, streams: Array, max_modes: int) -> Array:
+    """Draw each bag's `points` in place, and return the (n,) numbers of components."""
     dim = points.shape[1]
     counts = np.empty(len(streams))
     means = np.empty((max_modes, dim))
@@ -126,6 +127,7 @@ def _fill_mixtures(points: Array, offsets: Array, streams: Array, max_modes: int
 
 @compiled
 def _fill_rotations(points: Array, offsets: Array, streams: Array) -> Array:
+    """Draw each bag's `points` in place, and return the (n,) variances of the first coordinate."""
     variances = np.empty(len(streams))
     for bag, stream in enumerate(streams):
         angle = _uniform(stream, 0.0, math.pi)

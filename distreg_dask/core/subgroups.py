@@ -1,4 +1,4 @@
-"""Subgroups of bags, for ecological inference."""
+"""Splitting bags into subgroups by the value of a column, for ecological inference."""
 
 from dataclasses import replace
 
@@ -10,10 +10,18 @@ from distreg_dask.core.labels import as_text
 
 
 def split(bags: BagArray, column: str) -> tuple[BagArray, Array, Array]:
-    """The subgroups that have any weight, with each one's bag and value of `column`.
+    """Split each bag by `column`, leaving out the subgroups that have no weight.
 
-    A subgroup inherits its bag's covariates, and its weights are scaled up to its bag's total, so
-    that it is not taken for a small bag.
+    A subgroup inherits its bag's covariates. Its weights are scaled up to its bag's total, so that
+    the model does not take it for a small bag.
+
+    Returns
+    -------
+    subgroups : BagArray
+    parents : (k,) int array
+        The index of each subgroup's bag.
+    values : (k,) array of str objects
+        Each subgroup's value of `column`.
     """
     values = bags.categories.get(column)
     if values is None:
@@ -28,5 +36,5 @@ def split(bags: BagArray, column: str) -> tuple[BagArray, Array, Array]:
     distinct, sizes = np.unique(cells, return_counts=True)
     parents, codes = np.divmod(distinct, len(values.levels))
     groups = bags.regroup(rows[np.argsort(cells, kind="stable")], sizes, parents)
-    inflated = groups.shares() * np.repeat(bags.masses()[parents], sizes)
-    return replace(groups, weights=inflated), parents, values.levels[codes]
+    rescaled = groups.shares() * np.repeat(bags.masses()[parents], sizes)
+    return replace(groups, weights=rescaled), parents, values.levels[codes]

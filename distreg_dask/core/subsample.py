@@ -1,9 +1,10 @@
-"""Fewer points from each large bag, drawn as if fewer had been collected.
+"""Drawing a random subsample of the points of each large bag, as if fewer had been collected.
 
-A bag's N rows are lined up in the order of a hash of their values, each as long as its weight.
-N evenly spaced marks go along the line, and a random choice of the marks picks the rows under
-them. With equal weights that is a simple random sample without replacement, in which the copies of
-a repeated row are drawn one by one. The line is never sorted, so the cost is linear in N.
+A bag's N rows are laid along a line in the order of a hash of their values, and each takes a
+length equal to its weight. N evenly spaced marks are put on the line. A random subset of the marks
+is drawn, and each selects the row that it falls on. With equal weights this is a simple random
+sample without replacement, in which the copies of a repeated row are drawn one by one. Rows are
+bucketed by hash and never sorted, so the cost is linear in N.
 """
 
 from collections.abc import Collection
@@ -34,7 +35,7 @@ def subsample(
     bags : `BagArray`, which may have text columns and missing values
     max_points : int or (n,) int array
     columns : names, optional
-        The columns that tell rows apart; by default all. The others do not sway the draw.
+        The columns that are hashed, by default all. The others do not affect the draw.
 
     Returns
     -------
@@ -49,21 +50,23 @@ def subsample(
     weights = np.empty(0) if bags.weights is None else np.ascontiguousarray(bags.weights, float)
     counts = weighty_sizes(bags)
     sizes = np.minimum(counts, limits)
-    rows = _pick(_keys(bags, seed, columns), weights, bags.offsets, counts, offsets_of(sizes))
+    rows = _draw_rows(
+        _hash_rows(bags, seed, columns), weights, bags.offsets, counts, offsets_of(sizes)
+    )
     drawn = bags.regroup(rows, sizes, slice(None))
     cut, equal = np.repeat(counts > sizes, sizes), np.repeat(bags.masses() / sizes, sizes)
     return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
 
 
 def weighty_sizes(bags: BagArray) -> Array:
-    """The number of points of positive weight in each bag."""
+    """Return the (n,) number of points of positive weight in each bag."""
     if bags.weights is None:
         return bags.sizes
     return np.add.reduceat(bags.weights > 0, bags.offsets[:-1], dtype=np.int64)
 
 
-def _keys(bags: BagArray, seed: int, columns: Collection[str] | None) -> Array:
-    """A hash of each row. Text counts by its spelling, since codes differ from batch to batch."""
+def _hash_rows(bags: BagArray, seed: int, columns: Collection[str] | None) -> Array:
+    """Hash each row. Text is hashed by its spelling, since its codes differ between batches."""
     picked = np.arange(bags.dim)
     if columns is not None and bags.columns:
         picked = np.array([bags.columns.index(name) for name in columns if name in bags.columns])
@@ -72,14 +75,14 @@ def _keys(bags: BagArray, seed: int, columns: Collection[str] | None) -> Array:
     for name in sorted(bags.categories):
         if columns is None or name in columns:
             column = bags.categories[name]
-            words = [xxhash.xxh3_64_intdigest(level.encode()) for level in column.levels]
-            keys = _step(keys ^ np.array(words, np.uint64)[column.codes])
+            hashes = [xxhash.xxh3_64_intdigest(level.encode()) for level in column.levels]
+            keys = _splitmix_step(keys ^ np.array(hashes, np.uint64)[column.codes])
     return keys
 
 
 @compiled
-def _step(bits: Any) -> Any:
-    """One step of SplitMix64, on a word or an array of them."""
+def _splitmix_step(bits: Any) -> Any:
+    """Apply one step of SplitMix64 to a uint64 or an array of them."""
     return scramble(bits + GAMMA)
 
 
@@ -90,16 +93,19 @@ def _hash_numbers(points: Array, picked: Array, salt: np.uint64) -> Array:
         key = salt
         for column in picked:
             value = np.float64(points[row, column])
-            # Zero has two spellings in bits, and NaN has many.
+            # Zero has two bit patterns and NaN has many, so they are hashed as 0 and 1.
             bits = value.view(np.uint64) if abs(value) > 0 else np.uint64(value != 0)
-            key = _step(key ^ bits)
+            key = _splitmix_step(key ^ bits)
         keys[row] = key
     return keys
 
 
 @compiled
-def _pick(keys: Array, weights: Array, offsets: Array, counts: Array, bounds: Array) -> Array:
-    """The rows that are kept of each bag, where `counts` says how many have a positive weight."""
+def _draw_rows(keys: Array, weights: Array, offsets: Array, counts: Array, bounds: Array) -> Array:
+    """Return the rows to keep, of which ``bounds[i]:bounds[i + 1]`` are those of bag i.
+
+    `counts` is the number of rows of positive weight in each bag. Empty `weights` mean equal ones.
+    """
     picked = np.empty(bounds[-1], np.int64)
     for bag in range(len(counts)):
         start, stop = offsets[bag], offsets[bag + 1]
@@ -108,24 +114,24 @@ def _pick(keys: Array, weights: Array, offsets: Array, counts: Array, bounds: Ar
         if len(out) == counts[bag]:
             out[:] = np.flatnonzero(lengths)
         else:
-            marks = _marks(keys[start:stop], lengths, counts[bag], len(out))
-            _rows_under(marks, keys[start:stop], lengths, out)
+            marks = _draw_marks(keys[start:stop], lengths, counts[bag], len(out))
+            _find_marked_rows(marks, keys[start:stop], lengths, out)
         out += start
     return picked
 
 
 @compiled
-def _marks(keys: Array, lengths: Array, count: int, wanted: int) -> Array:
-    """A random `wanted` of `count` evenly spaced places along the line, in increasing order."""
+def _draw_marks(keys: Array, lengths: Array, count: int, wanted: int) -> Array:
+    """Draw `wanted` of `count` evenly spaced marks, and return their sorted positions."""
     state = np.zeros(1, np.uint64)
     for row in range(len(keys)):
         state[0] += keys[row] * np.uint64(lengths[row] > 0)
     shift = _uniform(state)
-    places, chosen = np.arange(count), np.zeros(count, np.bool_)
+    undrawn, chosen = np.arange(count), np.zeros(count, np.bool_)
     for draw in range(wanted):
         other = draw + int(_uniform(state) * (count - draw))
-        chosen[places[other]] = True
-        places[other] = places[draw]
+        chosen[undrawn[other]] = True
+        undrawn[other] = undrawn[draw]
     marks: Array = (np.flatnonzero(chosen) + shift) * (lengths.sum() / count)
     return marks
 
@@ -133,44 +139,49 @@ def _marks(keys: Array, lengths: Array, count: int, wanted: int) -> Array:
 @compiled
 def _uniform(state: Array) -> float:
     state[0] += GAMMA
-    return float(_step(state[0]) >> np.uint64(11)) * 2.0**-53
+    return float(_splitmix_step(state[0]) >> np.uint64(11)) * 2.0**-53
 
 
 @compiled
-def _rows_under(marks: Array, keys: Array, lengths: Array, out: Array) -> None:
-    """Find each mark's bucket of keys from the buckets' lengths, and then its row inside."""
+def _find_marked_rows(marks: Array, keys: Array, lengths: Array, out: Array) -> None:
+    """Write to `out` the row that each mark falls on.
+
+    The rows are put in buckets by the leading bits of their hashes. The buckets' total lengths
+    give each mark's bucket, and only the buckets that hold a mark are then put in order.
+    """
     n_rows = n_buckets = len(keys)
-    buckets, spans = np.empty(n_rows, np.int64), np.zeros(n_buckets)
+    buckets, bucket_lengths = np.empty(n_rows, np.int64), np.zeros(n_buckets)
     for row in range(n_rows):
         buckets[row] = (keys[row] >> np.uint64(32)) * np.uint64(n_buckets) >> np.uint64(32)
-        spans[buckets[row]] += lengths[row]
+        bucket_lengths[buckets[row]] += lengths[row]
     last = n_buckets - 1
-    while spans[last] == 0:
+    while bucket_lengths[last] == 0:
         last -= 1
 
-    homes, marked = np.empty(len(marks), np.int64), np.zeros(n_buckets, np.bool_)
-    depths, bucket, passed = np.empty(len(marks)), 0, 0.0
+    mark_buckets, marked = np.empty(len(marks), np.int64), np.zeros(n_buckets, np.bool_)
+    mark_offsets, bucket, bucket_start = np.empty(len(marks)), 0, 0.0
     for index, mark in enumerate(marks):
-        while bucket < last and passed + spans[bucket] <= mark:
-            passed += spans[bucket]
+        while bucket < last and bucket_start + bucket_lengths[bucket] <= mark:
+            bucket_start += bucket_lengths[bucket]
             bucket += 1
-        homes[index], depths[index], marked[bucket] = bucket, mark - passed, True
+        mark_buckets[index], mark_offsets[index], marked[bucket] = bucket, mark - bucket_start, True
 
-    links, held = _chains(keys, lengths, buckets, marked)
-    for index, depth in enumerate(depths):
-        row = links[n_rows + homes[index]]
-        while depth >= held[row] and links[row] >= 0:
-            depth, row = depth - held[row], links[row]
+    links, totals = _link_rows(keys, lengths, buckets, marked)
+    for index, offset in enumerate(mark_offsets):
+        row = links[n_rows + mark_buckets[index]]
+        while offset >= totals[row] and links[row] >= 0:
+            offset, row = offset - totals[row], links[row]
         out[index] = row
 
 
 @compiled
-def _chains(keys: Array, lengths: Array, buckets: Array, marked: Array) -> tuple[Array, Array]:
-    """Link the distinct rows of each marked bucket by key, and total the lengths of their copies.
+def _link_rows(keys: Array, lengths: Array, buckets: Array, marked: Array) -> tuple[Array, Array]:
+    """Link the distinct rows of each marked bucket in order of hash, and total their lengths.
 
-    Bucket b starts at ``links[len(keys) + b]``, row r is followed by ``links[r]``, and −1 ends.
+    Bucket b's list starts at ``links[len(keys) + b]``, row r is followed by ``links[r]``, and −1
+    ends a list. The second array holds, for each linked row, the total length of its copies.
     """
-    links, held = np.full(len(keys) + len(marked), -1), np.empty(len(keys))
+    links, totals = np.full(len(keys) + len(marked), -1), np.empty(len(keys))
     for row in range(len(keys)):
         if not marked[buckets[row]] or lengths[row] == 0:
             continue
@@ -179,7 +190,7 @@ def _chains(keys: Array, lengths: Array, buckets: Array, marked: Array) -> tuple
             before = links[before]
         after = links[before]
         if after >= 0 and keys[after] == keys[row]:
-            held[after] += lengths[row]
+            totals[after] += lengths[row]
         else:
-            links[before], links[row], held[row] = row, after, lengths[row]
-    return links, held
+            links[before], links[row], totals[row] = row, after, lengths[row]
+    return links, totals

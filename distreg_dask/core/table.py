@@ -1,4 +1,4 @@
-"""Columns of one length, by name."""
+"""A minimal table of named NumPy columns, and functions to look up and group rows."""
 
 from __future__ import annotations
 
@@ -10,40 +10,40 @@ from distreg_dask.core.arrays import Array
 
 
 class Table(dict[str, Array]):
-    """Arrays that share their first axis. Text is held as str objects."""
+    """A dictionary of arrays that have the same length. Text is held as str objects."""
 
     def take(self, rows: slice | Array) -> Table:
-        """Some rows of every column."""
+        """Return the table of the given rows."""
         return Table({name: column[rows] for name, column in self.items()})
 
     @classmethod
     def stack(cls, tables: Sequence[Table]) -> Table:
-        """Tables end to end. A column that one lacks is blank there."""
-        models = {name: column for table in tables for name, column in table.items()}
+        """Concatenate the rows of `tables`. A column that one lacks gets missing values there."""
+        examples = {name: column for table in tables for name, column in table.items()}
         heights = [len(next(iter(table.values()))) for table in tables]
         return cls(
             {
                 name: np.concatenate(
                     [
-                        table[name] if name in table else blank(model, height)
+                        table[name] if name in table else blank(example, height)
                         for table, height in zip(tables, heights, strict=True)
                     ]
                 )
-                for name, model in models.items()
+                for name, example in examples.items()
             }
         )
 
 
 def blank(like: Array, count: int) -> Array:
-    """`count` missing values for a column: empty text, or NaN."""
+    """Return `count` missing values for a column like `like`: empty text, or NaN."""
     return np.full(count, "", object) if like.dtype == object else np.full(count, np.nan)
 
 
 def positions(values: Array, among: Array) -> Array:
-    """Where each value stands in `among`, or -1."""
+    """Return the index of each of the `values` in `among`, or -1 where it is absent."""
     if among.dtype == object:
-        places = {value: place for place, value in enumerate(among)}
-        return np.fromiter((places.get(value, -1) for value in values), np.int64, len(values))
+        indices = {value: index for index, value in enumerate(among)}
+        return np.fromiter((indices.get(value, -1) for value in values), np.int64, len(values))
     if not len(among):
         return np.full(len(values), -1)
     order = np.argsort(among, kind="stable")
@@ -52,7 +52,7 @@ def positions(values: Array, among: Array) -> Array:
 
 
 def grouped(keys: Array) -> list[tuple[int, Array]]:
-    """Each distinct integer key with the positions that hold it, both in order."""
+    """Return each distinct integer key with the indices that hold it, both in increasing order."""
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
     return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))

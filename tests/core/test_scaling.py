@@ -30,7 +30,7 @@ def test_numbers_are_z_scored_and_text_is_one_hot():
     np.testing.assert_array_equal(scaling.encode(bags).points, expected)
 
 
-def test_a_sample_follows_content_and_spreads_equal_bags():
+def test_the_random_order_depends_on_content_and_separates_equal_bags():
     digests = np.repeat(np.arange(10, dtype=np.uint64), 100)
     ids = np.arange(1000).astype(str).astype(object)
     moved = np.random.default_rng(0).permutation(1000)

@@ -47,7 +47,7 @@ def test_large_bags_are_cut_and_every_bag_keeps_its_weight(mixed):
     assert subsample(mixed, np.array([5, 5, 6, 7, 8]), seed=0).sizes.tolist() == [5, 1, 6, 7, 8]
 
 
-def test_the_draw_follows_the_rows_and_the_seed_alone(mixed):
+def test_the_draw_depends_only_on_the_rows_and_the_seed(mixed):
     expected = rows_of(subsample(mixed, 50, seed=1), 4)
     alone = mixed[4:]
     alone = alone.regroup(np.random.default_rng(1).permutation(999), alone.sizes, slice(None))
@@ -63,7 +63,7 @@ def test_the_draw_follows_the_rows_and_the_seed_alone(mixed):
     assert rows_of(subsample(mixed, 50, seed=2), 4) != expected
 
 
-def test_columns_that_are_not_named_do_not_sway_the_draw(mixed):
+def test_columns_that_are_not_named_do_not_affect_the_draw(mixed):
     bare = replace(mixed, points=mixed.points[:, 1:], columns=("y",), categories={})
     drawn = subsample(mixed, 30, seed=0, columns=["y"])
     np.testing.assert_array_equal(drawn.points[:, 1:], subsample(bare, 30, seed=0).points)
@@ -79,7 +79,7 @@ def test_equal_weights_give_nested_draws_without_replacement():
     np.testing.assert_array_equal(subsample(weighted, 100, seed=3).points, small.points)
 
 
-def test_copies_of_a_row_are_drawn_as_from_an_urn():
+def test_the_number_of_copies_drawn_is_hypergeometric():
     bag = one_bag([1] * 60 + [0] * 140)
     ones = np.array([subsample(bag, 50, seed).points.sum() for seed in range(2000)])
     urn = stats.hypergeom(200, 60, 50)
@@ -102,11 +102,11 @@ def test_a_bag_with_few_rows_of_positive_weight_loses_only_the_others():
     assert drawn.weights.tolist() == [2, 7]
 
 
-def test_bags_of_text_alone_are_drawn_from(mixed):
+def test_bags_with_only_text_columns_can_be_subsampled(mixed):
     drawn = subsample(replace(mixed, points=mixed.points[:, :0], columns=()), 100, seed=0)
     assert set(drawn[4:].categories["colour"].codes) == {0, 1, 2}
 
 
-def test_no_points_at_all_is_refused(mixed):
+def test_a_limit_of_zero_points_is_refused(mixed):
     with pytest.raises(InputError, match="max_points is 0"):
         subsample(mixed, 0, seed=0)

@@ -1,1 +1,1 @@
-"""Scores, calibration and learning curves, all computed from held-out predictions."""
+"""Scores, baselines, calibration and learning curves, all based on held-out predictions."""

@@ -1,4 +1,4 @@
-"""From a grid of held-out scores to advice: how many points suffice, and what to collect next."""
+"""Turning learning curves into advice: how many points suffice, and what to collect next."""
 
 from __future__ import annotations
 
@@ -12,29 +12,53 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.metrics.curves import Score
 from distreg_dask.errors import counted
 
-TOLERANCE = 0.01  # A loss of score that does not matter.
+TOLERANCE = 0.01  # A loss of score up to this is taken not to matter.
 FEW_BAGS = 16  # With fewer, a standard error is itself too uncertain to act on.
 
-_CLEAR = 2.0  # Standard errors.
+_CLEAR_ERRORS = 2.0  # A gain is called clear above this many standard errors.
 _SMALLEST_GROUP = 8
-_MOST_COUNTS, _MOST_SIZES = 4, 8
+_MAX_BAG_COUNTS, _MAX_SIZES = 4, 8
 
 
 @dataclass(frozen=True)
 class Advice:
-    """What more bags or more points would be worth. Every field is a JSON value.
+    """The result of `Study.advise`: what more bags, or more points in each, would be worth.
+
+    Every field is a JSON value, and is a key of ``distreg advise --json``.
 
     Attributes
     ----------
-    sufficient_points : the smallest size at which cutting the bags loses at most 0.01 of the
-        score, with a standard error to spare. None while the score still rises, or may
-    curve : for each cell of the grid, the ``bags`` in a fit, the most ``points`` in a bag, the
-        held-out ``score`` and its ``se``; and the ``loss`` from the largest size at that number
-        of bags, with the paired ``loss_se``
-    metric : the name of the score, which is 0 for a constant prediction and 1 for a perfect one
-    sentences : the conclusions, for a person
-    gains : under ``bags`` and ``points``, the ``gain`` from half of them to all, and its paired
-        ``se``; or None if there are too few to halve
+    sufficient_points : int or None
+        The smallest bag size at which subsampling loses at most 0.01 of the score, with one
+        standard error to spare. None if the score still rises with the size, or might.
+    curve : list of dict
+        One entry per measurement. ``bags`` is the number of bags in a fit, and ``points`` the most
+        points in a bag. ``score`` is the held-out score, with the standard error ``se``. ``loss``
+        is how far it lies below that of the largest size, with the paired error ``loss_se``.
+    metric : str
+        The name of the score, which is 0 for a constant prediction and 1 for a perfect one.
+    sentences : list of str
+        The conclusions in words.
+    gains : dict
+        Under ``bags`` and ``points``, the ``gain`` in score from half of them to all, and its
+        paired ``se``. An entry is None if there are too few to halve.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> from distreg_dask import Study
+    >>> rng = np.random.default_rng(0)
+    >>> y = np.repeat(rng.normal(size=200), 8)  # Each bag has 8 noisy measurements of its label.
+    >>> frame = pd.DataFrame({"bag": np.arange(1600) // 8, "x": rng.normal(y, 2), "y": y})
+    >>> with tempfile.TemporaryDirectory() as folder, Study(folder, workers=0) as study:
+    ...     _ = study.add(frame, bag="bag", target="y")
+    ...     advice = study.advise("mean")
+    >>> advice.metric, advice.sufficient_points
+    ('R²', None)
+    >>> advice.sentences[-1]
+    'More points in each bag should help more than more bags.'
     """
 
     sufficient_points: int | None
@@ -46,14 +70,18 @@ class Advice:
 
 @dataclass(frozen=True)
 class Grid:
-    """What to measure on a sample of a study's labelled bags.
+    """The numbers of bags and of points at which a sample of a study's labelled bags is scored.
 
     Attributes
     ----------
-    n_bags, n_labelled : the bags in the sample, and in the study
-    groups : the numbers of groups to deal the sample into, increasing from 1
-    sizes : the sizes to cut bags to, increasing. The last is the yardstick for the others
-    truncated : whether even the last cuts some bags
+    n_bags, n_labelled : int
+        The number of labelled bags in the sample, and in the study.
+    groups : tuple of int
+        The numbers of groups to split the sample into, increasing from 1. Each fit uses one group.
+    sizes : tuple of int
+        The sizes to subsample the bags to, increasing. The others are compared with the last.
+    truncated : bool
+        Whether some bags are larger than even the last size.
     """
 
     n_bags: int
@@ -64,36 +92,41 @@ class Grid:
 
     @classmethod
     def of(cls, sizes: Array, n_labelled: int, budget: int) -> Grid:
-        """The grid for bags of these `sizes`, which at its largest keeps `budget` points."""
-        top = longest = int(sizes.max())
-        while top > 1 and np.minimum(sizes, top).sum() > budget:
-            top = 1 << (top - 1).bit_length() - 1
-        # A size that spares nearly every point loses nothing, and so shows nothing. Beside a
-        # yardstick that is itself a cut, a size must be far smaller still.
-        limit = min(float(np.quantile(sizes, 0.75)) / 1.5, top if top == longest else top / 4)
-        smaller = [1 << power for power in range(int(limit).bit_length())][-_MOST_SIZES:]
-        groups = [1 << power for power in range(1, _MOST_COUNTS)]
+        """Plan the grid for bags of these `sizes`, keeping at most `budget` points in all."""
+        largest = longest = int(sizes.max())
+        while largest > 1 and np.minimum(sizes, largest).sum() > budget:
+            largest = 1 << (largest - 1).bit_length() - 1
+        # A size that keeps nearly every point cannot lose much, so it would be called sufficient
+        # for no reason. If the largest size is itself a subsample, the others must be far below it.
+        limit = min(
+            float(np.quantile(sizes, 0.75)) / 1.5, largest if largest == longest else largest / 4
+        )
+        smaller = [1 << power for power in range(int(limit).bit_length())][-_MAX_SIZES:]
+        groups = [1 << power for power in range(1, _MAX_BAG_COUNTS)]
         groups = [count for count in groups if len(sizes) >= count * _SMALLEST_GROUP]
-        return cls(len(sizes), n_labelled, (1, *groups), (*smaller, top), top < longest)
+        return cls(len(sizes), n_labelled, (1, *groups), (*smaller, largest), largest < longest)
 
 
 def conclude(
     grid: Grid, scores: Mapping[tuple[int, int], Score], halved: Score | None, metric: str
 ) -> Advice:
-    """Read the `scores` by (groups, size), and the score with each bag's points `halved`."""
-    top = grid.sizes[-1]
-    full, curve = scores[1, top], []
+    """Draw the advice from the `scores`, which are keyed by (number of groups, size).
+
+    `halved` is the score with half of each bag's points, or None if no bag can be halved.
+    """
+    largest = grid.sizes[-1]
+    full, curve = scores[1, largest], []
     for groups in reversed(grid.groups):
         for size in grid.sizes:
             score = scores[groups, size]
-            loss = scores[groups, top] - score
+            loss = scores[groups, largest] - score
             cell = {"bags": grid.n_bags // groups, "points": size}
             curve.append(
                 cell
                 | {"score": score.value, "se": score.se, "loss": loss.value, "loss_se": loss.se}
             )
 
-    sentences = [_opening(grid, full, metric)]
+    sentences = [_describe_score(grid, full, metric)]
     if grid.n_bags < FEW_BAGS:
         sentences.append(f"That is too few to advise on: label at least {FEW_BAGS} bags.")
         return Advice(None, curve, metric, sentences, {"bags": None, "points": None})
@@ -104,16 +137,16 @@ def conclude(
         if losses[size].value + losses[size].se > TOLERANCE:
             break
         sufficient = size
-    from_bags, from_points = full - scores[2, top], None if halved is None else full - halved
-    if full.value <= _CLEAR * full.se:
+    from_bags, from_points = full - scores[2, largest], None if halved is None else full - halved
+    if full.value <= _CLEAR_ERRORS * full.se:
         # A curve that is flat at zero says nothing of the points that a working model would need.
         sufficient = None
         sentences.append(
             "That is not clearly better than a constant, so no bag size can be called sufficient."
         )
     else:
-        sentences.append(_on_size(losses, sufficient))
-    sentences += _on_gains(from_bags, from_points)
+        sentences.append(_describe_size(losses, sufficient))
+    sentences += _describe_gains(from_bags, from_points)
     if grid.n_labelled > grid.n_bags:
         sentences.append(
             "This holds for the sample. On all the bags, further bags are likely to gain less, "
@@ -127,26 +160,27 @@ def _gain(score: Score | None) -> dict[str, float] | None:
     return None if score is None else {"gain": score.value, "se": score.se}
 
 
-def _shown(score: Score) -> str:
+def _format_score(score: Score) -> str:
     return f"{round(score.value, 3) + 0.0:.3f} ± {score.se:.3f}"
 
 
 def _is_clear(difference: Score) -> bool:
-    return difference.value > _CLEAR * difference.se and difference.value > TOLERANCE / 10
+    """Return whether a gain is both statistically clear and large enough to mention."""
+    return difference.value > _CLEAR_ERRORS * difference.se and difference.value > TOLERANCE / 10
 
 
-def _opening(grid: Grid, full: Score, metric: str) -> str:
+def _describe_score(grid: Grid, full: Score, metric: str) -> str:
     bags = counted(grid.n_labelled, "labelled bag")
     bags = f"{grid.n_bags:,} of the {bags}" if grid.n_labelled > grid.n_bags else bags
     cut = f", cut to {counted(grid.sizes[-1], 'point')} to bound the cost" if grid.truncated else ""
-    return f"On {bags}{cut}, held-out {metric} is {_shown(full)}."
+    return f"On {bags}{cut}, held-out {metric} is {_format_score(full)}."
 
 
-def _on_size(losses: Mapping[int, Score], sufficient: int | None) -> str:
+def _describe_size(losses: Mapping[int, Score], sufficient: int | None) -> str:
     if not losses:
         return "The bags are too small to cut, so no sufficient size can be measured."
     size = sufficient or max(losses)
-    cost = f"cutting bags to {counted(size, 'point')} loses {_shown(losses[size])}"
+    cost = f"cutting bags to {counted(size, 'point')} loses {_format_score(losses[size])}"
     if sufficient:
         return f"The score has levelled off: {cost}, so embedding.max_points = {size} is enough."
     if _is_clear(losses[size]):
@@ -154,24 +188,24 @@ def _on_size(losses: Mapping[int, Score], sufficient: int | None) -> str:
     return f"It is not certain that the score has levelled off: {cost}. Keep every point."
 
 
-def _on_gains(from_bags: Score, from_points: Score | None) -> list[str]:
-    measured = f"Going from half of the bags to all gains {_shown(from_bags)}"
+def _describe_gains(from_bags: Score, from_points: Score | None) -> list[str]:
+    measured = f"Going from half of the bags to all gains {_format_score(from_bags)}"
     if from_points is None:
-        verdict = "should help" if _is_clear(from_bags) else "bring no clear gain"
-        return [f"{measured}.", f"More bags {verdict}. What more points would add is unknown."]
+        conclusion = "should help" if _is_clear(from_bags) else "bring no clear gain"
+        return [f"{measured}.", f"More bags {conclusion}. What more points would add is unknown."]
 
     if _is_clear(from_bags) and _is_clear(from_bags - from_points):
-        verdict = "More bags should help more than more points."
+        conclusion = "More bags should help more than more points."
     elif _is_clear(from_points) and _is_clear(from_points - from_bags):
-        verdict = "More points in each bag should help more than more bags."
+        conclusion = "More points in each bag should help more than more bags."
     elif _is_clear(from_bags) and _is_clear(from_points):
-        verdict = "Both should help, about equally."
+        conclusion = "Both should help, about equally."
     elif _is_clear(from_bags) or _is_clear(from_points):
         clear, other = ("bags", "points") if _is_clear(from_bags) else ("points", "bags")
-        verdict = f"More {clear} should help. More {other} may help as much, or not at all."
+        conclusion = f"More {clear} should help. More {other} may help as much, or not at all."
     else:
-        verdict = "Neither gain is clear."
+        conclusion = "Neither gain is clear."
     return [
-        f"{measured}, and from half of each bag's points to all {_shown(from_points)}.",
-        verdict,
+        f"{measured}, and from half of each bag's points to all {_format_score(from_points)}.",
+        conclusion,
     ]

@@ -1,4 +1,4 @@
-"""How far to trust a prediction, learnt from bags that the model did not see."""
+"""Prediction intervals, class probabilities and novelty, calibrated on held-out bags."""
 
 import math
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ from distreg_dask.errors import InputError, counted
 
 
 @dataclass(frozen=True, eq=False)
-class _Stored:
-    """A dataclass of floats and numeric arrays."""
+class _ArrayFields:
+    """A base for dataclasses of floats and numeric arrays, which are saved as named arrays."""
 
     def to_arrays(self) -> dict[str, Array]:
-        """Every field, as a float64 array."""
+        """Return every field as a float64 array, by name."""
         return {
             field.name: np.asarray(getattr(self, field.name), dtype=np.float64)
             for field in fields(self)
@@ -26,7 +26,7 @@ class _Stored:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        """The inverse of `to_arrays`."""
+        """Rebuild an instance from the result of `to_arrays`."""
         values: dict[str, Any] = {}
         for field in fields(cls):
             array = np.asarray(arrays[field.name])
@@ -35,7 +35,7 @@ class _Stored:
 
 
 @dataclass(frozen=True, eq=False)
-class Intervals(_Stored):
+class Intervals(_ArrayFields):
     """Normalised conformal intervals, in which a bag of N points has the scale √(1 + N₀/N).
 
     Attributes
@@ -54,11 +54,11 @@ class Intervals(_Stored):
         """Calibrate on (m,) out-of-sample residuals, NaN where a bag has no label."""
         labelled = ~np.isnan(residuals)
         errors, sizes = np.abs(residuals[labelled]), effective_sizes[labelled]
-        crossover = _crossover(errors, sizes)
+        crossover = _estimate_crossover(errors, sizes)
         return cls(crossover, np.sort(errors / np.sqrt(1 + crossover / sizes)))
 
     def half_width(self, effective_sizes: Array, level: float) -> Array:
-        """The (n,) half-widths of intervals that cover a share `level` of new bags."""
+        """Return the (n,) half-widths of intervals that cover a share `level` of new bags."""
         if not 0 < level < 1:
             raise InputError(f"An interval's level lies between 0 and 1, such as 0.9, not {level}.")
         count = len(self.scores)
@@ -74,8 +74,8 @@ class Intervals(_Stored):
         return widths
 
 
-def _crossover(errors: Array, sizes: Array) -> float:
-    """Estimate N₀ under a Laplace law for the errors, which a few wild ones do not sway."""
+def _estimate_crossover(errors: Array, sizes: Array) -> float:
+    """Estimate N₀ by maximum likelihood. The errors are taken as Laplace, to resist outliers."""
     if not errors.any():
         return 0.0
     typical = float(np.median(sizes))
@@ -83,21 +83,22 @@ def _crossover(errors: Array, sizes: Array) -> float:
     def loss(growth: float) -> float:
         scales = np.sqrt(1 + typical * math.expm1(growth) / sizes)
         misfit = len(errors) * np.log(np.mean(errors / scales)) + np.log(scales).sum()
-        return float(misfit + 0.1 * growth)  # Settles on 0 when the sizes cannot tell.
+        # The small penalty gives N₀ = 0 when the likelihood is flat, as it is with equal sizes.
+        return float(misfit + 0.1 * growth)
 
     best = minimize_scalar(loss, bounds=(0, 5), method="bounded", options={"xatol": 1e-8})
     return typical * math.expm1(best.x) if best.fun < loss(0) else 0.0
 
 
 @dataclass(frozen=True, eq=False)
-class Probabilities(_Stored):
+class Probabilities(_ArrayFields):
     """Class probabilities, as ``softmax(sharpness * scores + offsets)``.
 
     Attributes
     ----------
     sharpness : float
-        Always positive. Leaving a bag out lowers the score of its own class, so with no signal an
-        unconstrained fit would learn to predict the opposite of the scores.
+        The inverse temperature, which is always positive. Leaving a bag out lowers the score of its
+        own class, so with no signal an unconstrained fit would predict the opposite of the scores.
     offsets : (C,) array
     """
 
@@ -108,10 +109,11 @@ class Probabilities(_Stored):
     def fit(cls, scores: Array, labels: Array) -> Self:
         """Calibrate on (m, C) out-of-sample scores of one-hot targets, and (m,) class numbers."""
         count, n_classes = scores.shape
-        # Platt's targets: k bags of a class, all told apart, support odds of k + 1 to 1 at most.
-        doubt = 1 / (np.bincount(labels, minlength=n_classes)[labels] + 2)
-        targets = np.repeat(doubt[:, None] / max(1, n_classes - 1), n_classes, axis=1)
-        targets[np.arange(count), labels] = 1 - doubt if n_classes > 1 else 1
+        # As in Platt scaling the targets are smoothed, so that k bags of a class support odds of at
+        # most k + 1 to 1, even if the classes are separable.
+        smoothing = 1 / (np.bincount(labels, minlength=n_classes)[labels] + 2)
+        targets = np.repeat(smoothing[:, None] / max(1, n_classes - 1), n_classes, axis=1)
+        targets[np.arange(count), labels] = 1 - smoothing if n_classes > 1 else 1
         precision = np.concatenate([[1e-4], np.ones(n_classes)])
 
         def loss(parameters: Array) -> tuple[float, Array]:
@@ -132,19 +134,19 @@ class Probabilities(_Stored):
         return cls(float(best.x[0]), best.x[1:])
 
     def predict(self, scores: Array) -> Array:
-        """The (n, C) probabilities for (n, C) scores."""
+        """Return the (n, C) probabilities for (n, C) scores."""
         probabilities: Array = softmax(self.sharpness * scores + self.offsets, axis=1)
         return probabilities
 
 
 @dataclass(frozen=True, eq=False)
-class Novelty(_Stored):
-    """How far a bag lies from its nearest training bag, against what is usual.
+class Novelty(_ArrayFields):
+    """A detector of bags that lie unusually far from their nearest training bag.
 
     Attributes
     ----------
     usual : float
-        The median distance from a training bag to its nearest other, duplicates aside.
+        The median distance from a training bag to its nearest neighbour, ignoring duplicates.
     limit : float
         The distance that about 1% or fewer of ordinary bags exceed.
     """
@@ -154,21 +156,22 @@ class Novelty(_Stored):
 
     @classmethod
     def fit(cls, nearest_squared: Array) -> Self:
-        """Learn from the (m,) squared distances of held-out training bags to their nearest."""
+        """Calibrate on the (m,) squared distances from held-out bags to their nearest others."""
         distances = np.sqrt(nearest_squared[np.isfinite(nearest_squared) & (nearest_squared > 0)])
         if not len(distances):
             return cls(1.0, 0.0)
-        # Few bags hold no 99th percentile, so an exponential tail carries the 90th to the 99.5th.
-        shoulder, high = np.quantile(distances, [0.9, 0.99])
-        tail = shoulder + math.log(20) * np.mean(distances[distances >= shoulder] - shoulder)
+        # A small sample cannot estimate the 99th percentile, so the 99.5th is also extrapolated
+        # from the 90th, under an exponential tail.
+        q90, q99 = np.quantile(distances, [0.9, 0.99])
+        tail = q90 + math.log(20) * np.mean(distances[distances >= q90] - q90)
         margin = 1 + 8 / len(distances)
-        return cls(float(np.median(distances)), float(max(high, tail) * margin))
+        return cls(float(np.median(distances)), float(max(q99, tail) * margin))
 
     def ratio(self, nearest_squared: Array) -> Array:
-        """The (n,) distances to the nearest training bag, as multiples of the usual one."""
+        """Return the (n,) distances to the nearest training bag, as multiples of the usual one."""
         ratios: Array = np.sqrt(np.maximum(nearest_squared, 0)) / self.usual
         return ratios
 
     def flag(self, nearest_squared: Array) -> Array:
-        """The (n,) mask of the bags that are unlike any seen in training."""
+        """Return the (n,) mask of the bags that are unlike any seen in training."""
         return nearest_squared > self.limit**2

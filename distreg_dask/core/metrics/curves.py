@@ -13,9 +13,10 @@ from distreg_dask.core.search import leave_one_out
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """A number, and each bag's first-order share of its error.
+    """A score, with each bag's first-order contribution to its sampling error.
 
-    Two scores of the same bags err together, so their difference is known better than either.
+    The errors of two scores of the same bags are correlated. Subtracting the scores subtracts their
+    (n,) `influence` too, which gives the paired standard error of the difference.
     """
 
     value: float
@@ -31,35 +32,37 @@ class Score:
 
 
 def varying(labels: Labels) -> Labels:
-    """Only the targets that differ between some two bags, since no others can be scored."""
+    """Keep only the targets that are not constant, since a constant one cannot be scored."""
     kept, columns = [], np.zeros(labels.matrix.shape[1], bool)
-    for target, span in spans(labels.targets):
-        block = labels.matrix[:, span]
+    for target, target_columns in spans(labels.targets):
+        block = labels.matrix[:, target_columns]
         known = block[~np.isnan(block[:, 0])]
         if (known != known[:1]).any():
             kept.append(target)
-            columns[span] = True
+            columns[target_columns] = True
     return Labels(tuple(kept), labels.matrix[:, columns])
 
 
 def metric_of(labels: Labels) -> str:
-    """What `skill` is called for these targets."""
+    """Return the name of the score for these targets, such as ``R²`` or ``Brier skill``."""
     names = {"Brier skill" if target.classes else "R²" for target in labels.targets}
     name = " and ".join(sorted(names, reverse=True))
     return f"mean {name}" if len(labels.targets) > 1 else name
 
 
 def skill(labels: Labels, predicted: Array) -> Score:
-    """The share of each target's squared deviations that is explained, averaged over targets.
+    """Compute the share of each target's variance that is explained, averaged over the targets.
 
-    That is R² for a number, and the Brier skill score for one-hot classes. Accuracy moves in
-    steps, which would hide the small differences that a curve is read for.
+    That is R² for a number, and the Brier skill score for one-hot classes. Accuracy is not used,
+    because it moves in steps that would hide the small differences along a learning curve.
     """
     errors = (labels.matrix - predicted) ** 2
     deviations = (labels.matrix - np.nanmean(labels.matrix, axis=0)) ** 2
     values, influences = [], []
-    for _, span in spans(labels.targets):
-        error, deviation = (np.nansum(part[:, span], axis=1) for part in (errors, deviations))
+    for _, target_columns in spans(labels.targets):
+        error, deviation = (
+            np.nansum(part[:, target_columns], axis=1) for part in (errors, deviations)
+        )
         unexplained = error.sum() / deviation.sum()
         values.append(1 - unexplained)
         influences.append((unexplained * deviation - error) / deviation.sum())
@@ -69,9 +72,9 @@ def skill(labels: Labels, predicted: Array) -> Score:
 def within_groups(
     kernel_matrix: Array, targets: Array, n_groups: int, ridge: float, fit_intercept: bool
 ) -> Array:
-    """Deal the bags into groups, and predict each bag from the rest of its group.
+    """Split the bags into groups, and predict each bag from a fit on the rest of its group.
 
-    However few bags a fit has, every bag is then predicted once, so all scores can be paired.
+    However small the groups are, every bag is predicted once, so all scores can be paired.
     """
     # A target's only bag in a group is predicted as 0, which centring makes the mean.
     centre = np.nanmean(targets, axis=0) if fit_intercept else 0.0

@@ -1,4 +1,4 @@
-"""From a model's raw scores to what people asked for: numbers, intervals, classes, and a grade."""
+"""Turning a model's raw scores into predicted numbers, intervals, classes and probabilities."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from distreg_dask.errors import InputError, listing
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """How to read the (n, width) scores of some targets.
+    """The calibration that turns a model's (n, width) raw scores into its output columns.
 
     Attributes
     ----------
-    calibrations : one for each target: `Probabilities` if it has classes, else `Intervals`
-    ranges : the lowest and highest possible value of those targets that have them
+    calibrations : tuple
+        One for each target: `Probabilities` if it has classes, and otherwise `Intervals`.
+    ranges : mapping of str to (float, float)
+        The lowest and highest possible values, for the targets that have them.
     """
 
     targets: tuple[Target, ...]
@@ -41,7 +43,10 @@ class Outcomes:
         nearest: Array,
         ranges: Mapping[str, tuple[float, float]],
     ) -> Outcomes:
-        """Calibrate on the `scores` of bags that were held out, and their `nearest` distances."""
+        """Calibrate on the raw `scores` of held-out bags.
+
+        `nearest` holds each one's squared distance to its nearest training bag.
+        """
         calibrations: list[Intervals | Probabilities] = []
         for target, columns in spans(labels.targets):
             given = ~np.isnan(labels.matrix[:, columns.start])
@@ -55,16 +60,18 @@ class Outcomes:
         return cls(labels.targets, tuple(calibrations), ranges, Novelty.fit(nearest))
 
     def columns(self, scores: Array, effective_sizes: Array, level: float | None = None) -> Table:
-        """A column per target, then its interval at `level` or its class probabilities."""
+        """Return a column per target, followed by its interval at `level` or its probabilities."""
         named: list[tuple[str, Array]] = []
         for (target, columns), calibration in zip(
             spans(self.targets), self.calibrations, strict=True
         ):
             name = target.name
             if isinstance(calibration, Probabilities):
-                chances = calibration.predict(scores[:, columns])
-                named.append((name, np.array(target.classes, object)[chances.argmax(axis=1)]))
-                named += zip((f"{name}_p_{c}" for c in target.classes), chances.T, strict=True)
+                probabilities = calibration.predict(scores[:, columns])
+                named.append((name, np.array(target.classes, object)[probabilities.argmax(axis=1)]))
+                named += zip(
+                    (f"{name}_p_{c}" for c in target.classes), probabilities.T, strict=True
+                )
                 continue
             value, limits = scores[:, columns.start], self.ranges.get(name, (-np.inf, np.inf))
             named.append((name, value.clip(*limits)))
@@ -72,14 +79,15 @@ class Outcomes:
                 width = calibration.half_width(effective_sizes, level)
                 named.append((f"{name}_lower", (value - width).clip(*limits)))
                 named.append((f"{name}_upper", (value + width).clip(*limits)))
-        if twice := [name for name, uses in Counter(name for name, _ in named).items() if uses > 1]:
+        uses = Counter(name for name, _ in named)
+        if twice := [name for name, count in uses.items() if count > 1]:
             raise InputError(
                 f"Two columns of the output would be called {listing(twice)}. Rename that target."
             )
         return Table(named)
 
     def calibrated(self, scores: Array) -> Array:
-        """The (n, width) predicted numbers and class probabilities."""
+        """Return the predicted numbers and class probabilities as one (n, width) array."""
         table = self.columns(scores, np.ones(len(scores)))
         names = [
             name
@@ -90,7 +98,7 @@ class Outcomes:
 
 
 def grades(labels: Labels, calibrated: Array) -> dict[str, dict[str, Any]]:
-    """The scores of each target that some of the bags have, from `Outcomes.calibrated`."""
+    """Score the result of `Outcomes.calibrated`, for each target that has any label."""
     result: dict[str, dict[str, Any]] = {}
     for target, columns in spans(labels.targets):
         given = ~np.isnan(labels.matrix[:, columns.start])

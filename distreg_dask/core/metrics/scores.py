@@ -86,9 +86,9 @@ def _area_under_curve(ranks: Array, positives: Array, negatives: Array) -> float
 def _bootstrap(
     names: Sequence[str], statistics: Callable[[Array], Sequence[float]], n: int
 ) -> dict[str, float | None]:
-    """Return each named statistic of the n bags, and its standard deviation over resamples.
+    """Return each named statistic of the n bags, and its bootstrap standard error.
 
-    `statistics` takes the (n,) number of times that each bag is drawn, and returns a value per name.
+    `statistics` maps the (n,) number of times that each bag is drawn to a value per name.
     """
     scores: dict[str, float | None] = {key: None for name in names for key in (name, f"{name}_se")}
     if n == 0:

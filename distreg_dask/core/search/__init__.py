@@ -1,4 +1,8 @@
-"""What ``auto`` means: which views to try, and how to choose among them on a sample of bags."""
+"""The search behind ``auto``, which chooses the views, kernel and ridge on a sample of bags.
+
+A *view* is one embedding of the bags. The squared distance between two bags is a weighted sum of
+their squared distances in each view.
+"""
 
 from distreg_dask.core.search.choice import Choice, choose
 from distreg_dask.core.search.held_out import leave_one_out

@@ -8,32 +8,35 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.core.search.ascent import Ascent, Estimate
-from distreg_dask.core.search.evidence import TargetGroup, Views
 from distreg_dask.core.search.held_out import label_patterns, leave_one_out
+from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
+from distreg_dask.core.search.optimiser import Iterate, Optimiser
 from distreg_dask.core.search.pruning import prune
 from distreg_dask.errors import InputError
 
 _KERNELS = ("laplace", "matern32", "gaussian")
 _STEPS = 12
-_ROUNDING = 1e-24
-_WORK = 2 * 1024**3  # Σ (labelled bags)³ over the groups of targets that the search heeds.
+_ROUNDING = 1e-24  # Squared distances below this share of the largest view's are only rounding.
+_WORK_BUDGET = (
+    2 * 1024**3
+)  # The budget for Σ (labelled bags)³, over the groups of targets that are used.
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The settings that `choose` arrives at.
+    """The settings that `choose` returns.
 
     Attributes
     ----------
     weights : dict
-        For each view that is kept, what its squared distances are multiplied by.
+        For each view that is kept, the factor by which its squared distances are multiplied.
     ridge : float
         λ, as in K + nλI.
     score : float
-        Leave-one-out R² on the sample. It flatters a little, as the settings saw every label.
+        Leave-one-out R² on the sample. It is a little optimistic, since the settings were chosen
+        on the same labels.
     evaluations : int
-        How many settings were tried on all m bags. Those of a pilot are not counted.
+        How many settings were tried on all m bags. Those tried on the pilot's bags are not counted.
     """
 
     weights: dict[str, float]
@@ -69,46 +72,47 @@ def choose(
         Squared norms, for the ``linear`` kernel.
     targets : (m, T) array
         NaN where a bag has no label. Classes are one-hot columns. All share the settings.
-    required : labels of views
+    required : names of views
         Views that must be kept. The first has the weight 1, so a length scale is in its units.
         With none, the weights are scaled to make the mean squared distance 1.
     effort : float
         Scales the number of steps allowed.
     pilot : increasing int array
-        A fair sample of the m bags, on which to find roughly where to look.
+        The rows of a random subset of the m bags. Most steps are then taken on that subset, where
+        they are cheaper.
     """
     if not 0 < effort < math.inf:
         raise InputError(f"The search's effort must be a positive number, such as 1, not {effort}.")
     targets, steps = _standardise(targets, classify, fit_intercept), math.ceil(_STEPS * effort)
-    ascent = Ascent(_heeded(targets, effort), len(targets), ridge, steps)
+    optimiser = Optimiser(_affordable_groups(targets, effort), len(targets), ridge, steps)
     if pilot is not None:
-        labels = _heeded(_standardise(targets[pilot], classify, fit_intercept), effort)
-        ascent.pilot = (Ascent(labels, len(pilot), ridge, steps), pilot) if labels else None
+        labels = _affordable_groups(_standardise(targets[pilot], classify, fit_intercept), effort)
+        optimiser.pilot = (Optimiser(labels, len(pilot), ridge, steps), pilot) if labels else None
     kernels = _KERNELS if kernel is None else (kernel,)
     if kernel == "linear" and length_scale is None:
         length_scale = 1.0
 
     if weights is None:
-        views = Views.of(_informative(distances, required), distances, norms)
+        views = ViewDistances.of(_informative_views(distances, required), distances, norms)
         first_weight = _first_weight(views, length_scale) if required else None
-        best = ascent.best_kernel(views, kernels, first_weight)
-        best = ascent.settle(prune(ascent, best, required))
+        best = optimiser.best_kernel(views, kernels, first_weight)
+        best = optimiser.converge(prune(optimiser, best, required))
         absolute = np.exp(best.position[:-1]) / best.views.units
         scale = absolute[0] if required else absolute @ best.views.units
         weights = dict(zip(best.views.names, (absolute / scale).tolist(), strict=True))
         if length_scale is None or required:
             length_scale = length_scale or float(scale**-0.5)
-            return _conclude(ascent, best, weights, length_scale, targets, fit_intercept)
-        # Free weights would cancel a given length scale, so it applies once they are settled.
+            return _make_choice(optimiser, best, weights, length_scale, targets, fit_intercept)
+        # Free weights could cancel a given length scale, so it is applied after they are fixed.
 
-    views = _merged(weights, distances, norms)
-    best = ascent.best_kernel(views, kernels, _first_weight(views, length_scale))
+    views = _merge_views(weights, distances, norms)
+    best = optimiser.best_kernel(views, kernels, _first_weight(views, length_scale))
     length_scale = length_scale or math.sqrt(views.units[0] / math.exp(best.position[0]))
-    return _conclude(ascent, best, weights, length_scale, targets, fit_intercept)
+    return _make_choice(optimiser, best, weights, length_scale, targets, fit_intercept)
 
 
 def _standardise(targets: Array, classify: bool, fit_intercept: bool) -> Array:
-    """Put targets on one scale, and drop those with nothing to explain."""
+    """Put the targets on one scale, and drop those that are constant."""
     columns = []
     for column in targets.T.astype(np.float64):
         known = column[~np.isnan(column)]
@@ -120,48 +124,54 @@ def _standardise(targets: Array, classify: bool, fit_intercept: bool) -> Array:
     return np.array(columns).reshape(len(columns), len(targets)).T
 
 
-def _heeded(targets: Array, effort: float) -> list[TargetGroup]:
-    """The best-labelled groups of targets, as many as the budget has factorisations for."""
+def _affordable_groups(targets: Array, effort: float) -> list[TargetGroup]:
+    """Return the groups of targets with the most labels, as many as the work budget allows.
+
+    Each group labels different bags, and so needs its own factorisation at every step.
+    """
     patterns = label_patterns(targets)
     work = np.cumsum([max(len(rows), 256) ** 3 for rows, _ in patterns])
-    affordable = max(1, int(np.searchsorted(work, _WORK * effort, "right")))
+    affordable = max(1, int(np.searchsorted(work, _WORK_BUDGET * effort, "right")))
     return [
         TargetGroup.of(rows, targets[rows][:, columns]) for rows, columns in patterns[:affordable]
     ]
 
 
-def _informative(distances: Mapping[str, Array], required: Sequence[str]) -> list[str]:
-    """The required views, then those in which the bags differ by more than rounding."""
+def _informative_views(distances: Mapping[str, Array], required: Sequence[str]) -> list[str]:
+    """Return the required views' names, then those in which bags differ by more than rounding."""
     means = {name: distances[name].mean() for name in sorted(distances)}
     floor = _ROUNDING * max(means.values())
     optional = [name for name, mean in means.items() if mean > floor and name not in required]
     return [*required, *optional] or list(distances)[:1]
 
 
-def _merged(
+def _merge_views(
     weights: Mapping[str, float], distances: Mapping[str, Array], norms: Mapping[str, Array]
-) -> Views:
+) -> ViewDistances:
+    """Merge views with fixed `weights` into a single view."""
     squared = np.sum([weight * distances[name] for name, weight in weights.items()], axis=0)
     total = np.sum([weight * norms[name] for name, weight in weights.items()], axis=0)
-    return Views.of(["merged"], {"merged": squared}, {"merged": total})
+    return ViewDistances.of(["merged"], {"merged": squared}, {"merged": total})
 
 
-def _first_weight(views: Views, length_scale: float | None) -> float | None:
+def _first_weight(views: ViewDistances, length_scale: float | None) -> float | None:
+    """Return the weight of the first view that amounts to a given length scale."""
     return None if length_scale is None else float(views.units[0]) / length_scale**2
 
 
-def _conclude(
-    ascent: Ascent,
-    best: Estimate,
+def _make_choice(
+    optimiser: Optimiser,
+    best: Iterate,
     weights: Mapping[str, float],
     length_scale: float,
     targets: Array,
     fit_intercept: bool,
 ) -> Choice:
-    ridge = math.exp(best.position[-1]) if ascent.ridge is None else ascent.ridge
+    """Assemble the result, and compute its leave-one-out R²."""
+    ridge = math.exp(best.position[-1]) if optimiser.ridge is None else optimiser.ridge
     squared, norms = best.views.combine(np.exp(best.position[:-1]))
     matrix = Kernel(best.kernel, 1.0).apply(squared, norms, norms)
     errors = leave_one_out(matrix, targets, ridge, fit_intercept) - targets
-    spread = np.nansum((targets - np.nanmean(targets, axis=0)) ** 2)
-    score = float(1 - np.nansum(errors**2) / spread) if spread else 0.0
-    return Choice(dict(weights), best.kernel, length_scale, ridge, score, ascent.evaluations)
+    total_squares = np.nansum((targets - np.nanmean(targets, axis=0)) ** 2)
+    score = float(1 - np.nansum(errors**2) / total_squares) if total_squares else 0.0
+    return Choice(dict(weights), best.kernel, length_scale, ridge, score, optimiser.evaluations)

@@ -43,7 +43,7 @@ def leave_one_out(
 
 
 def label_patterns(targets: Array) -> list[tuple[Array, Array]]:
-    """The ``(rows, columns)`` of each group of targets that label the same bags, largest first."""
+    """Group the targets that label the same bags, and return (rows, columns), largest first."""
     groups: dict[bytes, tuple[Array, list[int]]] = {}
     for column, labelled in enumerate(~np.isnan(targets.T)):
         if labelled.any():
@@ -53,10 +53,14 @@ def label_patterns(targets: Array) -> list[tuple[Array, Array]]:
 
 
 def shifted_inverse(kernel_matrix: Array, shift: float) -> tuple[Array, float]:
-    """The inverse and log-determinant of K + shift·I. A shift that rounding swamps is raised."""
+    """Return the inverse and the log-determinant of K + shift·I.
+
+    A shift that is too small for the Cholesky factorisation to succeed is raised until it does.
+    """
     if not np.isfinite(kernel_matrix).all():
         raise InputError(
-            "The kernel between bags is not finite. Look for extreme values, or standardise."
+            "The kernel between bags is not finite. Look for extreme values in the points, or set "
+            "embedding.standardize = true."
         )
     shift = max(shift, 1e-13 * float(np.trace(kernel_matrix)), 1e-30)
     while True:

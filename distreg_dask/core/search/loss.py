@@ -1,14 +1,16 @@
-"""How badly a kernel's settings explain the labels, in nats, with derivatives.
+"""The loss that the search minimises, in nats, with its derivatives.
 
-The loss blends two measures that come from the same matrix inverse.
+The loss blends two criteria that come from the same matrix inverse.
 
 - The negative log-likelihood of a Gaussian process with the covariance σ²(K + nλI), whose mean is
-  kernel ridge regression. σ² is maximised away. It is steady on few bags, but it also rewards a
-  kernel for telling which labels are noisy, which predicts nothing.
-- Half the logarithm of the squared leave-one-out error, for each label. This is what users care
-  about, but it is erratic on few bags.
+  kernel ridge regression. σ² is set to its maximum-likelihood value. This criterion is stable on
+  few bags, but it also rewards a kernel for telling which labels are noisy, which does not improve
+  predictions.
+- Half the logarithm of the squared leave-one-out error, times the number of labels. This is what
+  users care about, but it is erratic on few bags.
 
-A *position* is the vector (θ₁, …, θ_V, log λ), for the kernel of Σ exp(θ_v)·D_v at length scale 1.
+A *position* is the vector (θ₁, …, θ_V, log λ). It stands for the ridge λ and the kernel, at length
+scale 1, of the squared distances Σ exp(θ_v)·D_v, where D_v holds those of view v.
 """
 
 from collections.abc import Iterator
@@ -18,11 +20,11 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import KERNELS, Kernel
-from distreg_dask.core.search.evidence import TargetGroup, Views
 from distreg_dask.core.search.held_out import shifted_inverse
+from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
 from distreg_dask.errors import InputError, suggestion
 
-_EVEN_BLEND = 100  # The number of labelled bags at which the two measures count the same.
+_EVEN_BLEND = 100  # The number of labelled bags at which the two criteria weigh the same.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Loss:
     ----------
     gradient : (V + 1,) array
     curvature : (V + 1, V + 1) array
-        A positive semi-definite stand-in for the second derivatives.
+        A positive semi-definite approximation of the Hessian.
     """
 
     value: float
@@ -48,9 +50,9 @@ class Loss:
         )
 
 
-def loss_at(position: Array, views: Views, labels: TargetGroup, kernel: str) -> Loss:
-    """The loss on one group of labels."""
-    views = views.among(labels.rows)
+def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: str) -> Loss:
+    """Compute the loss and its derivatives at a position, for one group of targets."""
+    views = views.subset(labels.rows)
     count, weights = len(labels.rows), np.exp(position[:-1])
     squared, norms = views.combine(weights)
     matrix = Kernel(kernel, 1.0).apply(squared, norms, norms)
@@ -68,25 +70,33 @@ def loss_at(position: Array, views: Views, labels: TargetGroup, kernel: str) -> 
     root = inverse * np.sqrt(scale * np.sum(errors**2 / diagonal, axis=1))
     sensitivity = root @ root.T
     sensitivity += np.multiply(inverse, 1 - blend, out=root)
-    traces, pushes = [], []
-    for weight, change in zip(weights, _changes(views, kernel, squared, matrix), strict=True):
-        traces.append(weight * np.vdot(sensitivity, change))
-        pushes.append(weight * (change @ coefficients))
+    traces, derivative_products = (
+        [],
+        [],
+    )  # ⟨sensitivity, C′⟩ and C′α, for each entry of the position.
+    for weight, derivative in zip(
+        weights, _kernel_derivatives(views, kernel, squared, matrix), strict=True
+    ):
+        traces.append(weight * np.vdot(sensitivity, derivative))
+        derivative_products.append(weight * (derivative @ coefficients))
     traces.append(shift * np.trace(sensitivity))
-    pushes.append(shift * coefficients)
-    gradient = np.array(traces) - np.tensordot(pushes, probe, 2)
+    derivative_products.append(shift * coefficients)
+    gradient = np.array(traces) - np.tensordot(derivative_products, probe, 2)
 
-    # The mean of the likelihood's observed and expected information, which comes almost free.
-    pulls = np.tensordot(pushes, coefficients, 2) / misfit
-    solved = np.hsplit(inverse @ np.hstack(pushes), len(pushes))
-    products = np.tensordot(pushes, solved, ([1, 2], [1, 2]))
-    curvature = count * (products / misfit - np.outer(pulls, pulls))
-    half = labels.independent / 2
+    # The curvature is the average information: the mean of the likelihood's observed and expected
+    # information, which needs only products with vectors.
+    misfit_slopes = np.tensordot(derivative_products, coefficients, 2) / misfit
+    solved = np.hsplit(inverse @ np.hstack(derivative_products), len(derivative_products))
+    products = np.tensordot(derivative_products, solved, ([1, 2], [1, 2]))
+    curvature = count * (products / misfit - np.outer(misfit_slopes, misfit_slopes))
+    half = labels.n_independent / 2
     return Loss(float(half * value), half * gradient, half * curvature)
 
 
-def _changes(views: Views, kernel: str, squared: Array, matrix: Array) -> Iterator[Array]:
-    """The derivative of the kernel `matrix` in each view's weight. Each overwrites `matrix`."""
+def _kernel_derivatives(
+    views: ViewDistances, kernel: str, squared: Array, matrix: Array
+) -> Iterator[Array]:
+    """Yield the derivative of the kernel `matrix` in each view's weight, overwriting `matrix`."""
     if kernel == "linear":
         for view, norms in zip(views.distances, views.norms, strict=True):
             yield Kernel(kernel, 1.0).apply(view, norms, norms, out=matrix)
@@ -97,12 +107,12 @@ def _changes(views: Views, kernel: str, squared: Array, matrix: Array) -> Iterat
 
 
 def _log_slope(kernel: str, squared: Array) -> Array | float:
-    """The derivative of the kernel's logarithm in the squared distance, at length scale 1."""
+    """Return the derivative of the log-kernel in the squared distance, at length scale 1."""
     slope: Array | float
     match kernel:
         case "gaussian":
             slope = -1.0
-        case "laplace":  # Infinite between equal bags, where it multiplies only zeros.
+        case "laplace":  # The slope is infinite between equal bags, but there it multiplies 0.
             slope = -0.5 / np.sqrt(squared + 1e-100)
         case "matern32":
             slope = -1.5 / (1 + np.sqrt(3 * squared))

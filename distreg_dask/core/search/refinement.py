@@ -6,32 +6,32 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.search import sample_size
-from distreg_dask.core.search.prior import COMFORTABLE_RIDGE, LOWEST_RIDGE
+from distreg_dask.core.search.prior import FLOAT32_RIDGE, LOWEST_RIDGE
 
 _CANDIDATES = 5
-_SURCHARGE = 1.02
+_FLOAT64_PENALTY = 1.02
 
 
 def candidate_ridges(ridge: float, count: int) -> list[float]:
-    """Ridges to try on `count` bags, largest first.
+    """Return the ridges to try on `count` bags, largest first, given the sample's `ridge`.
 
-    If the model is right it is nλ that stays the same as n grows, so they reach from the sample's
-    λ to somewhat below that.
+    If the model is well specified, the best nλ stays the same as n grows. The candidates therefore
+    run from about the sample's λ down to a third of the λ that keeps nλ the same.
     """
     scaled = ridge * sample_size(count) / count
     lowest = max(scaled / 3, min(ridge, LOWEST_RIDGE))
     ridges = np.geomspace(max(ridge, 3 * scaled), lowest, _CANDIDATES)
-    if ridges[-1] < COMFORTABLE_RIDGE < ridges[0]:
-        ridges[np.argmin(np.abs(np.log(ridges) - np.log(COMFORTABLE_RIDGE)))] = COMFORTABLE_RIDGE
+    if ridges[-1] < FLOAT32_RIDGE < ridges[0]:
+        ridges[np.argmin(np.abs(np.log(ridges) - np.log(FLOAT32_RIDGE)))] = FLOAT32_RIDGE
     return [float(candidate) for candidate in ridges]
 
 
 def best_ridge(ridges: Sequence[float], errors: Sequence[Array], coarse: Array) -> int:
-    """The place of the ridge with the least squared held-out `errors`, which may hold NaN.
+    """Return the index of the ridge with the least squared held-out `errors`, ignoring NaN.
 
-    Float64 tiles must be earned, by a ridge that may come to need them and by one that is in the
-    mask `coarse`, and so does already.
+    Float64 tiles are costly, so a ridge must be 2% better if it needs them already, which the mask
+    `coarse` says, or is so small that it may need them as the study grows.
     """
     losses = np.array([np.nansum(error**2) for error in errors])
-    dear = coarse | np.less(ridges, COMFORTABLE_RIDGE)
-    return int(np.argmin(losses * np.where(dear, _SURCHARGE, 1)))
+    needs_float64 = coarse | np.less(ridges, FLOAT32_RIDGE)
+    return int(np.argmin(losses * np.where(needs_float64, _FLOAT64_PENALTY, 1)))

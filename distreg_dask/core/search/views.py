@@ -1,4 +1,4 @@
-"""The views that ``auto`` tries. They are chosen without labels, so every fold can share them."""
+"""The views that ``auto`` tries. They are chosen without labels, so all folds can share them."""
 
 import math
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ from distreg_dask.core.embeddings.protocol import Embedding, Sample
 SIZE = "size"
 SAMPLED_BAGS = 1024
 
-_EXACT_WORK = 2e9  # Multiply-adds for all the distances of one exact view: about a second.
-_FEW_POINTS = 50_000
+_EXACT_WORK = 2e9  # The most multiply-adds for the distances of one exact view: about a second.
+_FEW_POINTS = 50_000  # A study with no more points than this can afford the costlier views.
 _SINKHORN_COLUMNS = 8  # A small reference covers only a few dimensions.
 
 
@@ -35,9 +35,11 @@ class Profile:
     Attributes
     ----------
     n_bags : int
-        In the whole study.
+        The number of bags in the whole study.
     sizes : (m,) int array
         The number of points in each of the bags that the search looks at.
+    sample : Sample
+        A sample of the encoded points, with their mean and variance.
     size_varies : bool
         Whether the bags differ in total weight.
     """
@@ -50,19 +52,19 @@ class Profile:
 
     @property
     def n_points(self) -> float:
-        """An estimate of the points in the whole study."""
+        """An estimate of the number of points in the whole study."""
         return self.n_bags * float(np.mean(self.sizes))
 
 
 def sample_size(n_bags: int) -> int:
-    """How many of a study's bags the search looks at."""
+    """Return how many of a study's bags the search looks at."""
     return min(n_bags, SAMPLED_BAGS)
 
 
 def candidate_views(profile: Profile) -> dict[str, Embedding]:
-    """The views worth trying, under labels that are safe as folder names.
+    """Return the views that are worth trying, under names that are safe as folder names.
 
-    Each is narrower than its embedding's default, as several may be kept for the whole study.
+    Each has fewer features than its embedding's default, since the model may keep several.
     """
     dim, variance = len(profile.sample.mean), float(profile.sample.variance.sum())
     n_directions, n_quantiles = _slicing(profile)
@@ -74,11 +76,11 @@ def candidate_views(profile: Profile) -> dict[str, Embedding]:
     }
     if variance > 0:
         exact = _exact_work(profile) <= _EXACT_WORK
-        for grain, bandwidth in _bandwidths(profile.sample).items():
+        for scale_name, bandwidth in _bandwidths(profile.sample).items():
             if exact:
-                views[f"exact-{grain}"] = ExactMeanEmbedding(bandwidth=bandwidth)
+                views[f"exact-{scale_name}"] = ExactMeanEmbedding(bandwidth=bandwidth)
             else:
-                views[f"mean-{grain}"] = MeanEmbedding(bandwidth=bandwidth, n_features=256)
+                views[f"mean-{scale_name}"] = MeanEmbedding(bandwidth=bandwidth, n_features=256)
         if profile.n_points <= _FEW_POINTS and dim <= _SINKHORN_COLUMNS:
             views["sinkhorn"] = Sinkhorn(epsilon=0.1 * variance, n_reference=32)
     if profile.size_varies:
@@ -89,7 +91,7 @@ def candidate_views(profile: Profile) -> dict[str, Embedding]:
 
 
 def _slicing(profile: Profile) -> tuple[int, int]:
-    """The numbers of directions and of quantiles."""
+    """Return the numbers of directions and of quantiles for the sliced views."""
     dim = len(profile.sample.mean)
     if dim == 1:
         return 1, 64
@@ -100,21 +102,22 @@ def _slicing(profile: Profile) -> tuple[int, int]:
 
 
 def _bandwidths(sample: Sample) -> dict[str, float]:
-    """From half the gap between near points up to the spread of all of them.
+    """Return three bandwidths, from half the distance between near points up to their spread.
 
-    In many dimensions no two points are near, and a fixed small bandwidth would see nothing.
+    The finest follows the data, because in many dimensions no two points are near, and at a fixed
+    small bandwidth the kernel between any two would be 0.
     """
     coarse = float(np.sqrt(sample.variance.sum()))
     gaps = pdist(sample.points[:: math.ceil(len(sample.points) / 400)])
     near = np.quantile(gaps[gaps > 0], 0.03) if gaps.any() else 0.0
-    # In half octaves, so that a slightly different sample gives the very same views.
+    # The ratio is rounded to half octaves, so that a slightly different sample gives the same one.
     octaves = round(2 * math.log2(np.clip(near / 2 / coarse, 1 / 8, 1 / 3))) / 2
     fine = coarse * 2**octaves
     return {"fine": fine, "medium": math.sqrt(fine * coarse), "coarse": coarse}
 
 
 def _exact_work(profile: Profile) -> float:
-    """The cost of an exact view, which evaluates its kernel once per pair of distinct points."""
+    """Estimate the multiply-adds of an exact view, which has a term per pair of distinct points."""
     points = np.ascontiguousarray(profile.sample.points)
     dim = points.shape[1]
     repeats = np.unique(points.view(f"V{points.itemsize * dim}"), return_counts=True)[1]

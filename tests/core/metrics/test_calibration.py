@@ -47,7 +47,7 @@ def test_probabilities_recover_the_truth(rng):
     np.testing.assert_allclose(Probabilities.fit(scores, labels).predict(scores), truth, atol=0.05)
 
 
-def test_twenty_separable_bags_do_not_make_a_certainty():
+def test_twenty_separable_bags_do_not_give_a_probability_of_one():
     labels = np.arange(20) % 2
     probabilities = Probabilities.fit(np.eye(2)[labels], labels).predict(np.eye(2))
     assert 0.85 < probabilities[0, 0] < 0.95

@@ -4,14 +4,14 @@ from scipy.spatial.distance import cdist
 
 
 @pytest.fixture
-def measure():
+def distances_and_norms():
     """Turn vectors for each view into the squared distances and norms that the search takes."""
 
-    def distances_and_norms(views):
+    def compute(views):
         distances = {name: cdist(view, view, "sqeuclidean") for name, view in views.items()}
         return distances, {name: np.sum(view**2, axis=1) for name, view in views.items()}
 
-    return distances_and_norms
+    return compute
 
 
 @pytest.fixture

@@ -24,14 +24,17 @@ def kernel_matrix(choice, distances, norms):
 
 
 @pytest.fixture
-def predict(measure):
+def predict(distances_and_norms):
     """Choose and fit on the labelled bags, and predict the others."""
 
     def choose_and_predict(views, targets, **fixed):
         known = ~np.isnan(targets[:, 0])
         training = {name: view[known] for name, view in views.items()}
-        choice = choose(*measure(training), targets[known], **fixed)
-        matrix, mean = kernel_matrix(choice, *measure(views))[:, known], targets[known].mean(axis=0)
+        choice = choose(*distances_and_norms(training), targets[known], **fixed)
+        matrix, mean = (
+            kernel_matrix(choice, *distances_and_norms(views))[:, known],
+            targets[known].mean(axis=0),
+        )
         system = matrix[known] + known.sum() * choice.ridge * np.eye(known.sum())
         return mean + matrix[~known] @ np.linalg.solve(system, targets[known] - mean)
 
@@ -42,21 +45,21 @@ def labelled(targets, count):
     return np.where(np.arange(len(targets))[:, None] < count, targets, np.nan)
 
 
-def test_finds_the_view_that_matters(rng, measure, predict):
+def test_finds_the_view_that_matters(rng, distances_and_norms, predict):
     views, y = study(rng, 400)
     assert np.std(predict(views, labelled(y, 150)) - y[150:]) < 0.27
-    assert list(choose(*measure(views), labelled(y, 150)).weights) == ["signal"]
+    assert list(choose(*distances_and_norms(views), labelled(y, 150)).weights) == ["signal"]
 
 
-def test_a_full_sample_drops_a_redundant_view(rng, measure):
+def test_a_full_sample_drops_a_redundant_view(rng, distances_and_norms):
     views, y = study(rng, 1024)
     copies = {"signal": views["signal"], "copy": 3 * views["signal"]}
-    assert len(choose(*measure(copies), y, kernel="gaussian").weights) == 1
+    assert len(choose(*distances_and_norms(copies), y, kernel="gaussian").weights) == 1
 
 
-def test_size_is_kept_when_it_matters(rng, measure):
+def test_size_is_kept_when_it_matters(rng, distances_and_norms):
     views, y = study(rng, 80)
-    assert {"signal", "size"} <= set(choose(*measure(views), y + views["size"]).weights)
+    assert {"signal", "size"} <= set(choose(*distances_and_norms(views), y + views["size"]).weights)
 
 
 def test_classes(rng, predict):
@@ -110,9 +113,9 @@ FIXED = [
 
 
 @pytest.mark.parametrize("fixed", FIXED, ids=str)
-def test_given_settings_stay_and_the_score_is_that_of_the_choice(rng, measure, fixed):
+def test_given_settings_stay_and_the_score_is_that_of_the_choice(rng, distances_and_norms, fixed):
     views, y = study(rng, 50)
-    distances, norms = measure(views)
+    distances, norms = distances_and_norms(views)
     y[:5] = np.nan
     choice = choose(distances, norms, y, **fixed)
     for name in fixed.keys() & vars(choice).keys():
@@ -127,50 +130,58 @@ def test_given_settings_stay_and_the_score_is_that_of_the_choice(rng, measure, f
     assert choice.score == pytest.approx(1 - np.nanmean(errors**2) / np.nanvar(y), abs=1e-6)
 
 
-def test_targets_may_label_different_bags(rng, measure):
+def test_targets_may_label_different_bags(rng, distances_and_norms):
     views, y = study(rng, 120)
     targets = np.hstack([y, views["size"], np.full_like(y, np.nan)])
     targets[:60, 0] = targets[60:, 1] = np.nan
-    assert {"signal", "size"} <= set(choose(*measure(views), targets).weights)
+    assert {"signal", "size"} <= set(choose(*distances_and_norms(views), targets).weights)
 
 
 @pytest.mark.parametrize("kernel", [None, "linear"])
 @pytest.mark.parametrize("count", [1, 2, 20])
 @pytest.mark.parametrize(("spread", "variation"), [(0, 1), (1, 0), (0, 0), (1, 1)])
-def test_degenerate_studies_get_finite_settings(rng, measure, kernel, count, spread, variation):
+def test_degenerate_studies_get_finite_settings(
+    rng, distances_and_norms, kernel, count, spread, variation
+):
     views = {name: spread * rng.normal(size=(count, 2)) for name in ("a", "b", "size")}
-    choice = choose(*measure(views), 0.1 + variation * rng.normal(size=(count, 1)), kernel=kernel)
+    choice = choose(
+        *distances_and_norms(views), 0.1 + variation * rng.normal(size=(count, 1)), kernel=kernel
+    )
     settings = np.array([*choice.weights.values(), choice.length_scale])
     assert ((settings > 1e-6) & (settings < 1e6)).all()
     assert 1e-6 < choice.ridge < 1e3
     assert np.isfinite(choice.score)
 
 
-def test_the_ridge_stays_comfortable_unless_labels_are_exact(rng, measure):
+def test_the_ridge_stays_safe_for_float32_unless_labels_are_exact(rng, distances_and_norms):
     views = {"line": rng.normal(size=(200, 1))}
-    noisy = choose(*measure(views), views["line"] + 0.1 * rng.normal(size=(200, 1)))
-    exact = choose(*measure(views), np.sin(views["line"]))
+    noisy = choose(*distances_and_norms(views), views["line"] + 0.1 * rng.normal(size=(200, 1)))
+    exact = choose(*distances_and_norms(views), np.sin(views["line"]))
     assert noisy.ridge > 1e-6 > exact.ridge > 0.99e-7
 
 
-def test_effort_scales_the_budget(rng, measure):
+def test_effort_scales_the_budget(rng, distances_and_norms):
     views, y = study(rng, 60)
-    hasty, usual = (choose(*measure(views), y, effort=effort) for effort in (0.05, 1))
+    hasty, usual = (choose(*distances_and_norms(views), y, effort=effort) for effort in (0.05, 1))
     assert hasty.evaluations < usual.evaluations
     with pytest.raises(InputError, match="effort"):
-        choose(*measure(views), y, effort=0)
+        choose(*distances_and_norms(views), y, effort=0)
 
 
-def test_a_pilot_reaches_the_same_choice_with_half_the_full_size_evaluations(rng, measure):
+def test_a_pilot_reaches_the_same_choice_with_half_the_full_size_evaluations(
+    rng, distances_and_norms
+):
     views, y = study(rng, 400)
-    whole, piloted = (choose(*measure(views), y, pilot=rows) for rows in (None, np.arange(200)))
+    whole, piloted = (
+        choose(*distances_and_norms(views), y, pilot=rows) for rows in (None, np.arange(200))
+    )
     assert (list(piloted.weights), piloted.kernel) == (list(whole.weights), whole.kernel)
     assert piloted.score == pytest.approx(whole.score, abs=1e-3)
     assert piloted.evaluations <= whole.evaluations / 2
 
 
-def test_a_pilot_without_labels_does_no_harm(rng, measure):
+def test_a_pilot_without_labels_does_not_change_the_score(rng, distances_and_norms):
     views, y = study(rng, 300)
-    given = (*measure(views), labelled(y, 150))
+    given = (*distances_and_norms(views), labelled(y, 150))
     piloted = choose(*given, pilot=np.arange(150, 300))
     assert piloted.score == pytest.approx(choose(*given).score, abs=5e-3)

@@ -4,14 +4,14 @@ from scipy.stats import multivariate_normal
 
 from distreg_dask.core.kernels import KERNELS, Kernel
 from distreg_dask.core.search import leave_one_out
-from distreg_dask.core.search.evidence import TargetGroup, Views
+from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
 from distreg_dask.core.search.loss import loss_at
 
 
 @pytest.fixture
-def views(rng, measure):
+def views(rng, distances_and_norms):
     vectors = {name: rng.normal(size=(30, 2))[[0, *range(29)]] for name in "ab"}
-    return Views.of("ab", *measure(vectors))
+    return ViewDistances.of("ab", *distances_and_norms(vectors))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -12,8 +12,8 @@ def candidates(points, n_bags, size, size_varies=False, has_covariates=False):
     sample = Sample(points, points.mean(axis=0), points.var(axis=0), np.zeros(dim), np.ones(dim))
     sizes = np.full(sample_size(n_bags), size)
     views = candidate_views(Profile(n_bags, sizes, sample, size_varies, has_covariates))
-    for label, view in views.items():
-        assert re.fullmatch("[a-z-]+", label)
+    for name, view in views.items():
+        assert re.fullmatch("[a-z-]+", name)
         view.fit(sample, np.random.default_rng(0))
     return views
 
@@ -31,7 +31,7 @@ def test_a_large_study_gets_only_cheap_views(rng):
     assert names(views) == {"location", "spread", "shape", "sliced", "mean"}
 
 
-def test_a_small_study_affords_the_rest(rng):
+def test_a_small_study_also_gets_the_costly_views(rng):
     views = candidates(rng.normal(size=(4096, 3)), 100, 40, size_varies=True, has_covariates=True)
     assert {"exact", "sinkhorn", "size", "covariates"} <= names(views)
 
@@ -41,7 +41,7 @@ def test_a_shared_grid_makes_exact_views_affordable(rng):
     assert "exact" not in names(candidates(rng.uniform(0, 20, size=(4096, 2)), 1000, 150))
 
 
-def test_repeated_draws_from_tiny_bags_are_no_shared_grid(rng):
+def test_repeated_draws_from_tiny_bags_are_not_taken_for_a_shared_grid(rng):
     assert "exact" not in names(candidates(rng.normal(size=(1024, 2)).repeat(4, 0), 30_000, 1))
 
 
@@ -50,9 +50,9 @@ def test_bandwidths_follow_the_units_and_the_dimension(rng):
         views = candidates(points, 50, 10).values()
         return np.array([view.bandwidth for view in views if view.name == "exact"])
 
-    flat, roomy = rng.normal(size=(500, 2)), rng.normal(size=(500, 100))
+    flat, wide = rng.normal(size=(500, 2)), rng.normal(size=(500, 100))
     assert bandwidths(7 * flat + 500) == pytest.approx(7 * bandwidths(flat))
-    assert np.ptp(np.log(bandwidths(roomy))) < np.ptp(np.log(bandwidths(flat)))
+    assert np.ptp(np.log(bandwidths(wide))) < np.ptp(np.log(bandwidths(flat)))
 
 
 @pytest.mark.parametrize("dim", [1, 4])

@@ -1,4 +1,4 @@
-"""What the search works from: the distances of each view, and the labels."""
+"""The inputs of the search: the distances between the bags in each view, and the labels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from distreg_dask.core.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Views:
-    """V views of m bags, each in a unit that makes its mean squared distance 1.
+class ViewDistances:
+    """The squared distances among m bags in V views, each scaled to have a mean of 1.
 
     Attributes
     ----------
     distances : V arrays of shape (m, m)
     norms : V arrays of shape (m,)
+        The squared norms, on the same scale.
     units : (V,) array
         What each view's squared distances were divided by.
     """
@@ -30,7 +31,7 @@ class Views:
     def of(
         cls, names: Sequence[str], distances: Mapping[str, Array], norms: Mapping[str, Array]
     ) -> Self:
-        """The named views, rescaled."""
+        """Take the views in `names`, and scale each to a mean squared distance of 1."""
         units = {name: float(distances[name].mean()) or 1.0 for name in names}
         return cls(
             names,
@@ -42,24 +43,24 @@ class Views:
     def __len__(self) -> int:
         return len(self.names)
 
-    def select(self, kept: Array) -> "Views":
-        """The views at the positions `kept`."""
-        return Views(
+    def select(self, kept: Array) -> "ViewDistances":
+        """Return only the views at the indices `kept`."""
+        return ViewDistances(
             [self.names[view] for view in kept],
             [self.distances[view] for view in kept],
             [self.norms[view] for view in kept],
             self.units[kept],
         )
 
-    def among(self, rows: Array) -> "Views":
-        """The same views of some of the bags, given in increasing order."""
+    def subset(self, rows: Array) -> "ViewDistances":
+        """Return the distances among only the bags at `rows`, which must be increasing."""
         if len(rows) == len(self.norms[0]):
             return self
         distances = [view.take(rows, axis=0).take(rows, axis=1) for view in self.distances]
-        return Views(self.names, distances, [view[rows] for view in self.norms], self.units)
+        return ViewDistances(self.names, distances, [view[rows] for view in self.norms], self.units)
 
     def combine(self, weights: Array) -> tuple[Array, Array]:
-        """The weighted sums of the squared distances and of the squared norms."""
+        """Return the weighted sums, over the views, of the squared distances and squared norms."""
         squared = weights[0] * self.distances[0]
         for weight, view in zip(weights[1:], self.distances[1:], strict=True):
             squared += weight * view
@@ -68,23 +69,25 @@ class Views:
 
 @dataclass(frozen=True, eq=False)
 class TargetGroup:
-    """Targets that label the same bags.
+    """Targets that label the same bags, and so share one factorisation of the kernel matrix.
 
     Attributes
     ----------
     rows : (k,) int array
+        The bags that they label.
     values : (k, T) array
+        The principal components of the labels.
     independent : float
-        How many unrelated targets they are worth, so that a repeated one counts once.
+        The effective number of uncorrelated targets, in which a repeated target counts once.
     """
 
     rows: Array
     values: Array
-    independent: float
+    n_independent: float
 
     @classmethod
     def of(cls, rows: Array, values: Array) -> Self:
-        """Keep the principal components of `values`: the loss depends on nothing else."""
+        """Reduce `values` to their principal components, which are all that the loss depends on."""
         left, singular, _ = np.linalg.svd(values, full_matrices=False)
         power = singular**2 / np.sum(singular**2)
         kept = power > 1e-14
