@@ -1,1 +1,1 @@
-"""What a study says about its own model: scores, reliance, and advice on collecting data."""
+"""Analyses of a study that make no model: cross-validation, importances and learning curves."""

@@ -17,7 +17,10 @@ __all__ = ["Advice", "advise"]
 
 
 def advise(run: Run, settings: Settings) -> Advice:
-    """Measure the newest version of the data. No model is made, and no choice is frozen."""
+    """Measure the learning curves of the newest version of the data, and return the advice.
+
+    No model is made, and no choice of settings is frozen.
+    """
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
     labelled = np.flatnonzero(labels.labelled)

@@ -1,11 +1,11 @@
-"""The simple predictors that a model has to beat."""
+"""The simple predictors that a model is compared with: a constant, and linear ridge."""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from distreg_dask.analysis.splits import Split
+from distreg_dask.analysis.splits import Folds
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import Covariates, Location
@@ -16,19 +16,22 @@ from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.run import Run
 
 
-def baselines(
-    run: Run, catalog: Catalog, labels: Labels, encoder: Encoder, split: Split
+def predict_baselines(
+    run: Run, catalog: Catalog, labels: Labels, encoder: Encoder, split: Folds
 ) -> dict[str, Array]:
-    """Each baseline's (n, width) out-of-fold numbers and probabilities, by name."""
-    linear = _features(run, catalog, encoder)
+    """Return each baseline's (n, width) out-of-fold numbers and probabilities, by its name."""
+    linear = _linear_features(run, catalog, encoder)
     if "covariates" in linear:
         linear["bag_mean_and_covariates"] = np.hstack(list(linear.values()))
-    fitted = {name: _linear(features, labels, split) for name, features in linear.items()}
-    return {"constant": _constant(labels, split), **fitted}
+    fitted = {name: _predict_linear(features, labels, split) for name, features in linear.items()}
+    return {"constant": _predict_constant(labels, split), **fitted}
 
 
-def _features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
-    """The weighted means and the covariates. As views, they are stored, and shared with a fit."""
+def _linear_features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
+    """Return the bags' weighted means, and any covariates, as (n, d) arrays by baseline.
+
+    They are computed as views, so they are stored in the study and shared with a fit.
+    """
     views = {"location": View(Location(), {})}
     if encoder.covariates.names:
         views["covariates"] = View(Covariates(), {})
@@ -41,9 +44,10 @@ def _features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
     }
 
 
-def _linear(features: Array, labels: Labels, split: Split) -> Array:
+def _predict_linear(features: Array, labels: Labels, split: Folds) -> Array:
+    """Return the out-of-fold predictions of linear ridge on `features`."""
     predicted = np.full(labels.matrix.shape, np.nan)
-    for test in split.tests:
+    for test in split.test_masks:
         for target, columns in spans(labels.targets):
             predicted[test, columns] = linear_baseline(
                 features[~test], labels.matrix[~test, columns], features[test], bool(target.classes)
@@ -51,15 +55,15 @@ def _linear(features: Array, labels: Labels, split: Split) -> Array:
     return predicted
 
 
-def _constant(labels: Labels, split: Split) -> Array:
-    """Each fold's training mean for a number, and the same shares in every fold for classes.
+def _predict_constant(labels: Labels, split: Folds) -> Array:
+    """Predict each fold's training mean for a number, and fixed class shares for a class.
 
-    A class is rarer in training exactly where it is commoner in the held-out fold, so shares that
-    varied by fold would pool to an AUC and an accuracy below chance.
+    A class is rarer in training exactly where it is commoner in the held-out fold. Shares that
+    varied by fold would therefore give a pooled AUC and accuracy below chance.
     """
     predicted = np.full(labels.matrix.shape, np.nan)
-    ever_trained_on = ~np.all(split.tests, axis=0)
-    for test in split.tests:
+    ever_trained_on = ~np.all(split.test_masks, axis=0)
+    for test in split.test_masks:
         for target, columns in spans(labels.targets):
             rows = ever_trained_on if target.classes else ~test
             predicted[test, columns] = np.nanmean(labels.matrix[rows, columns], axis=0)

@@ -8,10 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from distreg_dask.analysis.baselines import baselines
-from distreg_dask.analysis.importance import Importance, Rises, measure, summarise
-from distreg_dask.analysis.splits import Split, make_split
-from distreg_dask.analysis.verdict import Comparison, comparisons, losses, verdict
+from distreg_dask.analysis.baselines import predict_baselines
+from distreg_dask.analysis.comparison import (
+    Comparison,
+    bag_losses,
+    compare_with_baselines,
+    describe_comparisons,
+)
+from distreg_dask.analysis.importance import (
+    Importance,
+    LossIncreases,
+    measure_loss_increases,
+    summarise_importance,
+)
+from distreg_dask.analysis.splits import Folds, make_folds
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space, Tuning
@@ -35,23 +45,51 @@ from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Store
 
-LEVEL = 0.9
+INTERVAL_LEVEL = 0.9  # The level of the intervals whose coverage is reported.
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """How well a fit predicts bags that it has not seen. Each dictionary is by target.
+    """The result of `Study.evaluate`: how well a fit predicts bags that it has not seen.
+
+    The fields are the keys of ``distreg evaluate --json``.
 
     Attributes
     ----------
-    n_bags : the bags that were held out and scored
-    design : how the folds were made
-    scores : for the ``model`` and each baseline, pooled over the folds
-    comparisons : the model against each baseline
-    verdicts : what the comparisons mean, in a sentence
-    importance : what the model relies on, if that was asked for
-    folds : each fold's size, and what was chosen in it
-    computed : ``bags_embedded`` by this call
+    n_bags : int
+        The number of bags that were held out and scored.
+    design : str
+        How the folds were made, in words.
+    scores : dict
+        ``scores[target][predictor][metric]``, on the predictions of all folds together. The
+        predictors are ``model`` and the baselines, such as ``constant`` and ``bag_mean``.
+    comparisons : dict
+        ``comparisons[target][baseline]`` is the paired `Comparison` of the model with a baseline.
+    verdicts : dict
+        For each target, a sentence that sums up the comparisons.
+    importance : dict
+        For each target, a list of `Importance`, largest first. It is empty unless asked for.
+    folds : list of dict
+        Each fold's name and size, and the views, kernel, length scale and ridge chosen in it.
+    computed : dict
+        ``bags_embedded`` counts the bags that this call had to embed.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> from distreg_dask import Study
+    >>> rng = np.random.default_rng(0)
+    >>> y = np.repeat(rng.uniform(0.5, 2, 60), 50)  # Each bag's label is its standard deviation.
+    >>> frame = pd.DataFrame({"bag": np.arange(3000) // 50, "x": rng.normal(0, y), "y": y})
+    >>> with tempfile.TemporaryDirectory() as folder, Study(folder, workers=0) as study:
+    ...     _ = study.add(frame, bag="bag", target="y")
+    ...     result = study.evaluate("sliced", folds=3)
+    >>> list(result.scores["y"])
+    ['model', 'constant', 'bag_mean']
+    >>> result.comparisons["y"]["bag_mean"].outcome
+    'better'
     """
 
     n_bags: int
@@ -65,14 +103,14 @@ class Evaluation:
 
 
 @dataclass(frozen=True, eq=False)
-class _Fold:
-    """One fold's model, and its raw `scores` for the held-out bags at `catalog_rows`."""
+class _FoldResult:
+    """The result of one fold: its model's raw `scores` for the held-out bags at `catalog_rows`."""
 
     catalog_rows: Array
     scores: Array
     outcomes: Outcomes
     choices: dict[str, Any]
-    rises: Rises | None
+    increases: LossIncreases | None
 
 
 def evaluate(
@@ -85,76 +123,91 @@ def evaluate(
     importance: bool = False,
     output: PathOrUrl | None = None,
 ) -> Evaluation:
-    """See `Study.evaluate`. Embeddings are stored; no choice is frozen and no model is kept."""
+    """Cross-validate a fit, with the arguments of `Study.evaluate`.
+
+    The embeddings are stored in the study. No choice of settings is frozen, and no model is kept.
+    """
     if output is not None:
         is_parquet(output)
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
     catalog, labels = catalog.subset(labels.labelled), labels[labels.labelled]
-    chosen = make_split(run, catalog, labels, folds, group, split, seed)
-    return CrossValidation(run, catalog, labels, settings, chosen, seed).judge(importance, output)
+    chosen = make_folds(run, catalog, labels, folds, group, split, seed)
+    return CrossValidation(run, catalog, labels, settings, chosen, seed).evaluate(
+        importance, output
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
-    """A split of a catalog whose bags all have `labels`."""
+    """The cross-validation of some `settings` on a catalog whose bags are all labelled."""
 
     run: Run
     catalog: Catalog
     labels: Labels
     settings: Settings
-    split: Split
+    split: Folds
     seed: int = 0
 
-    def judge(self, importance: bool = False, output: PathOrUrl | None = None) -> Evaluation:
-        """Fit and score every fold, and write the out-of-fold predictions to any `output`."""
-        return with_recovery(self.run, partial(self._judge, importance, output))
+    def evaluate(self, importance: bool = False, output: PathOrUrl | None = None) -> Evaluation:
+        """Fit and score every fold, and write the out-of-fold predictions to `output`, if given."""
+        return with_recovery(self.run, partial(self._evaluate, importance, output))
 
-    def _judge(self, importance: bool, output: PathOrUrl | None) -> Evaluation:
+    def _evaluate(self, importance: bool, output: PathOrUrl | None) -> Evaluation:
         run, catalog, split = self.run, self.catalog, self.split
-        everyone = np.arange(len(catalog))
+        all_rows = np.arange(len(catalog))
         encoder = run.stage(
-            "survey", partial(fit_encoder, run, catalog, everyone, self.settings.embedding)
+            "survey", partial(fit_encoder, run, catalog, all_rows, self.settings.embedding)
         )
         folds = [
-            self._fit(test, space, tuning, importance)
-            for test, (space, tuning) in zip(split.tests, self._choices(encoder), strict=True)
+            self._fit_fold(test, space, tuning, importance)
+            for test, (space, tuning) in zip(
+                split.test_masks, self._search_folds(encoder), strict=True
+            )
         ]
         predicted = {"model": np.full(self.labels.matrix.shape, np.nan)}
         for fold in folds:
             predicted["model"][fold.catalog_rows] = fold.outcomes.calibrated(fold.scores)
-        predicted |= baselines(run, catalog, self.labels, encoder, split)
-        table = self._table(folds)
+        predicted |= predict_baselines(run, catalog, self.labels, encoder, split)
+        table = self._prediction_table(folds)
         if output is not None:
             write_tables([table], output)
-        return self._evaluation(folds, predicted, table)
+        return self._summarise(folds, predicted, table)
 
-    def _choices(self, encoder: Encoder) -> list[tuple[Space, Tuning]]:
-        """A search is one bounded task that keeps one core busy, so the folds' run side by side."""
-        run, catalog, tests = self.run, self.catalog, self.split.tests
+    def _search_folds(self, encoder: Encoder) -> list[tuple[Space, Tuning]]:
+        """Choose the views, kernel and ridge for each fold, without its held-out labels.
+
+        A search is a single task that keeps one core busy, so the folds' searches run in parallel.
+        """
+        run, catalog, test_masks = self.run, self.catalog, self.split.test_masks
         state = self.settings.embedding.random_state
-        samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in tests]
+        samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in test_masks]
         needed = np.unique(np.concatenate(samples))
         embedding = partial(embed, run, catalog, catalog_rows=needed)
         encoder, _ = run.stage(
             "embed", partial(with_optional_sinkhorn, run.note, embedding, encoder)
         )
-        work = partial(_choose, run.store, catalog, self.labels, self.settings, encoder)
-        return run.stage("search", lambda: list(run.map("Choosing", work, tests, [1] * len(tests))))
+        work = partial(_search_fold, run.store, catalog, self.labels, self.settings, encoder)
+        return run.stage(
+            "search", lambda: list(run.map("Choosing", work, test_masks, [1] * len(test_masks)))
+        )
 
-    def _fit(self, test: Array, space: Space, tuning: Tuning, importance: bool) -> _Fold:
+    def _fit_fold(self, test: Array, space: Space, tuning: Tuning, importance: bool) -> _FoldResult:
+        """Train without the bags in the mask `test`, and predict them."""
         run, catalog, catalog_rows = self.run, self.catalog, np.flatnonzero(test)
-        everyone = np.arange(len(catalog))
-        embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, everyone))
+        all_rows = np.arange(len(catalog))
+        embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, all_rows))
         training = catalog.subset(~test), self.labels[~test]
         trained = train(run, *training, self.settings, space, tuning, scratch=True)
 
-        blocks, rises = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
+        blocks, increases = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
         with Predictor(run, trained.model, catalog).scorer() as scorer:
             rows = Table.stack(list(run.map("Predicting", scorer.block, blocks, map(len, blocks))))
             if importance:
                 share = len(catalog_rows) / np.sum(self.split.fold >= 0)
-                rises = measure(run, catalog, self.labels, scorer, catalog_rows, share, self.seed)
+                increases = measure_loss_increases(
+                    run, catalog, self.labels, scorer, catalog_rows, share, self.seed
+                )
         choices = {
             "n_bags": len(catalog_rows),
             "views": space.weights(),
@@ -162,12 +215,12 @@ class CrossValidation:
             "length_scale": trained.tuning.length_scale,
             "ridge": trained.tuning.ridge,
         }
-        return _Fold(catalog_rows, rows["scores"], trained.model.outcomes, choices, rises)
+        return _FoldResult(catalog_rows, rows["scores"], trained.model.outcomes, choices, increases)
 
-    def _table(self, folds: list[_Fold]) -> Table:
-        """The out-of-fold predictions beside the labels, in the study's order."""
+    def _prediction_table(self, folds: list[_FoldResult]) -> Table:
+        """Return the out-of-fold predictions beside the labels, in the catalog's order."""
         catalog, split = self.catalog, self.split
-        level = LEVEL if all(has_intervals(fold.outcomes) for fold in folds) else None
+        level = INTERVAL_LEVEL if all(has_intervals(fold.outcomes) for fold in folds) else None
         sizes = catalog.bags["effective"]
         parts = [
             fold.outcomes.columns(fold.scores, sizes[fold.catalog_rows], level) for fold in folds
@@ -175,30 +228,31 @@ class CrossValidation:
         catalog_rows = np.concatenate([fold.catalog_rows for fold in folds])
         table = Table({catalog.roles.bag: catalog.ids[catalog_rows]} | Table.stack(parts))
 
-        ours = Table()
+        extra = Table()
         for target, columns in spans(self.labels.targets):
             actual = self.labels.matrix[catalog_rows, columns]
             names = np.array([*target.classes, ""], object)
-            ours[f"{target.name}_actual"] = (
+            extra[f"{target.name}_actual"] = (
                 names[np.where(np.isnan(actual[:, 0]), -1, actual.argmax(axis=1))]
                 if target.classes
                 else actual[:, 0]
             )
-        ours["fold"] = np.array(split.names, object)[split.fold[catalog_rows]]
-        ours["n_points"] = catalog.bags["size"][catalog_rows]
-        table |= {f"{name}_" if name in table else name: column for name, column in ours.items()}
+        extra["fold"] = np.array(split.names, object)[split.fold[catalog_rows]]
+        extra["n_points"] = catalog.bags["size"][catalog_rows]
+        table |= {f"{name}_" if name in table else name: column for name, column in extra.items()}
         return table.take(np.argsort(catalog_rows))
 
-    def _evaluation(
-        self, folds: list[_Fold], predicted: dict[str, Array], table: Table
+    def _summarise(
+        self, folds: list[_FoldResult], predicted: dict[str, Array], table: Table
     ) -> Evaluation:
-        split, held = self.split, np.flatnonzero(self.split.fold >= 0)
-        # In an order that follows content, so that the bootstrap does not depend on the files'.
-        rows = in_random_order(self.catalog, held, self.seed)
+        """Score the (n, width) predictions of each predictor, and assemble the result."""
+        split, held_out = self.split, np.flatnonzero(self.split.fold >= 0)
+        # The bags are ordered by content, so the bootstrap does not depend on the input's order.
+        rows = in_random_order(self.catalog, held_out, self.seed)
         labels = self.labels[rows]
-        graded = {name: grades(labels, values[rows]) for name, values in predicted.items()}
-        errors = {name: losses(labels, values[rows]) for name, values in predicted.items()}
-        rises = [fold.rises for fold in folds if fold.rises is not None]
+        metrics = {name: grades(labels, values[rows]) for name, values in predicted.items()}
+        errors = {name: bag_losses(labels, values[rows]) for name, values in predicted.items()}
+        increases = [fold.increases for fold in folds if fold.increases is not None]
 
         scores, compared, verdicts, importance = {}, {}, {}, {}
         for index, (target, columns) in enumerate(spans(labels.targets)):
@@ -206,19 +260,22 @@ class CrossValidation:
             if not given.any():
                 self.run.warn(f"No held-out bag has a value of {name!r}, so it is not scored.")
                 continue
-            scores[name] = {predictor: graded[predictor][name] for predictor in graded}
+            scores[name] = {predictor: metrics[predictor][name] for predictor in metrics}
             if f"{name}_lower" in table and not target.classes:
-                actual = self.labels.matrix[held, columns.start]
+                actual = self.labels.matrix[held_out, columns.start]
                 inside = (table[f"{name}_lower"] <= actual) & (actual <= table[f"{name}_upper"])
                 scores[name]["model"]["coverage"] = float(inside.sum() / given.sum())
             loss = {predictor: values[given, index] for predictor, values in errors.items()}
             units = split.units[rows[given]]
-            compared[name], verdicts[name] = comparisons(loss, units), verdict(name, loss, units)
-            if rises:
-                entries = summarise(rises, index, float(loss["constant"].mean()))
-                importance[name] = [self._named(entry) for entry in entries]
+            compared[name], verdicts[name] = (
+                compare_with_baselines(loss, units),
+                describe_comparisons(name, loss, units),
+            )
+            if increases:
+                entries = summarise_importance(increases, index, float(loss["constant"].mean()))
+                importance[name] = [self._with_embedding_name(entry) for entry in entries]
         return Evaluation(
-            len(held),
+            len(held_out),
             split.description,
             scores,
             compared,
@@ -228,8 +285,8 @@ class CrossValidation:
             {"bags_embedded": len(self.run.embedded)},
         )
 
-    def _named(self, entry: Importance) -> Importance:
-        """The view of a named embedding goes by that name."""
+    def _with_embedding_name(self, entry: Importance) -> Importance:
+        """Rename the view ``embedding`` after the embedding that the user asked for."""
         named = self.settings.embedding.embedding
         if named is not None and (entry.kind, entry.name) == ("view", "embedding"):
             return replace(entry, name=named.name)
@@ -237,12 +294,12 @@ class CrossValidation:
 
 
 def has_intervals(outcomes: Outcomes) -> bool:
-    """Whether every numeric target was calibrated on enough bags for intervals at `LEVEL`."""
+    """Return whether every numeric target was calibrated on enough bags for `INTERVAL_LEVEL`."""
     counts = [len(each.scores) for each in outcomes.calibrations if isinstance(each, Intervals)]
-    return all(count >= round(LEVEL / (1 - LEVEL)) for count in counts)
+    return all(count >= round(INTERVAL_LEVEL / (1 - INTERVAL_LEVEL)) for count in counts)
 
 
-def _choose(
+def _search_fold(
     store: Store,
     catalog: Catalog,
     labels: Labels,
@@ -250,5 +307,6 @@ def _choose(
     encoder: Encoder,
     test: Array,
 ) -> tuple[Space, Tuning]:
-    alone = Run(store, ThreadExecutor(slots=1))
-    return Search(alone, catalog, labels.hiding(test), settings).choose(encoder)
+    """Run one fold's search inside a task, with the labels of the `test` bags hidden."""
+    local_run = Run(store, ThreadExecutor(slots=1))
+    return Search(local_run, catalog, labels.hiding(test), settings).choose(encoder)

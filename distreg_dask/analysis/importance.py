@@ -1,4 +1,7 @@
-"""What a model relies on: how much worse it does when one part of a held-out bag is replaced."""
+"""Permutation importance: how much worse a model does when part of a held-out bag is replaced.
+
+The replacement comes from another bag, drawn at random from the study.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from distreg_dask.analysis.verdict import losses
+from distreg_dask.analysis.comparison import bag_losses
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
@@ -21,25 +24,33 @@ from distreg_dask.core.labels import Labels
 from distreg_dask.pipeline.predict.scorer import Scorer
 from distreg_dask.pipeline.run import Run
 
-# Over all folds: the bags that each trial scores, and the points that all trials embed.
-_BAGS = 500
-_POINTS = 20_000_000
-_FEWEST_BAGS = 30
-_MOST_DONORS = 5
-_MOST_COLUMNS = 200
+# The budget, over all folds together.
+_MAX_BAGS = 500  # The bags that each permutation is scored on.
+_MAX_POINTS = 20_000_000  # The points that all permutations embed.
+_MIN_BAGS = 30  # This many bags are scored even if they exceed the budget of points.
+
+_MAX_REPEATS = 5  # In a small study each bag is altered several times, each from another bag.
+_MAX_COLUMNS = 200  # With more columns, neighbouring ones are permuted together.
 
 
 @dataclass(frozen=True)
 class Importance:
-    """The squared error that losing something adds, as a share of the constant baseline's.
+    """The permutation importance of a column, covariate or view.
+
+    It is the squared error that permuting adds, as a share of the constant baseline's.
 
     Attributes
     ----------
-    kind : a column of the points (or a run of them, in wide data), a covariate, or a view
-    importance, se : when it is taken from another bag
-    joint, joint_se : for a column, when it is only shuffled within its bag. That keeps the
-        column's own distribution, and breaks its relation to the other columns
-    n_bags : the held-out bags that it was measured on
+    name : str
+        In wide data, where neighbouring columns are permuted together, it is ``"x2 to x3"``.
+    kind : {"column", "covariate", "view"}
+    importance, se : float
+        The added error when the values come from another bag, and its standard error.
+    joint, joint_se : float or None
+        For a column, the same when it is only shuffled within its bag. That keeps the column's own
+        distribution, and breaks its relation to the other columns.
+    n_bags : int
+        The number of held-out bags that it was measured on.
     """
 
     name: str
@@ -52,8 +63,8 @@ class Importance:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One way of altering bags: some `members` are taken from a donor, or shuffled `within`."""
+class Permutation:
+    """One way of altering bags: `members` come from another bag, or are shuffled `within` bags."""
 
     kind: Literal["column", "covariate", "view"]
     members: tuple[str, ...]
@@ -61,86 +72,99 @@ class Trial:
 
 
 @dataclass(frozen=True, eq=False)
-class Rises:
-    """For the bags at `catalog_rows`, the (n, targets) rise in loss under each trial."""
+class LossIncreases:
+    """The (n, targets) increase in loss under each permutation, for the bags at `catalog_rows`."""
 
     catalog_rows: Array
-    by_trial: dict[Trial, Array]
+    by_permutation: dict[Permutation, Array]
 
 
-def measure(
+def measure_loss_increases(
     run: Run, catalog: Catalog, labels: Labels, scorer: Scorer, test: Array, share: float, seed: int
-) -> Rises:
-    """Try every trial on a sample of the bags at `test`, within a `share` of the whole budget."""
-    trials = _trials(scorer.model.space.encoder)
-    embeddings = sum(trial.kind == "column" for trial in trials) + 2
-    affordable = _POINTS / embeddings / catalog.bags["size"].mean()
-    budget = math.ceil(share * np.clip(affordable, _FEWEST_BAGS, _BAGS))
+) -> LossIncreases:
+    """Apply every permutation to a sample of the held-out bags, whose catalog rows are `test`.
+
+    `share` is the part of the whole budget that this fold may use.
+    """
+    permutations = _list_permutations(scorer.model.space.encoder)
+    embeddings = sum(permutation.kind == "column" for permutation in permutations) + 2
+    affordable = _MAX_POINTS / embeddings / catalog.bags["size"].mean()
+    budget = math.ceil(share * np.clip(affordable, _MIN_BAGS, _MAX_BAGS))
     catalog_rows = in_random_order(catalog, test, seed)[:budget]
-    repeats = min(budget // len(catalog_rows), _MOST_DONORS)
+    repeats = min(budget // len(catalog_rows), _MAX_REPEATS)
 
-    # Donors lend no label, so any bag may be one.
+    # The other bags' labels are never used, so they may be training bags.
     rng = np.random.default_rng([seed, int(catalog.bags["digest"][catalog_rows[0], 0])])
-    everyone = in_random_order(catalog, np.arange(len(catalog)), seed)
-    donors = np.resize(rng.permutation(everyone), repeats * len(catalog_rows))
+    all_rows = in_random_order(catalog, np.arange(len(catalog)), seed)
+    others = np.resize(rng.permutation(all_rows), repeats * len(catalog_rows))
     recipients = np.tile(catalog_rows, repeats)
-    needed, rows = np.unique(np.r_[recipients, donors], return_inverse=True)
+    needed, rows = np.unique(np.r_[recipients, others], return_inverse=True)
     bags = shards.read(run.store, catalog, needed)
-    taking, giving = np.split(rows, 2)
-    bench = _Bench(scorer, bags[taking], bags[giving], labels[recipients], seed)
+    recipient_rows, other_rows = np.split(rows, 2)
+    permuter = _PermutationScorer(
+        scorer, bags[recipient_rows], bags[other_rows], labels[recipients], seed
+    )
 
-    intact = bench.losses(bench.views)
-    results = run.map("Permuting", bench.attempt, trials, [1] * len(trials))
-    rises = [
+    intact = permuter.losses(permuter.views)
+    results = run.map("Permuting", permuter.permuted_losses, permutations, [1] * len(permutations))
+    increases = [
         (loss - intact).reshape(repeats, len(catalog_rows), -1).mean(axis=0) for loss in results
     ]
-    return Rises(catalog_rows, dict(zip(trials, rises, strict=True)))
+    return LossIncreases(catalog_rows, dict(zip(permutations, increases, strict=True)))
 
 
-def summarise(folds: Sequence[Rises], target: int, constant_loss: float) -> list[Importance]:
-    """The importances for one target, largest first. A view that a fold did not use adds 0."""
-    trials = dict.fromkeys(trial for fold in folds for trial in fold.by_trial)
-    first = next(iter(trials))
-    given = np.concatenate([~np.isnan(fold.by_trial[first][:, target]) for fold in folds])
+def summarise_importance(
+    folds: Sequence[LossIncreases], target: int, constant_loss: float
+) -> list[Importance]:
+    """Return the importances for the target at index `target`, largest first.
+
+    A view counts as 0 in a fold whose model did not use it.
+    """
+    permutations = dict.fromkeys(key for fold in folds for key in fold.by_permutation)
+    first = next(iter(permutations))
+    given = np.concatenate([~np.isnan(fold.by_permutation[first][:, target]) for fold in folds])
     count = int(given.sum())
     if count < 2 or not constant_loss > 0:
         return []
 
-    def estimate(trial: Trial) -> tuple[float, float]:
-        parts = [f.by_trial.get(trial, 0 * f.by_trial[first])[:, target] for f in folds]
-        rises = np.concatenate(parts)[given] / constant_loss
-        return float(rises.mean()), float(rises.std(ddof=1) / len(rises) ** 0.5)
+    def estimate(permutation: Permutation) -> tuple[float, float]:
+        parts = [
+            f.by_permutation.get(permutation, 0 * f.by_permutation[first])[:, target] for f in folds
+        ]
+        increases = np.concatenate(parts)[given] / constant_loss
+        return float(increases.mean()), float(increases.std(ddof=1) / len(increases) ** 0.5)
 
     entries = []
-    for trial in (trial for trial in trials if not trial.within):
-        shuffled = replace(trial, within=True)
-        importance, se = estimate(trial)
-        joint, joint_se = estimate(shuffled) if shuffled in trials else (None, None)
-        name = " to ".join(dict.fromkeys([trial.members[0], trial.members[-1]]))
-        entries.append(Importance(name, trial.kind, importance, se, joint, joint_se, count))
+    for permutation in (permutation for permutation in permutations if not permutation.within):
+        within_bag = replace(permutation, within=True)
+        importance, se = estimate(permutation)
+        joint, joint_se = estimate(within_bag) if within_bag in permutations else (None, None)
+        name = " to ".join(dict.fromkeys([permutation.members[0], permutation.members[-1]]))
+        entries.append(Importance(name, permutation.kind, importance, se, joint, joint_se, count))
     return sorted(entries, key=lambda entry: -entry.importance)
 
 
-def _trials(encoder: Encoder) -> list[Trial]:
+def _list_permutations(encoder: Encoder) -> list[Permutation]:
+    """List the permutations of every column, covariate and view that the encoder uses."""
     columns = (*encoder.points.numeric, *encoder.points.levels)
-    step = math.ceil(len(columns) / _MOST_COLUMNS)
-    runs = [columns[start : start + step] for start in range(0, len(columns), step)]
+    step = math.ceil(len(columns) / _MAX_COLUMNS)
+    groups = [columns[start : start + step] for start in range(0, len(columns), step)]
     covariates = (*encoder.covariates.numeric, *encoder.covariates.levels)
     return [
-        *(Trial("column", names) for names in runs),
-        *(Trial("column", names, within=True) for names in runs if len(runs) > 1),
-        *(Trial("covariate", (name,)) for name in covariates),
-        *(Trial("view", (view_name,)) for view_name in encoder.views),
+        *(Permutation("column", names) for names in groups),
+        *(Permutation("column", names, within=True) for names in groups if len(groups) > 1),
+        *(Permutation("covariate", (name,)) for name in covariates),
+        *(Permutation("view", (view_name,)) for view_name in encoder.views),
     ]
 
 
 @dataclass(frozen=True, eq=False)
-class _Bench:
-    """A model, some held-out bags with their labels, and a donor for each."""
+class _PermutationScorer:
+    """A model and some held-out `bags`, of which bag i takes its new values from ``others[i]``."""
 
     scorer: Scorer
     bags: BagArray
-    donors: BagArray
+    others: BagArray
     labels: Labels
     seed: int
 
@@ -149,46 +173,51 @@ class _Bench:
         return self.scorer.model.space.encoder.embed(self.bags)
 
     def losses(self, views: dict[str, Embedded]) -> Array:
+        """Return the (n, targets) losses of the model's predictions from these embeddings."""
         scores = self.scorer.embedded(views)["scores"]
-        return losses(self.labels, self.scorer.model.outcomes.calibrated(scores))
+        return bag_losses(self.labels, self.scorer.model.outcomes.calibrated(scores))
 
-    def attempt(self, trial: Trial) -> Array:
-        encoder, bags, donors = self.scorer.model.space.encoder, self.bags, self.donors
-        if trial.kind == "view":
-            return self.losses(self.views | encoder.subset(trial.members).embed(donors))
-        if trial.kind == "covariate":
-            taken = {name: donors.covariates[name] for name in trial.members}
+    def permuted_losses(self, permutation: Permutation) -> Array:
+        """Return the (n, targets) losses after applying `permutation` to the bags."""
+        encoder, bags, others = self.scorer.model.space.encoder, self.bags, self.others
+        if permutation.kind == "view":
+            return self.losses(self.views | encoder.subset(permutation.members).embed(others))
+        if permutation.kind == "covariate":
+            taken = {name: others.covariates[name] for name in permutation.members}
             altered = replace(bags, covariates={**bags.covariates, **taken})
         else:
             rng = np.random.default_rng(self.seed)
-            altered = transplanted(bags, bags if trial.within else donors, trial.members, rng)
+            altered = replace_columns(
+                bags, bags if permutation.within else others, permutation.members, rng
+            )
         return self.losses(encoder.embed(altered))
 
 
-def transplanted(
-    bags: BagArray, donors: BagArray, names: Sequence[str], rng: np.random.Generator
+def replace_columns(
+    bags: BagArray, others: BagArray, names: Sequence[str], rng: np.random.Generator
 ) -> BagArray:
-    """Bags whose named columns are distributed as their donors' are, independently of the rest.
+    """Give the named columns of bag i their distribution in ``others[i]``.
 
-    A bag's points, in random order, take the donor's weighted quantiles. So sizes and weights need
-    not match, and an unweighted bag that is its own donor is exactly shuffled.
+    The new values are independent of the bag's remaining columns: its points, in random order,
+    take the other bag's weighted quantiles. Sizes and weights therefore need not match, and an
+    unweighted bag that is paired with itself is exactly shuffled.
     """
     numeric = [bags.columns.index(name) for name in names if name in bags.columns]
-    key = donors.points[:, numeric[0]] if numeric else donors.categories[names[0]].codes
-    ranked = np.lexsort((key, np.repeat(np.arange(len(donors)), donors.sizes)))
+    key = others.points[:, numeric[0]] if numeric else others.categories[names[0]].codes
+    ranked = np.lexsort((key, np.repeat(np.arange(len(others)), others.sizes)))
     owners = np.repeat(np.arange(len(bags)), bags.sizes)
     order = np.lexsort((rng.random(len(owners)), owners))
 
-    # Each bag's shares sum to 1, so bag i and its donor both span i to i + 1.
+    # Each bag's shares sum to 1, so on both sides bag i has the cumulative shares i to i + 1.
     shares = bags.shares()[order]
     levels = np.cumsum(shares) - shares * rng.random(len(shares))
-    found = np.searchsorted(np.cumsum(donors.shares()[ranked]), levels)
-    source = np.empty_like(order)
-    source[order] = ranked[found.clip(donors.offsets[owners], donors.offsets[owners + 1] - 1)]
+    found = np.searchsorted(np.cumsum(others.shares()[ranked]), levels)
+    taken = np.empty_like(order)
+    taken[order] = ranked[found.clip(others.offsets[owners], others.offsets[owners + 1] - 1)]
 
     points = bags.points.copy()
-    points[:, numeric] = donors.points[:, numeric][source]
+    points[:, numeric] = others.points[:, numeric][taken]
     text: dict[str, Categorical] = {
-        name: donors.categories[name][source] for name in names if name in donors.categories
+        name: others.categories[name][taken] for name in names if name in others.categories
     }
     return replace(bags, points=points, categories={**bags.categories, **text})

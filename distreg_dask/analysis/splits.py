@@ -1,4 +1,4 @@
-"""Which bags are held out together."""
+"""Assigning a study's bags to folds: at random, by group, or as a column says."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,20 +15,24 @@ from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Store
 
-_STRATA = 10
-_MOST_GIVEN_FOLDS = 100
+_MAX_STRATA = 10  # The most quantile bins by which a numeric target is stratified.
+_MAX_GIVEN_FOLDS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Split:
-    """The folds of n bags.
+class Folds:
+    """The assignment of n bags to folds.
 
     Attributes
     ----------
-    fold : (n,) places in `names`, or -1 for a bag that is never held out
-    names : what each fold is called
-    units : (n,) numbers, shared by bags whose errors may be related
-    description : how the folds were made, for people
+    fold : (n,) int array
+        Each bag's fold, as an index into `names`, or -1 for a bag that is never held out.
+    names : tuple of str
+        The name of each fold.
+    units : (n,) int array
+        The independent units for standard errors. The bags of one group share a number.
+    description : str
+        How the folds were made, in words.
     """
 
     fold: Array
@@ -37,12 +41,12 @@ class Split:
     description: str
 
     @property
-    def tests(self) -> list[Array]:
+    def test_masks(self) -> list[Array]:
         """The (n,) mask of each fold's held-out bags."""
         return [self.fold == index for index in range(len(self.names))]
 
 
-def make_split(
+def make_folds(
     run: Run,
     catalog: Catalog,
     labels: Labels,
@@ -50,20 +54,21 @@ def make_split(
     group: str | None,
     split: str | None,
     seed: int,
-) -> Split:
-    """Split bags that are all labelled. The arguments are those of `Study.evaluate`."""
+) -> Folds:
+    """Assign bags that are all labelled to folds. The arguments are those of `Study.evaluate`."""
     if group is not None and split is not None:
         raise InputError(
-            "Give --group to deal groups into folds, or --split for your own, not both."
+            "Give --group or --split, not both. --group keeps each group of bags in one fold, and "
+            "--split names each bag's fold."
         )
     if not 0 <= seed < 2**63:
         raise InputError(f"--seed is {seed}. Give a whole number, 0 or more.")
     if split is None:
-        groups = None if group is None else bag_column(run, catalog, group)
-        result = _dealt(catalog, labels, folds, seed, groups, group)
+        groups = None if group is None else read_bag_column(run, catalog, group)
+        result = _stratified_folds(catalog, labels, folds, seed, groups, group)
     else:
-        result = _given(bag_column(run, catalog, split), split)
-    for name, test in zip(result.names, result.tests, strict=True):
+        result = _folds_from_column(read_bag_column(run, catalog, split), split)
+    for name, test in zip(result.names, result.test_masks, strict=True):
         for target, columns in spans(labels.targets):
             left = int(np.sum(~np.isnan(labels.matrix[~test, columns.start])))
             if left < 2:
@@ -75,9 +80,10 @@ def make_split(
     return result
 
 
-def _dealt(
+def _stratified_folds(
     catalog: Catalog, labels: Labels, count: int, seed: int, groups: Array | None, name: str | None
-) -> Split:
+) -> Folds:
+    """Make `count` stratified folds, keeping together the `groups` from the column `name`."""
     order = in_random_order(catalog, np.arange(len(catalog)), seed)
     units = np.arange(len(order)) if groups is None else np.unique(groups, return_inverse=True)[1]
     fold = np.empty(len(order), np.int64)
@@ -87,40 +93,44 @@ def _dealt(
     )
     whole = "" if name is None else f" that keep each {name} whole"
     names = tuple(str(index + 1) for index in range(count))
-    return Split(fold, names, units, f"{count} stratified folds{whole}")
+    return Folds(fold, names, units, f"{count} stratified folds{whole}")
 
 
 def _strata(labels: Labels, folds: int) -> Array:
-    """Bags alike in which targets they have, and in the class or quantile of the first."""
+    """Number the strata: bags that have the same targets, and the first one's class or quantile."""
     target, columns = next(spans(labels.targets))
     values = labels.matrix[:, columns]
     if target.classes:
         level = np.nan_to_num(values).argmax(axis=1)
     else:
-        bins = int(np.clip(len(values) // max(folds, 1), 1, _STRATA))
+        bins = int(np.clip(len(values) // max(folds, 1), 1, _MAX_STRATA))
         level = np.searchsorted(np.nanquantile(values, np.arange(1, bins) / bins), values[:, 0])
     keys = np.column_stack([np.isnan(labels.matrix), level])
     return np.unique(keys, axis=0, return_inverse=True)[1]
 
 
-def _given(values: Array, name: str) -> Split:
+def _folds_from_column(values: Array, name: str) -> Folds:
+    """Make the folds that the column `name` gives: a train and test set, or a fold per value."""
     names, fold = np.unique(values, return_inverse=True)
     roles = np.array([value.lower().removesuffix("ing") for value in names])
     units = np.arange(len(values))
     if set(roles) == {"train", "test"}:
         fold = np.where(roles[fold] == "test", 0, -1)
-        return Split(fold, ("test",), units, f"the test set that {name} gives")
-    if "train" in roles or not 2 <= len(names) <= _MOST_GIVEN_FOLDS:
+        return Folds(fold, ("test",), units, f"the test set that {name} gives")
+    if "train" in roles or not 2 <= len(names) <= _MAX_GIVEN_FOLDS:
         raise InputError(
             f"--split {name} has {counted(len(names), 'value')} ({listing(names)}). Mark every "
-            f"bag 'train' or 'test', or give 2 to {_MOST_GIVEN_FOLDS} folds other names, or use "
+            f"bag 'train' or 'test', or give 2 to {_MAX_GIVEN_FOLDS} folds other names, or use "
             "--group."
         )
-    return Split(fold, tuple(names), units, f"the {len(names)} folds that {name} gives")
+    return Folds(fold, tuple(names), units, f"the {len(names)} folds that {name} gives")
 
 
-def bag_column(run: Run, catalog: Catalog, name: str) -> Array:
-    """As text, a field of the bags, or a column of their points that has one value in each."""
+def read_bag_column(run: Run, catalog: Catalog, name: str) -> Array:
+    """Return each bag's value of a column, as text.
+
+    The column is either a bag-level field, or a column of the points that is constant within bags.
+    """
     fields, schema = catalog.fields, catalog.roles
     if name in fields:
         values = as_text(fields[name])
@@ -128,7 +138,9 @@ def bag_column(run: Run, catalog: Catalog, name: str) -> Array:
         values = np.empty(len(catalog), object)
         selections = shards.select(catalog, np.arange(len(catalog)))
         costs = [selection.points for selection in selections]
-        found = run.map(f"Reading {name}", partial(_shared, run.store, name), selections, costs)
+        found = run.map(
+            f"Reading {name}", partial(_read_shared_values, run.store, name), selections, costs
+        )
         for selection, part in zip(selections, found, strict=True):
             values[selection.catalog_rows] = part
     else:
@@ -145,8 +157,8 @@ def bag_column(run: Run, catalog: Catalog, name: str) -> Array:
     return values
 
 
-def _shared(store: Store, name: str, selection: shards.Selection) -> Array:
-    """The value that each bag's points share. Empty cells are passed over."""
+def _read_shared_values(store: Store, name: str, selection: shards.Selection) -> Array:
+    """Return the one value of a column that each bag's points share, ignoring empty cells."""
     bags = selection.read(store)
     column = bags.categories.get(name)
     if column is None:

@@ -1,4 +1,4 @@
-"""How scores are named and rounded for people, in a terminal and in the report."""
+"""The names and number formats with which scores are shown, in a terminal and in the report."""
 
 import math
 from collections.abc import Mapping
@@ -15,14 +15,17 @@ METRICS = {"rmse": "RMSE", "r2": "R²", "accuracy": "accuracy", "auc": "AUC", "l
 
 
 def estimate(value: float | None, se: float | None = None, decimals: int = 3) -> str:
-    """``0.912 ± 0.031``."""
+    """Format a value and its standard error, as in ``0.912 ± 0.031``."""
     if value is None:
         return "undefined"
     return f"{value:z,.{decimals}f}" + ("" if se is None else f" ± {se:,.{decimals}f}")
 
 
 def score(scores: Mapping[str, Any], metric: str) -> str:
-    """One of the `METRICS`, with its standard error. RMSE has units, so it keeps three digits."""
+    """Format one of the `METRICS` with its standard error.
+
+    RMSE is in the target's units, so it gets three significant digits instead of three decimals.
+    """
     value = scores[metric]
     return estimate(
         value, scores.get(f"{metric}_se"), decimals_for(value) if metric == "rmse" else 3
@@ -30,5 +33,5 @@ def score(scores: Mapping[str, Any], metric: str) -> str:
 
 
 def decimals_for(size: float | None) -> int:
-    """How many decimals show three digits of a positive number."""
+    """Return how many decimals show three significant digits of a positive number."""
     return min(max(0, 2 - math.floor(math.log10(size))), 12) if size else 3

@@ -1,4 +1,4 @@
-"""The experiments of arXiv:2308.14335, on any executor and resumable cell by cell."""
+"""The experiments of arXiv:2308.14335. They run on any executor, and resume after a stop."""
 
 from distreg_dask.experiments.runner import EXPERIMENTS, ExperimentResult, run_experiment
 

@@ -1,6 +1,7 @@
 """Regressing the entropy of a rotated Gaussian's first marginal, after Szabó et al. (2016).
 
-Each cell is the estimator as a user gets it, scored on fresh bags of the training bags' size.
+Each cell fits `DistributionRegressor` with its default tuning, and scores it on new bags of the
+same size as the training bags.
 """
 
 from __future__ import annotations
@@ -9,20 +10,22 @@ import numpy as np
 import pandas as pd
 
 from distreg_dask.core import simulate
-from distreg_dask.experiments.design import Experiment, Row, Summary
-from distreg_dask.experiments.embedders import SMALL
-from distreg_dask.experiments.figures import log_lines, panels
+from distreg_dask.experiments.design import Experiment, ExperimentSummary, JsonRow
+from distreg_dask.experiments.embedders import SMALL_EMBEDDINGS
+from distreg_dask.experiments.figures import log_lines, new_figure
 
 _TEST_BAGS = 256
 
 
-def measure(embedding: str, bags: int, points: int, repetition: int) -> list[Row]:
-    """The errors of one fit, and of the formula ½·log(2πe·s²), which knows the bags' family."""
+def measure_cell(embedding: str, bags: int, points: int, repetition: int) -> list[JsonRow]:
+    """Measure the error of one fit, and that of ½·log(2πe·s²), which assumes Gaussian bags."""
     from distreg_dask.estimator import DistributionRegressor
 
     test, actual = simulate.entropy(np.arange(_TEST_BAGS), points, repetition)
     training = simulate.entropy(_TEST_BAGS + np.arange(bags), points, repetition)
-    regressor = DistributionRegressor(SMALL.get(embedding, embedding), random_state=repetition)
+    regressor = DistributionRegressor(
+        SMALL_EMBEDDINGS.get(embedding, embedding), random_state=repetition
+    )
     errors = regressor.fit(*training).predict(test) - actual
     variances = np.array([np.mean(bag[:, 0].astype(np.float64) ** 2) for bag in test])
     formula_errors = np.log(2 * np.pi * np.exp(1) * variances) / 2 - actual
@@ -35,8 +38,8 @@ def measure(embedding: str, bags: int, points: int, repetition: int) -> list[Row
     ]
 
 
-def summarise(rows: pd.DataFrame) -> Summary:
-    """Means over the repetitions."""
+def summarise(rows: pd.DataFrame) -> ExperimentSummary:
+    """Average the errors over the repetitions, and plot them against n and N."""
     table = rows.groupby(["embedding", "bags", "points"], sort=False, as_index=False).agg(
         rmse=("rmse", "mean"),
         rmse_sd=("rmse", "std"),
@@ -45,7 +48,7 @@ def summarise(rows: pd.DataFrame) -> Summary:
     )
     count, size = table.bags.max(), table.points.max()
     largest = table[table.bags == count]
-    figure, axes = panels(1, 2, "Entropy regression: RMSE on fresh bags")
+    figure, axes = new_figure(1, 2, "Entropy regression: RMSE on fresh bags")
     log_lines(axes[0, 0], table[table.points == size], "bags", "rmse", f"N = {size:,}")
     log_lines(axes[0, 1], largest, "points", "rmse", f"n = {count:,}")
 
@@ -57,7 +60,7 @@ def summarise(rows: pd.DataFrame) -> Summary:
         f"  {name:<8}  " + "  ".join(f"{error:.4f}" for error in values)
         for name, values in errors.items()
     ]
-    return Summary(table, {"": figure}, findings)
+    return ExperimentSummary(table, {"": figure}, findings)
 
 
 EXPERIMENT = Experiment(
@@ -69,6 +72,6 @@ EXPERIMENT = Experiment(
         "repetition": tuple(range(10)),
     },
     quick={"bags": (16, 64), "points": (16, 128), "repetition": (0,)},
-    measure=measure,
+    measure_cell=measure_cell,
     summarise=summarise,
 )

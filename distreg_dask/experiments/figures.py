@@ -17,28 +17,28 @@ _COLOURS = {
     "sinkhorn": "#009E73",
     "auto": "#CC79A7",
 }
-_LABELS = {"bags": "bags, n", "points": "points in a bag, N"}
+_AXIS_TITLES = {"bags": "bags, n", "points": "points in a bag, N"}
 
 
-def panels(rows: int, columns: int, title: str, height: float = 3.2) -> tuple[Figure, Any]:
-    """A figure, and its (rows, columns) array of axes."""
+def new_figure(rows: int, columns: int, title: str, height: float = 3.2) -> tuple[Figure, Any]:
+    """Return a new figure, and its (rows, columns) array of axes."""
     figure = Figure((3.9 * columns, height * rows + 0.3), dpi=90, layout="constrained")
     figure.suptitle(title)
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
 def heat_map(axes: Axes, table: pd.DataFrame, column: str, title: str) -> None:
-    """A score between 0 and 1 by ``bags`` and ``points``, with each value written in."""
+    """Draw a score between 0 and 1 by ``bags`` and ``points``, with the value in each cell."""
     grid = table.pivot(index="bags", columns="points", values=column)
     axes.imshow(grid, origin="lower", aspect="auto", cmap="viridis", vmin=0, vmax=1)
     size = 7 if grid.shape[1] > 5 else 9
-    for (row, place), value in np.ndenumerate(grid.to_numpy()):
+    for (row, position), value in np.ndenumerate(grid.to_numpy()):
         if not np.isnan(value):
             colour = "black" if value > 0.6 else "white"
-            axes.text(place, row, f"{value:.2f}", ha="center", va="center", c=colour, size=size)
+            axes.text(position, row, f"{value:.2f}", ha="center", va="center", c=colour, size=size)
     axes.set_xticks(range(grid.shape[1]), map(str, grid.columns), size=size)
     axes.set_yticks(range(grid.shape[0]), map(str, grid.index), size=size)
-    axes.set(xlabel=_LABELS["points"], ylabel=_LABELS["bags"], title=title)
+    axes.set(xlabel=_AXIS_TITLES["points"], ylabel=_AXIS_TITLES["bags"], title=title)
 
 
 def log_lines(
@@ -49,14 +49,18 @@ def log_lines(
     title: str,
     guides: Mapping[str, pd.Series] | None = None,
 ) -> None:
-    """A line per embedding. `guides` have no constant, so each is moved to start above those."""
+    """Draw `column` against `along` on logarithmic axes, with a line per embedding.
+
+    `guides` are theoretical curves. Their constants are unknown, so each is scaled to start just
+    above the measurements.
+    """
     for name, rows in table.groupby("embedding", sort=False):
         axes.loglog(rows[along], rows[column], "o-", ms=4, color=_COLOURS[name], label=name)
-    for (label, guide), style in zip((guides or {}).items(), ("--", ":"), strict=False):
-        moved = guide * (1.3 * table[column].max() / guide.iloc[0])
-        axes.loglog(guide.index, moved, style, color="0.3", label=label)
+    for (name, guide), style in zip((guides or {}).items(), ("--", ":"), strict=False):
+        scaled = guide * (1.3 * table[column].max() / guide.iloc[0])
+        axes.loglog(guide.index, scaled, style, color="0.3", label=name)
     ticks = sorted(set(table[along]))
     axes.set_xticks(ticks, map(str, ticks), size=8)
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(xlabel=_LABELS[along], title=title)
+    axes.set(xlabel=_AXIS_TITLES[along], title=title)
     axes.legend(frameon=False, fontsize=8)

@@ -1,7 +1,8 @@
-"""Counting the components of Gaussian mixtures, with the authors' settings.
+"""Counting the components of Gaussian mixtures, with the settings of the paper's authors.
 
-Those are kept so that scores can be compared, though they flatter: coordinates are standardised
-over both halves of the bags, and the ridge is picked on the half that is held out.
+Their settings are kept so that the scores can be compared, although they make the scores
+optimistic: coordinates are standardised over both halves of the bags, and the ridge is picked on
+the half that is held out.
 """
 
 from __future__ import annotations
@@ -18,16 +19,16 @@ from distreg_dask.core.encoder import View
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.errors import counted
-from distreg_dask.experiments.design import Experiment, Row, Summary, doublings
-from distreg_dask.experiments.embedders import fitted, mixtures, vectors
-from distreg_dask.experiments.figures import heat_map, panels
+from distreg_dask.experiments.design import Experiment, ExperimentSummary, JsonRow, doublings
+from distreg_dask.experiments.embedders import embed_vectors, fit_view, mixture_batches
+from distreg_dask.experiments.figures import heat_map, new_figure
 from distreg_dask.experiments.published import KEYS
 
-_PENALTIES = (0.01, 0.1, 1.0, 10.0, 100.0)  # nλ
+_PENALTIES = (0.01, 0.1, 1.0, 10.0, 100.0)  # The candidates for nλ.
 
 
 def authors_embedding(name: str, dim: int, seed: int) -> Embedding:
-    """The embedding as the paper sets it."""
+    """Return the embedding called `name`, with the paper's settings."""
     rng = np.random.default_rng(seed)
     if name == "sinkhorn":
         return Sinkhorn(epsilon=0.05, reference=rng.uniform(-5, 5, (100, dim)))
@@ -38,27 +39,34 @@ def authors_embedding(name: str, dim: int, seed: int) -> Embedding:
     return MeanEmbedding(kernel="linear")
 
 
-def measure(
+def measure_cell(
     embedding: str, dim: int, max_modes: int, bags: int, points: int, repetition: int
-) -> list[Row]:
-    """One score. Bags whose Sinkhorn potential stays uncertain are left out, and counted."""
-    view = fitted(authors_embedding(embedding, dim, repetition), dim, repetition)
-    batches = [_settled(view, *part) for part in mixtures(bags, points, dim, max_modes, repetition)]
+) -> list[JsonRow]:
+    """Score one cell. Bags on which Sinkhorn does not converge are left out, and counted."""
+    view = fit_view(authors_embedding(embedding, dim, repetition), dim, repetition)
+    batches = [
+        _embed_converged(view, *part)
+        for part in mixture_batches(bags, points, dim, max_modes, repetition)
+    ]
     features, labels = (np.concatenate(column) for column in zip(*batches, strict=True))
     score = held_out_score(features, labels)
     return [{"explained_variance": score, "unsettled_bags": bags - len(labels)}]
 
 
-def _settled(view: View, bags: BagArray, labels: Array) -> tuple[Array, Array]:
+def _embed_converged(view: View, bags: BagArray, labels: Array) -> tuple[Array, Array]:
+    """Return the embeddings and labels of the bags on which the embedding converges."""
     try:
-        return vectors(view, bags), labels
+        return embed_vectors(view, bags), labels
     except UnconvergedBags as error:
         kept = ~np.isin(bags.ids, error.ids)
-        return vectors(view, bags[kept]), labels[kept]
+        return embed_vectors(view, bags[kept]), labels[kept]
 
 
 def held_out_score(features: Array, labels: Array) -> float | None:
-    """The best explained variance on the second half of the bags; None if their labels agree."""
+    """Fit on the first half of the bags, and return the best explained variance on the second.
+
+    The best is taken over the ridges. The result is None if the second half's labels are all equal.
+    """
     half = len(labels) // 2
     if not half or np.ptp(labels[half:]) == 0:
         return None
@@ -73,8 +81,11 @@ def held_out_score(features: Array, labels: Array) -> float | None:
     return float(1 - min(map(np.var, errors)) / labels[half:].var())
 
 
-def summarise(rows: pd.DataFrame, published: pd.DataFrame | None = None) -> Summary:
-    """Mean scores and, beside `published` ones, the ``gap`` in their standard deviations."""
+def summarise(rows: pd.DataFrame, published: pd.DataFrame | None = None) -> ExperimentSummary:
+    """Average the scores over the repetitions, and compare them with any `published` ones.
+
+    The column ``gap`` is the difference in units of the published standard deviation.
+    """
     table = (
         rows.astype({"explained_variance": float})
         .groupby(KEYS, sort=False, as_index=False)
@@ -89,42 +100,44 @@ def summarise(rows: pd.DataFrame, published: pd.DataFrame | None = None) -> Summ
         table = table.merge(published, how="left", on=KEYS)
         table["gap"] = (table.explained_variance - table.published) / table.published_sd
     problems = table.groupby(["dim", "max_modes"])
-    figures = {f"-d{dim}-c{most}": _figure(part, dim, most) for (dim, most), part in problems}
-    return Summary(table, figures, _findings(table))
+    figures = {
+        f"-d{dim}-c{modes}": _draw_heat_maps(part, dim, modes) for (dim, modes), part in problems
+    }
+    return ExperimentSummary(table, figures, _describe_scores(table))
 
 
-def _findings(table: pd.DataFrame) -> list[str]:
+def _describe_scores(table: pd.DataFrame) -> list[str]:
     largest = table[table.bags == table.bags.max()]
     sizes = ", ".join(f"{size:,}" for size in largest.points.unique())
     lines = [f"Explained variance on {table.bags.max():,} bags, for N = {sizes}:"]
-    for (name, dim, most), part in largest.groupby(KEYS[:3], sort=False):
+    for (name, dim, modes), part in largest.groupby(KEYS[:3], sort=False):
         scores = "  ".join(f"{score:6.3f}" for score in part.explained_variance)
-        lines.append(f"  {name:<8}  d={dim:<3} C={most:<3} {scores}")
+        lines.append(f"  {name:<8}  d={dim:<3} C={modes:<3} {scores}")
     if "gap" in table and len(gaps := table.gap.dropna().abs()):
         lines.append(
             f"Within three published standard deviations: {(gaps <= 3).sum():,} of "
             f"{counted(len(gaps), 'cell')}. The widest gap is {gaps.max():.1f}."
         )
     else:
-        lines.append("There are no published scores for these cells. --published gives them.")
-    if unsettled := int(table.unsettled_bags.sum()):
+        lines.append("There are no published scores for these cells. Give them with --published.")
+    if unconverged := int(table.unsettled_bags.sum()):
         lines.append(
-            f"The scores leave out {counted(unsettled, 'bag')} on which Sinkhorn did not converge. "
-            "The column unsettled_bags says where."
+            f"The scores leave out {counted(unconverged, 'bag')} on which Sinkhorn did not "
+            "converge. See the column unsettled_bags."
         )
     return lines
 
 
-def _figure(table: pd.DataFrame, dim: int, max_modes: int) -> Figure:
+def _draw_heat_maps(table: pd.DataFrame, dim: int, max_modes: int) -> Figure:
     columns = {"explained_variance": "measured"}
     if "published" in table and table.published.notna().any():
         columns["published"] = "published"
     title = f"Explained variance, d = {dim}, C = {max_modes}"
     height = min(3.2, 1 + 0.35 * table.bags.nunique())
-    figure, axes = panels(len(columns), table.embedding.nunique(), title, height)
-    for place, (name, part) in enumerate(table.groupby("embedding", sort=False)):
+    figure, axes = new_figure(len(columns), table.embedding.nunique(), title, height)
+    for position, (name, part) in enumerate(table.groupby("embedding", sort=False)):
         for row, (column, source) in enumerate(columns.items()):
-            heat_map(axes[row, place], part, column, f"{name}, {source}")
+            heat_map(axes[row, position], part, column, f"{name}, {source}")
     return figure
 
 
@@ -145,6 +158,6 @@ EXPERIMENT = Experiment(
         "points": (16, 64, 256),
         "repetition": (0, 1),
     },
-    measure=measure,
+    measure_cell=measure_cell,
     summarise=summarise,
 )

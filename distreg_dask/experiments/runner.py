@@ -14,7 +14,7 @@ import pandas as pd
 
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.experiments import bias, entropy, modes, published, rates
-from distreg_dask.experiments.design import Experiment, Row, Summary
+from distreg_dask.experiments.design import Experiment, ExperimentSummary, JsonRow
 from distreg_dask.output import PathOrUrl, replacing
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import Executor, ThreadExecutor
@@ -29,14 +29,20 @@ EXPERIMENTS = {
 
 @dataclass(frozen=True)
 class ExperimentResult:
-    """What an experiment found. Every field is a JSON value.
+    """The result of `run_experiment`. Every field is a JSON value.
 
     Attributes
     ----------
-    computed, reused : the cells that this call measured, and those that it found in the folder
-    tables, figures : the CSV and PNG files that it wrote
-    findings : the results, for a person
-    summary : the rows of the last table, which averages over repetitions
+    name : str
+        The experiment's name.
+    computed, reused : int
+        The number of cells that this call measured, and that it found stored in the folder.
+    tables, figures : list of str
+        The CSV and PNG files that it wrote.
+    findings : list of str
+        The main results, as lines of text.
+    summary : list of dict
+        The rows of ``NAME-summary.csv``, which averages over the repetitions.
     """
 
     name: str
@@ -45,7 +51,7 @@ class ExperimentResult:
     tables: list[str]
     figures: list[str]
     findings: list[str]
-    summary: list[Row]
+    summary: list[JsonRow]
 
 
 def run_experiment(
@@ -59,27 +65,56 @@ def run_experiment(
     published_scores: PathOrUrl | None = None,
     **axes: Any,
 ) -> ExperimentResult:
-    """Run ``modes``, ``rates``, ``bias`` or ``entropy``, reusing the cells that a folder holds.
+    """Run one of the paper's experiments, and write its tables and figures to a folder.
+
+    Each cell of the experiment's grid is stored as it finishes, so a second call computes only the
+    cells that are missing.
 
     Parameters
     ----------
-    folder : a path or URL, which only this process needs to reach
-    quick : use the preset that takes seconds
-    executor : where cells are measured; by default in this process
-    published_scores : for ``modes``, a CSV of the authors' scores. By default it is
-        ``published/mode_counting.csv`` under ``$DISTREG_DATA``, if that is there
-    axes : values to use for ``embedding``, ``bags``, ``points``, ``dim`` or ``max_modes``
+    name : {"modes", "rates", "bias", "entropy"}
+        The experiment to run.
+    folder : path or URL
+        Where to write. Only this process needs to reach it, and the workers do not.
+    quick : bool, default False
+        Use a small grid that takes seconds, instead of the full one.
+    executor : Executor, optional
+        Where the cells are measured. By default they run in this process.
+    monitor : Monitor, optional
+        Receives the progress.
+    repetitions : int, optional
+        How many seeds to measure each cell with, instead of the preset's number.
+    published_scores : path, optional
+        For ``modes``, a CSV file of the authors' scores to compare with. By default it is
+        ``published/mode_counting.csv`` under ``$DISTREG_DATA``, if that exists.
+    **axes
+        A value or a list of values for ``embedding``, ``bags``, ``points``, ``dim`` or
+        ``max_modes``, instead of the preset's.
+
+    Returns
+    -------
+    ExperimentResult
+        The summary table, the main results in words, and the files that were written.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from distreg_dask.experiments import run_experiment
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result = run_experiment("bias", folder, quick=True, embedding="mean")
+    >>> round(result.summary[0]["sd_slope"], 1)  # The noise of a mean falls as 1/√N.
+    -0.5
     """
-    experiment = _prepared(name, published_scores)
+    experiment = _find_experiment(name, published_scores)
     cells = experiment.cells(quick, repetitions, axes)
     with explained():
         store = ZarrStore.at(folder)
         if os.path.isfile(store.files.root):
             raise InputError(f"{store.files.root} is a file. Give --output a folder.")
         run = Run(store, executor or ThreadExecutor(), monitor or Monitor())
-        rows = run.stage("measure", partial(_measure, run, experiment, cells))
+        rows = run.stage("measure", partial(_measure_cells, run, experiment, cells))
     summary = experiment.summarise(rows)
-    tables, figures = _write(f"{os.fspath(folder).rstrip('/')}/{name}", rows, summary)
+    tables, figures = _write_outputs(f"{os.fspath(folder).rstrip('/')}/{name}", rows, summary)
     computed = run.computed["cells"]
     records = json.loads(summary.table.to_json(orient="records", double_precision=15))
     return ExperimentResult(
@@ -87,7 +122,8 @@ def run_experiment(
     )
 
 
-def _prepared(name: str, published_scores: PathOrUrl | None) -> Experiment:
+def _find_experiment(name: str, published_scores: PathOrUrl | None) -> Experiment:
+    """Return the experiment called `name`. That of ``modes`` is given the published scores."""
     if name not in EXPERIMENTS:
         raise InputError(f"There is no experiment {name!r}. {suggestion(name, EXPERIMENTS)}")
     if name == "modes":
@@ -99,15 +135,16 @@ def _prepared(name: str, published_scores: PathOrUrl | None) -> Experiment:
     return experiment
 
 
-def _measure(run: Run, experiment: Experiment, cells: list[Row]) -> pd.DataFrame:
+def _measure_cells(run: Run, experiment: Experiment, cells: list[JsonRow]) -> pd.DataFrame:
+    """Measure and store the cells that are missing, and return the rows of all the cells."""
     keys = [
         f"cells/{experiment.name}-{fingerprint(experiment.version, cell)}.json" for cell in cells
     ]
-    results = [_stored(run.store, key) for key in keys]
+    results = [_read_cell(run.store, key) for key in keys]
     missing = [index for index, rows in enumerate(results) if rows is None]
     tasks = [cells[index] for index in missing]
     costs = [np.sum(cell.get("bags", 1)) * np.sum(cell["points"]) for cell in tasks]
-    measured = run.map("Measuring", partial(_cell, experiment), tasks, costs)
+    measured = run.map("Measuring", partial(_measure_cell, experiment), tasks, costs)
     for index, rows in zip(missing, measured, strict=True):
         run.store.write(keys[index], {"cell": cells[index], "rows": rows})
         run.computed["cells"] += 1
@@ -116,17 +153,20 @@ def _measure(run: Run, experiment: Experiment, cells: list[Row]) -> pd.DataFrame
     return pd.DataFrame([cell | row for cell, rows in pairs for row in rows or ()])
 
 
-def _cell(experiment: Experiment, cell: Row) -> list[Row]:
-    return experiment.measure(**cell)
+def _measure_cell(experiment: Experiment, cell: JsonRow) -> list[JsonRow]:
+    return experiment.measure_cell(**cell)
 
 
-def _stored(store: Store, key: str) -> list[Row] | None:
+def _read_cell(store: Store, key: str) -> list[JsonRow] | None:
+    """Return a cell's stored rows, or None if they are missing or damaged."""
     with suppress(DamagedError):
         return (store.read(key) or {}).get("rows")
     return None
 
 
-def _write(stem: str, rows: pd.DataFrame, summary: Summary) -> tuple[list[str], list[str]]:
+def _write_outputs(
+    stem: str, rows: pd.DataFrame, summary: ExperimentSummary
+) -> tuple[list[str], list[str]]:
     tables = {f"{stem}.csv": rows, f"{stem}-summary.csv": summary.table}
     for location, table in tables.items():
         with replacing(location) as file:

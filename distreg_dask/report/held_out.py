@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distreg_dask.analysis.evaluate import LEVEL, has_intervals
+from distreg_dask.analysis.evaluate import INTERVAL_LEVEL, has_intervals
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
@@ -16,15 +16,18 @@ from distreg_dask.report import plots
 
 
 @dataclass(frozen=True, eq=False)
-class HeldOut:
-    """One target of n held-out bags that the study still has, in random order.
+class HeldOutPredictions:
+    """The predictions of one target for n held-out bags, in random order.
 
     Attributes
     ----------
-    places : (n,) in the catalog
-    actual, predicted : (n,) numbers, or indices of classes
-    errors : (n,) absolute errors, or the probability given to the wrong classes
-    bounds : the (n,) ends of the intervals, if there are any
+    catalog_rows : (n,) int array
+    actual, predicted : (n,) arrays
+        Numbers, or indices of classes.
+    errors : (n,) array
+        The absolute errors, or the probability given to the wrong classes.
+    bounds : pair of (n,) arrays, optional
+        The lower and upper ends of the prediction intervals.
     """
 
     target: Target
@@ -35,7 +38,7 @@ class HeldOut:
     bounds: tuple[Array, Array] | None = None
 
     def plot(self) -> bytes:
-        """Predicted against actual, or the confusion matrix."""
+        """Draw predicted against actual values, or the confusion matrix, as a PNG."""
         classes = self.target.classes
         if not classes:
             return plots.predicted_against_actual(self.actual, self.predicted, self.bounds)
@@ -44,13 +47,16 @@ class HeldOut:
         return plots.confusion(counts, classes)
 
 
-def held_out(model: Model, catalog: Catalog) -> list[HeldOut]:
-    """An entry for each target that any such bag has."""
+def held_out_predictions(model: Model, catalog: Catalog) -> list[HeldOutPredictions]:
+    """Return the model's held-out predictions for the bags that are still in the catalog.
+
+    There is an entry for each target for which any of those bags has a label.
+    """
     found = positions(model.held_out["ordinals"], catalog.bag_keys)
     catalog_rows = in_random_order(catalog, found[found >= 0], 0)
     rows = positions(catalog_rows, found)
     labels, scores = model.held_out["actual"][rows], model.held_out["scores"][rows]
-    level = LEVEL if has_intervals(model.outcomes) else None
+    level = INTERVAL_LEVEL if has_intervals(model.outcomes) else None
     table = model.outcomes.columns(scores, catalog.bags["effective"][catalog_rows], level)
     calibrated = model.outcomes.calibrated(scores)
 
@@ -59,15 +65,19 @@ def held_out(model: Model, catalog: Catalog) -> list[HeldOut]:
         given = ~np.isnan(labels[:, columns.start])
         actual, predicted = labels[given, columns], calibrated[given, columns]
         if target.classes:
-            doubt = 1 - (actual * predicted).sum(axis=1)
+            wrong_probability = 1 - (actual * predicted).sum(axis=1)
             classes = actual.argmax(axis=1), predicted.argmax(axis=1)
-            entries.append(HeldOut(target, catalog_rows[given], *classes, doubt))
+            entries.append(
+                HeldOutPredictions(target, catalog_rows[given], *classes, wrong_probability)
+            )
             continue
         bounds = None
         if level is not None:
             bounds = table[f"{target.name}_lower"][given], table[f"{target.name}_upper"][given]
         errors = np.abs(actual - predicted)[:, 0]
         entries.append(
-            HeldOut(target, catalog_rows[given], actual[:, 0], predicted[:, 0], errors, bounds)
+            HeldOutPredictions(
+                target, catalog_rows[given], actual[:, 0], predicted[:, 0], errors, bounds
+            )
         )
     return [entry for entry in entries if len(entry.catalog_rows)]

@@ -1,4 +1,4 @@
-"""The page: what each section shows, handed to a template that escapes all of it."""
+"""Gathering the content of the report, and rendering it with a template that escapes all text."""
 
 import base64
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from distreg_dask.analysis import wording
 from distreg_dask.analysis.advise import Advice
-from distreg_dask.analysis.evaluate import LEVEL
+from distreg_dask.analysis.evaluate import INTERVAL_LEVEL
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
@@ -22,23 +22,34 @@ from distreg_dask.output import PathOrUrl, replacing
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import plots
-from distreg_dask.report.findings import flatten, investigate
-from distreg_dask.report.headlines import MOST_TARGETS
-from distreg_dask.report.held_out import HeldOut, held_out
+from distreg_dask.report.diagnostics import run_diagnostics
+from distreg_dask.report.headlines import MAX_TARGETS
+from distreg_dask.report.held_out import HeldOutPredictions, held_out_predictions
+from distreg_dask.report.projection import project_bags
 from distreg_dask.upkeep.status import status
 from distreg_storage import ZarrStore
 
-_WORST = 8
-_MAPPED = 1000
+_WORST_BAGS = 8  # The bags with the largest errors that are listed for each target.
+_MAPPED_BAGS = 1000  # The most bags on the map.
 _RECENT_MODELS = 12
 
 
 def write_report(run: Run, model: Model, output: PathOrUrl) -> None:
-    """Write the page for a numbered model. It loads nothing else, and runs no script."""
+    """Write the report on a model, as one HTML file that loads nothing and runs no script.
+
+    Parameters
+    ----------
+    run : Run
+        A run on the study that holds the model.
+    model : Model
+        One of the study's numbered models.
+    output : path or URL
+        The file to write.
+    """
     if (suffix := PurePath(output).suffix.lower()) not in ("", ".html", ".htm"):
         raise InputError(f"The report is a web page: end its name in .html, not {suffix}.")
     with replacing(output) as file:
-        content = with_recovery(run, partial(_content, run, model))
+        content = with_recovery(run, partial(_page_content, run, model))
         file.write(_environment().get_template("page.html").render(content).encode())
 
 
@@ -52,7 +63,7 @@ def _environment() -> Environment:
     )
     environment.filters |= {
         "png": lambda picture: f"data:image/png;base64,{base64.b64encode(picture).decode()}",
-        "number": _number,
+        "number": _format_number,
         "percent": "{:z.0%}".format,
         "counted": counted,
         "estimate": wording.estimate,
@@ -63,16 +74,20 @@ def _environment() -> Environment:
     return environment
 
 
-def _number(value: float) -> str:
-    """Three significant digits, but every digit of a whole part."""
+def _format_number(value: float) -> str:
+    """Format a number to three significant digits, but never round away part of its integer."""
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:z.3g}"
 
 
-def _content(run: Run, model: Model) -> dict[str, Any]:
+def _page_content(run: Run, model: Model) -> dict[str, Any]:
+    """Compute everything that the templates show."""
     store, catalog = run.store, catalogs.load(run.store)
     assert isinstance(store, ZarrStore), "Only a study has a report."
     summary, state = models.summary(store, model.number), status(store, ())
-    findings, entries = investigate(run, catalog, model), held_out(model, catalog)
+    diagnostics, entries = (
+        run_diagnostics(run, catalog, model),
+        held_out_predictions(model, catalog),
+    )
     by_name = {entry.target.name: entry for entry in entries}
     history = summary["solver"]["history"]
     recent = state.models[-_RECENT_MODELS:]
@@ -80,7 +95,7 @@ def _content(run: Run, model: Model) -> dict[str, Any]:
         "title": store.files.root.rstrip("/").rpartition("/")[2],
         "release": version("distreg-dask"),
         "written": catalogs.now(),
-        "level": LEVEL,
+        "level": INTERVAL_LEVEL,
         "number": model.number,
         "summary": summary,
         "state": state,
@@ -89,20 +104,23 @@ def _content(run: Run, model: Model) -> dict[str, Any]:
         "sizes": np.quantile(catalog.bags["size"], [0, 0.5, 1]).tolist() if len(catalog) else None,
         "n_targets": len(model.targets),
         "targets": {
-            target.name: _target(by_name[target.name], catalog) if target.name in by_name else None
-            for target in model.targets[:MOST_TARGETS]
+            target.name: _target_section(by_name[target.name], catalog)
+            if target.name in by_name
+            else None
+            for target in model.targets[:MAX_TARGETS]
         },
-        "n_labelled": findings.n_labelled,
-        "obstacle": findings.obstacle,
-        "evaluation": findings.evaluation and asdict(findings.evaluation),
-        "advice": findings.advice and _advice(findings.advice),
-        "map": _map(run, catalog, model, entries),
+        "n_labelled": diagnostics.n_labelled,
+        "skip_reason": diagnostics.skip_reason,
+        "evaluation": diagnostics.evaluation and asdict(diagnostics.evaluation),
+        "advice": diagnostics.advice and _advice_section(diagnostics.advice),
+        "map": _map_section(run, catalog, model, entries),
         "convergence": plots.convergence(history) if history else None,
         "history": [e for e in state.models if e in recent or e["model"] == model.number][::-1],
     }
 
 
-def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
+def _target_section(entry: HeldOutPredictions, catalog: Catalog) -> dict[str, Any]:
+    """Return the plot of one target's held-out predictions, and its worst-predicted bags."""
     classes, decimals = entry.target.classes, wording.decimals_for(entry.errors.max())
 
     def text(value: Any) -> str:
@@ -116,7 +134,7 @@ def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
             "predicted": text(entry.predicted[row]),
             "error": float(entry.errors[row]),
         }
-        for row in np.argsort(-entry.errors, kind="stable")[:_WORST]
+        for row in np.argsort(-entry.errors, kind="stable")[:_WORST_BAGS]
     ]
     return {
         "classes": classes,
@@ -127,27 +145,28 @@ def _target(entry: HeldOut, catalog: Catalog) -> dict[str, Any]:
     }
 
 
-def _map(
-    run: Run, catalog: Catalog, model: Model, entries: Sequence[HeldOut]
+def _map_section(
+    run: Run, catalog: Catalog, model: Model, entries: Sequence[HeldOutPredictions]
 ) -> dict[str, Any] | None:
+    """Return the map of the held-out bags, coloured by the first target, or None if too few."""
     if not entries or len(entries[0].catalog_rows) < 3:
         return None
     target, catalog_rows, values = entries[0].target, entries[0].catalog_rows, entries[0].actual
-    coordinates, shown = flatten(run, catalog, model, catalog_rows[:_MAPPED])
+    coordinates, explained = project_bags(run, catalog, model, catalog_rows[:_MAPPED_BAGS])
     colours, names = plots.CLASS_COLOURS, target.classes
     if len(names) > len(colours):
         names = (*names[: len(colours) - 1], "the others")
     return {
-        "picture": plots.bag_map(coordinates, values[:_MAPPED], bool(target.classes)),
+        "picture": plots.bag_map(coordinates, values[:_MAPPED_BAGS], bool(target.classes)),
         "n_bags": len(coordinates),
-        "shown": shown,
+        "explained": explained,
         "target": target.name,
         "legend": list(zip(names, colours, strict=False)),
     }
 
 
-def _advice(advice: Advice) -> dict[str, Any]:
-    """The curve as a grid, with each cell's shade between the lowest score above 0 and the best."""
+def _advice_section(advice: Advice) -> dict[str, Any]:
+    """Lay out the learning curves as a table, shaded from the lowest score to the highest."""
     scores = [max(cell["score"], 0.0) for cell in advice.curve]
     low, high = min(scores, default=0.0), max(scores, default=0.0)
     cells = {

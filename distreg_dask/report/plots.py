@@ -1,4 +1,4 @@
-"""The pictures, as PNG. They are drawn without pyplot, so any thread may draw them."""
+"""The report's plots, as PNG bytes. They do not use pyplot, so any thread may draw them."""
 
 import io
 import warnings
@@ -18,92 +18,96 @@ CLASS_COLOURS = (
     *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"),
     *("#d55e00", "#d8c82a", "#000000", "#8c564b", "#999999"),
 )
-_MOST_WHISKERS = 120
+_MAX_WHISKERS = 120
 _FEW_VALUES = 20
-_MOST_NAMED_CLASSES = 12
+_MAX_NAMED_CLASSES = 12
 
 
 def predicted_against_actual(
     actual: Array, predicted: Array, bounds: tuple[Array, Array] | None
 ) -> bytes:
-    """A dot per bag. Those that their interval misses stand out; a sample shows its interval."""
-    values, across, name = np.unique(actual), actual, "Actual"
-    if 1 < len(values) <= min(_FEW_VALUES, len(actual) / 5):  # Counts would pile up in lines.
-        nudges = np.random.default_rng(0).uniform(-0.2, 0.2, len(actual))
-        across, name = actual + nudges * np.diff(values).min(), "Actual, with dots spread sideways"
-    axes = _axes(name, "Predicted")
+    """Draw a dot per bag, highlighting the bags that lie outside their intervals.
+
+    Only the first bags' intervals are drawn, so give the bags in random order.
+    """
+    values, x, name = np.unique(actual), actual, "Actual"
+    # Labels with few distinct values, such as counts, are jittered so that dots do not overlap.
+    if 1 < len(values) <= min(_FEW_VALUES, len(actual) / 5):
+        jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(actual))
+        x, name = actual + jitter * np.diff(values).min(), "Actual, with dots spread sideways"
+    axes = _new_axes(name, "Predicted")
     axes.axline((actual[0], actual[0]), slope=1, color=MUTED, linewidth=0.8)
     missed = np.zeros(len(actual), bool)
     if bounds is not None:
         missed = (actual < bounds[0]) | (actual > bounds[1])
-        shown = slice(_MOST_WHISKERS)
+        shown = slice(_MAX_WHISKERS)
         colours = np.where(missed, WARNING, ACCENT)[shown].tolist()
         lower, upper = (bound[shown] for bound in bounds)
-        axes.vlines(across[shown], lower, upper, colours, linewidth=0.8, alpha=0.22)
+        axes.vlines(x[shown], lower, upper, colours, linewidth=0.8, alpha=0.22)
     for rows, colour in ((~missed, ACCENT), (missed, WARNING)):
-        axes.scatter(across[rows], predicted[rows], _dot(len(actual)), colour, alpha=0.7, lw=0)
-    return _png(axes)
+        axes.scatter(x[rows], predicted[rows], _dot_size(len(actual)), colour, alpha=0.7, lw=0)
+    return _to_png(axes)
 
 
 def confusion(counts: Array, classes: Sequence[str]) -> bytes:
-    """The (C, C) counts of actual classes (rows) by predicted ones, shaded within each row."""
-    axes = _axes("Predicted", "Actual")
+    """Draw the (C, C) counts of actual classes (rows) by predicted ones, shaded by row."""
+    axes = _new_axes("Predicted", "Actual")
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     shades = LinearSegmentedColormap.from_list("shades", ["#f4f7fb", ACCENT])
     axes.imshow(shares, cmap=shades, vmin=0, vmax=1)
     axes.grid(visible=False)
     axes.spines[:].set_visible(False)
-    if len(classes) > _MOST_NAMED_CLASSES:
+    if len(classes) > _MAX_NAMED_CLASSES:
         axes.set(xticks=[], yticks=[])
-        return _png(axes)
+        return _to_png(axes)
     names = [name if len(name) <= 16 else f"{name[:15]}…" for name in classes]
     crowded = len(names) * max(map(len, names)) > 36
-    slant = {"rotation": 40, "ha": "right"} if crowded else {}
-    axes.set_xticks(range(len(names)), names, minor=False, parse_math=False, **slant)
+    rotation = {"rotation": 40, "ha": "right"} if crowded else {}
+    axes.set_xticks(range(len(names)), names, minor=False, parse_math=False, **rotation)
     axes.set_yticks(range(len(names)), names, parse_math=False)
     for row, column in np.ndindex(counts.shape):
         colour = "white" if shares[row, column] > 0.6 else INK
         size = 11 if len(names) <= 5 else 7
         text = f"{counts[row, column]:,}"
         axes.text(column, row, text, color=colour, size=size, ha="center", va="center")
-    return _png(axes)
+    return _to_png(axes)
 
 
 def bag_map(coordinates: Array, values: Array, classes: bool) -> bytes:
-    """Bags at (n, 2) `coordinates`, coloured by a number or by the index of a class."""
-    axes = _axes("", "")
+    """Draw bags at (n, 2) `coordinates`, coloured by a number or by the index of a class."""
+    axes = _new_axes("", "")
     axes.set(xticks=[], yticks=[])
     axes.set_aspect("equal", adjustable="datalim")
     axes.spines[:].set(visible=True, color=RULE)
-    x, y, size = coordinates[:, 0], coordinates[:, 1], _dot(len(values))
+    x, y, size = coordinates[:, 0], coordinates[:, 1], _dot_size(len(values))
     if classes:
         colours = np.array(CLASS_COLOURS)[values.clip(max=len(CLASS_COLOURS) - 1)]
         axes.scatter(x, y, size, colours.tolist(), alpha=0.8, lw=0)
-        return _png(axes)
+        return _to_png(axes)
     low, high = np.quantile(values, [0.01, 0.99])
     dots = axes.scatter(x, y, size, values, cmap="viridis", vmin=low, vmax=high, alpha=0.85, lw=0)
     scale = axes.figure.colorbar(dots, shrink=0.7)
     scale.ax.spines[:].set_visible(False)
     scale.ax.tick_params(colors=MUTED, length=0, labelsize=9)
-    return _png(axes)
+    return _to_png(axes)
 
 
 def convergence(history: Sequence[float]) -> bytes:
-    """The solver's relative residual after each pass."""
-    axes = _axes("Pass over the tiles", "Relative residual", height=2.5)
+    """Draw the solver's relative residual after each pass over the tiles."""
+    axes = _new_axes("Pass over the tiles", "Relative residual", height=2.5)
     passes = range(1, len(history) + 1)
     marker = "o" if len(history) < 40 else ""
     residuals = np.maximum(history, 1e-17)
     axes.semilogy(passes, residuals, color=ACCENT, marker=marker, markersize=4)
     axes.set(xlim=(0, len(history) + 1), ylim=(residuals.min() / 10, 3 * max(1, residuals.max())))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _png(axes)
+    return _to_png(axes)
 
 
-def _axes(across: str, up: str, height: float = 3.6) -> Axes:
+def _new_axes(x_title: str, y_title: str, height: float = 3.6) -> Axes:
     axes = Figure(figsize=(4.6, height), dpi=200, layout="constrained").subplots()
-    axes.set_xlabel(across, color=MUTED)
-    axes.set_ylabel(up, color=MUTED)
+    axes.set_xlabel(x_title, color=MUTED)
+    axes.set_ylabel(y_title, color=MUTED)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(RULE)
     axes.tick_params(which="both", colors=MUTED, length=0, labelsize=9)
@@ -112,11 +116,11 @@ def _axes(across: str, up: str, height: float = 3.6) -> Axes:
     return axes
 
 
-def _dot(count: int) -> float:
+def _dot_size(count: int) -> float:
     return float(np.clip(300 / count**0.5, 6, 34))
 
 
-def _png(axes: Axes) -> bytes:
+def _to_png(axes: Axes) -> bytes:
     figure, file = axes.get_figure(root=True), io.BytesIO()
     assert figure is not None
     with warnings.catch_warnings():

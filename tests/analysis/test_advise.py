@@ -125,7 +125,7 @@ def test_classes_gaps_and_ragged_bags_under_the_automatic_embedding(tmp_path):
         (frame_of([9] * 20, noise=0.1).assign(y=1.0), "No target differs"),
     ],
 )
-def test_what_cannot_be_measured_is_said(tmp_path, frame, words):
+def test_the_advice_says_why_nothing_could_be_measured(tmp_path, frame, words):
     advice = study_of(tmp_path, frame).advise()
     assert advice.sufficient_points is None
     assert advice.gains["points"] is None
@@ -133,10 +133,10 @@ def test_what_cannot_be_measured_is_said(tmp_path, frame, words):
 
 
 def test_sinkhorn_may_fail_only_where_it_was_named(tmp_path, monkeypatch):
-    def unsettled(self, bags, state):
+    def never_converges(self, bags, state):
         raise UnconvergedBags(bags.ids[:1], 0.1, 1000)
 
-    monkeypatch.setattr(Sinkhorn, "transform", unsettled)
+    monkeypatch.setattr(Sinkhorn, "transform", never_converges)
     study = study_of(tmp_path, frame_of([4] * 30, noise=0.1))
     assert study.advise().curve[-1]["score"] > 0.8
     with pytest.raises(UnconvergedBags):

@@ -29,7 +29,7 @@ def add(frame=FRAME, flags="--target y --ignore site", study="study"):
     distreg(f"add {study} bags.csv --weight w {flags}")
 
 
-def label(**columns):
+def write_labels(**columns):
     pd.DataFrame({"bag": BAGS.ids, **columns}).to_csv("labels.csv", index=False)
 
 
@@ -79,12 +79,12 @@ def test_the_bag_mean_baseline_is_ridge_on_weighted_means_with_one_hot_columns()
     assert result["scores"]["y"]["bag_mean"]["rmse"] == pytest.approx(expected, rel=1e-6)
 
 
-def test_no_held_out_label_reaches_a_choice_and_nothing_is_frozen():
+def test_held_out_labels_do_not_affect_the_settings_and_no_choice_is_stored():
     add(FRAME.drop(columns="y"), "--ignore site")
     part = np.where(np.arange(60) < 15, "Test", "train")
     results = []
     for y in (Y, np.where(part == "Test", -100 * Y, Y)):
-        label(y=y, part=part)
+        write_labels(y=y, part=part)
         distreg("add study --targets labels.csv --target y")
         results.append((distreg("evaluate study --split part -o out.csv"), held_out()))
     (first, before), (second, after) = results
@@ -135,8 +135,10 @@ def test_classes_are_stratified_and_scored_as_scikit_learn_scores_them():
     scores = distreg("evaluate study --embedding sliced -o out.csv")["scores"]["y"]["model"]
     table = held_out()
     assert (pd.crosstab(table.fold, table.y_actual) == [6, 2, 4]).all(axis=None)
-    chances = table[["y_p_high", "y_p_low", "y_p_middle"]]
-    assert scores["auc"] == pytest.approx(roc_auc_score(table.y_actual, chances, multi_class="ovr"))
+    probabilities = table[["y_p_high", "y_p_low", "y_p_middle"]]
+    assert scores["auc"] == pytest.approx(
+        roc_auc_score(table.y_actual, probabilities, multi_class="ovr")
+    )
     assert scores["accuracy"] == (table.y == table.y_actual).mean() > 0.6
     recall = recall_score(table.y_actual, table.y, average=None)
     assert list(scores["recall"].values()) == pytest.approx(recall)
@@ -152,7 +154,7 @@ def test_a_class_of_one_bag_and_targets_with_gaps():
     add(FRAME.drop(columns="y"), "--ignore site")
     kind = np.where(np.median(Y) < Y, "a", "b").astype(object)
     kind[:8] = ["rare", *[""] * 7]
-    label(y=np.where(np.arange(60) % 3, Y, np.nan), kind=kind)
+    write_labels(y=np.where(np.arange(60) % 3, Y, np.nan), kind=kind)
     distreg("add study --targets labels.csv")
     result = distreg("evaluate study --embedding sliced --importance -o out.csv")
     table = held_out()
@@ -169,7 +171,7 @@ def test_the_verdict_tells_spread_from_means_from_covariates_from_noise():
     frame, age = FRAME.drop(columns=["y", "site"]), rng.normal(size=60)
     add(frame, "")
     means = [np.average(bag.x1, weights=bag.w) for _, bag in frame.groupby("bag", sort=False)]
-    label(
+    write_labels(
         spread=[bag.std(axis=0).mean() for bag in BAGS],
         mean=means + rng.normal(0, 0.2, 60),
         aged=age + rng.normal(0, 0.2, 60),
@@ -189,7 +191,7 @@ def test_the_verdict_tells_spread_from_means_from_covariates_from_noise():
     assert "No signal" in verdict("noise")
 
 
-def test_the_table_for_people():
+def test_the_command_prints_a_table_of_scores():
     add()
     status, out, _ = attempt(f"evaluate study {QUICK} --importance")
     assert status == 0
@@ -222,9 +224,9 @@ def test_the_table_for_people():
         ("-o out.txt", ".csv or .parquet"),
     ],
 )
-def test_refusals(flags, message):
+def test_bad_flags_are_refused_before_anything_is_embedded(flags, message):
     add()
-    label(
+    write_labels(
         patchy=["", *"ab" * 29, "a"],
         three=["train", "valid", "test"] * 20,
         lopsided=["train", *["test"] * 59],

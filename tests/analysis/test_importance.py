@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from distreg_dask import Bags, Study
-from distreg_dask.analysis.importance import transplanted
+from distreg_dask.analysis.importance import replace_columns
 
 
 def importances(folder, frame, embedding="auto", **options):
@@ -58,7 +58,7 @@ def test_weights_categories_and_covariates(tmp_path):
         assert abs(nothing) < 0.05
 
 
-def test_wide_data_is_measured_in_runs_of_columns(tmp_path):
+def test_wide_data_is_permuted_in_groups_of_neighbouring_columns(tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(24, 201))).add_prefix("x")
     frame.loc[:, "x2"] *= 100
@@ -72,20 +72,20 @@ def test_wide_data_is_measured_in_runs_of_columns(tmp_path):
     assert (names[0], len(names)) == ("x2 to x3", 101)
 
 
-def test_a_transplant_keeps_the_rest_and_takes_the_donors_distribution():
+def test_a_replaced_column_takes_the_other_bag_s_distribution_and_the_rest_stay():
     rng = np.random.default_rng(0)
     bags = Bags.from_frame(
         pd.DataFrame(rng.normal(size=(600, 2)), columns=["a", "b"]).assign(
             bag=np.repeat([0, 1], [200, 400])
         )
     )
-    shuffled = transplanted(bags, bags, ["a"], rng)
+    shuffled = replace_columns(bags, bags, ["a"], rng)
     for before, after in zip(bags, shuffled, strict=True):
         np.testing.assert_array_equal(np.sort(after[:, 0]), np.sort(before[:, 0]))
         np.testing.assert_array_equal(after[:, 1], before[:, 1])
         assert np.mean(after[:, 0] == before[:, 0]) < 0.05
 
     rows = {"bag": [0, 0, 0, 1], "a": [1.0, 2, 3, 4], "b": 0.0, "w": [3, 0, 1, 5]}
-    taken = transplanted(bags, Bags.from_frame(pd.DataFrame(rows), weight="w"), ["a"], rng)
+    taken = replace_columns(bags, Bags.from_frame(pd.DataFrame(rows), weight="w"), ["a"], rng)
     assert np.bincount(taken[0][:, 0].astype(int)).tolist() == [0, 150, 0, 50]
     assert (taken[1][:, 0] == 4).all()

@@ -36,7 +36,7 @@ def test_small_cells_land_near_the_published_scores(real_data, tmp_path):
     assert [abs(row["gap"]) < 3 for row in result.summary] == [True] * 3
 
 
-def test_unsettled_bags_are_left_out_and_reported(tmp_path, monkeypatch):
+def test_unconverged_bags_are_left_out_and_reported(tmp_path, monkeypatch):
     transform = Sinkhorn.transform
 
     def failing_on_two(self, bags, state):
@@ -53,7 +53,9 @@ def test_unsettled_bags_are_left_out_and_reported(tmp_path, monkeypatch):
 
 def test_the_rkhs_distance_is_that_of_the_kernel_s_spectrum():
     rng = np.random.default_rng(0)
-    first, second = (rates.Fit.of(rng.normal(size=(9, 1)), rng.normal(size=9)) for _ in "ab")
+    first, second = (
+        rates.KernelExpansion.of(rng.normal(size=(9, 1)), rng.normal(size=9)) for _ in "ab"
+    )
     frequencies, weights = np.polynomial.hermite.hermgauss(100)
     first_waves, second_waves = (
         fit.coefficients @ np.exp(2j * fit.centres * frequencies) for fit in (first, second)
@@ -71,8 +73,8 @@ def test_the_mean_embedding_s_slopes_are_a_half(tmp_path):
     assert row["bound"] == pytest.approx(theory.sampling_bound(32, 128, 0.05, row["magnitude"]))
 
 
-def test_the_spread_of_a_plain_mean_is_the_textbook_s():
-    rows = pd.DataFrame(bias.measure("mean", [7, 100], repetition=0))
+def test_the_standard_deviation_of_a_plain_mean_is_sigma_over_root_n():
+    rows = pd.DataFrame(bias.measure_cell("mean", [7, 100], repetition=0))
     points = simulate.modes([0], 6400, 2, 10)[0].points
     np.testing.assert_allclose(rows.sd, np.sqrt(points.var(axis=0).sum() / rows.points), rtol=0.15)
     assert (rows.bias < 1e-9).all()

@@ -82,7 +82,7 @@ def test_bad_requests_write_nothing(tmp_path, name, options, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_file_is_no_folder(tmp_path):
+def test_an_output_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "out").touch()
     with pytest.raises(InputError, match="is a file"):
         run_experiment("bias", tmp_path / "out", quick=True)

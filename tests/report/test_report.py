@@ -14,7 +14,7 @@ from distreg_dask import Bags, Study
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import headline_plots
-from distreg_dask.report.findings import flatten
+from distreg_dask.report.projection import project_bags
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import ZarrStore
 from tests.commands import distreg, refusal
@@ -118,11 +118,11 @@ def test_headline_plots(study):
 
 def test_the_map_is_the_plane_of_the_first_two_principal_components(study):
     catalog_rows = np.arange(40)[::-1]
-    coordinates, shown = flatten(*opened(study), catalog_rows)
+    coordinates, explained = project_bags(*opened(study), catalog_rows)
     vectors = study.embeddings().compute()[catalog_rows]
     left, singular, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     np.testing.assert_allclose(pdist(coordinates), pdist(left[:, :2] * singular[:2]), atol=1e-6)
-    assert shown == pytest.approx(np.sum(singular[:2] ** 2) / np.sum(singular**2))
+    assert explained == pytest.approx(np.sum(singular[:2] ** 2) / np.sum(singular**2))
 
 
 def test_a_large_study_is_sampled_and_the_page_says_so(tmp_path):
@@ -137,7 +137,7 @@ def test_a_large_study_is_sampled_and_the_page_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(("left", "words"), [(12, "all 12"), (2, "no cross-val"), (0, "no bags")])
-def test_a_model_outlives_its_bags(tmp_path, left, words):
+def test_a_report_is_written_after_the_model_s_bags_are_removed(tmp_path, left, words):
     bags, y = gaussian_bags(14)
     with Study(tmp_path / "study") as study:
         study.add(long_table(bags, y=y), target="y")

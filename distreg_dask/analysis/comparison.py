@@ -1,4 +1,4 @@
-"""Whether a model is clearly better than a baseline, and that in a plain sentence."""
+"""Paired comparisons of a model with its baselines, and a sentence that sums them up."""
 
 from __future__ import annotations
 
@@ -12,25 +12,28 @@ from scipy.special import stdtrit
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels, spans
 
-_CONFIDENCE = 0.975
+_CONFIDENCE = 0.975  # The quantile for a two-sided test at the 5% level.
 
 
-def losses(labels: Labels, predicted: Array) -> Array:
-    """The (n, targets) squared errors, which for classes are Brier scores. NaN has no label."""
+def bag_losses(labels: Labels, predicted: Array) -> Array:
+    """Return the (n, targets) squared errors, or Brier scores for classes. NaN means no label."""
     squares = (predicted - labels.matrix) ** 2
     return np.column_stack([squares[:, part].sum(axis=1) for _, part in spans(labels.targets)])
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A model against a baseline, on the same bags.
+    """A paired comparison of a model with a baseline, on the same bags.
 
     Attributes
     ----------
-    gain : the share of the baseline's squared error that the model saves; negative if it adds.
-        None if the baseline has no error
-    gain_se : its standard error, or None with fewer than two independent bags
-    outcome : ``unclear`` unless a paired t-test tells the two apart at the 5% level
+    gain : float or None
+        The share of the baseline's squared error that the model saves, which is negative if the
+        model is worse. None if the baseline has no error.
+    gain_se : float or None
+        The standard error of `gain`. None with fewer than two independent bags.
+    outcome : {"better", "worse", "unclear"}
+        ``unclear`` unless a paired t-test tells the two apart at the 5% level.
     """
 
     gain: float | None
@@ -48,7 +51,7 @@ class Comparison:
         gain = float(saved.sum() / total.sum())
         if count < 2:
             return cls(gain, None, "unclear")
-        # The delta method, for a ratio of two sums.
+        # The gain is a ratio of two sums, so its standard error comes from the delta method.
         gain_se = float(np.std(saved - gain * total, ddof=1) * count**0.5 / total.sum())
         margin = stdtrit(count - 1, _CONFIDENCE) * saved.std(ddof=1) / count**0.5
         if abs(saved.mean()) <= margin or abs(gain) < 1e-6:
@@ -56,21 +59,19 @@ class Comparison:
         return cls(gain, gain_se, "better" if gain > 0 else "worse")
 
 
-def comparisons(errors: Mapping[str, Array], units: Array) -> dict[str, Comparison]:
-    """The ``model`` against each of the other predictors that have (n,) losses."""
+def compare_with_baselines(errors: Mapping[str, Array], units: Array) -> dict[str, Comparison]:
+    """Compare ``errors["model"]`` with the (n,) losses of each other predictor in `errors`."""
     others = [name for name in errors if name != "model"]
     return {name: Comparison.of(errors["model"], errors[name], units) for name in others}
 
 
-def verdict(target: str, errors: Mapping[str, Array], units: Array) -> str:
-    """What the (n,) losses of the ``model`` and of each baseline say about one target."""
-    against = comparisons(errors, units)
+def describe_comparisons(target: str, errors: Mapping[str, Array], units: Array) -> str:
+    """Say in a sentence how the model compares with the baselines, from their (n,) losses."""
+    against = compare_with_baselines(errors, units)
     with_covariates = "covariates" in against
     key = "bag_mean_and_covariates" if with_covariates else "bag_mean"
-    means, linear = (
-        against[key],
-        "a linear fit to the bags' means" + " and covariates" * with_covariates,
-    )
+    means = against[key]
+    linear = "a linear fit to the bags' means" + " and covariates" * with_covariates
     if against["constant"].outcome != "better":
         if Comparison.of(errors[key], errors["constant"], units).outcome == "better":
             return (

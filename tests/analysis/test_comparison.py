@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from distreg_dask.analysis.verdict import Comparison, verdict
+from distreg_dask.analysis.comparison import Comparison, describe_comparisons
 
 
 @pytest.mark.parametrize("count", [4, 40])
@@ -27,13 +27,13 @@ def test_the_standard_error_is_the_spread_of_the_gain():
     assert np.mean([result.gain_se for result in results]) == pytest.approx(np.std(gains), rel=0.1)
 
 
-def test_copies_within_a_group_are_no_further_evidence():
+def test_bags_of_one_group_count_as_one_observation():
     model, baseline = np.repeat([[1.0, 2, 1, 3], [2, 1.5, 2, 3]], 50, axis=1)
     assert Comparison.of(model, baseline, np.arange(200)).outcome == "better"
     assert Comparison.of(model, baseline, np.arange(200) // 50).outcome == "unclear"
 
 
-def test_nothing_is_clear_from_one_bag_or_no_error():
+def test_the_outcome_is_unclear_with_one_bag_or_with_no_error():
     assert Comparison.of(np.ones(1), np.full(1, 2), np.zeros(1)) == Comparison(0.5, None, "unclear")
     assert Comparison.of(np.zeros(3), np.zeros(3), np.arange(3)).outcome == "unclear"
 
@@ -48,7 +48,7 @@ def test_nothing_is_clear_from_one_bag_or_no_error():
         (0.2, 0.5, "60.0% ± 0.0% lower"),
     ],
 )
-def test_the_sentence(model, bag_mean, words):
+def test_the_sentence_matches_the_comparisons(model, bag_mean, words):
     constant = np.random.default_rng(0).exponential(size=100)
     errors = {"model": model * constant, "constant": constant, "bag_mean": bag_mean * constant}
-    assert words in verdict("y", errors, np.arange(100))
+    assert words in describe_comparisons("y", errors, np.arange(100))
