@@ -6,9 +6,9 @@ from distreg_dask.core.arrays import Array
 
 
 def draw_directions(count: int, dim: int, rng: np.random.Generator) -> Array:
-    """A (count, dim) array of unit vectors, each uniform on the sphere.
+    """Draw a (count, dim) array of unit vectors, each uniform on the sphere.
 
-    In the plane they are evenly spaced. Otherwise each run of `dim` is orthonormal.
+    In the plane they are evenly spaced. Otherwise each consecutive set of `dim` is orthonormal.
     """
     if dim == 2:
         angles = rng.uniform(0, 2 * np.pi) + np.pi * np.arange(count) / count

@@ -1,4 +1,4 @@
-"""What an embedding is, and what it may look at when it is fitted."""
+"""The interface of an embedding, and the summary of the training points that it is fitted to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,18 +15,31 @@ State: TypeAlias = Mapping[str, Array]
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The training points after encoding, pooled with every bag weighing the same.
+    """A summary of the encoded training points, which `Embedding.fit` receives.
 
-    Nothing in it depends on the order of rows or bags, or on the scale of the weights.
+    The points of all the bags are pooled, with every bag given the same total weight. Nothing in
+    the summary depends on the order of rows or bags, or on the scale of the weights.
 
-    Attributes
+    Parameters
     ----------
     points : (m, d) float64 array
-        A few thousand equally weighted draws in a canonical order, with repeats if need be.
+        A few thousand equally weighted draws in a canonical order, which may repeat points.
     mean, variance : (d,) arrays
-        Of all the training points, not only those drawn.
+        The mean and variance of all the training points, not only of those drawn.
     shift, scale : (d,) arrays
         A point x in the input's units is encoded as ``(x - shift) / scale``.
+
+    Examples
+    --------
+    distreg builds the sample during a fit. Make one yourself in order to test an embedding:
+
+    >>> import numpy as np
+    >>> from distreg_dask import Sample, SlicedWasserstein
+    >>> rng = np.random.default_rng(0)
+    >>> points = rng.normal(size=(100, 2))
+    >>> sample = Sample(points, points.mean(0), points.var(0), np.zeros(2), np.ones(2))
+    >>> SlicedWasserstein(n_directions=8).fit(sample, rng)["directions"].shape
+    (8, 2)
     """
 
     points: Array
@@ -38,25 +51,86 @@ class Sample:
 
 @runtime_checkable
 class Embedding(Protocol):
-    """A map from bags to a Hilbert space.
+    """The interface of a map from bags to a Hilbert space.
 
-    The object holds settings only. Whatever is drawn or learnt is returned by `fit` as plain
-    arrays, which distreg freezes, stores and hands back to `transform`. A model file records
-    `name` and `get_params`, and finds the class again in the entry-point group
+    The object holds only settings. `fit` returns whatever it draws or learns as plain arrays, the
+    *state*, which distreg stores and passes back to `transform`. A model file records `name` and
+    the result of `get_params`, and finds the class again in the entry-point group
     ``distreg.embeddings``.
+
+    Attributes
+    ----------
+    name : str
+        The name under which model files and ``--embedding`` find the class.
+
+    Examples
+    --------
+    Any class with these members is an embedding. This one takes the maximum of each column:
+
+    >>> import numpy as np
+    >>> from distreg_dask import BagTransformer, Embedding
+    >>> class Maximum:
+    ...     name = "maximum"
+    ...
+    ...     def get_params(self, deep=True):
+    ...         return {}
+    ...
+    ...     def fit(self, sample, rng):
+    ...         return {}
+    ...
+    ...     def transform(self, bags, state):
+    ...         return np.maximum.reduceat(bags.points, bags.offsets[:-1])
+    >>> isinstance(Maximum(), Embedding)
+    True
+    >>> BagTransformer(Maximum(), standardize=False).fit_transform([[1, 4], [3]]).tolist()
+    [[4.0], [3.0]]
     """
 
     name: ClassVar[str]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments: JSON values or arrays."""
+        """Return the settings, which are the constructor's arguments.
+
+        Parameters
+        ----------
+        deep : bool
+            Accepted for scikit-learn's sake. It has no effect.
+
+        Returns
+        -------
+        dict
+            Each setting by name, as a JSON value or an array.
+        """
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
-        """Check the settings, and choose all that `transform` needs."""
+        """Check the settings, and choose everything that `transform` needs.
+
+        Parameters
+        ----------
+        sample : Sample
+            A summary of the encoded training points.
+        rng : numpy.random.Generator
+            The source of all randomness.
+
+        Returns
+        -------
+        dict of arrays
+            The state, as numeric arrays by name.
+        """
 
     def transform(self, bags: BagArray, state: State) -> Array | Embedded:
-        """Embed bags of encoded float64 points, whose weights are positive or None.
+        """Embed bags. A bag's result must not depend on the other bags.
 
-        Returns an (n, D) array in which Euclidean distance is the Hilbert distance or, if there
-        is no finite vector, an `Embedded`. A bag's result must not depend on the other bags.
+        Parameters
+        ----------
+        bags : Bags
+            n bags of encoded float64 points, whose weights are positive or None.
+        state : dict of arrays
+            The result of `fit`.
+
+        Returns
+        -------
+        (n, D) array or Embedded
+            Vectors whose Euclidean distance is the Hilbert distance or, if there are no finite
+            vectors, an object that computes the distances.
         """

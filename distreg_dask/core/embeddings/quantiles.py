@@ -6,34 +6,40 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.intrinsics import (
     WIDTH,
+    aligned_rows,
     centre_points,
-    if_less,
-    in_lanes,
-    in_order,
-    lane_rows,
     load,
+    min_max,
+    pack_lanes,
     project,
+    select_less,
     splat,
     store,
 )
 from distreg_dask.core.simd.ragged import Ragged, mass_of, weight_of
 
-_NETWORK_LIMIT = 8192  # Beyond this many points a network leaves the cache, and NumPy sorts.
-_SCRATCH = 2**22  # Values held at once for a long bag, unless one direction alone has more.
-_TIE = 1e-12  # A level this near a step of the distribution function counts as on it.
+# Bags up to this size are sorted by a SIMD sorting network. Longer ones would not stay in cache,
+# and are sorted by NumPy.
+_NETWORK_LIMIT = 8192
+# The most projected values that are held at once for a long bag, unless one direction has more.
+_SCRATCH = 2**22
+_LEVEL_TOLERANCE = 1e-12  # A level this near a step of the distribution function counts as on it.
 
 
 def centred_quantiles(
     bags: Ragged, means: Array, directions: Array, n_quantiles: int, levels: Array
 ) -> Array:
-    """Summarise each bag's quantile function along each direction, about its mean.
+    """Compute the quantiles of each centred bag along each direction.
 
     Parameters
     ----------
     means : (n, d) array
+        The bags' means, which are subtracted from their points.
     directions : (L, d) array
+    n_quantiles : int
+        If `levels` is empty, each quantile function is averaged over this many equal cells.
     levels : (Q,) increasing array, or empty
-        Where to evaluate the function. If empty, it is averaged over `n_quantiles` equal cells.
+        The levels at which to evaluate each quantile function.
 
     Returns
     -------
@@ -42,42 +48,45 @@ def centred_quantiles(
     sizes = np.diff(bags.offsets)
     short = sizes <= _NETWORK_LIMIT
     quantiles = np.empty((len(sizes), len(directions), len(levels) or n_quantiles))
-    rows = int(sizes[short].max(initial=0))
-    scratch = lane_rows(rows), lane_rows(rows)
-    _short_bags(
-        bags, np.flatnonzero(short), means, in_lanes(directions), levels, quantiles, *scratch
+    longest = int(sizes[short].max(initial=0))
+    scratch = aligned_rows(longest), aligned_rows(longest)
+    _summarise_short_bags(
+        bags, np.flatnonzero(short), means, pack_lanes(directions), levels, quantiles, *scratch
     )
     for bag in np.flatnonzero(~short):
-        run = slice(bags.offsets[bag], bags.offsets[bag + 1])
-        _long_bag(
-            bags.points[run], bags.weights[run], means[bag], directions, levels, quantiles[bag]
+        rows = slice(bags.offsets[bag], bags.offsets[bag + 1])
+        _summarise_long_bag(
+            bags.points[rows], bags.weights[rows], means[bag], directions, levels, quantiles[bag]
         )
     return quantiles
 
 
-def _long_bag(
+def _summarise_long_bag(
     points: Array, weights: Array, mean: Array, directions: Array, levels: Array, quantiles: Array
 ) -> None:
+    """Fill the (L, Q) `quantiles` of one bag, sorting a few directions at a time with NumPy."""
     chunk, strip = max(1, _SCRATCH // len(points)), max(1, 2**16 // len(mean))
     buffer = np.empty((min(chunk, len(directions)), len(points)), np.float32)
     mass = mass_of(weights, 0, len(points))
     for first in range(0, len(directions), chunk):
-        some = directions[first : first + chunk]
-        projections = buffer[: len(some)]
+        chunk_directions = directions[first : first + chunk]
+        projections = buffer[: len(chunk_directions)]
         for start in range(0, len(points), strip):
-            projections[:, start : start + strip] = some @ (points[start : start + strip] - mean).T
+            projections[:, start : start + strip] = (
+                chunk_directions @ (points[start : start + strip] - mean).T
+            )
         for values, summary in zip(projections, quantiles[first:], strict=False):
             if len(weights):
                 order = np.argsort(values)
-                values, ordered = values[order], weights[order]
+                values, sorted_weights = values[order], weights[order]
             else:
                 values.sort()
-                ordered = np.broadcast_to(1.0, len(values))
-            _summarise(values, ordered, mass, levels, summary)
+                sorted_weights = np.broadcast_to(1.0, len(values))
+            _summarise_sorted(values, sorted_weights, mass, levels, summary)
 
 
 @compiled
-def _short_bags(
+def _summarise_short_bags(
     bags: Ragged,
     chosen: Array,
     means: Array,
@@ -85,32 +94,40 @@ def _short_bags(
     levels: Array,
     quantiles: Array,
     values: Array,
-    origins: Array,
+    source_rows: Array,
 ) -> None:
+    """Fill the `quantiles` of the `chosen` bags, sorting WIDTH directions at a time.
+
+    `groups` holds the packed directions. `values` and `source_rows` are working arrays, with a
+    row for each point of the longest chosen bag.
+    """
     points, offsets, weights = bags
     centred = np.empty((len(values), points.shape[1]), np.float32)
-    ordered = np.ones(len(values))
+    sorted_weights = np.ones(len(values))
     for bag in chosen:
         start, stop = offsets[bag], offsets[bag + 1]
         size, mass = stop - start, mass_of(weights, start, stop)
         centre_points(points[start:stop], means[bag], centred)
         for group in range(len(groups)):
             project(centred, size, groups[group], values)
-            _sort(values, origins, size, len(weights) > 0)
+            _sort_lanes(values, source_rows, size, len(weights) > 0)
             for lane in range(min(WIDTH, quantiles.shape[1] - group * WIDTH)):
                 if len(weights):
                     for i in range(size):
-                        ordered[i] = weight_of(weights, start + int(origins[i, lane]))
+                        sorted_weights[i] = weight_of(weights, start + int(source_rows[i, lane]))
                 summary = quantiles[bag, group * WIDTH + lane]
-                _summarise(values[:size, lane], ordered, mass, levels, summary)
+                _summarise_sorted(values[:size, lane], sorted_weights, mass, levels, summary)
 
 
 @compiled
-def _sort(values: Array, origins: Array, size: int, track: bool) -> None:
-    """Sort every lane by Batcher's merge exchange. With `track`, note the row each came from."""
-    if track:
+def _sort_lanes(values: Array, source_rows: Array, size: int, track_rows: bool) -> None:
+    """Sort the first `size` rows of every lane, by Batcher's merge exchange network.
+
+    With `track_rows`, `source_rows` receives the row that each value came from.
+    """
+    if track_rows:
         for i in range(size):
-            store(origins, i, splat(i))
+            store(source_rows, i, splat(i))
     top = 1
     while 2 * top < size:
         top *= 2
@@ -118,41 +135,45 @@ def _sort(values: Array, origins: Array, size: int, track: bool) -> None:
     while run > 0:
         span, first, gap = top, 0, run
         while span >= run:
-            # Visits each i whose bit `run` equals `first`.
+            # This visits each i whose bit `run` equals `first`.
             i = first
             while i < size - gap:
                 low, high = load(values, i), load(values, i + gap)
-                lesser, greater = in_order(low, high)
+                lesser, greater = min_max(low, high)
                 store(values, i, lesser)
                 store(values, i + gap, greater)
-                if track:
-                    one, other = load(origins, i), load(origins, i + gap)
-                    # Storing a choice would compile to masked stores, which are slow.
-                    change = if_less(high, low, other - one, splat(0.0))
-                    store(origins, i, one + change)
-                    store(origins, i + gap, other - change)
+                if track_rows:
+                    one, other = load(source_rows, i), load(source_rows, i + gap)
+                    # Storing a selected value would compile to masked stores, which are slow.
+                    change = select_less(high, low, other - one, splat(0.0))
+                    store(source_rows, i, one + change)
+                    store(source_rows, i + gap, other - change)
                 i += 1 + (((i + 1) & run) ^ first)
             gap, span, first = span - run, span // 2, run
         run //= 2
 
 
 @compiled
-def _summarise(values: Array, weights: Array, mass: float, levels: Array, summary: Array) -> None:
-    """Walk once along sorted values, for the quantiles at `levels` or the cells' averages."""
-    i, last, reached = 0, len(values) - 1, weights[0]
+def _summarise_sorted(
+    values: Array, weights: Array, mass: float, levels: Array, summary: Array
+) -> None:
+    """Fill `summary` with the quantiles at `levels`, or else with the cells' averages."""
+    i, last, cumulative = 0, len(values) - 1, weights[0]
     if len(levels):
         for q in range(len(levels)):
-            while i < last and (levels[q] == 1 or reached < levels[q] * mass * (1 - _TIE)):
+            while i < last and (
+                levels[q] == 1 or cumulative < levels[q] * mass * (1 - _LEVEL_TOLERANCE)
+            ):
                 i += 1
-                reached += weights[i]
+                cumulative += weights[i]
             summary[q] = values[i]
         return
     width = mass / len(summary)
     for cell in range(len(summary)):
-        # The quantile function rises by steps, each of which lifts the rest of the cell.
-        end, base, lift = (cell + 1) * width, values[i], 0.0
-        while i < last and reached < end:
+        # The quantile function is a step function, and each step raises the rest of the cell.
+        end, base, excess = (cell + 1) * width, values[i], 0.0
+        while i < last and cumulative < end:
             i += 1
-            lift += (np.float64(values[i]) - np.float64(values[i - 1])) * (end - reached)
-            reached += weights[i]
-        summary[cell] = base + lift / width
+            excess += (np.float64(values[i]) - np.float64(values[i - 1])) * (end - cumulative)
+            cumulative += weights[i]
+        summary[cell] = base + excess / width

@@ -1,6 +1,5 @@
 """The Sinkhorn embedding."""
 
-import warnings
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -11,38 +10,53 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
 from distreg_dask.core.embeddings.protocol import Sample, State
-from distreg_dask.core.jit import compiled
-from distreg_dask.core.simd.ragged import Ragged, bag_means, ragged
-from distreg_dask.core.sinkhorn.dual import solve_dual
-from distreg_dask.core.sinkhorn.failures import UnconvergedBags
-from distreg_dask.core.sinkhorn.float64 import conjugate, make_problem
+from distreg_dask.core.sinkhorn.potentials import SOLVERS, compute_potentials
 from distreg_dask.errors import counted
 
-_DEFAULT_EPSILON = 0.05  # Of the total variance.
-_LLOYD_ROUNDS = 10
-_DENSE_LIMIT = 2**21  # POT holds several points × reference matrices of this many entries.
+_EPSILON_FRACTION = 0.05  # The default ε is this fraction of the points' total variance.
+_K_MEANS_ITERATIONS = 10
 
 
 @dataclass(eq=False)
 class Sinkhorn(BaseEmbedding):
-    """The dual potential g of entropic transport between a bag and a reference measure U.
+    """The Sinkhorn embedding: a bag's dual potential of entropic transport to a reference measure.
 
-    The cost is ½‖x − y‖², and entropy is relative to the product of the two measures. g is
-    centred under U, and distance is that of L²(U).
+    The reference measure U has m points with weights b. The cost is ½‖x − y‖², and entropy is
+    relative to the product of the two measures. The embedding is √bⱼ·gⱼ, where g is the potential
+    on U, centred under b. The distance between two bags is therefore that of L²(U).
 
     Parameters
     ----------
-    epsilon : float or "auto"
-        The weight of the entropy. By default, 5% of the training points' total variance.
-    n_reference : int
-        m, the number of reference points to choose.
-    reference : (m, d) array, "fitted" or "uniform"
-        Points in the input's units; or k-means centres of the training points, weighted by their
-        clusters; or uniform draws from the box that holds the training points.
+    epsilon : float or "auto", default "auto"
+        The weight ε of the entropy, in the squared units of the standardised points. "auto" is 5%
+        of the training points' variance, summed over columns.
+    n_reference : int, default 128
+        The number m of reference points to choose, unless `reference` is an array.
+    reference : {"fitted", "uniform"} or (m, d) array, default "fitted"
+        "fitted" takes k-means centres of the training points, weighted by their clusters.
+        "uniform" draws points from the box that holds the training points. An array gives the
+        points in the input's units.
     reference_weights : (m,) array, optional
-        For a given `reference`. They are normalised, and equal by default.
-    max_iterations : int
-        The most passes over a bag's points that each solver may make.
+        The weights of a `reference` that is an array. They are normalised, and equal by default.
+    max_iterations : int, default 1000
+        The most iterations that each solver may spend on a bag.
+    solver : {"newton", "pot"}, default "newton"
+        "newton" is distreg's solver, which uses ε-scaling and Newton's method. "pot" is the
+        log-domain Sinkhorn solver of the POT library, which is slower, needs more iterations, and
+        refuses a bag whose size times m exceeds 2²¹. With either, a potential is accepted only if
+        a float64 Newton step from it is below ε/1000.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from distreg_dask import BagTransformer, Sinkhorn
+    >>> bags = list(np.random.default_rng(0).normal(size=(3, 50, 2)))
+    >>> vectors = BagTransformer(Sinkhorn(n_reference=16)).fit_transform(bags)
+    >>> vectors.shape
+    (3, 16)
+    >>> by_pot = BagTransformer(Sinkhorn(n_reference=16, solver="pot")).fit_transform(bags)
+    >>> np.allclose(by_pot, vectors, atol=1e-5)
+    True
     """
 
     name: ClassVar[str] = "sinkhorn"
@@ -52,15 +66,30 @@ class Sinkhorn(BaseEmbedding):
     reference: ArrayLike | Literal["fitted", "uniform"] | None = "fitted"
     reference_weights: ArrayLike | None = None
     max_iterations: int = 1000
+    solver: Literal["newton", "pot"] = "newton"
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
-        """Check the settings, and choose ε and the reference measure."""
-        self._count("max_iterations")
-        epsilon = self._scale("epsilon", _DEFAULT_EPSILON * total_variance(sample))
-        if self.reference is None or isinstance(self._scalar("reference"), str):
-            points, weights = self._chosen_reference(sample, rng)
+        """Check the settings, and choose ε and the reference measure.
+
+        Parameters
+        ----------
+        sample : Sample
+            A summary of the encoded training points.
+        rng : numpy.random.Generator
+            The source of all randomness.
+
+        Returns
+        -------
+        dict of arrays
+            The encoded reference points, their normalised weights, and ε.
+        """
+        self._check_count("max_iterations")
+        self._check_choice("solver", SOLVERS)
+        epsilon = self._check_scale("epsilon", _EPSILON_FRACTION * total_variance(sample))
+        if self.reference is None or isinstance(self._get_scalar("reference"), str):
+            points, weights = self._choose_reference(sample, rng)
         else:
-            points, weights = self._given_reference(sample)
+            points, weights = self._encode_reference(sample)
         return {
             "reference": points,
             "reference_weights": weights / weights.sum(),
@@ -68,134 +97,81 @@ class Sinkhorn(BaseEmbedding):
         }
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, m) values √bⱼ·gⱼ, where b are the reference weights.
+        """Embed bags.
+
+        Parameters
+        ----------
+        bags : Bags
+            n bags of encoded points.
+        state : dict of arrays
+            The result of `fit`.
+
+        Returns
+        -------
+        (n, m) float64 array
+            The values √bⱼ·gⱼ, which are 0 at reference points of zero weight.
 
         Raises
         ------
-        UnsettledBags
-            After trying every bag, if any potential is uncertain.
+        UnconvergedBags
+            After every bag has been tried, if any potential has not converged.
+        InputError
+            If the solver is "pot", and a bag is too large for it.
         """
         used = state["reference_weights"] > 0
-        reference, shares = state["reference"][used], state["reference_weights"][used]
-        epsilon, limit = state["epsilon"].item(), self._count("max_iterations")
-        checked = ragged(bags, reference.shape[1])
-        means = bag_means(checked)
-        origin = bag_means(Ragged(reference, np.array([0, len(reference)]), shares))[0]
-
-        potentials = np.zeros((len(bags), len(reference)))
-        settled = _settle_bags(
-            checked, means, reference, shares, origin, epsilon, limit, potentials
+        potentials = compute_potentials(
+            bags,
+            state["reference"][used],
+            state["reference_weights"][used],
+            state["epsilon"].item(),
+            self._check_count("max_iterations"),
+            self._check_choice("solver", SOLVERS),
         )
-        for bag in np.flatnonzero(~settled):
-            rows = slice(checked.offsets[bag], checked.offsets[bag + 1])
-            side = checked.points[rows], checked.weights[rows], means[bag]
-            settled[bag] = _last_resort(
-                side, (reference, shares, origin), epsilon, limit, potentials[bag]
-            )
-        if not settled.all():
-            raise UnconvergedBags(bags.ids[~settled], epsilon, limit)
-
-        _restore_costs(potentials, means - origin, reference - origin, shares)
         if used.all():
             return potentials
         vectors = np.zeros((len(bags), len(used)))
         vectors[:, used] = potentials
         return vectors
 
-    def _chosen_reference(self, sample: Sample, rng: np.random.Generator) -> tuple[Array, Array]:
-        count = self._count("n_reference")
+    def _choose_reference(self, sample: Sample, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return the points and weights of a fitted or uniform reference."""
+        count = self._check_count("n_reference")
         if self.reference_weights is not None:
             fix = "Give the reference points too, or leave the weights out."
-            raise self._refusal("reference", "an array when reference_weights is given", fix)
-        if self.reference is None or self._choice("reference", ("fitted", "uniform")) == "fitted":
-            return _quantise(sample.points, count, rng)
+            raise self._setting_error("reference", "an array when reference_weights is given", fix)
+        if (
+            self.reference is None
+            or self._check_choice("reference", ("fitted", "uniform")) == "fitted"
+        ):
+            return _fit_k_means(sample.points, count, rng)
         low, high = sample.points.min(axis=0), sample.points.max(axis=0)
         return rng.uniform(low, high, (count, len(low))), np.ones(count)
 
-    def _given_reference(self, sample: Sample) -> tuple[Array, Array]:
-        points = (self._rows("reference", len(sample.mean)) - sample.shift) / sample.scale
+    def _encode_reference(self, sample: Sample) -> tuple[Array, Array]:
+        """Return the points and weights of the given reference, in the encoded units."""
+        points = (self._check_rows("reference", len(sample.mean)) - sample.shift) / sample.scale
         if self.reference_weights is None:
             return points, np.ones(len(points))
-        weights = self._numbers("reference_weights")
+        weights = self._check_array("reference_weights")
         if weights.shape != (len(points),) or weights.min() < 0 or weights.max() == 0:
             rule = f"{counted(len(points), 'number')}, none negative and not all zero"
-            raise self._refusal("reference_weights", rule, "Give one for each reference point.")
+            raise self._setting_error(
+                "reference_weights", rule, "Give one for each reference point."
+            )
         return points, weights
 
 
-def _quantise(points: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """At most `count` k-means centres, started from distinct points, and their clusters' sizes."""
+def _fit_k_means(points: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Return at most `count` distinct k-means centres, and the sizes of their clusters."""
     mean = points.mean(axis=0)
     distinct, repeats = np.unique(points, axis=0, return_counts=True)
     if len(distinct) <= count:
         return distinct, repeats.astype(np.float64)
     distinct = distinct - mean
     centres = rng.choice(distinct, count, replace=False, p=repeats / repeats.sum())
-    for _ in range(_LLOYD_ROUNDS):
+    for _ in range(_K_MEANS_ITERATIONS):
         nearest = np.argmax(distinct @ centres.T - (centres**2).sum(axis=1) / 2, axis=1)
         sizes, sums = np.bincount(nearest, repeats, len(centres)), np.zeros_like(centres)
         np.add.at(sums, nearest, repeats[:, None] * distinct)
         centres = sums[sizes > 0] / sizes[sizes > 0, None]
     return centres + mean, sizes[sizes > 0]
-
-
-@compiled
-def _settle_bags(
-    bags: Ragged,
-    means: Array,
-    reference: Array,
-    shares: Array,
-    origin: Array,
-    epsilon: float,
-    limit: int,
-    potentials: Array,
-) -> Array:
-    settled = np.empty(len(means), np.bool_)
-    for bag in range(len(means)):
-        start, stop = bags.offsets[bag], bags.offsets[bag + 1]
-        points, weights = bags.points[start:stop], bags.weights[start:stop]
-        # A step costs the cube of the number of sites, so the smaller side plays that part.
-        if len(points) >= len(reference):
-            problem = make_problem(points, weights, means[bag], reference, shares, origin)
-            settled[bag] = solve_dual(problem, epsilon, limit, potentials[bag], True)
-        else:
-            problem = make_problem(reference, shares, origin, points, weights, means[bag])
-            opposite = np.zeros(len(points))
-            settled[bag] = solve_dual(problem, epsilon, limit, opposite, True)
-            conjugate(problem, epsilon, opposite, potentials[bag])
-    return settled
-
-
-def _last_resort(
-    bag: tuple[Array, Array, Array],
-    reference: tuple[Array, Array, Array],
-    epsilon: float,
-    limit: int,
-    potential: Array,
-) -> bool:
-    """Start again from POT's log-domain answer, which stands only if a Newton step confirms it."""
-    if len(bag[0]) * len(potential) > _DENSE_LIMIT:
-        return False
-    import ot
-
-    problem = make_problem(*bag, *reference)
-    weights = problem.weights if len(problem.weights) else np.ones(len(problem.points))
-    with warnings.catch_warnings(action="ignore"):
-        _, log = ot.bregman.sinkhorn_log(
-            weights / weights.sum(), problem.shares, -problem.products, epsilon, limit, log=True
-        )
-    potential[:] = epsilon * (log["log_v"] - np.log(problem.shares))
-    return solve_dual(problem, epsilon, limit, potential, False)
-
-
-@compiled
-def _restore_costs(potentials: Array, means: Array, reference: Array, shares: Array) -> None:
-    """Add the part ½‖y‖² − mean·y of the cost that the solver leaves out; centre and scale."""
-    for bag in range(len(potentials)):
-        potential, level = potentials[bag], 0.0
-        for j in range(len(shares)):
-            for k in range(reference.shape[1]):
-                potential[j] += (reference[j, k] / 2 - means[bag, k]) * reference[j, k]
-            level += shares[j] * potential[j]
-        for j in range(len(shares)):
-            potential[j] = np.sqrt(shares[j]) * (potential[j] - level)

@@ -13,27 +13,39 @@ from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
 from distreg_dask.core.jit import compiled
-from distreg_dask.core.simd.ragged import bag_means, ragged
+from distreg_dask.core.simd.ragged import as_ragged, bag_means
 
 
 @dataclass(eq=False)
 class SlicedWasserstein(BaseEmbedding):
-    """The quantile functions of L projections, each averaged over Q equal cells of [0, 1].
+    """The sliced Wasserstein embedding: the quantile functions of a bag's projections.
 
-    Squared distance is a lower bound on SW₂² along those directions. It tightens as Q grows,
-    and is exact for unweighted bags whose sizes divide Q.
+    Each bag is projected on L directions, and each projection's quantile function is averaged over
+    Q equal cells of [0, 1]. The squared distance between two bags is a lower bound on SW₂² along
+    those directions. It tightens as Q grows, and is exact for unweighted bags whose sizes divide Q.
 
     Parameters
     ----------
-    n_directions : int
-        L, the number of directions to draw.
-    n_quantiles : int
-        Q, the number of cells.
+    n_directions : int, default 64
+        The number L of directions to draw.
+    n_quantiles : int, default 32
+        The number Q of cells.
     directions : (L, d) array, optional
-        Used instead of drawn ones, as given: they are not normalised.
+        Directions to use instead of drawing them. They are not normalised.
     levels : (Q,) increasing array in [0, 1], optional
-        Take the quantiles at these levels instead of cell averages. A quantile is the least
-        projection at which the bag's cumulative weight reaches the level.
+        Levels at which to take the quantiles, instead of averaging over cells. A quantile is the
+        least projection at which the bag's cumulative weight reaches the level.
+
+    Examples
+    --------
+    Moving a bag along a line by 3 puts it at a distance of 3:
+
+    >>> import numpy as np
+    >>> from distreg_dask import BagTransformer, SlicedWasserstein
+    >>> transformer = BagTransformer(SlicedWasserstein(), standardize=False)
+    >>> first, second = transformer.fit_transform([[0, 1, 5], [3, 4, 8]])
+    >>> round(float(np.linalg.norm(first - second)), 4)
+    3.0
     """
 
     name: ClassVar[str] = "sliced"
@@ -44,24 +56,53 @@ class SlicedWasserstein(BaseEmbedding):
     levels: ArrayLike | None = None
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
-        """Check the settings, and draw the directions."""
+        """Check the settings, and draw the directions.
+
+        Parameters
+        ----------
+        sample : Sample
+            A summary of the encoded training points.
+        rng : numpy.random.Generator
+            The source of all randomness.
+
+        Returns
+        -------
+        dict of arrays
+            The directions, Q, and the levels if they were given.
+        """
         dim = len(sample.mean)
         if self.directions is None:
-            directions = draw_directions(self._count("n_directions"), dim, rng)
+            directions = draw_directions(self._check_count("n_directions"), dim, rng)
         else:
-            directions = self._rows("directions", dim)
+            directions = self._check_rows("directions", dim)
         if self.levels is None:
-            return {"directions": directions, "n_quantiles": np.array(self._count("n_quantiles"))}
-        levels = self._numbers("levels")
+            return {
+                "directions": directions,
+                "n_quantiles": np.array(self._check_count("n_quantiles")),
+            }
+        levels = self._check_array("levels")
         if levels.ndim != 1 or levels[0] < 0 or levels[-1] > 1 or (np.diff(levels) < 0).any():
             fix = "Give a list such as [0.1, 0.5, 0.9]."
-            raise self._refusal("levels", "increasing numbers from 0 to 1", fix)
+            raise self._setting_error("levels", "increasing numbers from 0 to 1", fix)
         return {"directions": directions, "n_quantiles": np.array(len(levels)), "levels": levels}
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, L·Q) quantiles, direction by direction, scaled by 1/√(LQ)."""
+        """Embed bags.
+
+        Parameters
+        ----------
+        bags : Bags
+            n bags of encoded points.
+        state : dict of arrays
+            The result of `fit`.
+
+        Returns
+        -------
+        (n, L·Q) float64 array
+            The Q values of each direction in turn, scaled by 1/√(LQ).
+        """
         directions, n_quantiles = state["directions"], state["n_quantiles"].item()
-        checked = ragged(bags, directions.shape[1])
+        checked = as_ragged(bags, directions.shape[1])
         means = bag_means(checked)
         levels = state.get("levels", np.empty(0))
         quantiles = centred_quantiles(checked, means, directions, n_quantiles, levels)
@@ -71,6 +112,7 @@ class SlicedWasserstein(BaseEmbedding):
 
 @compiled
 def _restore_means(quantiles: Array, means: Array, directions: Array) -> None:
+    """Add each bag's projected mean to its centred quantiles, and scale by 1/√(LQ), in place."""
     n_bags, n_directions, n_quantiles = quantiles.shape
     scale = 1 / np.sqrt(n_directions * n_quantiles)
     for bag in range(n_bags):

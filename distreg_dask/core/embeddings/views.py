@@ -12,35 +12,61 @@ from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
 from distreg_dask.core.jit import compiled
-from distreg_dask.core.simd.intrinsics import WIDTH, centre_points, in_lanes, project
-from distreg_dask.core.simd.ragged import Ragged, bag_means, mass_of, ragged, weight_of
+from distreg_dask.core.simd.intrinsics import WIDTH, centre_points, pack_lanes, project
+from distreg_dask.core.simd.ragged import Ragged, as_ragged, bag_means, mass_of, weight_of
 from distreg_dask.errors import InputError
 
-_STRIP = 128
-_FLAT = 1e-5  # Under this share of a bag's widest spread, a projection is float32 rounding.
+_STRIP = 128  # Points that are projected at a time.
+# A spread below this fraction of the bag's widest is only float32 rounding, and counts as 0.
+_FLAT = 1e-5
 
 
 @dataclass(eq=False)
-class _Fixed(BaseEmbedding):
+class _Stateless(BaseEmbedding):
+    """A base class for views that draw and learn nothing."""
+
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
-        """There is nothing to choose."""
+        """Return an empty state."""
         return {}
 
 
 @dataclass(eq=False)
-class Location(_Fixed):
-    """The bag's weighted mean."""
+class Location(_Stateless):
+    """A view that keeps the bag's weighted mean.
+
+    Examples
+    --------
+    >>> from distreg_dask import BagTransformer
+    >>> from distreg_dask.core.embeddings import Location
+    >>> transformer = BagTransformer(Location(), standardize=False)
+    >>> transformer.fit_transform([[0, 4], [1, 2, 6]]).round(3).tolist()
+    [[2.0], [3.0]]
+    """
 
     name: ClassVar[str] = "location"
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, d) means."""
-        return bag_means(ragged(bags, bags.dim))
+        """Return the (n, d) means."""
+        return bag_means(as_ragged(bags, bags.dim))
 
 
 @dataclass(eq=False)
 class Spread(BaseEmbedding):
-    """The bag's standard deviation along each of L = `n_directions` directions."""
+    """A view that keeps the bag's standard deviation along each of L random directions.
+
+    Parameters
+    ----------
+    n_directions : int, default 64
+        The number L of directions to draw.
+
+    Examples
+    --------
+    >>> from distreg_dask import BagTransformer
+    >>> from distreg_dask.core.embeddings import Spread
+    >>> transformer = BagTransformer(Spread(n_directions=1), standardize=False)
+    >>> transformer.fit_transform([[0, 4], [5, 5]]).round(3).tolist()
+    [[2.0], [0.0]]
+    """
 
     name: ClassVar[str] = "spread"
 
@@ -48,22 +74,41 @@ class Spread(BaseEmbedding):
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
         """Check the settings, and draw the directions."""
-        return {"directions": draw_directions(self._count("n_directions"), len(sample.mean), rng)}
+        return {
+            "directions": draw_directions(self._check_count("n_directions"), len(sample.mean), rng)
+        }
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, L) standard deviations, scaled by 1/√L."""
+        """Return the (n, L) standard deviations, scaled by 1/√L."""
         directions = state["directions"]
-        checked = ragged(bags, directions.shape[1])
-        spreads: Array = _spreads(checked, bag_means(checked), directions) / len(directions) ** 0.5
+        checked = as_ragged(bags, directions.shape[1])
+        spreads: Array = (
+            _compute_spreads(checked, bag_means(checked), directions) / len(directions) ** 0.5
+        )
         return spreads
 
 
 @dataclass(eq=False)
 class Shape(BaseEmbedding):
-    """The sliced quantiles after removing each projection's mean and standard deviation.
+    """A view that keeps the sliced quantiles of a bag, without its location and spread.
 
-    There are L = `n_directions` directions of Q = `n_quantiles` cells. A projection that has no
-    spread gives zeros.
+    Each projection is standardised by its own mean and standard deviation. A projection that has
+    no spread gives zeros.
+
+    Parameters
+    ----------
+    n_directions : int, default 64
+        The number L of directions to draw.
+    n_quantiles : int, default 32
+        The number Q of equal cells over which each quantile function is averaged.
+
+    Examples
+    --------
+    >>> from distreg_dask import BagTransformer
+    >>> from distreg_dask.core.embeddings import Shape
+    >>> transformer = BagTransformer(Shape(1, 2), standardize=False)
+    >>> transformer.fit_transform([[0, 4], [10, 90]]).round(3).tolist()
+    [[-0.707, 0.707], [-0.707, 0.707]]
     """
 
     name: ClassVar[str] = "shape"
@@ -74,16 +119,16 @@ class Shape(BaseEmbedding):
     def fit(self, sample: Sample, rng: np.random.Generator) -> State:
         """Check the settings, and draw the directions."""
         return {
-            "directions": draw_directions(self._count("n_directions"), len(sample.mean), rng),
-            "n_quantiles": np.array(self._count("n_quantiles")),
+            "directions": draw_directions(self._check_count("n_directions"), len(sample.mean), rng),
+            "n_quantiles": np.array(self._check_count("n_quantiles")),
         }
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, L·Q) standardised cell averages, scaled by 1/√(LQ)."""
+        """Return the (n, L·Q) standardised cell averages, scaled by 1/√(LQ)."""
         directions, n_quantiles = state["directions"], state["n_quantiles"].item()
-        checked = ragged(bags, directions.shape[1])
+        checked = as_ragged(bags, directions.shape[1])
         means = bag_means(checked)
-        spreads = _spreads(checked, means, directions)
+        spreads = _compute_spreads(checked, means, directions)
         spreads[spreads <= _FLAT * spreads.max(axis=1, keepdims=True)] = np.inf
         width = len(directions) * n_quantiles
         quantiles = centred_quantiles(checked, means, directions, n_quantiles, np.empty(0))
@@ -92,26 +137,44 @@ class Shape(BaseEmbedding):
 
 
 @dataclass(eq=False)
-class Size(_Fixed):
-    """The logarithm of the bag's total weight, at 1 per unweighted point."""
+class Size(_Stateless):
+    """A view that keeps the logarithm of the bag's total weight, at 1 per unweighted point.
+
+    Examples
+    --------
+    >>> from distreg_dask import BagTransformer
+    >>> from distreg_dask.core.embeddings import Size
+    >>> transformer = BagTransformer(Size(), standardize=False)
+    >>> transformer.fit_transform([[7], [7, 8]]).round(3).tolist()
+    [[0.0], [0.693]]
+    """
 
     name: ClassVar[str] = "size"
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, 1) logarithms."""
-        ragged(bags, bags.dim)
+        """Return the (n, 1) logarithms of the total weights."""
+        as_ragged(bags, bags.dim)
         logarithms: Array = np.log(bags.masses(), dtype=np.float64)
         return logarithms[:, None]
 
 
 @dataclass(eq=False)
-class Covariates(_Fixed):
-    """The bag-level columns, once they are encoded as numbers."""
+class Covariates(_Stateless):
+    """A view that keeps the bag-level columns, once they are encoded as numbers.
+
+    Examples
+    --------
+    >>> from distreg_dask import Bags
+    >>> from distreg_dask.core.embeddings import Covariates
+    >>> bags = Bags.from_arrays([[0, 4], [1]], covariates={"age": [30.0, 40.0]})
+    >>> Covariates().transform(bags, {}).tolist()
+    [[30.0], [40.0]]
+    """
 
     name: ClassVar[str] = "covariates"
 
     def transform(self, bags: BagArray, state: State) -> Array:
-        """The (n, c) covariates, side by side."""
+        """Return the (n, c) covariates, side by side."""
         if not bags.covariates:
             raise InputError(
                 "The covariates view needs a bag-level column, but these bags have none. "
@@ -120,13 +183,17 @@ class Covariates(_Fixed):
         return np.column_stack(list(bags.covariates.values())).astype(np.float64, copy=False)
 
 
-def _spreads(bags: Ragged, means: Array, directions: Array) -> Array:
-    spreads: Array = np.sqrt(_variances(bags, means, in_lanes(directions))[:, : len(directions)])
+def _compute_spreads(bags: Ragged, means: Array, directions: Array) -> Array:
+    """Compute the (n, L) standard deviations of the bags along (L, d) directions."""
+    spreads: Array = np.sqrt(
+        _compute_variances(bags, means, pack_lanes(directions))[:, : len(directions)]
+    )
     return spreads
 
 
 @compiled
-def _variances(bags: Ragged, means: Array, groups: Array) -> Array:
+def _compute_variances(bags: Ragged, means: Array, groups: Array) -> Array:
+    """Compute each bag's variance along every lane of the directions packed in `groups`."""
     points, offsets, weights = bags
     variances = np.zeros((len(means), len(groups) * WIDTH))
     centred = np.empty((_STRIP, points.shape[1]), np.float32)
@@ -140,7 +207,7 @@ def _variances(bags: Ragged, means: Array, groups: Array) -> Array:
                 project(centred, count, groups[group], values)
                 sums = variances[bag, group * WIDTH : (group + 1) * WIDTH]
                 for i in range(count):
-                    share = weight_of(weights, start + i) / mass
+                    fraction = weight_of(weights, start + i) / mass
                     for lane in range(len(sums)):
-                        sums[lane] += share * np.float64(values[i, lane]) ** 2
+                        sums[lane] += fraction * np.float64(values[i, lane]) ** 2
     return variances

@@ -1,4 +1,4 @@
-"""Several views of the same bags, as one."""
+"""Several views of the same bags, combined into one Hilbert space."""
 
 from __future__ import annotations
 
@@ -15,14 +15,18 @@ from distreg_dask.core.hilbert.vectors import Vectors
 
 @dataclass(frozen=True, eq=False)
 class Joint:
-    """n bags whose squared distances and norms are weighted sums over `parts`."""
+    """n bags whose squared distances and norms are weighted sums over the views in `parts`."""
 
     parts: tuple[Embedded, ...]
     weights: tuple[float, ...]
 
     @classmethod
     def of(cls, parts: Sequence[Embedded], weights: Sequence[float]) -> Joint:
-        """Combine views, with all `Vectors` scaled and stacked so that one product serves."""
+        """Combine views with the given weights, leaving out those of zero weight.
+
+        All the views that are `Vectors` are scaled and put side by side, so that their distances
+        take a single matrix product.
+        """
         if not all(weight >= 0 for weight in weights):
             raise ValueError(f"View weights must not be negative, but are {list(weights)}.")
         used = [
@@ -42,7 +46,7 @@ class Joint:
 
     @property
     def nbytes(self) -> int:
-        """The memory that they occupy."""
+        """The number of bytes that the embedded bags occupy."""
         return sum(part.nbytes for part in self.parts)
 
     def __len__(self) -> int:
@@ -53,21 +57,24 @@ class Joint:
 
     @classmethod
     def concatenate(cls, groups: Sequence[Joint]) -> Joint:
-        """Join groups that have the same views and weights end to end."""
+        """Join groups of bags that have the same views and weights into one, in order."""
         views = zip(*(group.parts for group in groups), strict=True)
         return cls(tuple(type(view[0]).concatenate(view) for view in views), groups[0].weights)
 
     def squared_norms(self) -> Array:
-        """The (n,) float64 squared distances from the origin."""
+        """Return the (n,) float64 squared distances from the origin."""
         norms = np.zeros(len(self))
         for part, weight in zip(self.parts, self.weights, strict=True):
             norms += weight * part.squared_norms()
         return norms
 
     def squared_distances(self, other: Joint, dtype: DTypeLike) -> Array:
-        """The C-ordered (n, m) matrix ‖a − b‖², accurate near zero and 0 between equal bags."""
+        """Compute the C-ordered (n, m) matrix of squared distances to the m bags of `other`.
+
+        Small distances keep their relative accuracy, and equal bags are at a distance of exactly 0.
+        """
         terms = (
-            _scaled(mine.squared_distances(theirs, dtype), weight)
+            _scale_in_place(mine.squared_distances(theirs, dtype), weight)
             for mine, theirs, weight in zip(self.parts, other.parts, self.weights, strict=True)
         )
         total = next(terms)
@@ -76,7 +83,10 @@ class Joint:
         return total
 
     def fill(self, other: Joint, tile: Array) -> Iterator[slice]:
-        """Write `squared_distances` into `tile`, and yield each strip of rows as it is done."""
+        """Write the squared distances to `other` into `tile`, a strip of rows at a time.
+
+        Yields each strip when it is finished, so that the caller can use it while it is in cache.
+        """
         mine, theirs = self.parts[0], other.parts[0]
         if self.weights == (1.0,) and isinstance(mine, Vectors) and isinstance(theirs, Vectors):
             yield from mine.fill(theirs, tile)
@@ -85,7 +95,7 @@ class Joint:
             yield slice(None)
 
 
-def _scaled(tile: Array, weight: float) -> Array:
+def _scale_in_place(tile: Array, weight: float) -> Array:
     if weight != 1:
         tile *= weight
     return tile

@@ -1,4 +1,4 @@
-"""Bags in the Hilbert space of a kernel between points, where they have no finite vector."""
+"""Exact kernel mean embeddings, which have no finite vector and are kept as weighted points."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array, offsets_of, ranges
-from distreg_dask.core.hilbert.support import whole_support
+from distreg_dask.core.hilbert.support import find_support
 from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.exponential import fast_exp
 
-KERNELS = ("gaussian", "laplace")  # Stored by position.
+_STORED_KERNELS = ("gaussian", "laplace")  # A kernel is stored as its position here.
 
-_STRIP = 256
-_ROUNDING = 2e-14  # A squared distance under this share of the squared norms is only rounding.
+_STRIP = 256  # Points whose kernel values are computed together.
+_ROUNDING = 2e-14  # A squared distance below this fraction of the squared norms counts as 0.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +49,18 @@ class Measures:
     def of(
         cls, points: Array, offsets: Array, weights: Array, kernel: str, bandwidth: float
     ) -> Measures:
-        """Embed ragged bags: merge each bag's repeated points and normalise its weights."""
-        support, codes = whole_support(points)
-        codes, offsets, shares = _merge_repeats(codes, offsets, weights, len(support))
+        """Embed ragged bags, merging each bag's repeated points and normalising its weights."""
+        support, codes = find_support(points)
+        codes, offsets, normalised = _merge_repeats(codes, offsets, weights, len(support))
         points, bandwidth = support[codes], float(bandwidth)
-        products = _self_products(points, offsets, shares, kernel == "laplace", bandwidth)
-        return cls(points, offsets, shares, kernel, bandwidth, products)
+        products = _compute_self_products(
+            points, offsets, normalised, kernel == "laplace", bandwidth
+        )
+        return cls(points, offsets, normalised, kernel, bandwidth, products)
 
     @property
     def nbytes(self) -> int:
-        """The memory that they occupy."""
+        """The number of bytes that the embedded bags occupy."""
         return sum(array.nbytes for array in self.to_arrays().values())
 
     def __len__(self) -> int:
@@ -77,7 +79,7 @@ class Measures:
 
     @classmethod
     def concatenate(cls, groups: Sequence[Measures]) -> Measures:
-        """Join groups that have the same kernel end to end."""
+        """Join groups of bags that have the same kernel into one, in order."""
         return replace(
             groups[0],
             points=np.concatenate([group.points for group in groups]),
@@ -88,55 +90,60 @@ class Measures:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Measures:
-        """The inverse of `to_arrays`."""
+        """Rebuild the embedded bags from the result of `to_arrays`."""
         return cls(
             arrays["points"],
             arrays["offsets"],
             arrays["weights"],
-            KERNELS[arrays["kernel"].item()],
+            _STORED_KERNELS[arrays["kernel"].item()],
             arrays["bandwidth"].item(),
             arrays["self_products"],
         )
 
     def to_arrays(self) -> dict[str, Array]:
-        """Everything that must be stored, as numbers."""
+        """Return everything that must be stored, as named numeric arrays."""
         return {
             "points": self.points,
             "offsets": self.offsets,
             "weights": self.weights,
-            "kernel": np.array([KERNELS.index(self.kernel)]),
+            "kernel": np.array([_STORED_KERNELS.index(self.kernel)]),
             "bandwidth": np.array([self.bandwidth]),
             "self_products": self.self_products,
         }
 
     def squared_norms(self) -> Array:
-        """The (n,) float64 squared distances from the origin."""
+        """Return the (n,) float64 squared distances from the origin."""
         return self.self_products
 
     def squared_distances(self, other: Measures, dtype: DTypeLike) -> Array:
-        """The C-ordered (n, m) matrix of plug-in MMD², which is 0 between equal bags.
+        """Compute the C-ordered (n, m) matrix of plug-in MMD², which is 0 between equal bags.
 
         The kernel is evaluated once per pair of distinct points, however many bags hold them.
         """
         if len({(each.kernel, each.bandwidth, each.points.shape[1]) for each in (self, other)}) > 1:
             raise ValueError("Distances need bags with the same kernel, bandwidth and columns.")
-        mine = self._by_point()
-        theirs = mine if other is self else other._by_point()
+        mine = self._index_by_point()
+        theirs = mine if other is self else other._index_by_point()
         products = np.zeros((len(self), len(other)))
         laplace = self.kernel == "laplace"
-        _add_products(products, mine, theirs, laplace, self.bandwidth, other is self)
-        _expand(products, self.self_products, other.self_products, other is self)
+        _add_inner_products(products, mine, theirs, laplace, self.bandwidth, other is self)
+        _products_to_distances(products, self.self_products, other.self_products, other is self)
         return products.astype(dtype, copy=False)
 
-    def _by_point(self) -> _Holdings:
-        support, codes = whole_support(self.points)
+    def _index_by_point(self) -> _InvertedIndex:
+        support, codes = find_support(self.points)
         order = np.argsort(codes, kind="stable")
         bags = np.repeat(np.arange(len(self)), np.diff(self.offsets))
-        return _Holdings(support, offsets_of(np.bincount(codes)), bags[order], self.weights[order])
+        return _InvertedIndex(
+            support, offsets_of(np.bincount(codes)), bags[order], self.weights[order]
+        )
 
 
-class _Holdings(NamedTuple):
-    """Which bags hold each distinct point: entries ``offsets[s]:offsets[s + 1]`` hold point s."""
+class _InvertedIndex(NamedTuple):
+    """For each distinct point, the bags that hold it and its weight in each of them.
+
+    The entries of ``support[s]`` are ``offsets[s]:offsets[s + 1]`` of `bags` and `weights`.
+    """
 
     support: Array
     offsets: Array
@@ -148,21 +155,22 @@ class _Holdings(NamedTuple):
 def _merge_repeats(
     codes: Array, offsets: Array, weights: Array, n_codes: int
 ) -> tuple[Array, Array, Array]:
-    merged, shares = np.empty_like(codes), np.zeros(len(codes))
-    bounds, places = np.zeros_like(offsets), np.full(n_codes, -1)
+    """Merge equal codes within each bag, and return the codes, offsets and normalised weights."""
+    merged, normalised = np.empty_like(codes), np.zeros(len(codes))
+    bounds, positions = np.zeros_like(offsets), np.full(n_codes, -1)
     count = 0
     for bag in range(len(offsets) - 1):
         for row in range(offsets[bag], offsets[bag + 1]):
             code = codes[row]
-            if places[code] < bounds[bag]:
-                places[code], merged[count] = count, code
+            if positions[code] < bounds[bag]:
+                positions[code], merged[count] = count, code
                 count += 1
-            shares[places[code]] += weights[row]
-        total = shares[bounds[bag] : count].sum()
-        for place in range(bounds[bag], count):
-            shares[place] /= total
+            normalised[positions[code]] += weights[row]
+        total = normalised[bounds[bag] : count].sum()
+        for position in range(bounds[bag], count):
+            normalised[position] /= total
         bounds[bag + 1] = count
-    return merged[:count], bounds, shares[:count]
+    return merged[:count], bounds, normalised[:count]
 
 
 @compiled
@@ -173,7 +181,9 @@ def _transpose(rows: Array, columns: Array) -> None:
 
 
 @compiled
-def _kernel_row(point: Array, strip: Array, laplace: bool, bandwidth: float, row: Array) -> None:
+def _compute_kernel_row(
+    point: Array, strip: Array, laplace: bool, bandwidth: float, row: Array
+) -> None:
     """Fill `row` with the kernel between a point and the first columns of a (d, width) strip."""
     row[:] = 0.0
     paired = len(point) - len(point) % 2
@@ -194,43 +204,55 @@ def _kernel_row(point: Array, strip: Array, laplace: bool, bandwidth: float, row
 
 
 @compiled
-def _self_products(
+def _compute_self_products(
     points: Array, offsets: Array, weights: Array, laplace: bool, bandwidth: float
 ) -> Array:
+    """Compute ⟨μ, μ⟩ for each bag."""
     products = np.zeros(len(offsets) - 1)
     strip, buffer = np.empty((points.shape[1], _STRIP)), np.empty(_STRIP)
     for bag in range(len(products)):
         for start in range(offsets[bag], offsets[bag + 1], _STRIP):
             stop = min(start + _STRIP, offsets[bag + 1])
             _transpose(points[start:stop], strip)
-            row, shares, subtotal = buffer[: stop - start], weights[start:stop], 0.0
+            row, strip_weights, subtotal = buffer[: stop - start], weights[start:stop], 0.0
             for i in range(offsets[bag], stop):
-                _kernel_row(points[i], strip, laplace, bandwidth, row)
+                _compute_kernel_row(points[i], strip, laplace, bandwidth, row)
                 mean = 0.0
                 for j in range(len(row)):
-                    mean += shares[j] * row[j]
+                    mean += strip_weights[j] * row[j]
                 subtotal += (2 if i < start else 1) * weights[i] * mean
             products[bag] += subtotal
     return products
 
 
 @compiled
-def _expand(products: Array, row_norms: Array, column_norms: Array, half: bool) -> None:
-    """Turn the result of `_add_products` into squared distances, in place."""
+def _products_to_distances(
+    products: Array, row_norms: Array, column_norms: Array, symmetric: bool
+) -> None:
+    """Turn the result of `_add_inner_products` into squared distances, in place."""
     for i in range(len(row_norms)):
-        for j in range(i if half else 0, len(column_norms)):
+        for j in range(i if symmetric else 0, len(column_norms)):
             norms = row_norms[i] + column_norms[j]
-            distance = norms - 2 * (products[i, j] + (products[j, i] if half else 0.0))
+            distance = norms - 2 * (products[i, j] + (products[j, i] if symmetric else 0.0))
             products[i, j] = 0.0 if distance < _ROUNDING * norms else distance
-            if half:
+            if symmetric:
                 products[j, i] = products[i, j]
 
 
 @compiled
-def _add_products(
-    products: Array, left: _Holdings, right: _Holdings, laplace: bool, bandwidth: float, half: bool
+def _add_inner_products(
+    products: Array,
+    left: _InvertedIndex,
+    right: _InvertedIndex,
+    laplace: bool,
+    bandwidth: float,
+    symmetric: bool,
 ) -> None:
-    """Add ⟨μ, ν⟩ for all pairs. With `half`, add a matrix that gives it with its transpose."""
+    """Add ⟨μ, ν⟩ to `products` for every pair of a left and a right bag.
+
+    If `symmetric`, both sides are the same bags. Only half of the pairs of points are then visited,
+    and the inner products are the result plus its transpose.
+    """
     strip, buffer = np.empty((left.support.shape[1], _STRIP)), np.empty(_STRIP)
     means = np.empty((len(products), _STRIP))  # Each left bag's embedding, at the strip's points.
     for start in range(0, len(right.support), _STRIP):
@@ -238,9 +260,9 @@ def _add_products(
         _transpose(right.support[start:stop], strip)
         row = buffer[: stop - start]
         means[:] = 0.0
-        for point in range(stop if half else len(left.support)):
-            _kernel_row(left.support[point], strip, laplace, bandwidth, row)
-            factor = 0.5 if half and point >= start else 1.0
+        for point in range(stop if symmetric else len(left.support)):
+            _compute_kernel_row(left.support[point], strip, laplace, bandwidth, row)
+            factor = 0.5 if symmetric and point >= start else 1.0
             for entry in range(left.offsets[point], left.offsets[point + 1]):
                 bag, weight = left.bags[entry], factor * left.weights[entry]
                 for j in range(len(row)):

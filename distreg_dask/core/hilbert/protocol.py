@@ -1,4 +1,4 @@
-"""Bags as points of a Hilbert space, which promises distances but not always vectors."""
+"""The interface of embedded bags, which have distances but not always finite vectors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
@@ -9,11 +9,11 @@ from distreg_dask.core.arrays import Array
 
 
 class Embedded(Protocol):
-    """n embedded bags."""
+    """A sequence of n bags as points of a Hilbert space. Indexing it selects some of the bags."""
 
     @property
     def nbytes(self) -> int:
-        """The memory that they occupy."""
+        """The number of bytes that the embedded bags occupy."""
 
     def __len__(self) -> int: ...
 
@@ -21,17 +21,20 @@ class Embedded(Protocol):
 
     @classmethod
     def concatenate(cls, groups: Sequence[Self]) -> Self:
-        """Join groups end to end."""
+        """Join several groups of embedded bags into one, in order."""
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        """The inverse of `to_arrays`."""
+        """Rebuild the embedded bags from the result of `to_arrays`."""
 
     def to_arrays(self) -> dict[str, Array]:
-        """Everything that must be stored."""
+        """Return everything that must be stored, as named numeric arrays."""
 
     def squared_norms(self) -> Array:
-        """The (n,) float64 squared distances from the origin."""
+        """Return the (n,) float64 squared distances from the origin."""
 
     def squared_distances(self, other: Self, dtype: DTypeLike) -> Array:
-        """The C-ordered (n, m) matrix ‖a − b‖², accurate near zero and 0 between equal bags."""
+        """Compute the C-ordered (n, m) matrix of squared distances to the m bags of `other`.
+
+        Small distances keep their relative accuracy, and equal bags are at a distance of exactly 0.
+        """

@@ -12,13 +12,14 @@ from numpy.typing import DTypeLike
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled
 
-# ‖a‖² + ‖b‖² − 2a·b is trusted while it cancels at most eight bits.
+# The formula ‖a‖² + ‖b‖² − 2a·b is used while it loses at most eight bits to cancellation.
 _CANCELLATION = 2.0**-8
-_PENDING = -1.0  # Marks an entry that is not trusted.
-_STRIP = 256  # Rows whose products stay in cache, and repay BLAS for packing the columns.
-_SMALLEST_CLUSTER = (
-    32  # With fewer columns, or a quarter as many rows, differences beat a second product.
-)
+_INACCURATE = -1.0  # Marks an entry that lost more, and must be computed again.
+# A strip of this many rows stays in cache, and is long enough to amortise BLAS's packing.
+_STRIP = 256
+# With fewer columns than this, or a quarter as many rows, it is faster to recompute inaccurate
+# entries from differences than by a second matrix product.
+_MIN_CLUSTER = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +29,14 @@ class Vectors:
     Attributes
     ----------
     values : (n, D) float32 or float64 array
-        Distances are accurate wherever the origin lies, and quickest when it is central.
+        Distances are accurate wherever the origin lies, and fastest when it is among the bags.
     """
 
     values: Array
 
     @property
     def nbytes(self) -> int:
-        """The memory that they occupy."""
+        """The number of bytes that the embedded bags occupy."""
         return self.values.nbytes
 
     def __len__(self) -> int:
@@ -46,31 +47,37 @@ class Vectors:
 
     @classmethod
     def concatenate(cls, groups: Sequence[Vectors]) -> Vectors:
-        """Join groups end to end."""
+        """Join several groups of embedded bags into one, in order."""
         return cls(np.concatenate([group.values for group in groups]))
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Vectors:
-        """The inverse of `to_arrays`."""
+        """Rebuild the embedded bags from the result of `to_arrays`."""
         return cls(arrays["values"])
 
     def to_arrays(self) -> dict[str, Array]:
-        """Everything that must be stored."""
+        """Return everything that must be stored, as named numeric arrays."""
         return {"values": self.values}
 
     def squared_norms(self) -> Array:
-        """The (n,) float64 squared distances from the origin."""
+        """Return the (n,) float64 squared distances from the origin."""
         return self._norms
 
     def squared_distances(self, other: Vectors, dtype: DTypeLike) -> Array:
-        """The C-ordered (n, m) matrix ‖a − b‖², accurate near zero and 0 between equal bags."""
+        """Compute the C-ordered (n, m) matrix of squared distances to the m bags of `other`.
+
+        Small distances keep their relative accuracy, and equal bags are at a distance of exactly 0.
+        """
         tile = np.empty((len(self), len(other)), dtype)
         for _ in self.fill(other, tile):
             pass
         return tile
 
     def fill(self, other: Vectors, tile: Array) -> Iterator[slice]:
-        """Write `squared_distances` into `tile`, and yield each strip of rows as it is done."""
+        """Write the squared distances to `other` into `tile`, a strip of rows at a time.
+
+        Yields each strip when it is finished, so that the caller can use it while it is in cache.
+        """
         common = np.result_type(self.values, other.values)
         left = np.ascontiguousarray(self.values, common)
         right = left if other is self else np.ascontiguousarray(other.values, common)
@@ -79,12 +86,12 @@ class Vectors:
         row_norms, column_norms = self._norms.astype(tile.dtype), other._norms.astype(tile.dtype)
 
         def finish(strip: slice) -> bool:
-            """Turn products into distances. Returns whether any but a diagonal had cancelled."""
-            pending = _expand(tile[strip], row_norms[strip], column_norms)
-            if left.shape[1] > _SMALLEST_CLUSTER:
-                _resolve_clusters(tile[strip], left[strip], right, pending)
-            _resolve_pairs(tile[strip], left[strip], right, pending, other is self)
-            return bool(pending.max(initial=0) > 1)
+            """Turn products into distances. Returns whether any row recomputed more than one."""
+            n_inaccurate = _products_to_distances(tile[strip], row_norms[strip], column_norms)
+            if left.shape[1] > _MIN_CLUSTER:
+                _recompute_clusters(tile[strip], left[strip], right, n_inaccurate)
+            _recompute_pairs(tile[strip], left[strip], right, n_inaccurate, other is self)
+            return bool(n_inaccurate.max(initial=0) > 1)
 
         strips = [slice(start, start + _STRIP) for start in range(0, len(rows), _STRIP)]
         if other is not self:
@@ -95,9 +102,9 @@ class Vectors:
             return
         for strip in strips:
             np.matmul(rows[strip], rows[strip.start :].T, out=tile[strip, strip.start :])
-        _mirror(tile)
+        _mirror_upper_triangle(tile)
         if finish(slice(None)):
-            _mirror(tile)
+            _mirror_upper_triangle(tile)
         yield slice(None)
 
     @cached_property
@@ -105,19 +112,22 @@ class Vectors:
         return _squared_norms(np.ascontiguousarray(self.values))
 
 
-def _resolve_clusters(tile: Array, left: Array, right: Array, pending: Array) -> None:
-    """Redo each dense block of pending entries about one of its rows, where little cancels."""
-    for anchor in np.flatnonzero(pending >= _SMALLEST_CLUSTER):
-        columns = np.flatnonzero(tile[anchor] == _PENDING)
-        if len(columns) < _SMALLEST_CLUSTER:
+def _recompute_clusters(tile: Array, left: Array, right: Array, n_inaccurate: Array) -> None:
+    """Recompute each dense block of inaccurate entries, with one of its rows as the origin.
+
+    The block's vectors are all near that row, so little cancels in the new matrix product.
+    """
+    for pivot in np.flatnonzero(n_inaccurate >= _MIN_CLUSTER):
+        columns = np.flatnonzero(tile[pivot] == _INACCURATE)
+        if len(columns) < _MIN_CLUSTER:
             continue
-        rows = np.flatnonzero(tile[:, columns[len(columns) // 2]] == _PENDING)
-        if len(rows) < _SMALLEST_CLUSTER // 4:
+        rows = np.flatnonzero(tile[:, columns[len(columns) // 2]] == _INACCURATE)
+        if len(rows) < _MIN_CLUSTER // 4:
             continue
-        # The anchor's own row cannot cancel at the new origin, so the recursion ends.
-        origin = left[anchor].astype(np.float64)
-        near, far = Vectors(left[rows] - origin), Vectors(right[columns] - origin)
-        _scatter(tile, rows, columns, near.squared_distances(far, np.float64))
+        # The pivot's own row cannot cancel at the new origin, so the recursion ends.
+        origin = left[pivot].astype(np.float64)
+        shifted_left, shifted_right = Vectors(left[rows] - origin), Vectors(right[columns] - origin)
+        _scatter(tile, rows, columns, shifted_left.squared_distances(shifted_right, np.float64))
 
 
 @compiled
@@ -132,10 +142,13 @@ def _squared_norms(values: Array) -> Array:
 
 
 @compiled
-def _expand(tile: Array, row_norms: Array, column_norms: Array) -> Array:
-    """Turn products into squared distances in place, and count each row's pending entries."""
-    pending = np.zeros(len(tile), np.int64)
-    cancellation, mark = tile.dtype.type(_CANCELLATION), tile.dtype.type(_PENDING)
+def _products_to_distances(tile: Array, row_norms: Array, column_norms: Array) -> Array:
+    """Turn inner products into squared distances in place, marking those that are inaccurate.
+
+    Returns the number of marked entries in each row.
+    """
+    n_inaccurate = np.zeros(len(tile), np.int64)
+    cancellation, mark = tile.dtype.type(_CANCELLATION), tile.dtype.type(_INACCURATE)
     for i in range(len(tile)):
         row, norm, count = tile[i], row_norms[i], 0
         for j in range(len(row)):
@@ -144,15 +157,21 @@ def _expand(tile: Array, row_norms: Array, column_norms: Array) -> Array:
             cancelled = distance < cancellation * norms
             row[j] = mark if cancelled else distance
             count += cancelled
-        pending[i] = count
-    return pending
+        n_inaccurate[i] = count
+    return n_inaccurate
 
 
 @compiled
-def _resolve_pairs(tile: Array, left: Array, right: Array, pending: Array, upper: bool) -> None:
-    for i in np.flatnonzero(pending):
+def _recompute_pairs(
+    tile: Array, left: Array, right: Array, n_inaccurate: Array, upper: bool
+) -> None:
+    """Recompute the remaining inaccurate entries from float64 differences.
+
+    With `upper`, the entries below the diagonal are skipped.
+    """
+    for i in np.flatnonzero(n_inaccurate):
         for j in range(i if upper else 0, len(right)):
-            if tile[i, j] == _PENDING:
+            if tile[i, j] == _INACCURATE:
                 total = 0.0
                 for k in range(left.shape[1]):
                     total += (np.float64(left[i, k]) - np.float64(right[j, k])) ** 2
@@ -161,13 +180,14 @@ def _resolve_pairs(tile: Array, left: Array, right: Array, pending: Array, upper
 
 @compiled
 def _scatter(tile: Array, rows: Array, columns: Array, block: Array) -> None:
+    """Assign ``tile[np.ix_(rows, columns)] = block``."""
     for i in range(len(rows)):
         for j in range(len(columns)):
             tile[rows[i], columns[j]] = block[i, j]
 
 
 @compiled
-def _mirror(tile: Array) -> None:
+def _mirror_upper_triangle(tile: Array) -> None:
     """Copy the upper triangle to the lower, in bands that stay in cache."""
     for start in range(0, len(tile), 8):
         for i in range(start + 1, len(tile)):

@@ -1,8 +1,10 @@
-"""Sixteen float32 values that compiled loops hold in registers and work on at once.
+"""A SIMD vector type for Numba: sixteen float32 *lanes* that are held in registers.
 
-Numba vectorises only simple inner loops. Here each lane is a direction or a frequency, so a
-product, a sorting network or a polynomial serves sixteen of them with no shuffling. LLVM maps
-the type to whichever vector instructions the processor has. Lanes support ``+``, ``-`` and ``*``.
+Numba vectorises only simple inner loops by itself. With this type each lane can stand for one
+direction or frequency, so that a product, a sorting network or a polynomial handles sixteen of
+them at once with no shuffling. LLVM maps the type to whichever vector instructions the processor
+has. `Lanes` support ``+``, ``-`` and ``*``. They and the intrinsics below exist only inside
+compiled functions.
 """
 
 import operator
@@ -34,13 +36,14 @@ _LANES = _LanesType("Lanes")
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
-def _instruction(typer: Callable[..., Any]) -> Callable[..., Lanes]:
-    """Declare a function of compiled code by its signature and the IR that it emits."""
+def _declare_intrinsic(typer: Callable[..., Any]) -> Callable[..., Lanes]:
+    """Declare an intrinsic from a function that returns its signature and its code generator."""
     declared: Callable[..., Lanes] = intrinsic(typer)
     return declared
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _row_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Emit the address of a row, where the first two arguments are the array and the row."""
     kind = signature.args[0]
     if (kind.dtype, kind.ndim, kind.layout) != (types.float32, 2, "C"):
         raise TypeError(f"Lanes are rows of a C-ordered float32 matrix, not of {kind}.")
@@ -48,30 +51,30 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [arguments[1]])
 
 
-@_instruction
+@_declare_intrinsic
 def load(typing_context: Any, array: Any, row: Any) -> Any:
-    """``load(array, row)``: a row of an (any, WIDTH) array."""
+    """``load(array, row)`` reads a row of an (any, WIDTH) array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
+        return builder.load(_row_pointer(context, builder, signature, arguments), align=4)
 
     return _LANES(array, types.intp), generate
 
 
-@_instruction
+@_declare_intrinsic
 def store(typing_context: Any, array: Any, row: Any, lanes: Any) -> Any:
-    """``store(array, row, lanes)``: overwrite a row of an (any, WIDTH) array."""
+    """``store(array, row, lanes)`` overwrites a row of an (any, WIDTH) array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+        builder.store(arguments[2], _row_pointer(context, builder, signature, arguments), align=4)
         return context.get_dummy_value()
 
     return types.void(array, types.intp, _LANES), generate
 
 
-@_instruction
+@_declare_intrinsic
 def splat(typing_context: Any, value: Any) -> Any:
-    """``splat(value)``: a number in every lane."""
+    """``splat(value)`` copies a number into every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.insert_element(_VECTOR(ir.Undefined), arguments[0], ir.IntType(32)(0))
@@ -80,57 +83,58 @@ def splat(typing_context: Any, value: Any) -> Any:
     return _LANES(types.float32), generate
 
 
-def _call(builder: Any, name: str, arguments: Any, result: Any = _VECTOR) -> Any:
+def _call_llvm(builder: Any, name: str, arguments: Any, result: Any = _VECTOR) -> Any:
+    """Emit a call of the LLVM intrinsic `name` on float32 vectors, assuming that none is NaN."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
     return builder.call(function, arguments, fastmath=["nnan", "nsz", "reassoc"])
 
 
-@_instruction
-def nearest(typing_context: Any, lanes: Any) -> Any:
-    """``nearest(lanes)``: the nearest whole numbers."""
+@_declare_intrinsic
+def rint(typing_context: Any, lanes: Any) -> Any:
+    """``rint(lanes)`` rounds each lane to the nearest whole number."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, "rint", arguments)
+        return _call_llvm(builder, "rint", arguments)
 
     return _LANES(_LANES), generate
 
 
-@_instruction
-def in_order(typing_context: Any, one: Any, other: Any) -> Any:
-    """``in_order(one, other)``: the lesser and the greater of each lane."""
+@_declare_intrinsic
+def min_max(typing_context: Any, one: Any, other: Any) -> Any:
+    """``min_max(one, other)`` returns the lane-wise minimum and the lane-wise maximum."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pair = [_call(builder, name, arguments) for name in ("minnum", "maxnum")]
+        pair = [_call_llvm(builder, name, arguments) for name in ("minnum", "maxnum")]
         return context.make_tuple(builder, signature.return_type, pair)
 
     return types.UniTuple(_LANES, 2)(_LANES, _LANES), generate
 
 
-@_instruction
-def total(typing_context: Any, lanes: Any) -> Any:
-    """``total(lanes)``: the sum across the lanes."""
+@_declare_intrinsic
+def reduce_sum(typing_context: Any, lanes: Any) -> Any:
+    """``reduce_sum(lanes)`` returns the sum of the lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         zero = ir.FloatType()(0.0)
-        return _call(builder, "vector.reduce.fadd", [zero, *arguments], ir.FloatType())
+        return _call_llvm(builder, "vector.reduce.fadd", [zero, *arguments], ir.FloatType())
 
     return types.float32(_LANES), generate
 
 
-@_instruction
-def greatest(typing_context: Any, lanes: Any) -> Any:
-    """``greatest(lanes)``: the maximum across the lanes."""
+@_declare_intrinsic
+def reduce_max(typing_context: Any, lanes: Any) -> Any:
+    """``reduce_max(lanes)`` returns the largest of the lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, "vector.reduce.fmax", arguments, ir.FloatType())
+        return _call_llvm(builder, "vector.reduce.fmax", arguments, ir.FloatType())
 
     return types.float32(_LANES), generate
 
 
-@_instruction
-def if_less(typing_context: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
-    """``if_less(left, right, then, otherwise)``: choose lane by lane."""
+@_declare_intrinsic
+def select_less(typing_context: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """``select_less(left, right, then, otherwise)`` is ``where(left < right, then, otherwise)``."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *arguments[:2]), *arguments[2:])
@@ -138,8 +142,10 @@ def if_less(typing_context: Any, left: Any, right: Any, then: Any, otherwise: An
     return _LANES(_LANES, _LANES, _LANES, _LANES), generate
 
 
-def _define(operation: Callable[..., Any], opcode: str) -> None:
-    @_instruction
+def _overload_operator(operation: Callable[..., Any], opcode: str) -> None:
+    """Make a binary Python operator on `Lanes` emit the LLVM instruction `opcode`."""
+
+    @_declare_intrinsic
     def apply(typing_context: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return getattr(builder, opcode)(*arguments, flags=["contract"])
@@ -152,30 +158,33 @@ def _define(operation: Callable[..., Any], opcode: str) -> None:
     overload(operation)(select)
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
 
 
-def lane_rows(count: int) -> Array:
-    """A zeroed (count, WIDTH) float32 array in which no row straddles two cache lines."""
+def aligned_rows(count: int) -> Array:
+    """Return a zeroed (count, WIDTH) float32 array in which no row straddles two cache lines."""
     buffer = np.zeros((count + 1) * WIDTH, np.float32)
     start = -buffer.ctypes.data % (4 * WIDTH) // 4
     return buffer[start : start + count * WIDTH].reshape(count, WIDTH)
 
 
-def in_lanes(vectors: Array) -> Array:
-    """(L, d) vectors as (⌈L / WIDTH⌉, d, WIDTH) float32 groups, padded with zeros."""
+def pack_lanes(vectors: Array) -> Array:
+    """Pack (L, d) vectors, one per lane, into zero-padded float32 (⌈L / WIDTH⌉, d, WIDTH)."""
     count, dim = vectors.shape
     padded = np.pad(vectors, ((0, -count % WIDTH), (0, 0)))
-    groups = lane_rows(padded.size // WIDTH).reshape(len(padded) // WIDTH, dim, WIDTH)
+    groups = aligned_rows(padded.size // WIDTH).reshape(len(padded) // WIDTH, dim, WIDTH)
     groups[:] = padded.reshape(len(groups), WIDTH, dim).transpose(0, 2, 1)
     return groups
 
 
 @compiled
 def centre_points(points: Array, centre: Array, centred: Array) -> None:
-    """Subtract in float64, and only then round into the first rows of float32 `centred`."""
+    """Write ``points - centre`` into the first rows of the float32 array `centred`.
+
+    The subtraction is in float64, so points far from the origin keep their precision.
+    """
     for i in range(len(points)):
         for k in range(len(centre)):
             centred[i, k] = points[i, k] - centre[k]
@@ -183,7 +192,10 @@ def centre_points(points: Array, centre: Array, centred: Array) -> None:
 
 @compiled
 def project(points: Array, count: int, group: Array, projections: Array) -> None:
-    """Multiply the first `count` float32 points by one (d, WIDTH) group of `in_lanes`."""
+    """Write ``points[:count] @ group`` into the first rows of `projections`.
+
+    All three are float32, and `group` is one (d, WIDTH) entry of the result of `pack_lanes`.
+    """
     last = count - 1
     for i0 in range(0, count, 4):
         i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)

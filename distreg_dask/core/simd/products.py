@@ -2,7 +2,7 @@
 
 Vectors are stored as rows, (k, n), so that the inner loops run over contiguous memory. BLAS is
 slow with few columns, and sums a float32 tile in float32. The loops take four rows of the tile at
-a time: those stay in cache for every vector, and share each load and store of it.
+a time: the rows stay in cache for all the vectors, and share each load and store of a vector.
 """
 
 import numpy as np
@@ -12,19 +12,23 @@ from distreg_dask.core.jit import compiled
 
 
 def accumulate(tile: Array, rows: slice, columns: slice, vectors: Array, out: Array) -> None:
-    """Add to `out` the product of `vectors` with a tile of a symmetric matrix, and its mirror."""
+    """Add to `out` one tile's contribution to ``vectors @ K``, for a symmetric matrix K.
+
+    `tile` is ``K[rows, columns]``. Unless it is on the diagonal, the contribution of its transpose
+    is added too.
+    """
     by_column = vectors[:, columns].copy()
     if rows == columns:
         out[:, rows] += along_rows(tile, by_column)
         return
-    to_rows, to_columns = _both_ways(tile, vectors[:, rows].copy(), by_column)
+    to_rows, to_columns = _along_rows_and_columns(tile, vectors[:, rows].copy(), by_column)
     out[:, rows] += to_rows
     out[:, columns] += to_columns
 
 
 @compiled
 def along_rows(tile: Array, vectors: Array) -> Array:
-    """``vectors @ tile.T``."""
+    """Compute ``vectors @ tile.T`` in float64."""
     height, width = tile.shape
     out = np.zeros((len(vectors), height))
     for i in range(0, height, 4):
@@ -45,7 +49,7 @@ def along_rows(tile: Array, vectors: Array) -> Array:
 
 @compiled
 def along_columns(tile: Array, vectors: Array) -> Array:
-    """``vectors @ tile``."""
+    """Compute ``vectors @ tile`` in float64."""
     height, width = tile.shape
     out = np.zeros((len(vectors), width))
     for i in range(0, height - 3, 4):
@@ -63,8 +67,8 @@ def along_columns(tile: Array, vectors: Array) -> Array:
 
 
 @compiled
-def _both_ways(tile: Array, by_row: Array, by_column: Array) -> tuple[Array, Array]:
-    """`along_rows` and `along_columns` at once, so that the tile is read only once."""
+def _along_rows_and_columns(tile: Array, by_row: Array, by_column: Array) -> tuple[Array, Array]:
+    """Compute ``by_column @ tile.T`` and ``by_row @ tile``, reading the tile only once."""
     height, width = tile.shape
     to_rows, to_columns = np.zeros_like(by_row), np.zeros_like(by_column)
     for i in range(0, height - 3, 4):

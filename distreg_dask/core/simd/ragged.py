@@ -1,4 +1,4 @@
-"""Bags in the one form that the compiled loops take."""
+"""Bags as a tuple of plain arrays, which is the form that the compiled loops take."""
 
 from typing import NamedTuple
 
@@ -25,8 +25,12 @@ class Ragged(NamedTuple):
     weights: Array
 
 
-def ragged(bags: BagArray, dim: int) -> Ragged:
-    """Check what compiled loops take on trust. Encoded bags are not copied."""
+def as_ragged(bags: BagArray, dim: int) -> Ragged:
+    """Convert bags to `Ragged`, after checking what the compiled loops assume of them.
+
+    The points must have `dim` columns, and those of zero weight are dropped. Bags that are already
+    encoded are not copied.
+    """
     if bags.dim != dim:
         raise InputError(
             f"The embedding was fitted to points of {dim} columns, but these have {bags.dim}. "
@@ -46,7 +50,9 @@ def ragged(bags: BagArray, dim: int) -> Ragged:
     if weights is not None and np.array_equal(
         weights, np.repeat(weights[offsets[:-1]], np.diff(offsets))
     ):
-        weights = None  # Equal within each bag, as in a subsample: sorting is twice as fast.
+        # The weights are equal within each bag, as in a subsample. Dropping them makes sorting
+        # twice as fast.
+        weights = None
     return Ragged(
         np.ascontiguousarray(points, np.float64),
         np.ascontiguousarray(offsets, np.int64),
@@ -56,28 +62,28 @@ def ragged(bags: BagArray, dim: int) -> Ragged:
 
 @compiled
 def weight_of(weights: Array, row: int) -> float:
-    """A point's weight, where an empty `weights` means 1 each."""
+    """Return a point's weight, which is 1 if `weights` is empty."""
     return weights[row] if len(weights) else 1.0
 
 
 @compiled
 def mass_of(weights: Array, start: int, stop: int) -> float:
-    """The total weight of a run of points."""
+    """Return the total weight of the points `start` to `stop`."""
     return weights[start:stop].sum() if len(weights) else float(stop - start)
 
 
 @compiled
 def bag_means(bags: Ragged) -> Array:
-    """The (n, d) weighted means. That of a constant column is exact."""
+    """Compute the bags' (n, d) weighted means. The mean of a constant column is exact."""
     points, offsets, weights = bags
     means = np.zeros((len(offsets) - 1, points.shape[1]))
     for bag in range(len(means)):
         start, stop = offsets[bag], offsets[bag + 1]
         mass = mass_of(weights, start, stop)
         for row in range(start + 1, stop):
-            share = weight_of(weights, row) / mass
+            fraction = weight_of(weights, row) / mass
             for k in range(points.shape[1]):
-                means[bag, k] += share * (points[row, k] - points[start, k])
+                means[bag, k] += fraction * (points[row, k] - points[start, k])
         for k in range(points.shape[1]):
             means[bag, k] += points[start, k]
     return means

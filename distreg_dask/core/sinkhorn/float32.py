@@ -1,6 +1,6 @@
-"""The passes of `plan` again, several times quicker: in float32, on a bounded sample of points.
+"""The passes of `float64` again, several times faster: in float32, on a subsample of the points.
 
-They only find a place to start. No potential is accepted on their word.
+They only find a starting potential. Convergence is always decided in float64, on all the points.
 """
 
 from typing import NamedTuple
@@ -12,125 +12,133 @@ from distreg_dask.core.jit import compiled, inlined
 from distreg_dask.core.simd.intrinsics import (
     WIDTH,
     Lanes,
-    greatest,
-    in_order,
     load,
+    min_max,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
-    total,
 )
 from distreg_dask.core.simd.ragged import weight_of
-from distreg_dask.core.sinkhorn.float64 import TransportProblem, products_of
+from distreg_dask.core.sinkhorn.float64 import TransportProblem, get_products
 
-_STRIP = 48  # Points whose shares fit the first-level cache.
-_DEEPEST = -40.0  # Exponents stop here, which keeps the sites connected and subnormals away.
-_LEAST_SHARE = 1e-17  # Its square is still a normal float32.
+_STRIP = 48  # Points handled at a time, so that their rows of the plan fit the first-level cache.
+# Exponents are clipped here, which keeps the Hessian's graph connected and avoids subnormals.
+_MIN_EXPONENT = -40.0
+_MIN_ENTRY = 1e-17  # The plan's entries are clipped here, so that their squares are not subnormal.
 
 
 class Float32Problem(NamedTuple):
-    """K points of a `TransportProblem`. A point's m values fill G consecutive rows of lanes."""
+    """K points of a `TransportProblem`, laid out for SIMD.
 
-    shares: Array  # (K,), the points' weights, which sum to 1
+    A point's m values are padded to fill G = ⌈m / WIDTH⌉ consecutive rows of WIDTH lanes.
+    """
+
+    weights: Array  # (K,), which sum to 1
     products: Array  # (K·G, WIDTH)
     kernel: Array  # (K·G, WIDTH)
-    scores: Array  # (K,)
-    norms: Array  # (K,), the sum of each scaled row at the last survey
+    row_maxima: Array  # (K,)
+    row_sums: Array  # (K,), of the scaled kernel, as of the last call of `evaluate_plan`
 
 
 @compiled
-def sketch_of(problem: TransportProblem) -> Float32Problem:
-    """Take as many points as the problem keeps rows for, evenly spaced."""
-    count, n_sites = max(1, len(problem.products)), len(problem.shares)
-    groups = -(-n_sites // WIDTH)
-    products = np.zeros((count, groups * WIDTH), np.float32)
-    shares, spare, mass = np.empty(count), np.empty(n_sites), 0.0
-    for i in range(count):
-        point = i * len(problem.points) // count
-        shares[i] = weight_of(problem.weights, point)
-        mass += shares[i]
-        row, copy = products_of(problem, point, spare), products[i]
-        for j in range(n_sites):
+def subsample_problem(problem: TransportProblem) -> Float32Problem:
+    """Copy to float32 as many evenly spaced points as `problem` stores rows for: usually all."""
+    n_points, n_atoms = max(1, len(problem.products)), len(problem.atom_weights)
+    groups = -(-n_atoms // WIDTH)
+    products = np.zeros((n_points, groups * WIDTH), np.float32)
+    weights, buffer, mass = np.empty(n_points), np.empty(n_atoms), 0.0
+    for i in range(n_points):
+        point = i * len(problem.points) // n_points
+        weights[i] = weight_of(problem.weights, point)
+        mass += weights[i]
+        row, copy = get_products(problem, point, buffer), products[i]
+        for j in range(n_atoms):
             copy[j] = row[j]
-    for i in range(count):
-        shares[i] /= mass
-    shape = count * groups, WIDTH
-    kernel, norms = np.empty(shape, np.float32), np.empty(count, np.float32)
-    return Float32Problem(shares, products.reshape(shape), kernel, np.empty(count), norms)
+    for i in range(n_points):
+        weights[i] /= mass
+    shape = n_points * groups, WIDTH
+    kernel, row_sums = np.empty(shape, np.float32), np.empty(n_points, np.float32)
+    return Float32Problem(weights, products.reshape(shape), kernel, np.empty(n_points), row_sums)
 
 
 @compiled
-def anchor_at(sketch: Float32Problem, epsilon: float, offsets: Array) -> None:
-    """Compute the kernel for the offsets h + ε·log b."""
-    _, products, kernel, scores, _ = sketch
-    lanes, rate = _padded(offsets, -1e30), splat(1 / epsilon)
+def absorb_potential(problem: Float32Problem, epsilon: float, offsets: Array) -> None:
+    """Recompute the kernel for a potential h, given as h + ε·log b."""
+    _, products, kernel, row_maxima, _ = problem
+    lanes, inverse_epsilon = _pad_to_lanes(offsets, -1e30), splat(1 / epsilon)
     groups = len(lanes)
-    for i in range(len(scores)):
-        best = splat(-3e38)
+    for i in range(len(row_maxima)):
+        maxima = splat(-3e38)
         for group in range(groups):
-            best = in_order(best, load(products, i * groups + group) + load(lanes, group))[1]
-        scores[i] = score = greatest(best)
+            maxima = min_max(maxima, load(products, i * groups + group) + load(lanes, group))[1]
+        row_maxima[i] = maximum = reduce_max(maxima)
         for group in range(groups):
-            lag = load(products, i * groups + group) + load(lanes, group) - splat(score)
-            store(kernel, i * groups + group, _fast_exp(lag * rate))
+            shifted = load(products, i * groups + group) + load(lanes, group) - splat(maximum)
+            store(kernel, i * groups + group, _exp_lanes(shifted * inverse_epsilon))
 
 
 @compiled
-def survey(
-    sketch: Float32Problem, epsilon: float, scalings: Array, received: Array
+def evaluate_plan(
+    problem: Float32Problem, epsilon: float, scalings: Array, marginal: Array
 ) -> tuple[float, float]:
-    """As `plan.survey`, but finding only the mass that each site has `received`."""
-    shares, _, kernel, scores, norms = sketch
-    lanes = _padded(scalings, 0.0)
-    groups, sums, factors = (
-        len(lanes),
-        np.zeros(lanes.shape, np.float32),
-        np.empty(_STRIP, np.float32),
-    )
-    for start in range(0, len(shares), _STRIP):
-        count = min(_STRIP, len(shares) - start)
+    """Fill `marginal` with the mass that each atom receives, and evaluate the dual objective.
+
+    Returns the same two numbers as `float64.evaluate_plan`.
+    """
+    weights, _, kernel, row_maxima, row_sums = problem
+    lanes = _pad_to_lanes(scalings, 0.0)
+    groups = len(lanes)
+    sums, factors = np.zeros(lanes.shape, np.float32), np.empty(_STRIP, np.float32)
+    for start in range(0, len(weights), _STRIP):
+        count = min(_STRIP, len(weights) - start)
         for i in range(count):
-            norms[start + i] = _row_sum(kernel, start + i, lanes)
+            row_sums[start + i] = _row_sum(kernel, start + i, lanes)
         for i in range(count):
-            factors[i] = shares[start + i] / norms[start + i]
+            factors[i] = weights[start + i] / row_sums[start + i]
         for group in range(groups):
-            gifts = load(sums, group)
+            total = load(sums, group)
             for i in range(count):
-                gifts = gifts + splat(factors[i]) * load(kernel, (start + i) * groups + group)
-            store(sums, group, gifts)
-    for j in range(len(received)):
-        received[j] = sums[j // WIDTH, j % WIDTH] * scalings[j]
-    value = size = 0.0
-    for i in range(len(shares)):
-        value -= shares[i] * (scores[i] + epsilon * np.log(norms[i]))
-        size += shares[i] * abs(scores[i])
-    return value, size
+                total = total + splat(factors[i]) * load(kernel, (start + i) * groups + group)
+            store(sums, group, total)
+    for j in range(len(marginal)):
+        marginal[j] = sums[j // WIDTH, j % WIDTH] * scalings[j]
+    objective = magnitude = 0.0
+    for i in range(len(weights)):
+        objective -= weights[i] * (row_maxima[i] + epsilon * np.log(row_sums[i]))
+        magnitude += weights[i] * abs(row_maxima[i])
+    return objective, magnitude
 
 
 @compiled
-def couple(sketch: Float32Problem, scalings: Array, couplings: Array) -> None:
-    """Fill the lower triangle with Σᵢ aᵢ·pᵢⱼ·pᵢₖ as last surveyed, and the rest with zeros."""
-    shares, _, kernel, _, norms = sketch
-    lanes = _padded(scalings, 0.0)
+def compute_hessian_edges(problem: Float32Problem, scalings: Array, edge_weights: Array) -> None:
+    """Fill the lower triangle of `edge_weights` with Σᵢ aᵢ·pᵢⱼ·pᵢₖ, and the rest with zeros.
+
+    `evaluate_plan` must have been called last with the same `scalings`.
+    """
+    weights, _, kernel, _, row_sums = problem
+    lanes = _pad_to_lanes(scalings, 0.0)
     groups = len(lanes)
     strip = np.empty((_STRIP * groups, WIDTH), np.float32)
     sums = np.zeros((groups * WIDTH * groups, WIDTH), np.float32)
-    for start in range(0, len(shares), _STRIP):
-        count = min(_STRIP, len(shares) - start)
+    for start in range(0, len(weights), _STRIP):
+        count = min(_STRIP, len(weights) - start)
         for i in range(count):
-            factor = splat(np.sqrt(shares[start + i]) / norms[start + i])
+            factor = splat(np.sqrt(weights[start + i]) / row_sums[start + i])
             for group in range(groups):
-                part = load(kernel, (start + i) * groups + group) * load(lanes, group) * factor
-                store(strip, i * groups + group, in_order(part, splat(_LEAST_SHARE))[1])
+                entries = load(kernel, (start + i) * groups + group) * load(lanes, group) * factor
+                store(strip, i * groups + group, min_max(entries, splat(_MIN_ENTRY))[1])
         _add_outer_products(strip, count, groups, sums)
-    couplings.fill(0.0)
+    edge_weights.fill(0.0)
     square = sums.reshape(groups * WIDTH, groups * WIDTH)
-    for j in range(len(couplings)):
+    for j in range(len(edge_weights)):
         for k in range(j):
-            couplings[j, k] = square[j, k]
+            edge_weights[j, k] = square[j, k]
 
 
 @compiled
 def _add_outer_products(strip: Array, count: int, groups: int, sums: Array) -> None:
+    """Add the outer products of the first `count` points' rows to the lower triangle of `sums`."""
     rows = strip.reshape(_STRIP, groups * WIDTH)
     for j in range(0, groups * WIDTH, 4):
         for group in range(j // WIDTH + 1):
@@ -138,11 +146,11 @@ def _add_outer_products(strip: Array, count: int, groups: int, sums: Array) -> N
             sum0, sum1 = load(sums, at), load(sums, at + groups)
             sum2, sum3 = load(sums, at + 2 * groups), load(sums, at + 3 * groups)
             for i in range(count):
-                parts = load(strip, i * groups + group)
-                sum0 = sum0 + splat(rows[i, j]) * parts
-                sum1 = sum1 + splat(rows[i, j + 1]) * parts
-                sum2 = sum2 + splat(rows[i, j + 2]) * parts
-                sum3 = sum3 + splat(rows[i, j + 3]) * parts
+                entries = load(strip, i * groups + group)
+                sum0 = sum0 + splat(rows[i, j]) * entries
+                sum1 = sum1 + splat(rows[i, j + 1]) * entries
+                sum2 = sum2 + splat(rows[i, j + 2]) * entries
+                sum3 = sum3 + splat(rows[i, j + 3]) * entries
             store(sums, at, sum0)
             store(sums, at + groups, sum1)
             store(sums, at + 2 * groups, sum2)
@@ -150,16 +158,18 @@ def _add_outer_products(strip: Array, count: int, groups: int, sums: Array) -> N
 
 
 @inlined
-def _row_sum(kernel: Array, i: int, lanes: Array) -> float:
+def _row_sum(kernel: Array, i: int, scalings: Array) -> float:
+    """Return the dot product of point i's row of the kernel with the padded `scalings`."""
     sums = splat(0.0)
-    for group in range(len(lanes)):
-        sums = sums + load(kernel, i * len(lanes) + group) * load(lanes, group)
-    result: float = total(sums)
+    for group in range(len(scalings)):
+        sums = sums + load(kernel, i * len(scalings) + group) * load(scalings, group)
+    result: float = reduce_sum(sums)
     return result
 
 
 @compiled
-def _padded(values: Array, padding: float) -> Array:
+def _pad_to_lanes(values: Array, padding: float) -> Array:
+    """Copy (m,) values into a float32 (⌈m / WIDTH⌉, WIDTH) array, filled up with `padding`."""
     lanes = np.empty((-(-len(values) // WIDTH), WIDTH), np.float32)
     for j in range(lanes.size):
         lanes[j // WIDTH, j % WIDTH] = values[j] if j < len(values) else padding
@@ -167,9 +177,9 @@ def _padded(values: Array, padding: float) -> Array:
 
 
 @compiled
-def _fast_exp(exponent: Lanes) -> Lanes:
-    """exp(x) for x ≤ 0 to about five digits, as the 64th power of a short series."""
-    small = in_order(exponent, splat(_DEEPEST))[1] * splat(1 / 64)
+def _exp_lanes(exponent: Lanes) -> Lanes:
+    """Compute exp(x) for x ≤ 0 to about five digits, as the 64th power of a short series."""
+    small = min_max(exponent, splat(_MIN_EXPONENT))[1] * splat(1 / 64)
     result = splat(1 / 120)
     for coefficient in (1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         result = result * small + splat(coefficient)

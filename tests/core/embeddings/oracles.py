@@ -1,4 +1,4 @@
-"""Plain, slow ways to the same numbers, which share no code with the package."""
+"""Slow reference implementations of the embeddings, which share no code with the package."""
 
 from decimal import Decimal, localcontext
 
@@ -47,7 +47,7 @@ def mmd_squared(x, a, y, b, kernel, bandwidth):
 
 
 def cell_averages(values, weights, cells):
-    """Differences of the integral of the quantile function, which is piecewise linear."""
+    """Average the quantile function over equal cells, from its piecewise linear integral."""
     order = np.argsort(values)
     shares = weights[order] / weights.sum()
     knots, integral = np.r_[0, shares.cumsum()], np.r_[0, (shares * values[order]).cumsum()]
@@ -55,7 +55,7 @@ def cell_averages(values, weights, cells):
 
 
 def newton_potential(x, a, y, b, epsilon):
-    """The centred potential by dense Newton steps, with ε-scaling and a line search."""
+    """Compute the centred potential by dense Newton steps, with ε-scaling and a line search."""
     a, cost = a / a.sum(), pairwise(x, y) / 2
 
     def dual(g, stage):
@@ -83,7 +83,7 @@ def newton_potential(x, a, y, b, epsilon):
 
 
 def decimal_potential(x, y, epsilon, start):
-    """The centred potential between two uniform measures, by Newton steps in 200 digits.
+    """Compute the centred potential between two uniform measures, by Newton steps in 200 digits.
 
     The solution is unique, so `start` only saves steps.
     """

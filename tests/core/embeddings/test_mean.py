@@ -51,15 +51,19 @@ def test_an_odd_number_of_features_is_unbiased():
 
 @pytest.mark.parametrize("on_grid", [False, True])
 @pytest.mark.parametrize("offset", [0, 1e6])
-def test_features_are_float64_means_of_waves_even_far_from_the_sample(on_grid, offset):
+def test_features_match_float64_fourier_means_even_far_from_the_sample(on_grid, offset):
     arrays, weights = random_bags(2, on_grid)
     embedding = MeanEmbedding(n_features=70)
     state = fit(embedding, make_bags(arrays))
     arrays = [array + offset for array in arrays]
     values = embedding.transform(make_bags(arrays, weights), state) * np.sqrt(35)
-    for row, points, own in zip(values, arrays, weights, strict=True):
-        waves = own @ np.exp(1j * (points - state["centre"]) @ state["frequencies"].T) / own.sum()
-        np.testing.assert_allclose(row[::2] + 1j * row[1::2], waves, atol=2e-6)
+    for row, points, bag_weights in zip(values, arrays, weights, strict=True):
+        features = (
+            bag_weights
+            @ np.exp(1j * (points - state["centre"]) @ state["frequencies"].T)
+            / bag_weights.sum()
+        )
+        np.testing.assert_allclose(row[::2] + 1j * row[1::2], features, atol=2e-6)
 
 
 def test_tables_and_batches_change_nothing(monkeypatch):

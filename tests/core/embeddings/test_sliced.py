@@ -10,7 +10,7 @@ from distreg_dask.core.embeddings.directions import draw_directions
 from tests.core.embeddings.oracles import cell_averages, embed, fit, make_bags
 
 
-def test_distance_is_pots_when_sizes_divide_the_cells():
+def test_distance_matches_pot_when_sizes_divide_the_cells():
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=(size, 5)) for size in (1, 8, 15, 40, 120)]
     directions = rng.normal(size=(21, 5))  # Not of unit length: both sides use them as given.
@@ -22,7 +22,7 @@ def test_distance_is_pots_when_sizes_divide_the_cells():
     np.testing.assert_allclose(pdist(values), expected, rtol=1e-6)
 
 
-def test_distance_rises_to_pots_for_weighted_bags():
+def test_distance_rises_to_that_of_pot_for_weighted_bags():
     rng = np.random.default_rng(1)
     arrays, weights = rng.normal(size=(2, 37, 3)), rng.dirichlet(np.ones(37), 2)
     bags, directions = make_bags(arrays, weights), draw_directions(9, 3, rng)
@@ -45,8 +45,10 @@ def test_cell_averages_are_exact_for_every_size(weighted, tied):
     embedding = SlicedWasserstein(n_quantiles=12, directions=directions)
     values = embed(embedding, make_bags(arrays, weights if weighted else None))
     expected = [
-        np.concatenate([cell_averages(points @ direction, own, 12) for direction in directions])
-        for points, own in zip(arrays, weights, strict=True)
+        np.concatenate(
+            [cell_averages(points @ direction, bag_weights, 12) for direction in directions]
+        )
+        for points, bag_weights in zip(arrays, weights, strict=True)
     ]
     np.testing.assert_allclose(values * np.sqrt(17 * 12), expected, atol=2e-6)
 

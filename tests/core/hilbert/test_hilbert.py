@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distreg_dask.core.hilbert import Joint, Measures, Vectors, embedded_from_arrays
-from distreg_dask.core.hilbert.support import shared_support
+from distreg_dask.core.hilbert.support import find_support_up_to
 from distreg_dask.core.simd.exponential import fast_exp
 from tests.core.embeddings.oracles import pairwise
 
@@ -44,8 +44,8 @@ def test_every_distance_has_a_small_relative_error(layout, width, stored, dtype)
     assert square.flags.c_contiguous
     np.testing.assert_allclose(square, expected, rtol=TOLERANCE[dtype])
     np.testing.assert_array_equal(square, square.T)
-    oblong = vectors[::2].squared_distances(vectors[100:], dtype)
-    np.testing.assert_allclose(oblong, expected[::2, 100:], rtol=TOLERANCE[dtype])
+    rectangle = vectors[::2].squared_distances(vectors[100:], dtype)
+    np.testing.assert_allclose(rectangle, expected[::2, 100:], rtol=TOLERANCE[dtype])
 
 
 def test_vectors_of_different_widths_are_refused():
@@ -90,22 +90,22 @@ def test_a_joint_is_the_weighted_sum_of_its_parts(weights):
     norms = sum(weight * part.squared_norms() for part, weight in terms)
     np.testing.assert_allclose(joint.squared_distances(joint, np.float64), expected)
     np.testing.assert_allclose(joint.squared_norms(), norms)
-    turned = Joint.concatenate([joint[2:], joint[np.array([0, 1])]])
-    assert (len(turned), turned.nbytes) == (3, joint.nbytes)
-    tile = turned.squared_distances(joint, np.float32)
+    reordered = Joint.concatenate([joint[2:], joint[np.array([0, 1])]])
+    assert (len(reordered), reordered.nbytes) == (3, joint.nbytes)
+    tile = reordered.squared_distances(joint, np.float32)
     assert tile.dtype == np.float32
     np.testing.assert_allclose(tile, expected[[2, 0, 1]], rtol=1e-4)
 
 
-def test_shared_support_numbers_distinct_rows_or_gives_up():
+def test_the_support_is_the_distinct_rows_unless_they_exceed_the_limit():
     points = np.random.default_rng(3).integers(-3, 4, (5000, 3)).astype(float)
-    support, codes = shared_support(points, 343)
+    support, codes = find_support_up_to(points, 343)
     assert len(support) == 343
     np.testing.assert_array_equal(support[codes], points)
-    assert shared_support(points, 342) is None
+    assert find_support_up_to(points, 342) is None
 
 
-def test_decay_is_the_exponential():
+def test_fast_exp_is_the_exponential():
     for exponent in -np.geomspace(1e-9, 689, 500):
         error = abs(fast_exp(exponent) / np.exp(exponent) - 1)
         assert error < (3 - exponent) * 2.0**-52

@@ -5,7 +5,8 @@ import numpy as np
 import ot
 import pytest
 
-from distreg_dask.core.embeddings import Sinkhorn, sinkhorn
+from distreg_dask.core.embeddings import Sinkhorn
+from distreg_dask.core.sinkhorn import potentials
 from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.errors import ConvergenceError
 from tests.core.embeddings.oracles import (
@@ -19,33 +20,37 @@ from tests.core.embeddings.oracles import (
 )
 
 
-def assert_matches_newton(embedding, arrays, weights, tolerance=1e-5):
+def assert_matches_oracle(embedding, arrays, weights, tolerance=1e-5):
     bags = make_bags(arrays, weights)
     state = fit(embedding, bags)
-    reference, shares = state["reference"], state["reference_weights"]
-    for row, points, own in zip(embedding.transform(bags, state), arrays, weights, strict=True):
-        expected = newton_potential(points, own, reference, shares, state["epsilon"])
-        assert np.linalg.norm(row - np.sqrt(shares) * expected) < tolerance
+    reference, reference_weights = state["reference"], state["reference_weights"]
+    for row, points, bag_weights in zip(
+        embedding.transform(bags, state), arrays, weights, strict=True
+    ):
+        expected = newton_potential(
+            points, bag_weights, reference, reference_weights, state["epsilon"]
+        )
+        assert np.linalg.norm(row - np.sqrt(reference_weights) * expected) < tolerance
 
 
 @pytest.mark.parametrize("dim", [1, 2, 16])
-@pytest.mark.parametrize("share", [100, 0.05, 0.01, 0.002])
+@pytest.mark.parametrize("fraction", [100, 0.05, 0.01, 0.002])
 @pytest.mark.parametrize("reference", ["fitted", "uniform"])
-def test_potentials_match_a_dense_newton_solve(dim, share, reference):
+def test_potentials_match_a_dense_newton_solve(dim, fraction, reference):
     rng = np.random.default_rng(dim)
     arrays = [rng.normal(0.2, size=(size, dim)) for size in (3, 29, 301)]
     weights = [rng.uniform(0.5, 2, len(array)) for array in arrays]
-    assert_matches_newton(Sinkhorn(share * dim, 41, reference), arrays, weights)
+    assert_matches_oracle(Sinkhorn(fraction * dim, 41, reference), arrays, weights)
 
 
 def test_outliers_and_distant_modes():
     rng = np.random.default_rng(0)
     modes = rng.normal(0, 0.2, (211, 2)) + rng.uniform(-9, 9, (4, 2))[rng.integers(4, size=211)]
     arrays = [rng.standard_t(2, size=(307, 2)), modes]
-    assert_matches_newton(Sinkhorn(0.2, 37), arrays, [np.ones(307), np.ones(211)])
+    assert_matches_oracle(Sinkhorn(0.2, 37), arrays, [np.ones(307), np.ones(211)])
 
 
-def test_a_bag_too_long_to_keep_its_plan():
+def test_a_bag_too_long_for_its_plan_to_be_stored():
     rng = np.random.default_rng(1)
     points, reference = rng.normal(size=(500, 2)), rng.normal(size=(50, 2))
     long = np.repeat(points[np.argsort(points[:, 0])], 90, axis=0)
@@ -93,11 +98,11 @@ def test_plans_that_split_beyond_float64_match_exact_arithmetic(size, n_referenc
 def test_a_bag_far_from_the_reference():
     rng = np.random.default_rng(3)
     points, reference = rng.random((47, 2)) + 100, rng.random((20, 2))
-    assert_matches_newton(Sinkhorn(1e-3, reference=reference), [points], [np.ones(47)])
+    assert_matches_oracle(Sinkhorn(1e-3, reference=reference), [points], [np.ones(47)])
 
 
 @pytest.mark.parametrize("limit", [1, 3])
-def test_too_few_iterations_name_every_unsettled_bag(limit):
+def test_too_few_iterations_name_every_unconverged_bag(limit):
     rng = np.random.default_rng(4)
     bags = make_bags([rng.normal(size=(size, 2)) for size in (80, 1, 90)])
     with pytest.raises(ConvergenceError, match=r"2 bags: 'bag0', 'bag2'.*max_iterations") as caught:
@@ -112,10 +117,10 @@ def test_a_potential_lost_to_underflow_is_reported_although_pot_converges():
 
 
 def test_pot_rescues_bags_that_the_solver_gives_up(monkeypatch):
-    monkeypatch.setattr(sinkhorn, "_settle_bags", lambda *_: np.zeros(2, bool))
+    monkeypatch.setattr(potentials, "_solve_bags", lambda *_: np.zeros(2, bool))
     rng = np.random.default_rng(5)
     arrays = [rng.normal(size=(size, 2)) for size in (5, 40)]
-    assert_matches_newton(Sinkhorn(0.3, 11), arrays, [rng.random(5), rng.random(40)])
+    assert_matches_oracle(Sinkhorn(0.3, 11), arrays, [rng.random(5), rng.random(40)])
 
 
 def test_a_reference_is_in_the_units_of_the_input():
