@@ -8,13 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+
+from deploy.up import stop_with_children
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 300
@@ -23,7 +25,7 @@ FIXED = {"ridge": 1e-3, "length_scale": 2.0, "kernel": "gaussian"}
 
 
 def long_table(first, count, shift=0.0, points=30):
-    """Bags ``b<first>`` onwards, each labelled with its spread. A bag depends on its id alone."""
+    """Make bags from ``b<first>`` on, labelled with their spread. A bag depends on its id alone."""
     frames = []
     for index in range(first, first + count):
         random = np.random.default_rng(index)
@@ -34,7 +36,7 @@ def long_table(first, count, shift=0.0, points=30):
 
 
 def write_config(folder, **sections):
-    """A config that needs no search, with `sections` laid over it. None leaves a key out."""
+    """Write a config that needs no search, overridden by `sections`. None leaves a key out."""
     base = {
         "data": {"study": "study", "files": "inbox/*.csv", "target": "y"},
         "embedding": {"name": "sliced", "n_directions": 8, "n_quantiles": 8},
@@ -58,7 +60,7 @@ def deliver(folder, name, table):
 
 
 def distreg(*arguments, **environment):
-    """Run the command to its end."""
+    """Run the command in a new process, and wait for it."""
     return subprocess.run(
         [sys.executable, "-m", "distreg_dask", *map(str, arguments)],
         env={**os.environ, **environment},
@@ -75,7 +77,7 @@ def free_port():
 
 
 def eventually(condition):
-    """The first true value that a function gives."""
+    """Call `condition` until it returns a true value, and return that value."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{condition} never came true"
@@ -96,14 +98,7 @@ def background(log, *arguments, **environment):
     try:
         yield process
     finally:
-        with suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-            process.terminate()
-            with suppress(psutil.TimeoutExpired):
-                process.wait(60)
-            for member in family:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
+        stop_with_children(process, grace_seconds=60)
 
 
 class OutsideCluster(ExitStack):
@@ -135,7 +130,7 @@ class OutsideCluster(ExitStack):
 
 
 class S3:
-    """Moto behind a front that checks the access key, and can be made to fail or to stall.
+    """Moto behind a wrapper that checks the access key, and can be made to fail or to stall.
 
     `interfere` is called with each request's method and path; a true result makes it a 500.
     """
@@ -162,7 +157,7 @@ class S3:
 
     @contextmanager
     def bucket(self):
-        """The URL of a new bucket, with this process's environment pointing at the server."""
+        """Yield the URL of a new bucket, with this process's environment pointing at the server."""
         from s3fs import S3FileSystem
 
         name = f"bucket-{os.urandom(4).hex()}"
@@ -180,7 +175,7 @@ class S3:
                 S3FileSystem.clear_instance_cache()
 
     def contents(self, url):
-        """Every object of a bucket, read from the server's own memory."""
+        """Return every object of a bucket, read from the server's own memory."""
         from moto.core import DEFAULT_ACCOUNT_ID
         from moto.s3.models import s3_backends
 
