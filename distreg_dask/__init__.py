@@ -1,6 +1,6 @@
 """Learn from bags: examples that are whole samples of points with one label.
 
-The names below load on first use, so that the command line starts quickly.
+The names below are imported on first use, so that the command line starts quickly.
 """
 
 from importlib import import_module
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         RunError,
     )
     from distreg_dask.estimator import DistributionClassifier, DistributionRegressor
+    from distreg_dask.runtime.monitor import Monitor
     from distreg_dask.study import Study
     from distreg_dask.transformer import BagTransformer
 
@@ -39,6 +40,7 @@ __all__ = [
     "ExactMeanEmbedding",
     "InputError",
     "MeanEmbedding",
+    "Monitor",
     "RunError",
     "Sample",
     "Sinkhorn",
@@ -58,6 +60,7 @@ _MODULES = {
     ],
     "errors": ["ConvergenceError", "DistregError", "DistregWarning", "InputError", "RunError"],
     "estimator": ["DistributionClassifier", "DistributionRegressor"],
+    "runtime.monitor": ["Monitor"],
     "study": ["Study"],
     "transformer": ["BagTransformer"],
 }

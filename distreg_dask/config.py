@@ -21,12 +21,15 @@ Sections = dict[str, dict[str, Any]]
 
 _FIT_SECTIONS = tuple(Settings.model_fields)
 _SECTIONS = ("data", *_FIT_SECTIONS, "predict", "checks")
-_PATHS = {"data": ("study", "files", "targets"), "predict": ("files", "output", "targets")}
-Share = Annotated[float, Field(ge=0, le=1)]
+_PATH_KEYS = {"data": ("study", "files", "targets"), "predict": ("files", "output", "targets")}
+Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 class DataSettings(Section):
-    """The study, the patterns under which its files arrive, and how many models a run keeps."""
+    """The keys of ``[data]`` that are not reading options.
+
+    They name the study, the glob patterns of its input files, and how many models a run keeps.
+    """
 
     study: str | None = None
     files: Names = ()
@@ -34,7 +37,7 @@ class DataSettings(Section):
 
 
 class PredictSettings(Section):
-    """What to score after a fit. With no `files`, the study's own bags."""
+    """The ``[predict]`` section: what a run predicts. With no `files`, the bags of the study."""
 
     files: Names = ()
     output: str | None = None
@@ -45,7 +48,7 @@ class PredictSettings(Section):
     by: str | None = None
 
     def check(self) -> None:
-        """Refuse keys that do not go together, before a fit is spent on them."""
+        """Refuse keys that conflict, so that a run does not find out only after its fit."""
         if self.output is not None:
             is_parquet(self.output)
         elif self.files or self.unlabelled:
@@ -63,27 +66,52 @@ class PredictSettings(Section):
 
 
 class Checks(Section):
-    """Limits on a scheduled run. A breach fails it, and the model in service stays there.
+    """The ``[checks]`` section: limits whose breach fails a run and keeps the model in service.
 
     Attributes
     ----------
-    max_skipped_files : how many of the files that are present may be unreadable
-    max_rmse, min_r2, min_accuracy : the model in service, on the bags labelled since its fit
-    max_unusual : the share of new bags that may be unlike any that it was fitted on
-    max_distance : their median distance from its nearest bag, as a multiple of the usual one
+    max_skipped_files : int, optional
+        How many of the input files that are present may be unreadable.
+    max_rmse, min_r2, min_accuracy : float, optional
+        Limits on the scores of the model in service, on the bags labelled since it was fitted.
+    max_unusual : float, optional
+        The largest share of the new bags that may be unlike any training bag.
+    max_distance : float, optional
+        A limit on the median distance from a new bag to its nearest training bag, as a multiple of
+        that distance among the training bags.
     """
 
     max_skipped_files: Annotated[int, Field(ge=0)] | None = None
     max_rmse: Positive | None = None
     min_r2: Annotated[float, Field(le=1)] | None = None
-    min_accuracy: Share | None = None
-    max_unusual: Share | None = None
+    min_accuracy: Proportion | None = None
+    max_unusual: Proportion | None = None
     max_distance: Positive | None = None
 
 
 @dataclass(frozen=True)
 class Config:
-    """A checked config, in which every path is absolute."""
+    """A validated config file, in which every path is absolute. Make one with `load`.
+
+    Parameters
+    ----------
+    data : DataSettings
+        The ``study``, its input ``files`` and ``keep_models``, from ``[data]``.
+    reading : ReadOptions
+        The other keys of ``[data]``, which say how the files are read.
+    settings : Settings
+        The ``[embedding]``, ``[regression]`` and ``[compute]`` sections. `Study.fit` accepts it.
+    predict : PredictSettings
+        The ``[predict]`` section.
+    checks : Checks
+        The ``[checks]`` section.
+
+    Examples
+    --------
+    >>> from distreg_dask.config import Config
+    >>> Config.load(None, {"checks": {"max_rmse": 0.8}}).checks.max_rmse
+    0.8
+    """
 
     data: DataSettings
     reading: ReadOptions
@@ -95,11 +123,35 @@ class Config:
     def load(
         cls, path: PathOrUrl | None, overrides: Mapping[str, Mapping[str, Any]] = {}
     ) -> Config:
-        """Read a file, if there is one. `overrides`, from flags, beat it."""
+        """Read and validate a config file.
+
+        Parameters
+        ----------
+        path : str, path or None
+            A local TOML file, or None for the defaults. Paths in it are relative to its folder.
+        overrides : mapping, optional
+            Values that override the file's, as ``{section: {key: value}}``. Paths among them are
+            relative to the working directory.
+
+        Returns
+        -------
+        Config
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> from distreg_dask.config import Config
+        >>> _ = Path("config.toml").write_text('[regression]\\nkernel = "laplace"\\nridge = 1.0')
+        >>> config = Config.load("config.toml", {"regression": {"ridge": 0.1}})
+        >>> config.settings.regression.kernel, config.settings.regression.ridge
+        ('laplace', 0.1)
+        """
         if "://" in str(path):
             raise InputError("A config is read from a local file, not from a URL. Copy it here.")
-        written = {} if path is None else _resolved(_read(Path(path)), Path(path).parent)
-        layers = [written, _resolved(overrides, Path())]
+        from_file = (
+            {} if path is None else _resolve_paths(_read_toml(Path(path)), Path(path).parent)
+        )
+        layers = [from_file, _resolve_paths(overrides, Path())]
         data, predict, checks = (
             {key: value for layer in layers for key, value in layer.get(section, {}).items()}
             for section in ("data", "predict", "checks")
@@ -124,14 +176,17 @@ class Config:
 
     @property
     def study(self) -> str:
-        """Where the study is. Only a run needs a config to say."""
+        """The study's location. A config that is used only for its settings may lack one."""
         if self.data.study is None:
             raise InputError('The config names no study. Add study = "my-study" under [data].')
         return self.data.study
 
     @property
     def reading_to_predict(self) -> ReadOptions:
-        """How ``[data]`` reads files, less the columns' roles, which a model knows."""
+        """The reading options for files to predict: those of ``[data]``, without the column roles.
+
+        The model already knows each column's role.
+        """
         roles = ("target", "covariate", "features", "ignore", "categorical", "transform")
         return ReadOptions.of(
             **{**vars(self.reading), **dict.fromkeys(roles), "targets": self.predict.targets}
@@ -152,7 +207,7 @@ def compute_overrides(
 
 
 def parse_assignments(texts: Sequence[str]) -> Sections:
-    """Parse ``SECTION.KEY=VALUE``s. A value is read as TOML or, failing that, as text."""
+    """Parse ``SECTION.KEY=VALUE`` texts. A value is read as TOML or, failing that, as a string."""
     sections: Sections = {}
     for text in texts:
         name, equals, written = text.partition("=")
@@ -169,7 +224,7 @@ def parse_assignments(texts: Sequence[str]) -> Sections:
     return sections
 
 
-def _read(path: Path) -> Sections:
+def _read_toml(path: Path) -> Sections:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -178,8 +233,8 @@ def _read(path: Path) -> Sections:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 
-def _resolved(sections: Mapping[str, Any], folder: Path) -> Sections:
-    """Check the sections' names, and make their paths absolute."""
+def _resolve_paths(sections: Mapping[str, Any], folder: Path) -> Sections:
+    """Check the sections' names, and make their paths absolute, starting from `folder`."""
 
     def absolute(key: str, value: Any) -> Any:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -190,20 +245,20 @@ def _resolved(sections: Mapping[str, Any], folder: Path) -> Sections:
         path = os.path.abspath(folder / os.path.expanduser(value))
         if key != "files" or not glob.has_magic(value) or os.path.exists(path):
             return path
-        literal = glob.escape(os.path.abspath(folder))  # The folder's own name is no pattern.
+        # The value is a glob pattern, but the folder's own name must be matched literally.
+        literal = glob.escape(os.path.abspath(folder))
         return os.path.normpath(os.path.join(literal, os.path.expanduser(value)))
 
     for section, values in sections.items():
         if not isinstance(values, Mapping):
             raise InputError(
-                f"The setting {section!r} stands outside any section. Put it under one, such as "
-                "[data]."
+                f"The setting {section!r} is outside any section. Put it under one, such as [data]."
             )
         if section not in _SECTIONS:
             raise InputError(f"There is no section [{section}]. {suggestion(section, _SECTIONS)}")
     return {
         section: {
-            k: absolute(k, v) if k in _PATHS.get(section, ()) else v for k, v in values.items()
+            k: absolute(k, v) if k in _PATH_KEYS.get(section, ()) else v for k, v in values.items()
         }
         for section, values in sections.items()
     }

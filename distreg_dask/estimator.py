@@ -1,12 +1,13 @@
-"""scikit-learn estimators. They run a study's pipeline, on a store in memory."""
+"""The scikit-learn estimators. They run the same pipeline as a study, on a store in memory."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+import io
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,17 +15,17 @@ from distreg_dask.artifacts import models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
+from distreg_dask.base_estimator import BagEstimator, as_seed, pack_views, register_views
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.embeddings import embedding_class
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
 from distreg_dask.in_memory import (
-    as_classes,
-    distinct,
-    labelled_study_of,
+    classes_as_text,
+    make_labelled_study,
+    parse_classes,
     target_names,
-    typed_classes,
+    with_distinct_ids,
 )
 from distreg_dask.output import PathOrUrl, replacing
 from distreg_dask.pipeline.fit.driver import fit, settings_of
@@ -37,45 +38,13 @@ from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Ledger, Store
 
-# In a model's entry: its one target came as (n, 1), and so its predictions are columns too.
+# A key of a model's summary. It is set if `y` had shape (n, 1), so that predictions do too.
 _AS_COLUMN = "labels_as_column"
 
 
-def seed_of(random_state: Any) -> Any:
-    """scikit-learn's None or ``RandomState`` as a seed."""
-    if random_state is None:
-        random_state = np.random.RandomState()
-    return (
-        random_state.randint(2**31)
-        if isinstance(random_state, np.random.RandomState)
-        else random_state
-    )
-
-
-class BagEstimator(BaseEstimator):  # type: ignore[misc]
-    """An estimator whose samples are bags."""
-
-    embedding: Any
-
-    def set_params(self, **parameters: Any) -> Self:
-        """As scikit-learn's, and ``embedding__...`` also reaches an embedding given by name."""
-        name = parameters.get("embedding", self.embedding)
-        if isinstance(name, str) and any(key.startswith("embedding__") for key in parameters):
-            if name == "auto":
-                raise InputError(
-                    "The embedding 'auto' has no arguments. Name one, such as 'sliced'."
-                )
-            parameters["embedding"] = embedding_class(name)()
-        super().set_params(**parameters)
-        return self
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
-
-
 class _KernelEstimator(BagEstimator):
+    """What the regressor and the classifier share: parameters, fitting, saving and loading."""
+
     _task: ClassVar[str]
 
     def __init__(
@@ -97,43 +66,98 @@ class _KernelEstimator(BagEstimator):
         self.random_state = random_state
 
     def save(self, path: PathOrUrl) -> None:
-        """Write the same model file as ``distreg export``."""
+        """Write the fitted model as one file, in the same format as ``distreg export``.
+
+        Parameters
+        ----------
+        path : str or path
+            The path or URL to write, such as ``model.zip``.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> model.save("model.zip")
+        """
         check_is_fitted(self)
         with replacing(path) as file:
-            model_file.write(Run(self._store, ThreadExecutor()), self._model, Catalog(), file)
+            self._write_model(file)
 
     @classmethod
     def load(cls, path: PathOrUrl) -> Self:
-        """Read a model file, from `save` or from ``distreg export``."""
+        """Read a model file that `save` or ``distreg export`` wrote. Nothing in it is executed.
+
+        Parameters
+        ----------
+        path : str or path
+            The file's path or URL.
+
+        Returns
+        -------
+        estimator
+            A fitted instance of this class.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> model.save("model.zip")
+        >>> DistributionRegressor.load("model.zip").ridge_ == model.ridge_
+        True
+        """
         with opened(path) as file:
             store, model = model_file.read(file, path)
-        about = models.summary(store, model.number)["settings"]
-        if about["task"] != cls._task:
+        resolved = models.summary(store, model.number)["settings"]
+        if resolved["task"] != cls._task:
             other = (
-                "DistributionClassifier" if about["task"] == "classify" else "DistributionRegressor"
+                "DistributionClassifier"
+                if resolved["task"] == "classify"
+                else "DistributionRegressor"
             )
             raise InputError(f"{path} holds a model of another kind. Load it with {other}.load.")
-        asked = settings_of(store, model).embedding
+        requested = settings_of(store, model).embedding
         keys = ("kernel", "length_scale", "ridge", "standardize", "fit_intercept")
         return cls(
-            asked.embedding or "auto",
-            **{key: about[key] for key in keys},
-            random_state=asked.random_state,
-        )._adopt(store, model)
+            requested.embedding or "auto",
+            **{key: resolved[key] for key in keys},
+            random_state=requested.random_state,
+        )._set_model(store, model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if "_model" in state:
+            del state["_store"], state["_model"]
+            file = io.BytesIO()
+            self._write_model(file)
+            state["_model_file"] = file.getvalue()
+            state["_views"] = pack_views(self._model.space.encoder)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_model_file" in state:
+            register_views(state.pop("_views"))
+            file = io.BytesIO(state.pop("_model_file"))
+            state["_store"], state["_model"] = model_file.read(file, "The pickled model")
+        super().__setstate__(state)
+
+    def _write_model(self, file: IO[bytes]) -> None:
+        model_file.write(Run(self._store, ThreadExecutor()), self._model, Catalog(), file)
 
     def _fit(self, bags: BagArray, columns: dict[str, Array], as_column: bool = False) -> Self:
-        parameters = {**self.get_params(deep=False), "random_state": seed_of(self.random_state)}
+        parameters = {**self.get_params(deep=False), "random_state": as_seed(self.random_state)}
         settings = Settings.from_keywords(**parameters, task=self._task)
-        run = labelled_study_of(bags, columns)
+        run = make_labelled_study(bags, columns)
         fit(run, settings)
         model = models.load(run.store)
         if as_column:
             entry = {**models.summary(run.store, model.number), _AS_COLUMN: True}
             run.store.write(Ledger(run.store, MODELS).key(model.number), entry)
-        # Keep the model and its bags' embeddings, and let go of the points.
-        return self._adopt(model_file.detached(run.store, model), model)
+        # Keep the model and its bags' embeddings, but not the points.
+        return self._set_model(model_file.detached(run.store, model), model)
 
-    def _adopt(self, store: Store, model: Model) -> Self:
+    def _set_model(self, store: Store, model: Model) -> Self:
+        """Keep a model and the store of its embeddings, and set the fitted attributes from them."""
         self._store, self._model = store, model
         summary = models.summary(store, model.number)
         self._as_column = bool(summary.get(_AS_COLUMN))
@@ -145,11 +169,12 @@ class _KernelEstimator(BagEstimator):
         self.n_features_in_ = len(model.schema.features)
         return self
 
-    def _columns(self, bags: Any, level: float | None = None) -> Table:
+    def _predict_columns(self, bags: Any, level: float | None = None) -> Table:
+        """Return the predictions by column name, with intervals if a `level` is given."""
         check_is_fitted(self)
         predictor = Predictor(Run(self._store, ThreadExecutor()), self._model, Catalog())
         predictor.check(level, None)
-        rows = predictor.new(expand([distinct(bags)]), ReadOptions())
+        rows = predictor.new(expand([with_distinct_ids(bags)]), ReadOptions())
         return self._model.outcomes.columns(rows["scores"], rows["effective"], level)
 
 
@@ -158,26 +183,68 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
 
     Parameters
     ----------
-    embedding : ``"auto"``, a name or an `Embedding`
-    kernel : ``"auto"``, ``"gaussian"``, ``"laplace"``, ``"matern32"``, ``"matern52"``,
-        ``"cauchy"`` or ``"linear"``
-    length_scale : ``"auto"``, or the distance between bags that the kernel counts as 1
-    ridge : ``"auto"``, or λ in (K + nλI)α = Y − Ȳ
-    standardize : z-score the numeric columns, with every bag weighing the same
-    fit_intercept : whether Ȳ is the labels' mean, or 0
-    random_state : seeds the embedding, and the sample on which ``"auto"`` is decided
+    embedding : str or Embedding, default "auto"
+        An embedding or its name, or ``"auto"`` to choose a weighted set of them.
+    kernel : {"auto", "gaussian", "laplace", "matern32", "matern52", "cauchy", "linear"}
+        The kernel between embedded bags.
+    length_scale : float or "auto", default "auto"
+        The distance between embedded bags that the kernel counts as 1.
+    ridge : float or "auto", default "auto"
+        The penalty λ in (K + nλI)α = Y − Ȳ. scikit-learn's ``alpha`` is nλ.
+    standardize : bool, default True
+        Z-score the numeric columns, with every bag weighing the same.
+    fit_intercept : bool, default True
+        Whether Ȳ is the mean of the labels, or 0.
+    random_state : int, RandomState or None, default 0
+        The seed of the embedding, and of the sample of bags on which settings are chosen.
 
     Attributes
     ----------
-    kernel_, length_scale_, ridge_ : as resolved
-    views_ : the weight of each view in the squared distance
-    solver_ : ``iterations``, ``passes``, ``residual`` and ``converged``
+    kernel_ : str
+        The kernel that was given or chosen.
+    length_scale_, ridge_ : float
+        The length scale and the ridge that were given or chosen.
+    views_ : dict
+        The weight of each view in the squared distance between bags.
+    solver_ : dict
+        The solver's ``iterations``, ``passes`` and ``residual``, and whether it ``converged``.
+    n_features_in_ : int
+        The number of columns of the points.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from distreg_dask import DistributionRegressor
+    >>> spreads = np.linspace(0.5, 2, 40)
+    >>> bags = [np.random.default_rng(0).normal(0, spread, (50, 2)) for spread in spreads]
+    >>> model = DistributionRegressor("sliced").fit(bags[::2], spreads[::2])
+    >>> model.score(bags[1::2], spreads[1::2]) > 0.9
+    True
     """
 
     _task = "regress"
 
     def fit(self, bags: Any, y: Any) -> Self:
-        """Fit to `BagArray` or a list of (N_i, d) arrays, and (n,) or (n, T) labels."""
+        """Fit the model to labelled bags.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            The training bags.
+        y : (n,) or (n, T) array
+            The label of each bag, for one target or for T.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> model.n_features_in_
+        1
+        """
         try:
             labels = np.asarray(y, np.float64)
         except (TypeError, ValueError):
@@ -188,23 +255,62 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
             raise InputError(f"y has shape {labels.shape}. Give (bags,) or (bags, targets).")
         matrix = labels.reshape(len(labels), -1)
         columns = dict(zip(target_names(y, matrix.shape[1]), matrix.T, strict=True))
-        return self._fit(distinct(bags), columns, as_column=labels.shape[1:] == (1,))
+        return self._fit(with_distinct_ids(bags), columns, as_column=labels.shape[1:] == (1,))
 
     def predict(self, bags: Any) -> Array:
-        """(n,) or (n, T) predictions, as `y` was."""
-        return self._stacked(self._columns(bags), "")
+        """Predict the label of each bag.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            Bags with the same columns as the training bags.
+
+        Returns
+        -------
+        (n,) or (n, T) array
+            The predictions, with as many dimensions as `y` had.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> model.predict([[2.1, 2.4]]).round()
+        array([3.])
+        """
+        return self._stack_targets(self._predict_columns(bags), "")
 
     def predict_interval(self, bags: Any, level: float = 0.9) -> tuple[Array, Array]:
-        """The lower and upper ends of conformal intervals, each shaped like `predict`'s result."""
-        columns = self._columns(bags, level)
-        return self._stacked(columns, "_lower"), self._stacked(columns, "_upper")
+        """Predict a conformal interval for the label of each bag.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            Bags with the same columns as the training bags.
+        level : float, default 0.9
+            The share of true labels that the intervals should cover.
+
+        Returns
+        -------
+        lower, upper : arrays
+            The ends of the intervals, each with the shape of `predict`'s result.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> lower, upper = model.predict_interval([[2.1, 2.4]], level=0.75)
+        >>> lower < upper
+        array([ True])
+        """
+        columns = self._predict_columns(bags, level)
+        return self._stack_targets(columns, "_lower"), self._stack_targets(columns, "_upper")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _stacked(self, columns: Table, suffix: str) -> Array:
+    def _stack_targets(self, columns: Table, suffix: str) -> Array:
         names = [target.name + suffix for target in self._model.targets if not target.classes]
         stacked = np.column_stack([columns[name] for name in names])
         return stacked[:, 0] if len(names) == 1 and not self._as_column else stacked
@@ -213,36 +319,111 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
 class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore[misc]
     """Classification of bags, by regression on one-hot labels with calibrated probabilities.
 
-    It has the parameters and attributes of `DistributionRegressor`, and `classes_`.
+    Parameters
+    ----------
+    embedding, kernel, length_scale, ridge, standardize, fit_intercept, random_state
+        As for `DistributionRegressor`.
+
+    Attributes
+    ----------
+    classes_ : (C,) array
+        The classes in sorted order, with the type that `y` had.
+    kernel_, length_scale_, ridge_, views_, solver_, n_features_in_
+        As for `DistributionRegressor`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from distreg_dask import DistributionClassifier
+    >>> spreads = np.linspace(0.5, 2, 40)
+    >>> bags = [np.random.default_rng(0).normal(0, spread, (50, 2)) for spread in spreads]
+    >>> model = DistributionClassifier("sliced").fit(bags, np.where(spreads > 1, "wide", "narrow"))
+    >>> model.predict([bags[0], bags[-1]]).tolist()
+    ['narrow', 'wide']
     """
 
     _task = "classify"
 
     def fit(self, bags: Any, y: Any) -> Self:
-        """Fit to `BagArray` or a list of (N_i, d) arrays, and (n,) labels of any type."""
+        """Fit the model to labelled bags.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            The training bags.
+        y : (n,) array
+            The class of each bag, as text, numbers or booleans.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionClassifier("sliced").fit(bags, ["low", "low", "high", "high"])
+        >>> model.classes_.tolist()
+        ['high', 'low']
+        """
         labels = np.asarray(y)
         if labels.ndim != 1:
             raise InputError(f"y has shape {labels.shape}. Give one class per bag.")
         missing = pd.isna(labels)
-        text = np.where(missing, "", as_classes(labels))
-        self._fit(distinct(bags), {target_names(y, 1)[0]: text})
+        text = np.where(missing, "", classes_as_text(labels))
+        self._fit(with_distinct_ids(bags), {target_names(y, 1)[0]: text})
         self.classes_ = np.unique(labels)
         return self
 
     def predict_proba(self, bags: Any) -> Array:
-        """The (n, C) probabilities of `classes_`."""
-        columns, target = self._columns(bags), self._model.targets[0]
-        names = as_classes(self.classes_)
+        """Predict the probability of each class for each bag.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            Bags with the same columns as the training bags.
+
+        Returns
+        -------
+        (n, C) array
+            The probabilities, with columns in the order of `classes_`.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionClassifier("sliced").fit(bags, ["low", "low", "high", "high"])
+        >>> model.predict_proba([[2.1, 2.4]]).shape
+        (1, 2)
+        """
+        columns, target = self._predict_columns(bags), self._model.targets[0]
+        names = classes_as_text(self.classes_)
         return np.column_stack([columns[f"{target.name}_p_{name}"] for name in names])
 
     def predict(self, bags: Any) -> Array:
-        """The most probable class of each bag."""
+        """Predict the most probable class of each bag.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            Bags with the same columns as the training bags.
+
+        Returns
+        -------
+        (n,) array
+            Elements of `classes_`.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionClassifier("sliced").fit(bags, ["low", "low", "high", "high"])
+        >>> model.predict([[2.1, 2.4]]).tolist()
+        ['high']
+        """
         best = self.predict_proba(bags).argmax(axis=1)
         classes: Array = self.classes_[best]
         return classes
 
-    def _adopt(self, store: Store, model: Model) -> Self:
+    def _set_model(self, store: Store, model: Model) -> Self:
         if len(model.targets) > 1:
             raise InputError("The model has several targets. Predict them with `distreg predict`.")
-        self.classes_ = typed_classes(model.targets[0].classes)
-        return super()._adopt(store, model)
+        self.classes_ = parse_classes(model.targets[0].classes)
+        return super()._set_model(store, model)

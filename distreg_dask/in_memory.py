@@ -1,4 +1,4 @@
-"""Bags and labels that a Python caller holds, as a study in memory."""
+"""Turning the bags and labels that an estimator is given into a study in memory."""
 
 import warnings
 from contextlib import suppress
@@ -20,29 +20,33 @@ from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import MemoryStore
 
 
-def distinct(data: Any) -> BagArray:
-    """Bags with distinct ids. Resampling repeats them, and then they go by position."""
+def with_distinct_ids(data: Any) -> BagArray:
+    """Convert `data` to bags. If ids repeat, as after resampling, number the bags instead."""
     bags = as_bags(data)
     if len(set(bags.ids)) == len(bags):
         return bags
     return replace(bags, ids=np.arange(len(bags)).astype(str).astype(object))
 
 
-def study_of(bags: BagArray) -> tuple[Run, Catalog]:
-    """A run on a new study in memory that holds these bags, in order."""
+def make_study(bags: BagArray) -> tuple[Run, Catalog]:
+    """Put the bags, in order, into a new study in memory. Return a run on it, and its catalog."""
     run = Run(MemoryStore(), ThreadExecutor())
     add_remove.add(run, expand([bags]), ReadOptions())
     return run, catalogs.load(run.store)
 
 
-def labelled_study_of(bags: BagArray, columns: dict[str, Array]) -> Run:
-    """The same, with these targets: columns of numbers or text, with a value for every bag."""
-    _check(bags, columns)
+def make_labelled_study(bags: BagArray, columns: dict[str, Array]) -> Run:
+    """Put the bags and their labels into a new study in memory, and return a run on it.
+
+    `columns` maps each target's name to an array of numbers or text, with a label for every bag.
+    """
+    _check_labels(bags, columns)
     _warn_of_leaks(bags, columns)
-    run, catalog = study_of(bags)
+    run, catalog = make_study(bags)
     roles = catalog.roles
     taken = {roles.bag, roles.weight, *roles.features, *roles.covariates}
-    while not taken.isdisjoint(columns):  # Coordinates are often called x and y, too.
+    # A target's name may clash with a feature's, since coordinates are often called x and y.
+    while not taken.isdisjoint(columns):
         columns = {f"{name}_": column for name, column in columns.items()}
     kinds = {
         name: "text" if column.dtype == object else "number" for name, column in columns.items()
@@ -57,15 +61,15 @@ def labelled_study_of(bags: BagArray, columns: dict[str, Array]) -> Run:
 
 
 def target_names(y: Any, count: int) -> list[str]:
-    """The labels' own names, if they have distinct ones."""
+    """Name the `count` targets after the columns of `y`, or else ``y`` or ``y1``, ``y2``, …."""
     names = list(getattr(y, "columns", [getattr(y, "name", None)]))
     if len(set(names)) == count and all(isinstance(name, str) and name for name in names):
         return names
     return ["y"] if count == 1 else [f"y{index + 1}" for index in range(count)]
 
 
-def as_classes(labels: Array) -> Array:
-    """Labels of any type, as the text that a study stores."""
+def classes_as_text(labels: Array) -> Array:
+    """Convert class labels of any type to the text that a study stores."""
     return (
         as_text(labels.astype(float))
         if labels.dtype.kind == "f"
@@ -73,19 +77,19 @@ def as_classes(labels: Array) -> Array:
     )
 
 
-def typed_classes(classes: tuple[str, ...]) -> Array:
-    """Stored classes, which are text, as the numbers or booleans that they spell exactly."""
+def parse_classes(classes: tuple[str, ...]) -> Array:
+    """Convert stored classes back to booleans or numbers, if that is exactly what they spell."""
     text = np.array(classes, object)
     if classes == ("False", "True"):
         return np.array([False, True])
     for kind in (np.int64, np.float64):
         with suppress(ValueError, OverflowError):
-            if (as_classes(typed := text.astype(kind)) == text).all():
+            if (classes_as_text(typed := text.astype(kind)) == text).all():
                 return np.sort(typed)
     return text
 
 
-def _check(bags: BagArray, columns: dict[str, Array]) -> None:
+def _check_labels(bags: BagArray, columns: dict[str, Array]) -> None:
     for name, column in columns.items():
         if len(column) != len(bags):
             raise InputError(
@@ -100,16 +104,18 @@ def _check(bags: BagArray, columns: dict[str, Array]) -> None:
 
 
 def _warn_of_leaks(bags: BagArray, labels: dict[str, Array]) -> None:
-    """A long table often still holds its labels when it is made into bags."""
-    firsts = bags.offsets[:-1]
-    columns = dict(zip(bags.columns, bags.points[firsts].T, strict=False))
-    columns |= {name: text.levels[text.codes[firsts]] for name, text in bags.categories.items()}
+    """Warn if a feature equals the labels, as when a table's target column was left in it."""
+    first_points = bags.offsets[:-1]
+    columns = dict(zip(bags.columns, bags.points[first_points].T, strict=False))
+    columns |= {
+        name: text.levels[text.codes[first_points]] for name, text in bags.categories.items()
+    }
     for name, column in columns.items():
         for values in labels.values():
-            mine = as_text(column) if values.dtype == object else column
+            feature = as_text(column) if values.dtype == object else column
             if (
                 len(bags.points) > len(bags) > 2
-                and np.array_equal(mine, values)
+                and np.array_equal(feature, values)
                 and len(set(values)) > 1
             ):
                 warnings.warn(

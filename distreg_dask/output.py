@@ -1,4 +1,4 @@
-"""Files that distreg writes for people: whole or not at all, and safe to open in a spreadsheet."""
+"""Writing output files atomically, and tables in a form that is safe to open in a spreadsheet."""
 
 import os
 import re
@@ -20,11 +20,12 @@ from distreg_dask.errors import InputError, without_secrets
 
 PathOrUrl = str | os.PathLike[str]
 
+# Text that a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?!\d*\.?\d*([eE][+-]?\d+)?$)")
 
 
 def is_parquet(location: PathOrUrl) -> bool:
-    """Whether a table goes out as Parquet, or else as CSV. Any other extension is refused."""
+    """Return True for a Parquet file's name and False for a CSV file's. Refuse any other name."""
     suffix = Path(location).suffix.lower()
     if suffix not in (".csv", ".parquet", ".pq"):
         raise InputError(
@@ -35,7 +36,7 @@ def is_parquet(location: PathOrUrl) -> bool:
 
 @contextmanager
 def replacing(location: PathOrUrl) -> Iterator[IO[bytes]]:
-    """A file that takes its name, at a path or URL, only once it is complete."""
+    """Open a file for writing that appears at its path or URL only once it is complete."""
     name = os.fspath(location)
     if "://" in name:
         with tempfile.TemporaryFile() as file:
@@ -64,13 +65,13 @@ def replacing(location: PathOrUrl) -> Iterator[IO[bytes]]:
 
 
 def write_tables(tables: Iterable[Table], location: PathOrUrl) -> None:
-    """Write tables with the same columns, end to end, as CSV or Parquet by extension."""
-    binary = is_parquet(location)
+    """Write tables with the same columns one after another, as CSV or Parquet by extension."""
+    as_parquet = is_parquet(location)
     with replacing(location) as file:
         writer = None
         for table in tables:
-            batch = _arrow(table if binary else _inert(table))
-            writer = writer or (parquet.ParquetWriter if binary else csv.CSVWriter)(
+            batch = _to_arrow(table if as_parquet else _escape_formulas(table))
+            writer = writer or (parquet.ParquetWriter if as_parquet else csv.CSVWriter)(
                 file, batch.schema
             )
             writer.write_table(batch)
@@ -78,19 +79,22 @@ def write_tables(tables: Iterable[Table], location: PathOrUrl) -> None:
             writer.close()
 
 
-def _arrow(table: Table) -> pa.Table:
+def _to_arrow(table: Table) -> pa.Table:
     return pa.table(
         {n: pa.array(c, pa.string() if c.dtype == object else None) for n, c in table.items()}
     )
 
 
-def _inert(table: Table) -> Table:
-    """A quote before any text that a spreadsheet would run as a formula."""
+def _escape_formulas(table: Table) -> Table:
+    """Put an apostrophe before any cell or header that a spreadsheet would run as a formula."""
 
-    def text(value: str) -> str:
+    def escape(value: str) -> str:
         return f"'{value}" if _FORMULA.match(value) else value
 
     return Table(
-        (text(name), np.array([*map(text, column)], object) if column.dtype == object else column)
+        (
+            escape(name),
+            np.array([*map(escape, column)], object) if column.dtype == object else column,
+        )
         for name, column in table.items()
     )

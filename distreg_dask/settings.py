@@ -1,4 +1,4 @@
-"""How to fit, and on what: the sections of a config file, and the keywords of `Study.fit`."""
+"""The validated settings of a fit: the sections of a config file, and `Study.fit`'s keywords."""
 
 from __future__ import annotations
 
@@ -12,31 +12,32 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from distreg_dask.core.embeddings import Embedding, embedding_class
 from distreg_dask.errors import InputError, suggestion
 
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_UNIT_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def _plain(value: Any) -> Any:
-    """``"auto"`` is None, and a NumPy scalar is a Python one."""
+def _normalise(value: Any) -> Any:
+    """Convert ``"auto"`` to None, and a NumPy scalar to a Python one."""
     value = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(value, str) and value == "auto" else value
 
 
-def _bytes(value: Any) -> Any:
+def _check_memory(value: Any) -> Any:
+    """Convert a size to bytes. A number below a megabyte has most likely lost its unit."""
     if isinstance(value, str):
-        value = _size(value)
+        value = _parse_size(value)
     if isinstance(value, int | float) and value < 10**6:
         raise ValueError("should be a size with its unit, such as '4GB'")
     return value
 
 
-def _size(text: str) -> int:
+def _parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*([kmgt]?)(i?)b?", text.strip().lower())
     if match is None:
         raise ValueError("should be a size such as '4GB' or '512MiB'")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNIT_POWERS[match[2]])
 
 
-Auto = BeforeValidator(_plain)
+Auto = BeforeValidator(_normalise)
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 Count: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Names: TypeAlias = Annotated[
@@ -46,13 +47,13 @@ KernelName: TypeAlias = Literal["gaussian", "laplace", "matern32", "matern52", "
 
 
 class Section(BaseModel):
-    """Checked settings. None means ``auto``."""
+    """The base of a config section: immutable, validated settings, in which None means ``auto``."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     @classmethod
     def of(cls, section: str, values: Mapping[str, Any]) -> Self:
-        """Check values, and name the first bad one as ``section.key``."""
+        """Validate `values`, and raise an `InputError` that names a bad one as ``section.key``."""
         for key in values:
             if key not in cls.model_fields:
                 advice = suggestion(key, cls.model_fields)
@@ -70,7 +71,7 @@ class Section(BaseModel):
 
 
 class EmbeddingSettings(Section):
-    """How bags become points of a Hilbert space. `embedding` is None for ``auto``."""
+    """The ``[embedding]`` section: how bags are embedded. `embedding` is None for ``auto``."""
 
     embedding: Embedding | None = None
     standardize: bool = True
@@ -80,15 +81,25 @@ class EmbeddingSettings(Section):
 
     @classmethod
     def of(cls, section: str, values: Mapping[str, Any]) -> Self:
-        """`name` is a name or an instance, and the keys not listed here are its arguments."""
+        """Validate `values`, and build the embedding that they describe.
+
+        ``values["name"]`` is an embedding or its name. Any key that is not a field of this class is
+        an argument of that embedding.
+        """
         own = {key: value for key, value in values.items() if key in cls.model_fields}
         arguments = {key: value for key, value in values.items() if key not in {*own, "name"}}
         known = [key for key in cls.model_fields if key != "embedding"]
-        embedding = _build(values.get("name", "auto"), arguments, ["name", *known])
+        embedding = _build_embedding(values.get("name", "auto"), arguments, ["name", *known])
         return super().of(section, {**own, "embedding": embedding})
 
 
-def _build(name: Any, arguments: Mapping[str, Any], other_keys: list[str]) -> Embedding | None:
+def _build_embedding(
+    name: Any, arguments: Mapping[str, Any], other_keys: list[str]
+) -> Embedding | None:
+    """Return a new embedding with `arguments` applied to it, or None if `name` is ``"auto"``.
+
+    `name` may also be an embedding, which is copied. `other_keys` are suggested for a misspelt key.
+    """
     if isinstance(name, str) and name == "auto":
         for key in arguments:
             raise InputError(
@@ -113,7 +124,7 @@ def _build(name: Any, arguments: Mapping[str, Any], other_keys: list[str]) -> Em
 
 
 class RegressionSettings(Section):
-    """What is fitted to the embedded bags."""
+    """The ``[regression]`` section: the model of the embedded bags, and its solver."""
 
     task: Literal["auto", "regress", "classify"] = "auto"
     target: Names = ()
@@ -132,17 +143,17 @@ class RegressionSettings(Section):
 
 
 class ComputeSettings(Section):
-    """Where and how the work is done. None of this changes the result."""
+    """The ``[compute]`` section: where and how the work is done. It does not change the result."""
 
     workers: Annotated[Annotated[int, Field(ge=0)] | None, Auto] = None
     scheduler: str | None = None
-    memory: Annotated[Count | None, BeforeValidator(_bytes), Auto] = None
+    memory: Annotated[Count | None, BeforeValidator(_check_memory), Auto] = None
     gram: Literal["auto", "memory", "disk", "recompute"] = "auto"
     block_size: Annotated[Count | None, Auto] = None
 
 
-# Keys that belong to one section, and that people reasonably write in another.
-_HOMES = {
+# These keys are accepted in any section, since it is easy to expect them in another one.
+_SECTION_OF_SHARED_KEY = {
     "standardize": "embedding",
     "random_state": "embedding",
     "gram": "compute",
@@ -159,12 +170,13 @@ class Settings(Section):
 
     @classmethod
     def from_sections(cls, *layers: Mapping[str, Mapping[str, Any]]) -> Settings:
-        """Settings from ``{section: {key: value}}`` mappings, of which later ones win."""
+        """Merge ``{section: {key: value}}`` mappings, with later ones overriding earlier ones."""
         merged: dict[str, dict[str, Any]] = {name: {} for name in cls.model_fields}
         for layer in layers:
             name = layer.get("embedding", {}).get("name")
             if name is not None and name != merged["embedding"].get("name", name):
-                common = EmbeddingSettings.model_fields  # The rest were another embedding's.
+                # This layer names another embedding, so the earlier one's arguments are dropped.
+                common = EmbeddingSettings.model_fields
                 merged["embedding"] = {k: v for k, v in merged["embedding"].items() if k in common}
             for section, values in layer.items():
                 if section not in merged:
@@ -172,7 +184,7 @@ class Settings(Section):
                         f"There is no section {section!r}. {suggestion(section, merged)}"
                     )
                 for key, value in values.items():
-                    merged[_HOMES.get(key, section)][key] = value
+                    merged[_SECTION_OF_SHARED_KEY.get(key, section)][key] = value
         return cls(
             embedding=EmbeddingSettings.of("embedding", merged["embedding"]),
             regression=RegressionSettings.of("regression", merged["regression"]),
@@ -181,12 +193,12 @@ class Settings(Section):
 
     @classmethod
     def from_keywords(cls, embedding: Any = "auto", **keywords: Any) -> Settings:
-        """Settings from flat keywords. One that is no other section's is the embedding's."""
-        homes = {
+        """Sort flat keywords into sections. Any that no section has is the embedding's argument."""
+        section_of = {
             **dict.fromkeys(RegressionSettings.model_fields, "regression"),
             **dict.fromkeys(ComputeSettings.model_fields, "compute"),
         }
         sections: dict[str, dict[str, Any]] = {"embedding": {"name": embedding}}
         for key, value in keywords.items():
-            sections.setdefault(homes.get(key, "embedding"), {})[key] = value
+            sections.setdefault(section_of.get(key, "embedding"), {})[key] = value
         return cls.from_sections(sections)

@@ -1,20 +1,21 @@
-"""A study: a folder or URL that holds bags, checkpoints and models."""
+"""`Study`: the Python counterpart of the commands, for bags and models kept in a folder or URL."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.keys import FOLDERS
-from distreg_dask.core.arrays import Array
+from distreg_dask.core.embeddings import Embedding
 from distreg_dask.errors import InputError
+from distreg_dask.keywords import FitKeywords, ReadKeywords, lists_read_options, lists_settings
 from distreg_dask.output import PathOrUrl, is_parquet, replacing, write_tables
 from distreg_dask.pipeline.embed.export import StudyEmbeddings
+from distreg_dask.pipeline.embed.lazy_array import LazyArray
 from distreg_dask.pipeline.fit.driver import FitResult, fit
 from distreg_dask.pipeline.fit.dry_run import Forecast, forecast
 from distreg_dask.pipeline.ingest import add_remove
@@ -42,43 +43,38 @@ if TYPE_CHECKING:
     from distreg_dask.upkeep import Collection, Verification
 
 
-@dataclass(frozen=True, eq=False)
-class LazyArray:
-    """A Dask `array` whose rows are the bags with these `ids`. ``numpy.asarray`` computes it."""
-
-    ids: Array
-    array: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The array's shape."""
-        return tuple(self.array.shape)
-
-    def compute(self) -> Array:
-        """The whole array, in memory."""
-        return np.asarray(self.array)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.array, dtype)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.array[index]
-
-
 class Study:
-    """Bags on disk, and the models fitted to them. The first `add` creates it.
+    """Bags on disk or in an object store, and the models fitted to them.
 
-    Every method can be interrupted and called again, and then does only what is missing. Use a
-    ``with`` block, or call `close`, to stop a cluster that the study started.
+    The first `add` creates the study. Every method can be interrupted and called again, and then
+    does only the work that is missing. Use a ``with`` block, or call `close`, to stop a cluster
+    that the study started.
 
     Parameters
     ----------
-    location : a path, or a URL such as ``s3://bucket/study``
-    workers : the processes of a local Dask cluster; 0 works in this process. By default, small
-        jobs run in this process and large ones start a cluster
-    scheduler, client : the address, or a `distributed.Client`, of a cluster that is running
-    memory : per worker, in bytes or as ``"4GB"``
-    progress : whether to draw progress bars on stderr, or a `Monitor` of one's own
+    location : str or path
+        A folder, or a URL such as ``s3://bucket/study``.
+    workers : int, optional
+        The number of processes of a local Dask cluster; 0 works in this process. By default, small
+        jobs run in this process and large ones start a cluster.
+    scheduler : str, optional
+        The address of a running Dask scheduler, to use instead of a local cluster.
+    client : distributed.Client, optional
+        A client of a running cluster, to use instead. The study leaves it open.
+    memory : int or str, optional
+        The memory budget of each worker, in bytes or as text such as ``"4GB"``.
+    progress : bool or Monitor, default False
+        True draws progress bars on stderr. A `Monitor` receives the progress instead.
+
+    Examples
+    --------
+    >>> from distreg_dask import Study
+    >>> with Study("study") as study:
+    ...     _ = study.simulate("modes", bags=20, points=20)
+    ...     _ = study.fit("sliced")
+    ...     predictions = study.predict()
+    >>> len(predictions)
+    20
     """
 
     def __init__(
@@ -104,7 +100,28 @@ class Study:
     def from_config(
         cls, config: Config, location: PathOrUrl | None = None, *, progress: bool | Monitor = False
     ) -> Self:
-        """Open a study that does its work where a config's ``[compute]`` section says."""
+        """Open a study that does its work where a config's ``[compute]`` section says.
+
+        Parameters
+        ----------
+        config : Config
+            A loaded config file.
+        location : str or path, optional
+            The study's folder or URL. By default, the config's ``data.study``.
+        progress : bool or Monitor, default False
+            As for `Study`.
+
+        Returns
+        -------
+        Study
+
+        Examples
+        --------
+        >>> from distreg_dask.config import Config
+        >>> config = Config.load(None, {"data": {"study": "cells"}, "compute": {"workers": 0}})
+        >>> Study.from_config(config).location.endswith("cells")
+        True
+        """
         compute = config.settings.compute
         return cls(
             config.study if location is None else location,
@@ -116,31 +133,51 @@ class Study:
 
     @property
     def location(self) -> str:
-        """The absolute path, or the URL."""
+        """The study's absolute path, or its URL."""
         return self._workspace.store.files.root
 
+    @lists_read_options
     def add(
         self,
         *files: Any,
         replace: bool = False,
         append: bool = False,
         dry_run: bool = False,
-        **options: Any,
+        **options: Unpack[ReadKeywords],
     ) -> AddResult:
-        """Take in points, labels or both. Adding the same rows again changes nothing.
+        """Add points, labels or both. Adding the same rows again changes nothing.
 
         Parameters
         ----------
-        files : paths, patterns, URLs, data frames or `Bags`
-        replace : let a bag's rows take the place of those that the study has
-        append : let them join those
-        dry_run : check and count, but write nothing
-        options : the fields of `ReadOptions`, such as ``bag``, ``target`` and ``targets``
+        *files : str, path, data frame or Bags
+            Files, folders, glob patterns or URLs, or data in memory. A table has a row per point.
+        replace : bool, default False
+            If the study already has a bag, replace its points with these.
+        append : bool, default False
+            If the study already has a bag, add these points to it.
+        dry_run : bool, default False
+            Check the input and count the changes, but write nothing.
+        **options
+            How to read the input; `distreg_dask.readers.ReadOptions` describes each option. The
+            usual ones are ``bag``, the column of the bags' ids, ``target``, the column to predict,
+            and ``targets``, a separate table of labels with a row per bag.
+
+        Returns
+        -------
+        AddResult
+            How many bags were ``added``, ``replaced``, ``unchanged`` and so on.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"patient": ["a", "a", "b"], "x": [0.1, 0.4, 2.0], "y": [1, 1, 3]})
+        >>> Study("study").add(table, bag="patient", target="y").added
+        2
         """
         if replace and append:
             raise InputError("Give --replace or --append, not both.")
         reading = ReadOptions.of(**options)
-        sources = expand(_flat(files))
+        sources = expand(_flatten(files))
         if not sources and reading.targets is None:
             raise InputError("There is nothing to add. Give files of points, or --targets.")
         mode: Mode = "replace" if replace else "append" if append else "add"
@@ -150,39 +187,179 @@ class Study:
             )
 
     def remove(self, *ids: str | Iterable[str]) -> AddResult:
-        """Remove bags by id. Models that were fitted on them go on working."""
+        """Remove bags from the study. Models that were fitted on them still predict.
+
+        Parameters
+        ----------
+        *ids : str or list of str
+            The ids of the bags.
+
+        Returns
+        -------
+        AddResult
+            How many bags were ``removed``, and the ``n_bags`` that are left.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.remove("0", "1").n_bags
+        18
+        """
         self._workspace.require()
         with self._workspace.ingesting() as (run, _):
-            return add_remove.remove(run, [str(name) for name in _flat(ids)])
+            return add_remove.remove(run, [str(name) for name in _flatten(ids)])
 
     def simulate(
-        self, name: Any, bags: int, points: int, dim: int = 2, max_modes: int = 2, seed: int = 0
+        self,
+        name: Literal["modes", "entropy"],
+        bags: int,
+        points: int,
+        dim: int = 2,
+        max_modes: int = 2,
+        seed: int = 0,
     ) -> AddResult:
-        """Fill a new study with the ``"modes"`` or ``"entropy"`` simulation."""
+        """Fill a new study with simulated bags, whose target is called ``y``.
+
+        Parameters
+        ----------
+        name : {"modes", "entropy"}
+            What the label is: the number of modes of a Gaussian mixture, or the entropy of the
+            first coordinate of a rotated Gaussian.
+        bags, points : int
+            The number of bags, and the number of points in each.
+        dim, max_modes : int, default 2
+            For ``"modes"``, the points' dimension and the largest number of mixture components.
+        seed : int, default 0
+            The random seed of the simulation.
+
+        Returns
+        -------
+        AddResult
+
+        Examples
+        --------
+        >>> Study("study").simulate("modes", bags=20, points=20).n_bags
+        20
+        """
         simulation = Simulation(name, bags, points, dim, max_modes, seed)
         self._workspace.create()
         with self._workspace.writing(is_large(0, bags * points * dim)) as run:
             return into_study(run, simulation)
 
-    def fit(self, embedding: Any = "auto", *, retune: bool = False, **settings: Any) -> FitResult:
-        """Fit a model to the labelled bags.
+    @lists_settings
+    def fit(
+        self,
+        embedding: str | Embedding | Settings = "auto",
+        *,
+        retune: bool = False,
+        **settings: Unpack[FitKeywords],
+    ) -> FitResult:
+        """Fit a model to the labelled bags, reusing the work of earlier fits.
+
+        The settings are the keys of a config file. One that is ``"auto"`` or None is chosen from
+        the data, and later fits keep that choice until the labelled bags have doubled.
 
         Parameters
         ----------
-        embedding : ``"auto"``, a name or an `Embedding`; or `Settings`, which say everything
-        retune : make again the choices that earlier fits froze
-        settings : keys of a config file, such as ``kernel``, ``ridge`` and ``gram``
+        embedding : str, Embedding or Settings, default "auto"
+            An embedding or its name, or ``"auto"`` to choose a weighted set of them. It may also be
+            a config's ``settings``, which leaves no other setting to give.
+        retune : bool, default False
+            Choose the automatic settings again, instead of keeping those of earlier fits.
+        standardize : bool, default True
+            Z-score the numeric columns, with every bag weighing the same.
+        ignore : str or list of str
+            Glob patterns of the features and covariates to leave out.
+        max_points : int or "auto", optional
+            Embed a subsample of this size from each larger bag. By default all points are used.
+        random_state : int, default 0
+            The seed of the embedding and of every random sample.
+        task : {"auto", "regress", "classify"}
+            By default, text targets are classes and numeric ones are not.
+        target : str or list of str
+            The targets to fit. By default all of them.
+        range : (low, high), or a dict of those by target, optional
+            The limits to which predictions are clipped.
+        kernel : {"auto", "gaussian", "laplace", "matern32", "matern52", "cauchy", "linear"}
+            The kernel between embedded bags.
+        length_scale : float or "auto"
+            The distance between embedded bags that the kernel counts as 1.
+        ridge : float or "auto"
+            The penalty λ in (K + nλI)α = Y − Ȳ.
+        fit_intercept : bool, default True
+            Whether Ȳ is the mean of the labels, or 0.
+        effort : float, default 1
+            A factor on the number of steps that the search for settings may take.
+        solver : {"auto", "exact", "landmarks"}
+            By default the solve is exact up to 150,000 bags, and uses Nyström landmarks above.
+        landmarks : int or "auto"
+            The number of landmarks. A number implies ``solver="landmarks"``.
+        precision : {"auto", "float32", "float64"}
+            The type of the Gram matrix's tiles.
+        tolerance : float or "auto"
+            The relative residual that the solver must reach.
+        max_iterations : int, default 1000
+            The number of iterations after which the solver fails.
+        preconditioner_rank : int or "auto"
+            The rank of the solver's pivoted Cholesky preconditioner.
+        gram : {"auto", "memory", "disk", "recompute"}
+            Where the Gram matrix is kept between the solver's passes over it.
+        block_size : int or "auto"
+            The number of bags along each side of a tile.
+        **embedding_arguments
+            Arguments of the named embedding, such as ``n_directions``. To set one that shares its
+            name with a setting above, pass an instance, as in ``MeanEmbedding(kernel="laplace")``.
+
+        Returns
+        -------
+        FitResult
+            The number of the ``model``, its resolved ``settings`` and its ``held_out`` scores.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> result = study.fit("sliced", n_directions=8, kernel="laplace")
+        >>> result.model, result.settings["kernel"]
+        (1, 'laplace')
         """
-        given = _settings(embedding, settings)
+        checked = _make_settings(embedding, settings)
         with self._workspace.writing(large=None) as run:
-            return fit(run, given, retune)
+            return fit(run, checked, retune)
 
-    def plan(self, embedding: Any = "auto", *, retune: bool = False, **settings: Any) -> Forecast:
-        """The memory, disk and rough time of each stage of that `fit`, which is not run."""
-        given = _settings(embedding, settings)
+    @lists_settings
+    def plan(
+        self,
+        embedding: str | Embedding | Settings = "auto",
+        *,
+        retune: bool = False,
+        **settings: Unpack[FitKeywords],
+    ) -> Forecast:
+        """Estimate the memory, disk and time that a fit would take, without fitting.
+
+        Parameters
+        ----------
+        embedding, retune, **settings
+            As for `fit`.
+
+        Returns
+        -------
+        Forecast
+            Its ``stages`` give each stage's ``memory`` and ``disk`` in bytes, and ``seconds``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.plan("sliced").stages["solve"]["memory"] < 10**9
+        True
+        """
+        checked = _make_settings(embedding, settings)
         with self._workspace.reading(large=None) as run:
-            return forecast(run, given, retune)
+            return forecast(run, checked, retune)
 
+    @lists_read_options
     def predict(
         self,
         *files: Any,
@@ -191,28 +368,50 @@ class Study:
         interval: float | None = None,
         by: str | None = None,
         output: PathOrUrl | None = None,
-        **options: Any,
+        **options: Unpack[ReadKeywords],
     ) -> pd.DataFrame:
-        """Predict the bags in some files or, with none, the study's own.
+        """Predict the bags in some files or, with no files, the bags of the study.
 
         Parameters
         ----------
-        unlabelled : of the study's own bags, only those that have no target
-        model : a model's number; by default the pinned one, or else the newest
-        interval : the level of conformal intervals, such as 0.9
-        by : a column of the points; each of its values makes a subgroup of each bag
-        output : a ``.csv`` or ``.parquet`` file to write too
-        options : the fields of `ReadOptions`
+        *files : str, path, data frame or Bags
+            Input with the same columns as the training data. It is not added to the study.
+        unlabelled : bool, default False
+            Predict only those bags of the study that have no label.
+        model : int, optional
+            The number of the model to use. By default the pinned model, or else the newest.
+        interval : float, optional
+            Add conformal intervals at this level, such as 0.9.
+        by : str, optional
+            A column of the points. Split each bag by its values, and predict each subgroup.
+        output : str or path, optional
+            A ``.csv`` or ``.parquet`` file to write the predictions to as well.
+        **options
+            How to read the files, as for `add`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each bag, or for each subgroup.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> list(study.predict(interval=0.8).columns)
+        ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual']
         """
-        sources = _flat(files)
+        sources = _flatten(files)
         with self._workspace.reading(large=False if sources else None) as run:
-            chosen, catalog = _load(run, model), catalogs.load(run.store)
-            predictor = Predictor(run, chosen, catalog, self._workspace.executor_for)
+            loaded, catalog = _load_model(run, model), catalogs.load(run.store)
+            predictor = Predictor(run, loaded, catalog, self._workspace.executor_for)
             return predictions(predictor, sources, unlabelled, interval, by, output, **options)
 
+    @lists_settings
     def evaluate(
         self,
-        embedding: Any = "auto",
+        embedding: str | Embedding | Settings = "auto",
         *,
         folds: int = 5,
         group: str | None = None,
@@ -220,41 +419,117 @@ class Study:
         seed: int = 0,
         importance: bool = False,
         output: PathOrUrl | None = None,
-        **settings: Any,
+        **settings: Unpack[FitKeywords],
     ) -> Evaluation:
-        """Cross-validate the whole of `fit`, choices included, beside simple baselines.
+        """Cross-validate `fit`, with its automatic choices, and compare it with simple baselines.
 
         Parameters
         ----------
-        embedding, settings : as for `fit`
-        group : a bag-level column; bags that share a value share a fold
-        split : a bag-level column that gives the folds, or marks bags as ``train`` and ``test``
-        importance : also measure how much the model relies on each column and view
-        output : a ``.csv`` or ``.parquet`` file for the out-of-fold predictions
+        embedding, **settings
+            As for `fit`.
+        folds : int, default 5
+            The number of folds.
+        group : str, optional
+            A column with one value per bag. Bags with the same value go into the same fold.
+        split : str, optional
+            A column with one value per bag that names its fold, or marks it ``train`` or ``test``.
+        seed : int, default 0
+            The random seed that assigns bags to folds.
+        importance : bool, default False
+            Also measure how much the model relies on each column and view.
+        output : str or path, optional
+            A ``.csv`` or ``.parquet`` file for the out-of-fold predictions.
+
+        Returns
+        -------
+        Evaluation
+            For each target, the ``scores`` of the model and the baselines, and one of ``verdicts``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> sorted(study.evaluate("sliced", folds=2).scores["y"])
+        ['bag_mean', 'constant', 'model']
         """
         from distreg_dask.analysis.evaluate import evaluate
 
-        given = _settings(embedding, settings)
+        checked = _make_settings(embedding, settings)
         with self._workspace.writing(large=None) as run:
-            return evaluate(run, given, folds, group, split, seed, importance, output)
+            return evaluate(run, checked, folds, group, split, seed, importance, output)
 
-    def advise(self, embedding: Any = "auto", **settings: Any) -> Advice:
-        """Measure whether more bags or more points would help. The arguments are `fit`'s."""
+    @lists_settings
+    def advise(
+        self, embedding: str | Embedding | Settings = "auto", **settings: Unpack[FitKeywords]
+    ) -> Advice:
+        """Measure whether more bags, or more points in each, would improve the model.
+
+        Parameters
+        ----------
+        embedding, **settings
+            As for `fit`.
+
+        Returns
+        -------
+        Advice
+            The learning ``curve``, and the conclusions as ``sentences``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.advise("sliced").metric
+        'R²'
+        """
         from distreg_dask.analysis.advise import advise
 
-        given = _settings(embedding, settings)
+        checked = _make_settings(embedding, settings)
         with self._workspace.writing(large=None) as run:
-            return advise(run, given)
+            return advise(run, checked)
 
     def report(self, output: PathOrUrl, model: int | None = None) -> None:
-        """Write one self-contained HTML page about the study and a model."""
+        """Write one self-contained HTML page about the study and a model.
+
+        Parameters
+        ----------
+        output : str or path
+            The ``.html`` file to write.
+        model : int, optional
+            The number of the model to use. By default the pinned model, or else the newest.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.report("report.html")
+        """
         from distreg_dask.report import write_report
 
         with self._workspace.writing(large=None) as run:
-            write_report(run, _load(run, model), output)
+            write_report(run, _load_model(run, model), output)
 
     def refresh(self, config: Config | PathOrUrl) -> Refresh:
-        """Do what ``distreg run`` does, without Prefect: take in files, check, fit and predict."""
+        """Add new files, check, fit and predict, as ``distreg run`` does but without Prefect.
+
+        Parameters
+        ----------
+        config : Config, str or path
+            A loaded config, or the path of a config file.
+
+        Returns
+        -------
+        Refresh
+            What each step did. A breached check is listed in ``breaches``, and is not raised.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> _ = Path("bags.csv").write_text("bag,x,y\\na,0.5,1\\na,1.5,1\\n")
+        >>> _ = Path("config.toml").write_text('[data]\\nfiles = "*.csv"\\ntarget = "y"')
+        >>> Study("study").refresh("config.toml").add.added
+        1
+        """
         from distreg_dask.config import Config
         from distreg_dask.refresh import refresh
 
@@ -262,76 +537,203 @@ class Study:
         return refresh(self._workspace, loaded)
 
     def verify(self) -> Verification:
-        """Read every stored byte, and say what is damaged and how to mend it."""
+        """Check every stored byte against its checksum.
+
+        Returns
+        -------
+        Verification
+            Whether the study is ``ok``, and each ``damaged`` object with its remedy.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.verify().ok
+        True
+        """
         from distreg_dask.upkeep import verify
 
         return verify(self._workspace)
 
     def gc(self, keep: int = 3, *, dry_run: bool = False) -> Collection:
-        """Compact the study, and free what a pinned model and the `keep` newest do not need."""
+        """Compact the study, and delete what its kept models do not need.
+
+        Parameters
+        ----------
+        keep : int, default 3
+            How many of the newest models to keep, besides a pinned one.
+        dry_run : bool, default False
+            Report what would be freed, but change nothing.
+
+        Returns
+        -------
+        Collection
+            What was kept and freed. If the study is in use, nothing is freed and ``busy`` says so.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.gc(keep=1).kept_models
+        [1]
+        """
         from distreg_dask.upkeep import collect
 
         return collect(self._workspace, keep, dry_run)
 
     def pin(self, model: int | None) -> None:
-        """Keep a model in service whatever is fitted later. None unpins."""
+        """Keep one model in service, whatever is fitted later.
+
+        Parameters
+        ----------
+        model : int or None
+            The model's number, or None to unpin, which puts the newest model in service.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.pin(1)
+        >>> study.status().pinned
+        1
+        """
         from distreg_dask.upkeep import pin
 
         pin(self._workspace, model)
 
     def status(self) -> Status:
-        """The study's bags, versions, models and disk use."""
+        """Summarise the study's bags, versions, models and disk use.
+
+        Returns
+        -------
+        Status
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.status().n_points
+        400
+        """
         with self._workspace.looking():
             return status(self._workspace.store, FOLDERS)
 
     def export(
         self, output: PathOrUrl, *, model: int | None = None, embeddings: bool = False
     ) -> int:
-        """Write a model as one file, and return its number.
+        """Write a model, or the bags' embeddings, as one file.
 
-        With `embeddings`, write every bag's vector instead, as a ``.csv`` or ``.parquet`` table.
+        Parameters
+        ----------
+        output : str or path
+            The file to write, such as ``model.zip``.
+        model : int, optional
+            The number of the model to use. By default the pinned model, or else the newest.
+        embeddings : bool, default False
+            Write every bag's vector as a ``.csv`` or ``.parquet`` table, instead of the model.
+
+        Returns
+        -------
+        int
+            The number of the model.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.export("model.zip")
+        1
         """
         with self._workspace.reading() as run:
-            chosen = _load(run, model)
+            loaded = _load_model(run, model)
             catalog = catalogs.load(run.store)
             if embeddings:
-                is_parquet(output)
+                is_parquet(output)  # Refuse an unknown extension before any work is done.
                 write_tables(
-                    StudyEmbeddings.of(run, catalog, chosen).charted(run).tables(chosen.schema.bag),
+                    StudyEmbeddings.of(run, catalog, loaded).charted(run).tables(loaded.schema.bag),
                     output,
                 )
-                return chosen.number
+                return loaded.number
 
             def write() -> None:
                 with replacing(output) as file:
-                    model_file.write(run, chosen, catalog, file)
+                    model_file.write(run, loaded, catalog, file)
 
             with_recovery(run, write)
-            return chosen.number
+            return loaded.number
 
     def embeddings(self, model: int | None = None) -> LazyArray:
-        """The (n, D) vectors of all the bags, whose Euclidean distances are a model's."""
+        """Return a vector for each bag, such that their Euclidean distances are a model's.
+
+        Parameters
+        ----------
+        model : int, optional
+            The number of the model to use. By default the pinned model, or else the newest.
+
+        Returns
+        -------
+        LazyArray
+            The bags' ``ids``, and their vectors as an (n, D) Dask ``array``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced", n_directions=4, n_quantiles=8)
+        >>> study.embeddings().compute().shape
+        (20, 32)
+        """
         from distreg_dask.runtime.dask_executor import lazy_array
 
         with self._workspace.reading() as run:
-            stored = StudyEmbeddings.of(run, catalogs.load(run.store), _load(run, model)).charted(
-                run
-            )
+            stored = StudyEmbeddings.of(
+                run, catalogs.load(run.store), _load_model(run, model)
+            ).charted(run)
         chunks = [stored.sizes, stored.vectors(0).shape[1:]]
         return LazyArray(stored.ids, lazy_array(chunks, "float64", stored.vectors))
 
     def gram(self, model: int | None = None, *, distances: bool = False) -> LazyArray:
-        """The (n, n) kernel matrix of all the bags under a model, or their squared `distances`."""
+        """Return a model's kernel between every pair of bags.
+
+        Parameters
+        ----------
+        model : int, optional
+            The number of the model to use. By default the pinned model, or else the newest.
+        distances : bool, default False
+            Return the squared distances between the embedded bags instead.
+
+        Returns
+        -------
+        LazyArray
+            The bags' ``ids``, and the matrix as an (n, n) Dask ``array``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.gram().shape
+        (20, 20)
+        """
         from distreg_dask.runtime.dask_executor import lazy_array
 
         with self._workspace.reading() as run:
-            chosen = _load(run, model)
-            stored = StudyEmbeddings.of(run, catalogs.load(run.store), chosen)
-        tile = partial(stored.tile, None if distances else chosen.kernel)
+            loaded = _load_model(run, model)
+            stored = StudyEmbeddings.of(run, catalogs.load(run.store), loaded)
+        tile = partial(stored.tile, None if distances else loaded.kernel)
         return LazyArray(stored.ids, lazy_array([stored.sizes] * 2, "float64", tile))
 
     def close(self) -> None:
-        """Stop any cluster that the study started. The study can still be used."""
+        """Stop any cluster that the study started. The study can still be used afterwards.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> study.close()
+        """
         self._workspace.close()
 
     def __enter__(self) -> Self:
@@ -344,19 +746,20 @@ class Study:
         return f"Study({self.location!r})"
 
 
-def _load(run: Run, number: int | None) -> models.Model:
+def _load_model(run: Run, number: int | None) -> models.Model:
     return with_recovery(run, partial(models.load, run.store, number))
 
 
-def _flat(items: Iterable[Any]) -> list[Any]:
-    """Arguments that may be given one by one, or as a list."""
+def _flatten(items: Iterable[Any]) -> list[Any]:
+    """Flatten arguments that may be given one by one or as a list, and drop any None."""
     lists = (
         item if isinstance(item, list | tuple | set | np.ndarray) else [item] for item in items
     )
     return [entry for entries in lists for entry in entries if entry is not None]
 
 
-def _settings(embedding: Any, keywords: dict[str, Any]) -> Settings:
+def _make_settings(embedding: Any, keywords: Mapping[str, Any]) -> Settings:
+    """Check the arguments that `fit`, `plan`, `evaluate` and `advise` share."""
     if isinstance(embedding, Settings) and not keywords:
         return embedding
     for key in keywords.keys() & {"workers", "scheduler", "memory"}:

@@ -10,18 +10,19 @@ import numpy as np
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from distreg_dask.artifacts import records
+from distreg_dask.base_estimator import BagEstimator, as_seed, pack_views, register_views
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.errors import InputError
-from distreg_dask.estimator import BagEstimator, seed_of
-from distreg_dask.in_memory import distinct, study_of
+from distreg_dask.in_memory import make_study, with_distinct_ids
 from distreg_dask.pipeline.embed.bags import warn_of_unseen
 from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.embed.export import as_vectors
 from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, expand, gather
+from distreg_dask.readers import ReadOptions, Schema, expand, gather
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import MemoryStore
@@ -34,9 +35,27 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
 
     Parameters
     ----------
-    embedding : a name or an `Embedding`
-    standardize : z-score the numeric columns, with every bag weighing the same
-    random_state : seeds the embedding
+    embedding : str or Embedding, default "sliced"
+        An embedding or its name. It must give vectors, which rules out ``"auto"`` and ``"exact"``.
+    standardize : bool, default True
+        Z-score the numeric columns, with every bag weighing the same.
+    random_state : int, RandomState or None, default 0
+        The seed of the embedding.
+
+    Attributes
+    ----------
+    encoder_ : Encoder
+        The fitted scaling and embedding.
+    n_features_in_ : int
+        The number of columns of the points.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from distreg_dask import BagTransformer, MeanEmbedding
+    >>> bags = np.random.default_rng(0).normal(size=(5, 30, 2))
+    >>> BagTransformer(MeanEmbedding(n_features=16)).fit_transform(bags).shape
+    (5, 16)
     """
 
     def __init__(
@@ -47,8 +66,25 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         self.random_state = random_state
 
     def fit(self, bags: Any, y: Any = None) -> Self:
-        """Freeze the scaling and the embedding, on `BagArray` or a list of (N_i, d) arrays."""
-        seed = seed_of(self.random_state)
+        """Fit the scaling and the embedding to some bags.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            The training bags. Their covariates are not used.
+        y : None
+            Not used. It is accepted so that the transformer works in a pipeline.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> BagTransformer().fit([[0.0, 0.2], [2.0, 2.5]]).n_features_in_
+        1
+        """
+        seed = as_seed(self.random_state)
         settings = Settings.from_keywords(
             self.embedding, standardize=self.standardize, random_state=seed
         )
@@ -57,14 +93,32 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
                 "'auto' chooses by the labels, which a transformer does not use. Name an "
                 "embedding, such as 'sliced'."
             )
-        run, catalog = study_of(_without_covariates(bags))
-        self._schema = catalog.roles
+        run, catalog = make_study(_without_covariates(bags))
         self.encoder_ = fit_encoder(run, catalog, np.arange(len(catalog)), settings.embedding)
+        self._schema = catalog.roles
         self.n_features_in_ = len(catalog.roles.features)
         return self
 
     def transform(self, bags: Any) -> Array:
-        """The (n, D) float64 vectors."""
+        """Embed bags as vectors.
+
+        Parameters
+        ----------
+        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+            Bags with the same columns as the training bags.
+
+        Returns
+        -------
+        (n, D) float64 array
+            A vector for each bag.
+
+        Examples
+        --------
+        >>> from distreg_dask import MeanEmbedding
+        >>> transformer = BagTransformer(MeanEmbedding(n_features=16)).fit([[0.0, 0.2], [2.0, 2.5]])
+        >>> transformer.transform([[1.0, 1.5, 1.7]]).shape
+        (1, 16)
+        """
         check_is_fitted(self)
         run, options = Run(MemoryStore(), ThreadExecutor()), ReadOptions()
         given = _without_covariates(bags)
@@ -79,6 +133,22 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         warn_of_unseen(run, self.encoder_.unseen(given))
         return np.concatenate([as_vectors(view, {"embedding": 1.0}) for view in views])
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if "encoder_" in state:
+            state["_schema"] = self._schema.to_json()
+            state["_encoder_record"] = records.describe_encoder(state.pop("encoder_"))
+            state["_views"] = pack_views(self.encoder_)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_encoder_record" in state:
+            register_views(state.pop("_views"))
+            state["_schema"] = Schema.from_json(state["_schema"])
+            state["encoder_"] = records.restore_encoder(*state.pop("_encoder_record"))
+        super().__setstate__(state)
+
 
 def _without_covariates(data: Any) -> BagArray:
-    return replace(distinct(data), covariates={})
+    return replace(with_distinct_ids(data), covariates={})

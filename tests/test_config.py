@@ -3,7 +3,7 @@ import re
 import pytest
 
 from distreg_dask import InputError
-from distreg_dask.config import Config, parse_assignments
+from distreg_dask.config import Config, compute_overrides, parse_assignments
 from distreg_dask.readers import expand
 from tests.services import ROOT
 
@@ -26,7 +26,7 @@ def test_paths_start_from_the_file_and_those_of_flags_from_the_working_folder(
     assert config.predict.output == str(tmp_path / "elsewhere/out.csv")
 
 
-def test_brackets_in_the_folders_name_are_no_pattern(tmp_path):
+def test_brackets_in_the_folders_name_are_matched_literally(tmp_path):
     folder = tmp_path / "run [2]"
     folder.mkdir()
     (folder / "a.csv").write_text("bag,x\n")
@@ -34,11 +34,25 @@ def test_brackets_in_the_folders_name_are_no_pattern(tmp_path):
     assert [source.name for source in expand(config.data.files)] == [str(folder / "a.csv")]
 
 
-def test_flags_beat_the_file_and_are_read_as_toml_or_text(tmp_path):
+def test_flags_override_the_file_and_are_read_as_toml_or_text(tmp_path):
     text = '[regression]\nridge = 1.0\nkernel = "cauchy"\n[compute]\nmemory = "2GB"'
     settings = load(tmp_path, text, "regression.ridge=1e-3", "regression.kernel=laplace").settings
     assert (settings.regression.ridge, settings.regression.kernel) == (1e-3, "laplace")
     assert settings.compute.memory == 2_000_000_000
+
+
+@pytest.mark.parametrize(
+    ("written", "flags", "expected"),
+    [
+        ("workers = 2", {"scheduler": "tcp://127.0.0.1:1"}, (None, "tcp://127.0.0.1:1")),
+        ('scheduler = "tcp://127.0.0.1:1"', {"workers": 0}, (0, None)),
+        ("workers = 2", {"memory": "1GB"}, (2, None)),
+    ],
+)
+def test_one_kind_of_cluster_overrides_the_other(tmp_path, written, flags, expected):
+    (tmp_path / "config.toml").write_text(f"[compute]\n{written}")
+    config = Config.load(tmp_path / "config.toml", {"compute": compute_overrides(**flags)})
+    assert (config.settings.compute.workers, config.settings.compute.scheduler) == expected
 
 
 def test_files_to_predict_are_read_in_the_same_format_without_the_roles(tmp_path):

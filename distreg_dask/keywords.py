@@ -1,0 +1,137 @@
+"""The keyword arguments that several public methods share, written out once.
+
+A method declares ``**options: Unpack[ReadKeywords]`` or ``**settings: Unpack[FitKeywords]``, which
+editors and type checkers expand. Its decorator lists the same keywords in its signature at run
+time, for `help`, Jupyter and `inspect.signature`. The values are checked by `ReadOptions` and
+`Settings`, so a misspelt keyword is an `InputError` that suggests the nearest one.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from inspect import Parameter
+from typing import Any, Literal, TypedDict, TypeVar
+
+from numpy.typing import ArrayLike
+
+from distreg_dask.readers import ReadOptions
+from distreg_dask.settings import (
+    ComputeSettings,
+    EmbeddingSettings,
+    KernelName,
+    RegressionSettings,
+)
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class FrameKeywords(TypedDict, total=False):
+    """The fields of `ReadOptions` other than the two that `Bags.from_frame` takes by position."""
+
+    bag_from: Literal["file", "folder"] | None
+    target: str | Sequence[str]
+    covariate: str | Sequence[str]
+    targets: Any
+    targets_id: str | None
+    unmatched: Literal["error", "skip"]
+    aggregate: Literal["mean"] | None
+    features: str | Sequence[str]
+    ignore: str | Sequence[str]
+    categorical: str | Sequence[str]
+    missing: Literal["error", "drop", "impute"] | None
+    transform: str | Sequence[str]
+    no_header: bool
+    delimiter: str | None
+    decimal: Literal[".", ","] | None
+    encoding: str | None
+    skip_rows: int | None
+    sheet: str | None
+    targets_sheet: str | None
+    points: str | None
+    offsets: str | None
+    ids: str | None
+    obsm: str | None
+
+
+class ReadKeywords(FrameKeywords, total=False):
+    """The fields of `ReadOptions`."""
+
+    bag: str | None
+    weight: str | None
+
+
+class SettingKeywords(TypedDict, total=False):
+    """The settings of one fit: the keys of ``[embedding]``, ``[regression]`` and ``[compute]``."""
+
+    standardize: bool
+    ignore: str | Sequence[str]
+    max_points: int | Literal["auto"] | None
+    random_state: int
+    task: Literal["auto", "regress", "classify"]
+    target: str | Sequence[str]
+    range: Sequence[float] | Mapping[str, Sequence[float]] | None
+    kernel: KernelName | Literal["auto"] | None
+    length_scale: float | Literal["auto"] | None
+    ridge: float | Literal["auto"] | None
+    fit_intercept: bool
+    effort: float
+    solver: Literal["auto", "exact", "landmarks"]
+    landmarks: int | Literal["auto"] | None
+    precision: Literal["auto", "float32", "float64"] | None
+    tolerance: float | Literal["auto"] | None
+    max_iterations: int
+    preconditioner_rank: int | Literal["auto"] | None
+    gram: Literal["auto", "memory", "disk", "recompute"]
+    block_size: int | Literal["auto"] | None
+
+
+class FitKeywords(SettingKeywords, total=False):
+    """The settings, and the built-in embeddings' arguments, so that type checkers accept those."""
+
+    n_directions: int | Literal["auto"]
+    n_quantiles: int
+    directions: ArrayLike | None
+    levels: ArrayLike | None
+    bandwidth: float | Literal["auto"]
+    n_features: int
+    epsilon: float | Literal["auto"]
+    reference: str | ArrayLike
+    n_reference: int
+    reference_weights: ArrayLike | None
+
+
+def lists_read_options(method: Method) -> Method:
+    """Show the fields of `ReadOptions` in a method's signature, in place of its ``**options``."""
+    types = ReadKeywords.__annotations__
+    keywords = [
+        _keyword(field.name, field.default, types[field.name]) for field in fields(ReadOptions)
+    ]
+    return _replace_var_keyword(method, keywords)
+
+
+def lists_settings(method: Method) -> Method:
+    """Show each setting and ``**embedding_arguments`` in a signature, for its ``**settings``."""
+    defaults = {
+        name: field.default
+        for section in (EmbeddingSettings, RegressionSettings, ComputeSettings)
+        for name, field in section.model_fields.items()
+    }
+    keywords = [
+        _keyword(name, defaults[name], annotation)
+        for name, annotation in SettingKeywords.__annotations__.items()
+    ]
+    rest = Parameter("embedding_arguments", Parameter.VAR_KEYWORD, annotation=Any)
+    return _replace_var_keyword(method, [*keywords, rest])
+
+
+def _keyword(name: str, default: Any, annotation: Any) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _replace_var_keyword(method: Method, parameters: list[Parameter]) -> Method:
+    """Change the signature that a method reports. How it is called stays the same."""
+    signature = inspect.signature(method)
+    own = {n: p for n, p in signature.parameters.items() if p.kind is not Parameter.VAR_KEYWORD}
+    added = [parameter for parameter in parameters if parameter.name not in own]
+    vars(method)["__signature__"] = signature.replace(parameters=[*own.values(), *added])
+    return method
