@@ -9,14 +9,14 @@ pull: []  # The flows come with the installed package.
 
 deployments:
   - name: refresh
-    description: Take in new files, check the model in service, fit and predict.
+    description: Add new files, check the model in service, fit and predict.
     entrypoint: distreg_flows.flows.refresh
     parameters: &study
       config: "{{ $DISTREG_CONFIG }}"
       scheduler: "{{ $DISTREG_SCHEDULER }}"
     schedules:
       - interval: 3600
-    # The next run finds whatever a dropped one would have found.
+    # A run that overlaps another is dropped, since the next run will find the same files.
     concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
     work_pool: {name: distreg}
 

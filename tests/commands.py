@@ -1,4 +1,4 @@
-"""The command line, for tests of what it finds."""
+"""Running the command line in the test's own process."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from distreg_dask.cli import execute
 
 
 def attempt(line):
-    """Run a command line, and give its status, stdout and stderr."""
+    """Run a command line, and return its status, stdout and stderr."""
     with (
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
@@ -19,14 +19,14 @@ def attempt(line):
 
 
 def distreg(line):
-    """The JSON result of a command that must succeed."""
+    """Run a command that must succeed, and return its JSON result."""
     status, out, err = attempt(f"{line} --json")
     assert status == 0, err
     return json.loads(out, parse_constant=_refuse)
 
 
 def refusal(line):
-    """The message of a command that must be refused as bad input."""
+    """Run a command that must be refused as bad input, and return its message."""
     status, _, err = attempt(line)
     assert status == 2, err
     return err

@@ -1,4 +1,4 @@
-"""Small bags, and the textbook answers that the product is held to."""
+"""Small bags, and textbook implementations to compare the product with."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ KERNELS = {
 
 
 def gaussian_bags(count, seed=0, dim=2, sizes=(5, 30), weighted=False):
-    """Ragged bags, labelled by their centre and spread."""
+    """Return bags of varied sizes, and labels that depend on their centre and spread."""
     rng = np.random.default_rng(seed)
     centres, spreads = rng.normal(size=(count, dim)), rng.uniform(0.5, 2, count)
     arrays = [
@@ -31,7 +31,7 @@ def gaussian_bags(count, seed=0, dim=2, sizes=(5, 30), weighted=False):
 
 
 def long_table(bags, **per_bag):
-    """A row per point, with the columns bag, x1…, w if there are weights, and `per_bag`."""
+    """Return a row per point, with the columns bag, x1…, w if there are weights, and `per_bag`."""
     frame = pd.DataFrame(bags.points, columns=[f"x{j + 1}" for j in range(bags.dim)])
     frame.insert(0, "bag", np.repeat(bags.ids, bags.sizes))
     if bags.weights is not None:
@@ -44,7 +44,7 @@ def kernel_matrix(name, length_scale, rows, columns):
 
 
 def dense_predictions(train, cross, labels, ridge, intercept=True):
-    """Kernel ridge regression by a direct float64 solve."""
+    """Predict with kernel ridge regression, by a direct float64 solve."""
     mean = labels.mean(axis=0) if intercept else 0
     return mean + cross @ np.linalg.solve(
         train + len(train) * ridge * np.eye(len(train)), labels - mean
@@ -52,7 +52,7 @@ def dense_predictions(train, cross, labels, ridge, intercept=True):
 
 
 def relative_error(predicted, expected, labels):
-    """The root mean square difference, in standard deviations of the labels."""
+    """Return the root mean square difference, in standard deviations of the labels."""
     return np.sqrt(np.mean((np.asarray(predicted) - expected) ** 2)) / np.std(labels)
 
 

@@ -37,14 +37,14 @@ def run(command, **environment):
 
 
 @pytest.mark.parametrize(
-    ("page", "leaves"),
+    ("page", "outputs"),
     [
         ("README.md", ["demo/report.html", "predictions.csv"]),
         ("docs/tutorial.md", ["report.html", "model.zip", "predictions.parquet"]),
         ("docs/python.md", ["model.zip", "study/zarr.json"]),
     ],
 )
-def test_a_page_runs(page, leaves, tmp_path, monkeypatch):
+def test_a_page_runs(page, outputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for language, code in blocks(page):
@@ -60,7 +60,7 @@ def test_a_page_runs(page, leaves, tmp_path, monkeypatch):
                 run([sys.executable, "-m", "distreg_dask", *words], PREFECT_HOME=str(tmp_path))
             else:
                 assert (program, execute(words)) == ("distreg", 0), line
-    assert [name for name in leaves if not Path(name).exists()] == []
+    assert [name for name in outputs if not Path(name).exists()] == []
 
 
 def test_the_reference_has_every_setting_and_a_valid_config(tmp_path):
@@ -73,7 +73,7 @@ def test_the_reference_has_every_setting_and_a_valid_config(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
+def test_every_link_leads_to_a_file_and_a_heading_that_exist(page):
     broken = []
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
         path, _, anchor = link.partition("#")

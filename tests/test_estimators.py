@@ -198,19 +198,19 @@ class TestModelFiles:
             keys = [entry["fit"], *good.children(good.children("embeddings")[0])]
             objects = {key: (good.get(key), good.attributes(key)) for key in keys}
         harmless = ("held_out", "calibration", "trained")
-        victims = [
+        arrays_to_cut = [
             (key, name)
             for key, (arrays, _) in objects.items()
             for name, array in arrays.items()
             if array.size > 1 and not name.startswith(harmless)
         ]
-        assert len(victims) >= 7
-        for victim, name in victims:
+        assert len(arrays_to_cut) >= 7
+        for cut_key, name in arrays_to_cut:
             with open(tmp_path / "bad.zip", "wb") as file, new_archive(file, "model") as bad:
                 bad.write("models/00000001.json", entry)
                 for key, (arrays, about) in objects.items():
                     bad.put(
-                        key, arrays | ({name: arrays[name][:-1]} if key == victim else {}), about
+                        key, arrays | ({name: arrays[name][:-1]} if key == cut_key else {}), about
                     )
             with pytest.raises(InputError, match="not a sound model"):
                 DistributionRegressor.load(tmp_path / "bad.zip")

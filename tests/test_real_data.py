@@ -1,4 +1,4 @@
-"""Public data sets go, as they are published, through the commands to a model with skill."""
+"""The commands fit a useful model to each public data set, in the form it was published in."""
 
 import pandas as pd
 import pytest
@@ -13,7 +13,7 @@ def folder(tmp_path, monkeypatch, real_data):
 
 
 def one_fold(labels):
-    """Evaluate with every fifth of the labelled bags held out."""
+    """Evaluate with every fifth labelled bag held out."""
     parts = ["train" if index % 5 else "test" for index in range(len(labels))]
     labels.sort_index().to_frame().assign(part=parts).to_csv("parts.csv")
     distreg("add study --targets parts.csv")

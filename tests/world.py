@@ -1,4 +1,4 @@
-"""Bags kept in a plain dictionary, and a dense solve that knows nothing of what a study stored."""
+"""An oracle for a study: its bags in a plain dictionary, and a dense solve from those alone."""
 
 import hashlib
 from pathlib import Path
@@ -21,13 +21,13 @@ def names(start, stop):
 
 
 def files_in(folder):
-    """A digest of each file under a folder."""
+    """Return a digest of each file under a folder."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(p.relative_to(folder)): hashlib.sha1(p.read_bytes()).hexdigest() for p in files}
 
 
 class World:
-    """A study, beside the rows (u, v and the weight w) and the labels that it should hold."""
+    """A study, with a copy of the rows (u, v and the weight w) and labels that it should hold."""
 
     def __init__(self, folder, seed=0):
         self.path = Path(folder, "study")
@@ -37,7 +37,7 @@ class World:
         self.rows, self.labels = {}, {}
 
     def draw(self, ids):
-        """New ragged, weighted rows for some bags."""
+        """Draw new weighted rows for some bags, a different number for each."""
         drawn = {}
         for name in ids:
             size = self.rng.integers(3, 8)
@@ -96,7 +96,7 @@ class World:
         return self.study.predict(model=model).set_index("bag")["y"].sort_index()
 
     def solved(self, **settings):
-        """A function from rows to predictions, under the scaling that the newest model froze."""
+        """Solve densely with the newest model's scaling, and return a function that predicts."""
         given = SETTINGS | settings
         scaling = models.load(self.store).space.encoder.points
 
@@ -121,13 +121,13 @@ class World:
         np.testing.assert_allclose(actual, expected, atol=1e-6)
 
     def refit(self, **settings):
-        """Fit, hold the result to the dense solve, and return (bags embedded, tiles computed)."""
+        """Fit, compare with the dense solve, and return (bags embedded, tiles computed)."""
         computed = self.fit(**settings).computed
         self.assert_predicts(self.solved(**settings))
         return computed["bags_embedded"], computed["tiles"]
 
     def assert_stored(self):
-        """The study holds exactly these rows and labels."""
+        """Check that the study holds exactly these rows and labels."""
         catalog = catalogs.load(self.store)
         assert sorted(catalog.ids) == sorted(self.rows)
         bags = shards.read(self.store, catalog, np.arange(len(catalog)))

@@ -1,7 +1,7 @@
 """Write a simulated cytometry cohort: a table of cells per patient, and a table of diagnoses.
 
-In the ill, the same cells are bright in CD34 and in CD117. In the well, different cells are. Each
-marker has the same distribution in both, so no average or histogram can tell them apart.
+In ill patients, the same cells are bright in CD34 and in CD117. In healthy ones, different cells
+are. Each marker has the same distribution in both, so no average or histogram can tell them apart.
 """
 
 from pathlib import Path
@@ -12,8 +12,8 @@ import pandas as pd
 CELLS = 300
 
 
-def cells(ill: bool, rng: np.random.Generator) -> pd.DataFrame:
-    """One patient's intensities, on an instrument's linear scale."""
+def simulate_cells(ill: bool, rng: np.random.Generator) -> pd.DataFrame:
+    """Return one patient's intensities, on an instrument's linear scale."""
     kind, share = rng.random(CELLS), rng.uniform(0.05, 0.25)
     bright = {
         "CD34": kind < share,
@@ -24,18 +24,18 @@ def cells(ill: bool, rng: np.random.Generator) -> pd.DataFrame:
     return (150 * np.sinh(pd.DataFrame(levels))).round(1)
 
 
-def write(folder: Path, count: int, rng: np.random.Generator) -> pd.DataFrame:
+def write_cohort(folder: Path, count: int, rng: np.random.Generator) -> pd.DataFrame:
     """Write `count` patients' files, and return their diagnoses."""
     folder.mkdir(exist_ok=True)
     rows = []
     for index in range(count):
         patient, ill = f"{folder.name}-{index:02}", index % 2 == 1
-        cells(ill, rng).to_csv(folder / f"{patient}.csv", index=False)
+        simulate_cells(ill, rng).to_csv(folder / f"{patient}.csv", index=False)
         rows.append((patient, "ill" if ill else "well", f"clinic {index // 2 % 4 + 1}"))
     return pd.DataFrame(rows, columns=["patient", "diagnosis", "clinic"])
 
 
 if __name__ == "__main__":
     random = np.random.default_rng(0)
-    write(Path("cohort"), 40, random).to_csv("patients.csv", index=False)
-    write(Path("new"), 6, random).to_csv("truth.csv", index=False)
+    write_cohort(Path("cohort"), 40, random).to_csv("patients.csv", index=False)
+    write_cohort(Path("new"), 6, random).to_csv("truth.csv", index=False)

@@ -1,7 +1,7 @@
 """Write a simulated census and two votes, with the truth about subgroups that real data lack.
 
-People back the library by their own age and degree. They back the stadium by how educated their
-district is, whatever their own education.
+People vote for the library by their own age and degree. They vote for the stadium by how educated
+their district is, whatever their own education.
 """
 
 import numpy as np
@@ -11,8 +11,8 @@ from scipy.special import expit
 DISTRICTS, RECORDS = 120, 150
 
 
-def people(rng: np.random.Generator) -> pd.DataFrame:
-    """Weighted census records, with each one's chance of voting for either measure."""
+def simulate_people(rng: np.random.Generator) -> pd.DataFrame:
+    """Return weighted census records, with each one's chance of voting for either measure."""
     district = np.repeat(np.arange(DISTRICTS), RECORDS)
     educated = rng.uniform(0.1, 0.9, DISTRICTS)[district]
     mood = rng.normal(0, 0.1, DISTRICTS)[district]
@@ -30,15 +30,15 @@ def people(rng: np.random.Generator) -> pd.DataFrame:
     )
 
 
-def shares(records: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """The share of the vote for each measure, among the people who have each value of `keys`."""
+def vote_shares(records: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Return each measure's share of the vote, for each group of records with the same `keys`."""
     groups = [records[key] for key in keys]
     votes = records[["library", "stadium"]].mul(records.weight, axis=0).groupby(groups).sum()
     return votes.div(records.weight.groupby(groups).sum(), axis=0).round(4)
 
 
 if __name__ == "__main__":
-    records = people(np.random.default_rng(0))
+    records = simulate_people(np.random.default_rng(0))
     records.drop(columns=["library", "stadium"]).to_csv("people.csv", index=False)
-    shares(records, ["district"]).to_csv("votes.csv")
-    shares(records, ["district", "education"]).to_csv("truth.csv")
+    vote_shares(records, ["district"]).to_csv("votes.csv")
+    vote_shares(records, ["district", "education"]).to_csv("truth.csv")

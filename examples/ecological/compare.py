@@ -1,4 +1,4 @@
-"""Set the predicted subgroups beside the truth: how far ahead are those with a degree?"""
+"""Compare the predicted and the true gap in votes between people with and without a degree."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""Play the instrument: ``python deliver.py FOLDER DAY BAGS`` drops a day's bags in a folder."""
+"""Simulate an instrument: ``python deliver.py FOLDER DAY BAGS`` writes one day's bags."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,7 @@ table = pd.DataFrame(random.normal(size=(len(spread), 2)) * spread[:, None], col
 table["bag"] = np.repeat([f"day{day}-{index}" for index in range(count)], POINTS)
 table["y"] = spread
 
-# A run passes over hidden files, so it never meets this one half written.
+# A run ignores hidden files, so it never reads this one while it is half written.
 folder.mkdir(parents=True, exist_ok=True)
 partial = folder / f".day{day}.parquet"
 table.to_parquet(partial)

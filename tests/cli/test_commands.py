@@ -153,7 +153,7 @@ def test_a_failed_run_exits_with_one(distreg):
     assert (status, "did not converge" in err) == (1, True)
 
 
-def test_flags_beat_the_config_file(distreg):
+def test_flags_override_the_config_file(distreg):
     Path("fit.toml").write_text(
         '[embedding]\nname = "mean"\nn_features = 8\n[regression]\nridge = 0.5\nkernel = "cauchy"\n'
     )

@@ -26,7 +26,7 @@ class Stack:
         url = str(self.api.base_url).rstrip("/")
         return {"PREFECT_API_URL": url, "PREFECT_HOME": str(self.folder / ".distreg")}
 
-    def ask(self, method, path, body=None):
+    def request(self, method, path, body=None):
         """Prefect answers 503 while its SQLite database is busy, and expects to be asked again."""
 
         def answer():
@@ -36,10 +36,10 @@ class Stack:
         return eventually(answer).raise_for_status().json()
 
     def post(self, path, **body):
-        return self.ask("POST", path, body)
+        return self.request("POST", path, body)
 
     def deployment(self, name):
-        return self.ask("GET", f"deployments/name/distreg-{name}/{name}")
+        return self.request("GET", f"deployments/name/distreg-{name}/{name}")
 
     def switch(self, verb):
         """``pause`` or ``resume`` the schedule."""

@@ -87,6 +87,21 @@ def test_the_experiment_flow_publishes_its_figures_and_refuses_a_relative_path(s
     assert {"markdown", "table"} <= set(kinds)
 
 
+@shares_the_server
+def test_the_examples_in_the_flows_docstrings_run(stack, tmp_path):
+    code = """
+import doctest, os, sys, tempfile
+from distreg_flows import flows
+runner = doctest.DocTestRunner(verbose=False)
+for flow in (flows.refresh, flows.score, flows.count_modes):
+    os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
+    examples = doctest.DocTestParser().get_doctest(flow.fn.__doc__, {}, flow.name, None, 0)
+    print(runner.run(examples).failed)
+"""
+    done = python(code, tmp_path, **stack.environment, **NO_TELEMETRY)
+    assert done.stdout.split() == ["0", "0", "0"], done.stdout + done.stderr
+
+
 def test_a_bad_config_is_refused_before_prefect_or_dask_loads(tmp_path):
     code = (
         "import sys; from distreg_dask.cli import execute\n"
