@@ -1,11 +1,14 @@
-"""A text file as blocks of whole lines."""
+"""Decoding a text file into blocks of whole lines, in bounded memory."""
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+
+import charset_normalizer
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
@@ -13,24 +16,27 @@ from distreg_dask.readers.formats.request import Request
 
 BLOCK_CHARACTERS = limits.LINE_CHARACTERS
 
-# Bytes that are not UTF-8 arrive as lone surrogates, and are taken for Windows-1252.
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
-}
+_NON_ASCII = re.compile(r"([\x80-\xff]+)")
 
 
 def blocks(request: Request, notes: list[str]) -> Iterator[tuple[int, str]]:
-    """The number of each block's first line, and its text with "\\n" at the end of every line."""
+    """Yield the number of each block's first line, and its text, with "\\n" ending every line.
+
+    A warning is appended to `notes` if any of the text is read as Windows-1252.
+    """
     stream = request.unpacked()
-    encoding = request.options.encoding or _encoding(stream.read(4))
+    # Despite its module, this serves any text that starts with an ASCII character or a byte-order
+    # mark: it tells UTF-16 and UTF-32 by the mark, or by where the zero bytes are.
+    encoding = request.options.encoding or json.detect_encoding(stream.read(4))
     stream.seek(0)
-    lenient = request.options.encoding is None and encoding == "utf-8"
-    reader = io.TextIOWrapper(stream, encoding, "surrogateescape" if lenient else "strict")
+    # Latin-1 passes each byte on unchanged, to be decoded once the block has been cut.
+    is_8_bit = request.options.encoding is None and encoding.startswith("utf-8")
+    reader = io.TextIOWrapper(stream, "latin-1" if is_8_bit else encoding)
     try:
         line, unpacked = 1, 0
         while text := reader.read(BLOCK_CHARACTERS):
-            text += _rest_of_line(reader, text, request.label, line)
-            text += _rest_of_quotation(reader, text)
+            text += _read_rest_of_line(reader, text, request.label, line)
+            text += _read_rest_of_quoted_cell(reader, text)
             unpacked += len(text)
             limits.check_expansion(request.label, request.file.tell(), unpacked)
             if "\0" in text:
@@ -38,12 +44,8 @@ def blocks(request: Request, notes: list[str]) -> Iterator[tuple[int, str]]:
                     f"{request.label} is not text, or is damaged: it holds zero bytes. Save it "
                     "as CSV or Parquet, or give --encoding."
                 )
-            if not text.isascii() and lenient and (mended := text.translate(_WINDOWS_1252)) != text:
-                text = mended
-                notes.append(
-                    f"{request.label} is not UTF-8, and was read as Windows-1252. "
-                    "If it is something else, give --encoding."
-                )
+            if is_8_bit and not text.isascii():
+                text = _decode_8_bit(text, request.label, line, notes)
             text = text.removeprefix("\ufeff").rstrip("\x1a")
             yield line, text if text.endswith("\n") else text + "\n"
             line += text.count("\n")
@@ -54,17 +56,42 @@ def blocks(request: Request, notes: list[str]) -> Iterator[tuple[int, str]]:
             reader.detach()
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
+def _decode_8_bit(block: str, label: str, first_line: int, notes: list[str]) -> str:
+    """Decode a block that holds one byte per character, as UTF-8 or as Windows-1252.
+
+    Each stretch of non-ASCII bytes is decoded on its own, so that rows which two programs have
+    appended to one file, each in its own encoding, are all read correctly.
+    """
+    pieces = _NON_ASCII.split(block)
+    stretches, decoded, encodings = pieces[1::2], {}, set()
+    for stretch in dict.fromkeys(stretches):
+        # With no sample to score, the library takes the first encoding in which the bytes are
+        # valid. Its scores are made for prose, and on tables they reject or misread good UTF-8.
+        match = charset_normalizer.from_bytes(
+            stretch.encode("latin-1"),
+            cp_isolation=["utf_8", "cp1252"],
+            steps=1,
+            chunk_size=0,
+            preemptive_behaviour=False,
+        ).best()
+        if match is None:
+            row = first_line + "".join(pieces[: pieces.index(stretch)]).count("\n")
+            raise InputError(
+                f"{label}, row {row} is neither UTF-8 nor Windows-1252 text. Save the file as "
+                "UTF-8, or name its encoding with --encoding."
+            )
+        decoded[stretch] = str(match)
+        encodings.add(match.encoding)
+    if "cp1252" in encodings:
+        notes.append(
+            f"{label} is not UTF-8, and was read as Windows-1252. "
+            "If it is something else, give --encoding."
+        )
+    pieces[1::2] = map(decoded.__getitem__, stretches)
+    return "".join(pieces)
 
 
-def _rest_of_line(reader: io.TextIOWrapper, text: str, label: str, line: int) -> str:
+def _read_rest_of_line(reader: io.TextIOWrapper, text: str, label: str, line: int) -> str:
     if text.endswith("\n"):
         return ""
     rest = reader.readline(limits.LINE_CHARACTERS)
@@ -77,8 +104,8 @@ def _rest_of_line(reader: io.TextIOWrapper, text: str, label: str, line: int) ->
     return rest
 
 
-def _rest_of_quotation(reader: io.TextIOWrapper, text: str) -> str:
-    """The lines up to the end of a quoted cell that the block would otherwise cut in two."""
+def _read_rest_of_quoted_cell(reader: io.TextIOWrapper, text: str) -> str:
+    """Read the lines up to the end of a quoted cell that the block would otherwise cut in two."""
     lines: list[str] = []
     quotes, length = text.count('"'), 0
     while quotes % 2 and length < limits.LINE_CHARACTERS:
