@@ -1,24 +1,22 @@
-"""What the user says about their files."""
+"""The options that say how to read a user's files, and their validation."""
 
 from __future__ import annotations
 
 import codecs
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
-from distreg_dask.errors import InputError, listing, suggestion
+from distreg_dask.errors import InputError, suggestion
 from distreg_dask.readers.transforms import Transform
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+# The options that name an array inside a file. A study remembers them for later files.
 ARRAY_OPTIONS = ("points", "offsets", "ids", "obsm")
 
-_CHOICES = {
-    "bag_from": ("file", "folder"),
-    "unmatched": ("error", "skip"),
-    "aggregate": ("mean",),
-    "missing": ("error", "drop", "impute"),
-    "decimal": (".", ","),
-}
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
 
 
@@ -108,63 +106,119 @@ class ReadOptions:
 
     @classmethod
     def of(cls, **keywords: Any) -> ReadOptions:
-        """Options from loose keywords: None means not given, and one name may stand for a tuple."""
-        defaults = {field.name: field.default for field in fields(cls)}
+        """Build options from keywords, where None stands for an option's default.
+
+        Parameters
+        ----------
+        **keywords
+            Any fields of `ReadOptions`. An unknown name raises `InputError`, with a suggestion.
+
+        Returns
+        -------
+        ReadOptions
+            The validated options.
+
+        Examples
+        --------
+        >>> options = ReadOptions.of(target="vote", unmatched=None)
+        >>> options.target, options.unmatched
+        (('vote',), 'error')
+        """
+        known = [field.name for field in fields(cls)]
         for key in keywords:
-            if key not in defaults:
-                raise InputError(f"There is no reading option {key!r}. {suggestion(key, defaults)}")
-        given = {key: value for key, value in keywords.items() if value is not None}
-        return cls(**{key: _coerced(key, value, defaults[key]) for key, value in given.items()})
+            if key not in known:
+                raise InputError(f"There is no reading option {key!r}. {suggestion(key, known)}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
-        for key, choices in _CHOICES.items():
-            if (value := getattr(self, key)) not in (None, *choices):
-                raise InputError(f"{flag(key)} is {value!r}. Choose from {listing(choices)}.")
-        for text in self.transform:
-            Transform.parse(text)
-        if self.bag and self.bag_from:
-            raise InputError("--bag and --bag-from both say what the bags are. Give one of them.")
-        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
-            raise InputError(f"--delimiter is {self.delimiter!r}. Give one character, or 'tab'.")
-        if self.encoding is not None:
-            try:
-                codecs.encode("", self.encoding).decode(self.encoding)
-            except (LookupError, TypeError, AttributeError):
-                raise InputError(
-                    f"--encoding is {self.encoding!r}. Give a name such as 'utf-8' or 'cp1250'."
-                ) from None
+        # The command line builds default options as it starts, which must not import pydantic.
+        if any(getattr(self, field.name) is not field.default for field in fields(self)):
+            vars(self).update(_validate(vars(self)))
 
     @property
     def separator(self) -> str | None:
-        """The character that `delimiter` stands for."""
+        """The character that `delimiter` stands for, such as a tab for "tab"."""
         return None if self.delimiter is None else _DELIMITERS.get(self.delimiter, self.delimiter)
 
 
 def flag(key: str) -> str:
-    """The command line's spelling of an option."""
+    """Return the command line's spelling of an option: ``skip_rows`` gives ``--skip-rows``."""
     return "--" + key.replace("_", "-")
 
 
-def _coerced(key: str, value: Any, default: object) -> Any:
-    if key == "targets":
-        return value
-    if isinstance(default, tuple):
-        names = (
-            list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-        )
-        if all(isinstance(name, str) for name in names):
-            return tuple(dict.fromkeys(names))
-        wanted = "a name or a list of names"
-    elif key == "no_header":
-        if isinstance(value, bool):
-            return value
-        wanted = "true or false"
-    elif key == "skip_rows":
-        if isinstance(value, int) and value >= 0:
-            return value
-        wanted = "a whole number, 0 or more"
-    else:
-        if isinstance(value, str):
-            return value
-        wanted = "text"
-    raise InputError(f"{flag(key)} must be {wanted}, not {value!r:.60}.")
+def _validate(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the value of every option, or raise an `InputError` that names the first bad flag."""
+    from pydantic import ValidationError
+
+    given = {key: value for key, value in values.items() if value is not None}
+    try:
+        return vars(_build_model().model_validate(given))
+    except ValidationError as error:
+        fault = error.errors()[0]
+    if fault["type"] == "value_error":  # The validators below write their own messages.
+        raise InputError(str(fault["ctx"]["error"]))
+    key = str(fault["loc"][0])
+    if fault["type"] == "literal_error":
+        raise InputError(f"{flag(key)} is {given[key]!r:.60}. Choose {fault['ctx']['expected']}.")
+    rule = fault["msg"].removeprefix("Input should be ")
+    if getattr(ReadOptions, key) == ():
+        rule = "a name or a list of names"
+    raise InputError(f"{flag(key)} must be {rule}, not {given[key]!r:.60}.")
+
+
+@cache
+def _build_model() -> type[BaseModel]:
+    """Build a pydantic model from the annotations of `ReadOptions` and a few further rules."""
+    import pydantic
+    from pydantic import AfterValidator, BeforeValidator, Field
+
+    names = Annotated[tuple[str, ...], BeforeValidator(_as_tuple), AfterValidator(_drop_repeats)]
+    hints = get_type_hints(ReadOptions)
+    types = {key: names if hint == tuple[str, ...] else hint for key, hint in hints.items()}
+    types |= {
+        "transform": Annotated[names, AfterValidator(_check_transforms)],
+        "delimiter": Annotated[str, AfterValidator(_check_delimiter)],
+        "encoding": Annotated[str, AfterValidator(_check_encoding)],
+        "skip_rows": Annotated[int, Field(ge=0, strict=False)],
+    }
+    definitions: dict[str, Any] = {key: (types[key], getattr(ReadOptions, key)) for key in hints}
+    validators: dict[str, Any] = {"bags": pydantic.model_validator(mode="after")(_check_bag_source)}
+    return pydantic.create_model(
+        "ReadOptionsModel", __config__={"strict": True}, __validators__=validators, **definitions
+    )
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _drop_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
+
+
+def _check_transforms(texts: tuple[str, ...]) -> tuple[str, ...]:
+    for text in texts:
+        Transform.parse(text)
+    return texts
+
+
+def _check_delimiter(delimiter: str) -> str:
+    if delimiter not in _DELIMITERS and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"--delimiter is {delimiter!r}. Give one character, or 'tab'.")
+    return delimiter
+
+
+def _check_encoding(encoding: str) -> str:
+    try:
+        codecs.encode("", encoding).decode(encoding)
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError(
+            f"--encoding is {encoding!r}. Give a name such as 'utf-8' or 'cp1250'."
+        ) from None
+    return encoding
+
+
+def _check_bag_source(options: Any) -> Any:
+    if options.bag and options.bag_from:
+        raise ValueError("--bag and --bag-from both say what the bags are. Give one of them.")
+    return options

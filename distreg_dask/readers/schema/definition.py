@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from distreg_dask.errors import InputError
@@ -81,29 +81,17 @@ class Schema:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Schema:
-        """The inverse of `to_json`. The record may come from a stranger's model file."""
-        defaults = cls()
-        known = {field.name for field in fields(cls)}
-        if not isinstance(record, Mapping):
-            raise InputError("The stored roles of the columns are damaged.")
-        for key, value in record.items():
-            if key not in known or not _same_shape(value, getattr(defaults, key)):
-                raise InputError(f"The stored roles of the columns are damaged at {key!r:.40}.")
-        values: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
-        }
-        schema = cls(**values)
+        """Rebuild a schema from `to_json`, validating it, since a model file may be untrusted."""
+        from pydantic import TypeAdapter, ValidationError
+
+        try:
+            schema = TypeAdapter(cls).validate_python(record, extra="forbid")
+        except ValidationError as error:
+            place = "".join(f" at {key!r:.40}" for key in error.errors()[0]["loc"][:1])
+            raise InputError(f"The stored roles of the columns are damaged{place}.") from None
         for rule in schema.transforms.values():
             Transform.parse(rule)
         return schema
-
-
-def _same_shape(value: Any, default: object) -> bool:
-    if isinstance(default, tuple):
-        return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
-    if isinstance(default, dict):
-        return isinstance(value, dict) and all(isinstance(rule, str) for rule in value.values())
-    return isinstance(value, str | None if default is None else type(default))
 
 
 def _abridged(names: list[str], limit: int = 12) -> str:

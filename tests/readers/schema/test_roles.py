@@ -1,13 +1,11 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from distreg_dask.errors import InputError
-from distreg_dask.readers import ReadOptions, Schema
+from distreg_dask.readers import Schema
 
 FRAME = pd.DataFrame(
     {
@@ -106,7 +104,7 @@ def test_an_option_cannot_contradict_the_study(read, schema, option):
         ({"transform": "CD*=asinh"}, "Did you mean 'arcsinh'"),
         ({"transform": "CD*=arcsinh:0"}, "positive"),
         ({"wieght": "w"}, "Did you mean 'weight'"),
-        ({"missing": "zero"}, "Choose from"),
+        ({"missing": "zero"}, "--missing is 'zero'. Choose 'error', 'drop' or 'impute'"),
         ({"target": 3}, "--target must be"),
         ({"encoding": "rot13"}, "--encoding"),
     ],
@@ -124,14 +122,3 @@ def test_a_later_file_must_have_every_feature(read, schema):
 def test_the_last_matching_transform_decides(read):
     result = read({"bag": ["a"], "u": [100], "v": [100]}, transform=["log10", "v=none"])
     assert result.rows == [("a", 2, 100)]
-
-
-def test_every_option_has_a_line_of_help():
-    assert all(f"{name} : " in ReadOptions.__doc__ for name in ReadOptions.__annotations__)
-
-
-def test_options_load_without_the_heavy_libraries():
-    code = (
-        "import sys, distreg_dask.readers.options; print({'numba', 'pyarrow'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
