@@ -1,9 +1,21 @@
-"""Users' files, frames and arrays to bags.
+"""Reading users' files, frames and arrays into bags.
 
-A source is opened as a table of Arrow columns (`formats`), its columns get their roles (`roles`),
-its cells become checked rows (`cells`, `scan`), and the rows are grouped by bag (`intake`).
+`expand` turns paths into a list of `Source`. `gather` reads them, as `ReadOptions` say, into an
+`Intake`: checked rows, grouped by bag. A source passes through the three folders in this order:
 
-The names below load on first use, so that the command line starts without Arrow and Numba.
+formats/
+    Opens a source of any format as a `SourceTable`, which yields batches of Arrow columns.
+schema/
+    Gives each column its role (id, weight, feature, target or covariate). The first table fixes the
+    `Schema`, and later tables and options are checked against it.
+grouping/
+    Checks and hashes each row, and sorts the rows by bag, on disk if they exceed the memory budget.
+
+Beside them, `targets` reads tables with a row per bag, and `memory` builds bags from arrays. The
+folders share `sources`, `options`, `table`, `column_lookup`, `cell_parser`, `transforms` and
+`limits`.
+
+Most names here are imported on first use, so that the command line starts without Arrow and Numba.
 """
 
 from importlib import import_module

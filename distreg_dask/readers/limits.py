@@ -1,4 +1,4 @@
-"""The sizes beyond which input is refused. docs/inputs.md lists them."""
+"""The sizes beyond which input is refused, and the sizes of batches. See docs/inputs.md."""
 
 from zipfile import ZipFile
 
@@ -8,6 +8,7 @@ COLUMNS = 100_000
 LINE_CHARACTERS = 4 * 2**20
 CATEGORY_LEVELS = 10_000
 
+# Extras are the ignored columns that are kept to group or split by.
 EXTRA_COLUMNS = 16
 EXTRA_LEVELS = 1_000_000
 
@@ -15,7 +16,7 @@ EXTRA_LEVELS = 1_000_000
 EXPANSION = 500
 EXPANSION_ALLOWANCE = 8 * 2**20
 
-# These are read whole.
+# Workbooks, tables of targets and Zarr chunks are held in memory whole.
 WORKBOOK_BYTES = 2**30
 WORKBOOK_CELLS = 50_000_000
 TARGET_CELLS = 100_000_000
@@ -27,34 +28,34 @@ BATCH_TEXT_BYTES = 2**26
 
 
 def batch_rows(columns: int, text_bytes: int = 0) -> int:
-    """How many rows of a table to hold at a time, if each may have this much text."""
+    """Return the number of rows per batch, where a row may hold `text_bytes` of text."""
     fitting = BATCH_CELLS // max(columns, 1)
     # A batch has a fixed cost per column, so very wide tables get larger ones.
     rows = min(BATCH_ROWS, max(fitting, min(1024, 8 * fitting)))
     return max(1, min(rows, BATCH_TEXT_BYTES // max(text_bytes, 1)))
 
 
-def check_columns(label: str, count: int) -> None:
-    """Refuse a table that is too wide."""
+def check_columns(display_name: str, count: int) -> None:
+    """Raise `InputError` if a table has too many columns."""
     if count > COLUMNS:
         raise InputError(
-            f"{label} has {count:,} columns, and the limit is {COLUMNS:,}. "
+            f"{display_name} has {count:,} columns, and the limit is {COLUMNS:,}. "
             "Give a row per point and a column per feature."
         )
 
 
-def check_expansion(label: str, packed: int, unpacked: int) -> None:
-    """Refuse compressed data that unpacks to an implausible size."""
+def check_expansion(display_name: str, packed: int, unpacked: int) -> None:
+    """Raise `InputError` if `packed` bytes decompress to an implausibly large `unpacked`."""
     if unpacked > max(EXPANSION_ALLOWANCE, EXPANSION * packed):
         raise InputError(
-            f"{label} unpacks to more than the limit of {EXPANSION} times its size. "
+            f"{display_name} unpacks to more than the limit of {EXPANSION} times its size. "
             "If you trust it, save it uncompressed."
         )
 
 
-def check_archive(label: str, archive: ZipFile) -> int:
-    """Like `check_expansion`, for a whole zip archive. Returns its unpacked size."""
+def check_archive(display_name: str, archive: ZipFile) -> int:
+    """Apply `check_expansion` to a whole zip archive, and return its unpacked size."""
     members = archive.infolist()
     unpacked = sum(member.file_size for member in members)
-    check_expansion(label, sum(member.compress_size for member in members), unpacked)
+    check_expansion(display_name, sum(member.compress_size for member in members), unpacked)
     return unpacked

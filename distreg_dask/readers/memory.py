@@ -1,4 +1,4 @@
-"""`BagArray` from arrays, frames and images in memory."""
+"""Building a `BagArray` from arrays, frames and images in memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,24 @@ from distreg_dask.readers.options import ReadOptions
 
 
 def as_bags(data: Any) -> BagArray:
-    """`BagArray` from `BagArray`, a list of arrays or of frames, or an n × N × d array."""
+    """Convert any accepted form of bags to a `BagArray`.
+
+    Parameters
+    ----------
+    data
+        A list with an (N, d) array or a frame for each bag, an (n, N, d) array, or a `BagArray`,
+        which is returned as it is.
+
+    Returns
+    -------
+    BagArray
+        The bags. Unless they had ids, their ids are "0", "1" and so on.
+
+    Examples
+    --------
+    >>> as_bags([[[0, 1], [2, 3]], [[4, 5]]]).sizes.tolist()
+    [2, 1]
+    """
     if isinstance(data, BagArray):
         return data
     if _is_frame(data):
@@ -34,23 +51,23 @@ def bags_from_arrays(
     ids: Iterable[Any] | None = None,
     covariates: Any = None,
 ) -> BagArray:
-    """See `Bags.from_arrays`."""
+    """Build bags from an array or a frame per bag. `Bags.from_arrays` documents the arguments."""
     if isinstance(arrays, str | bytes | Mapping) or not isinstance(arrays, Iterable):
         raise InputError(f"Bags are a list with an array per bag, not a {type(arrays).__name__}.")
-    groups = arrays if isinstance(arrays, np.ndarray) and arrays.ndim else list(arrays)
-    if not len(groups):
+    items = arrays if isinstance(arrays, np.ndarray) and arrays.ndim else list(arrays)
+    if not len(items):
         raise InputError("There are no bags. Give at least one array of points.")
-    names = _checked_ids(ids, len(groups))
-    bags = _from_frames(groups, names) if _is_frame(groups[0]) else _from_points(groups, names)
+    names = _validate_ids(ids, len(items))
+    bags = _from_frames(items, names) if _is_frame(items[0]) else _from_points(items, names)
     if weights is not None:
-        bags = replace(bags, weights=_joined_weights(list(weights), bags))
+        bags = replace(bags, weights=_concatenate_weights(list(weights), bags))
     if covariates is not None:
-        bags = replace(bags, covariates=_covariates(covariates, names))
-    return _checked_weights(bags)
+        bags = replace(bags, covariates=_read_covariates(covariates, names))
+    return _validate_weights(bags)
 
 
 def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
-    """See `Bags.from_frame`."""
+    """Build bags from a table with a row per point. `Bags.from_frame` documents the arguments."""
     from distreg_dask.readers.grouping.intake import gather
     from distreg_dask.readers.sources import expand
 
@@ -65,29 +82,29 @@ def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     assert schema is not None
     categories = {name: bags.categories[name] for name in schema.categorical}
     covariates = {name: intake.parts.fields[name] for name in schema.covariates}
-    return _checked_weights(replace(bags, categories=categories, covariates=covariates))
+    return _validate_weights(replace(bags, categories=categories, covariates=covariates))
 
 
 def bags_from_images(stack: Any, ids: Iterable[Any] | None = None) -> BagArray:
-    """See `Bags.from_images`. A point is a lit pixel's (row, column)."""
-    images = _numbers(stack, "The stack of images")
+    """Build a bag from each image: its non-zero pixels' (row, column), weighted by intensity."""
+    images = _as_real_array(stack, "The stack of images")
     if images.ndim != 3 or not len(images):
         raise InputError(f"The images have shape {images.shape}. Give (n, height, width).")
-    names = _checked_ids(ids, len(images))
-    owners, rows, columns = np.nonzero(images)
-    sizes = np.bincount(owners, minlength=len(images))
+    names = _validate_ids(ids, len(images))
+    bag_indices, rows, columns = np.nonzero(images)
+    sizes = np.bincount(bag_indices, minlength=len(images))
     if not sizes.all():
-        raise InputError(f"Image {listing(names[sizes == 0])} is blank. A bag needs a lit pixel.")
+        raise InputError(f"Image {listing(names[sizes == 0])} is blank. Leave it out.")
     points = np.column_stack([rows, columns]).astype(np.float32)
-    weights = images[owners, rows, columns].astype(np.float64)
-    return _checked_weights(BagArray(points, offsets_of(sizes), names, weights))
+    weights = images[bag_indices, rows, columns].astype(np.float64)
+    return _validate_weights(BagArray(points, offsets_of(sizes), names, weights))
 
 
 def _is_frame(data: Any) -> bool:
     return not isinstance(data, BagArray) and hasattr(data, "columns")
 
 
-def _checked_ids(ids: Iterable[Any] | None, count: int) -> Array:
+def _validate_ids(ids: Iterable[Any] | None, count: int) -> Array:
     names = [str(name) for name in (range(count) if ids is None else ids)]
     if len(names) != count:
         raise InputError(f"There are {counted(count, 'bag')} but {counted(len(names), 'id')}.")
@@ -99,8 +116,8 @@ def _checked_ids(ids: Iterable[Any] | None, count: int) -> Array:
     return np.array(names, object)
 
 
-def _numbers(values: Any, subject: str) -> Array:
-    """A float32 array as it is, and any other real numbers as float64."""
+def _as_real_array(values: Any, subject: str) -> Array:
+    """Return a float32 array as it is, and any other real numbers as float64."""
     try:
         if isinstance(values, np.ma.MaskedArray):
             values = np.ma.filled(values.astype(np.float64), np.nan)
@@ -112,12 +129,12 @@ def _numbers(values: Any, subject: str) -> Array:
     raise InputError(f"{subject} is not a rectangular array of real numbers.")
 
 
-def _from_points(groups: Any, ids: Array) -> BagArray:
-    if isinstance(groups, np.ndarray) and groups.ndim == 3 and groups.size:
-        count, size, dim = groups.shape
-        points, sizes = _numbers(groups, "The stack").reshape(-1, dim), np.full(count, size)
+def _from_points(items: Any, ids: Array) -> BagArray:
+    if isinstance(items, np.ndarray) and items.ndim == 3 and items.size:
+        count, size, dim = items.shape
+        points, sizes = _as_real_array(items, "The stack").reshape(-1, dim), np.full(count, size)
     else:
-        arrays = [_points(group, bag) for group, bag in zip(groups, ids, strict=True)]
+        arrays = [_as_points(item, bag) for item, bag in zip(items, ids, strict=True)]
         for array, bag in zip(arrays, ids, strict=True):
             if array.shape[1] != arrays[0].shape[1]:
                 raise InputError(
@@ -129,14 +146,14 @@ def _from_points(groups: Any, ids: Array) -> BagArray:
     if not (np.isfinite(points.min()) and np.isfinite(points.max())):
         row, column = np.argwhere(~np.isfinite(points))[0]
         raise InputError(
-            f"{_place(bags, row)}, column {column} is {points[row, column]}. Points must be "
+            f"{_locate_point(bags, row)}, column {column} is {points[row, column]}. Points must be "
             "finite: correct it, or remove the point."
         )
     return bags
 
 
-def _points(group: Any, bag: str) -> Array:
-    array = _numbers(group, f"Bag {bag!r}")
+def _as_points(item: Any, bag: str) -> Array:
+    array = _as_real_array(item, f"Bag {bag!r}")
     if array.ndim not in (1, 2):
         raise InputError(f"Bag {bag!r} has shape {array.shape}. Give (points, dimensions).")
     if not array.size:
@@ -153,26 +170,29 @@ def _from_frames(frames: Any, ids: Array) -> BagArray:
     tables = []
     for frame, bag in zip(frames, ids, strict=True):
         if not _is_frame(frame):
-            raise InputError(f"Bag {bag!r} is not a frame, and the first is. Give one kind.")
-        table = to_arrow(frame, index=False)
+            raise InputError(
+                f"Bag {bag!r} is not a frame, but the first bag is. "
+                "Give only frames or only arrays."
+            )
+        table = to_arrow(frame, named_index=False)
         if not len(table):
             raise InputError(f"Bag {bag!r} is empty. Give it at least one point, or leave it out.")
         tables.append(table)
-        if odd := set(table.column_names) ^ set(tables[0].column_names):
+        if differing := set(table.column_names) ^ set(tables[0].column_names):
             raise InputError(
-                f"Bags {ids[0]!r} and {bag!r} differ in the columns {listing(sorted(odd))}. "
+                f"Bags {ids[0]!r} and {bag!r} differ in the columns {listing(sorted(differing))}. "
                 "Give every bag the same columns."
             )
     try:
         joined = pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
         raise InputError(f"A column has different types in different bags: {error}") from None
-    owners = np.repeat(np.arange(len(ids)), [len(table) for table in tables])
-    joined = joined.append_column("(bag)", pa.array(ids).take(owners))
+    bag_indices = np.repeat(np.arange(len(ids)), [len(table) for table in tables])
+    joined = joined.append_column("(bag)", pa.array(ids).take(bag_indices))
     return replace(bags_from_frame(joined, bag="(bag)"), ids=ids)
 
 
-def _joined_weights(weights: list[Any], bags: BagArray) -> Array:
+def _concatenate_weights(weights: list[Any], bags: BagArray) -> Array:
     if len(weights) != len(bags):
         raise InputError(
             f"There are {counted(len(bags), 'bag')} but {counted(len(weights), 'array')} of "
@@ -180,7 +200,9 @@ def _joined_weights(weights: list[Any], bags: BagArray) -> Array:
         )
     arrays = []
     for values, bag, size in zip(weights, bags.ids, bags.sizes, strict=True):
-        array = _numbers(np.ones(size) if values is None else values, f"Bag {bag!r}'s weights")
+        array = _as_real_array(
+            np.ones(size) if values is None else values, f"Bag {bag!r}'s weights"
+        )
         if array.shape != (size,):
             given = (
                 counted(len(array), "weight")
@@ -194,13 +216,13 @@ def _joined_weights(weights: list[Any], bags: BagArray) -> Array:
     return np.concatenate(arrays, dtype=np.float64)
 
 
-def _checked_weights(bags: BagArray) -> BagArray:
+def _validate_weights(bags: BagArray) -> BagArray:
     if bags.weights is None:
         return bags
     if (bad := ~np.isfinite(bags.weights) | (bags.weights < 0)).any():
         row = int(bad.argmax())
         raise InputError(
-            f"{_place(bags, row)} has the weight {bags.weights[row]}. "
+            f"{_locate_point(bags, row)} has the weight {bags.weights[row]}. "
             "Weights must be finite and not negative."
         )
     if (weightless := bags.masses() == 0).any():
@@ -211,11 +233,11 @@ def _checked_weights(bags: BagArray) -> BagArray:
     return bags
 
 
-def _covariates(table: Any, ids: Array) -> dict[str, Array]:
+def _read_covariates(table: Any, ids: Array) -> dict[str, Array]:
     from distreg_dask.readers.formats.frames import to_arrow
     from distreg_dask.readers.targets import read_targets
 
-    columns = to_arrow(table, index=False)
+    columns = to_arrow(table, named_index=False)
     if len(columns) != len(ids):
         raise InputError(
             f"There are {counted(len(ids), 'bag')} but {counted(len(columns), 'row')} of "
@@ -230,6 +252,6 @@ def _covariates(table: Any, ids: Array) -> dict[str, Array]:
     return dict(read_targets(options, None, map(str, positions)).fields)
 
 
-def _place(bags: BagArray, row: int) -> str:
+def _locate_point(bags: BagArray, row: int) -> str:
     bag = int(np.searchsorted(bags.offsets, row, "right")) - 1
     return f"Bag {bags.ids[bag]!r}, point {row - bags.offsets[bag]}"

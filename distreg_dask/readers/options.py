@@ -22,26 +22,29 @@ _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon"
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read points and targets. Every default means "not given".
+    """How to read the points and their targets. Every option may be left out.
 
-    Attributes
+    Each option is also a flag of ``distreg add`` and a key of a config file. An option that takes
+    several names accepts one name or any iterable of them. A bad value raises `InputError`.
+
+    Parameters
     ----------
     bag : str, optional
-        The column that says which bag a row belongs to. By default, the one named "bag".
+        The column that says which bag a row belongs to. By default, the column named "bag".
     bag_from : {"file", "folder"}, optional
         Make each file one bag, named after the file or after its folder.
     target : tuple of str
-        A column to predict, of the points or of the --targets table.
+        A column to predict, in the points or the --targets table. Repeat it for several.
     weight : str, optional
-        The column of the points' weights.
+        The column that holds the points' weights. By default, the weights are equal.
     covariate : tuple of str
-        A column that describes a whole bag, of the points or of the --targets table.
+        A column that describes a whole bag, in the points or the --targets table.
     targets : path or frame, optional
         A table with a row per bag that holds targets and covariates.
     targets_id : str, optional
         The column of the --targets table that holds the bags' ids.
     unmatched : {"error", "skip"}
-        What to do with a row of the --targets table whose id is no bag.
+        What to do with a row of the --targets table whose id matches no bag.
     aggregate : {"mean"}, optional
         Use the weighted mean of a target that varies within a bag.
     features : tuple of str
@@ -53,7 +56,8 @@ class ReadOptions:
     missing : {"error", "drop", "impute"}, optional
         What to do with a missing number: stop (the default), drop its row, or use the mean.
     transform : tuple of str
-        Transform matching columns, as in 'CD*=arcsinh:150'; also log, log2, log10, log1p, sqrt.
+        Transform the columns that match a pattern, as in 'CD*=arcsinh:150'. The other functions
+        are log, log2, log10, log1p and sqrt.
     no_header : bool
         The files have no header row. Their columns are c1, c2 and so on.
     delimiter : str, optional
@@ -69,13 +73,18 @@ class ReadOptions:
     targets_sheet : str, optional
         The workbook sheet that holds the --targets table.
     points : str, optional
-        The array of points in a Zarr group or .npz file. By default, "points".
+        The name of the array of points in a Zarr group or .npz file. By default, "points".
     offsets : str, optional
-        The array of the bags' n + 1 boundaries in a Zarr group or .npz file.
+        The name of the array of the bags' n + 1 boundaries in a Zarr group or .npz file.
     ids : str, optional
-        The array of the bags' ids in a Zarr group or .npz file.
+        The name of the array of the bags' ids in a Zarr group or .npz file.
     obsm : str, optional
         Take AnnData's points from this obsm key instead of X.
+
+    Examples
+    --------
+    >>> ReadOptions(bag="county", ignore=["row", "notes*"]).ignore
+    ('row', 'notes*')
     """
 
     bag: str | None = None

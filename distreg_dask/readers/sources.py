@@ -1,4 +1,4 @@
-"""From paths, folders, patterns, URLs and objects in memory to a list of sources."""
+"""Expanding paths, folders, patterns, URLs and objects in memory into a list of sources."""
 
 from __future__ import annotations
 
@@ -39,12 +39,26 @@ class Source:
 
     Attributes
     ----------
-    name : the absolute path, or the URL without credentials and query; "" for an object in memory
-    stamp : changes whenever the content does, and costs no reading
-    layout : whether it is a file, a Zarr store, a partitioned Parquet folder or in memory
-    listed : whether it was found in a folder or by a pattern, and not named outright
-    filesystem, path : where fsspec finds it
-    content : the frame or `Bags`, if it is in memory
+    name : str
+        The absolute path, or the URL without its credentials and query. It is empty for an object
+        in memory.
+    stamp : str
+        A token, made from sizes and modification times or ETags, that changes whenever the content
+        does. Making it reads no content.
+    layout : {"file", "zarr", "partitioned", "memory"}
+        Whether it is a file, a Zarr store, a partitioned Parquet folder or an object in memory.
+    listed : bool
+        Whether it was found in a folder or by a pattern, rather than named by the user.
+    filesystem, path
+        The fsspec file system that holds it, and its path there.
+    content
+        The frame or `Bags`, if it is in memory.
+
+    Examples
+    --------
+    >>> (source,) = expand({"bag": ["a"], "x": [1.5]})
+    >>> source.layout, source.display_name
+    ('memory', 'the dict')
     """
 
     name: str
@@ -56,22 +70,36 @@ class Source:
     content: Any = field(default=None, repr=False, compare=False)
 
     @property
-    def label(self) -> str:
-        """What messages call it: a path relative to the working folder, if it is inside."""
+    def display_name(self) -> str:
+        """The name to use in messages. A path inside the working folder is made relative."""
         if self.layout == "memory":
             return f"the {type(self.content).__name__}"
         return self.name.removeprefix(os.getcwd() + os.sep)
 
     def open(self) -> IO[bytes]:
-        """The file, for reading."""
+        """Open the file for reading bytes."""
         return cast(IO[bytes], self.filesystem.open(self.path, "rb"))
 
 
 def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
-    """The sources that one or several paths, folders, patterns, URLs, frames or `Bags` stand for.
+    """List the sources that paths, folders, patterns, URLs, frames or `Bags` stand for.
 
-    Each is listed once, in the order given; matches are sorted by name. A path or pattern that
-    matches nothing is an error unless `allow_empty`.
+    Parameters
+    ----------
+    patterns
+        One such input, or a list, tuple, set or iterator of them.
+    allow_empty : bool
+        Whether a path or pattern may match nothing. By default, that raises `InputError`.
+
+    Returns
+    -------
+    list of Source
+        Each source once, in the order given. The matches of a folder or pattern are sorted by name.
+
+    Examples
+    --------
+    >>> expand("no-such-folder/*.csv", allow_empty=True)
+    []
     """
     several = isinstance(patterns, list | tuple | set | Iterator)
     sources: dict[object, Source] = {}
@@ -91,7 +119,7 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
 
 
 def as_partitioned(sources: list[Source]) -> Source | None:
-    """The folder as one table, if the sources are all its files and are Parquet."""
+    """Return the sources' folder as one table if they are all its files and are Parquet."""
     if any(split_name(source.name)[1] != "parquet" for source in sources):
         return None
     first = sources[0]
@@ -104,14 +132,17 @@ def as_partitioned(sources: list[Source]) -> Source | None:
     return Source(name, stamp, "partitioned", False, first.filesystem, folder)
 
 
-def reason_of(error: Exception, address: str) -> str:
-    """A short line on a library's error. It may quote parts of an address that holds secrets."""
+def describe_error(error: Exception, address: str) -> str:
+    """Summarize a library's error in one short line that is safe to print.
+
+    If `address` holds secrets, only the error's type is given, since its text may quote them.
+    """
     text = str(error) if without_secrets(address) == address else ""
     return re.sub(r"[^ -~]+", " ", without_secrets(text)).strip()[:160] or type(error).__name__
 
 
 def split_name(path: str) -> tuple[str, str | None]:
-    """A file's name without folder and extensions, and its format: ``a/b.csv.gz`` gives ``b``."""
+    """Split a path into its stem and format: ``a/b.csv.gz`` gives ``("b", "delimited")``."""
     file = PurePosixPath(path.replace("\\", "/"))
     if file.suffix.lower() in COMPRESSIONS:
         file = PurePosixPath(file.stem)
@@ -120,12 +151,12 @@ def split_name(path: str) -> tuple[str, str | None]:
 
 
 def files_under(filesystem: Any, folder: str) -> dict[str, Any]:
-    """fsspec's details of every file below a folder, by path, in order."""
+    """Return fsspec's details of every file below a folder, sorted by path."""
     return dict(sorted(filesystem.find(folder, detail=True).items()))
 
 
 def is_hidden(relative_path: str) -> bool:
-    """Whether a file is a program's own: a lock, a marker, or a download in progress."""
+    """Return whether a path holds no data, but a lock, a marker or a download in progress."""
     return any(
         part.startswith((".", "~$"))
         or (part.startswith("_") and not split_name(part)[1] and "=" not in part)
@@ -138,7 +169,9 @@ def _search(pattern: str) -> list[Source]:
         filesystem, path = fsspec.core.url_to_fs(pattern, use_listings_cache=False)
         is_web = pattern.startswith(("http://", "https://"))
         if is_web or filesystem.exists(path):
-            return list(_visit(filesystem, path, filesystem.info(path), listed=False, leaf=is_web))
+            return list(
+                _find_sources(filesystem, path, filesystem.info(path), listed=False, is_file=is_web)
+            )
         if not glob.has_magic(path):
             return []
         matches = sorted(filesystem.glob(path, detail=True).items())
@@ -146,42 +179,42 @@ def _search(pattern: str) -> list[Source]:
             source
             for match, details in matches
             if not is_hidden(PurePosixPath(match).name)
-            for source in _visit(filesystem, match, details, listed=True)
+            for source in _find_sources(filesystem, match, details, listed=True)
         ]
     except FileNotFoundError:
         return []
     except (ConnectionError, TimeoutError):
         raise
     except Exception as error:  # Each of fsspec's back ends has exceptions of its own.
-        reason = reason_of(error, pattern)
+        reason = describe_error(error, pattern)
         raise InputError(f"{without_secrets(pattern)} cannot be opened ({reason}).") from None
 
 
-def _visit(
-    filesystem: Any, path: str, details: Mapping[str, Any], listed: bool, leaf: bool = False
+def _find_sources(
+    filesystem: Any, path: str, details: Mapping[str, Any], listed: bool, is_file: bool = False
 ) -> Iterator[Source]:
     local = "file" in filesystem.protocol
     name = path if local else without_secrets(filesystem.unstrip_protocol(path))
-    if leaf or not (os.path.isdir(path) if local else details["type"] == "directory"):
-        yield Source(name, _stamp(path, details, local), "file", listed, filesystem, path)
+    if is_file or not (os.path.isdir(path) if local else details["type"] == "directory"):
+        yield Source(name, _make_stamp(path, details, local), "file", listed, filesystem, path)
         return
     entries = {
         entry["name"].rstrip("/"): entry
         for entry in filesystem.ls(path, detail=True)
         if entry["name"].rstrip("/") != path
     }
-    layout = _layout(path, [PurePosixPath(child).name for child in entries])
+    layout = _detect_layout(path, [PurePosixPath(child).name for child in entries])
     if layout is not None:
         files = files_under(filesystem, path).items()
-        stamps = "\n".join(f"{file} {_stamp(file, about, local)}" for file, about in files)
+        stamps = "\n".join(f"{file} {_make_stamp(file, entry, local)}" for file, entry in files)
         stamp = hashlib.blake2b(os.fsencode(stamps), digest_size=16).hexdigest()
         yield Source(name, stamp, layout, listed, filesystem, path)
         return
-    for child in _data_among(entries):
-        yield from _visit(filesystem, child, entries[child], listed=True)
+    for child in _select_data_entries(entries):
+        yield from _find_sources(filesystem, child, entries[child], listed=True)
 
 
-def _layout(folder: str, children: list[str]) -> Literal["zarr", "partitioned"] | None:
+def _detect_layout(folder: str, children: list[str]) -> Literal["zarr", "partitioned"] | None:
     if _ZARR_MARKERS.intersection(children):
         return "zarr"
     visible = [child for child in children if not is_hidden(child)]
@@ -191,8 +224,11 @@ def _layout(folder: str, children: list[str]) -> Literal["zarr", "partitioned"] 
     return None
 
 
-def _data_among(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """A folder's data files and subfolders. Tables beside FCS or .npy files only describe them."""
+def _select_data_entries(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Return a folder's data files and subfolders.
+
+    Tables beside FCS or .npy files are left out, because they describe those files.
+    """
     kinds = {}
     for path, details in sorted(entries.items()):
         stem, kind = split_name(path)
@@ -204,7 +240,7 @@ def _data_among(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return [path for path, kind in kinds.items() if kind]
 
 
-def _stamp(path: str, details: Mapping[str, Any], local: bool) -> str:
+def _make_stamp(path: str, details: Mapping[str, Any], local: bool) -> str:
     if local:
         status = os.stat(path)  # fsspec rounds the time, and describes a link, not its target.
         return f"{status.st_size}:{status.st_mtime_ns}"

@@ -1,4 +1,4 @@
-"""The one shape that every format is read into: a long table, in batches of Arrow columns."""
+"""The form that every format is read into: a table that streams batches of Arrow columns."""
 
 from __future__ import annotations
 
@@ -13,104 +13,106 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers import limits
-from distreg_dask.readers.names import Names, tidy
+from distreg_dask.readers.column_lookup import ColumnLookup, normalize_text
 
 Column: TypeAlias = Any  # A pyarrow.Array.
 
 
-class StoredFraction(str):
-    """The text of a number that its format stores as one: its point is surely a decimal mark."""
+class NativeNumber(str):
+    """The text of a value that its format stores as a number, so that "." is its decimal mark."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Some rows of a table.
+    """Some consecutive rows of a table.
 
     Attributes
     ----------
-    columns : Arrow arrays, by name
-    rows : the number under which the user would find each row
-    stored : the text columns that were made from at least one `StoredFraction`
+    columns : the Arrow arrays, by column name
+    rows : the number of each row as the user would see it, for messages
+    native_numbers : the names of the text columns that hold at least one `NativeNumber`
     """
 
     columns: Mapping[str, Column]
     rows: Sequence[int] | Array
-    stored: frozenset[str] = frozenset()
+    native_numbers: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def head(self, count: int) -> Batch:
-        """The first rows."""
+        """Return the first `count` rows."""
         columns = {name: column[:count] for name, column in self.columns.items()}
-        return Batch(columns, self.rows[:count], self.stored)
+        return Batch(columns, self.rows[:count], self.native_numbers)
 
     def where(self, mask: Array) -> Batch:
-        """The rows at which `mask` is true."""
+        """Return the rows at which `mask` is true."""
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
-        return Batch(columns, np.asarray(self.rows)[mask], self.stored)
+        return Batch(columns, np.asarray(self.rows)[mask], self.native_numbers)
 
 
 @dataclass(frozen=True)
 class SourceTable:
-    """An open source.
+    """An open source, whose rows can be read in batches.
 
     Attributes
     ----------
-    label : what messages call it
+    display_name : the name to use in messages
     columns : the names of its columns
-    read : streams at least the named columns, from the start each time that it is called
-    bag, weight, targets, covariates : the roles that the format itself gives to columns
-    aside : columns that are features only if --features names them outright
+    read : yields batches that hold at least the named columns, from the first row on every call
+    bag, weight, targets, covariates : the columns to which the format itself gives these roles
+    non_features : the columns that become features only if --features gives their full names
     unnamed : the columns that are known only by their position
-    self_describing : whether the format says if there are weights, so that none means equal ones
-    one_bag : whether the format holds a single bag, unless a column says otherwise
-    numbered : whether the bags have no ids but their positions or the names of their arrays
-    decimal : the decimal mark to assume where nothing shows it, or None to ask
-    notes : warnings, which may grow as it is read
+    self_describing : whether the format itself says if there are weights, so that a table without
+        them has equal weights even in a weighted study
+    is_one_bag : whether the format holds a single bag, unless it has a column of ids
+    has_generated_ids : whether the bags' ids are only their positions or their arrays' names
+    decimal : the decimal mark to assume if no cell shows it, or None to ask the user
+    notes : warnings for the user, to which reading may add
     """
 
-    label: str
+    display_name: str
     columns: tuple[str, ...]
     read: Callable[[Sequence[str]], Iterator[Batch]]
     bag: str | None = None
     weight: str | None = None
     targets: tuple[str, ...] = ()
     covariates: tuple[str, ...] = ()
-    aside: tuple[str, ...] = ()
+    non_features: tuple[str, ...] = ()
     unnamed: tuple[str, ...] = ()
     self_describing: bool = False
-    one_bag: bool = False
-    numbered: bool = False
+    is_one_bag: bool = False
+    has_generated_ids: bool = False
     decimal: str | None = "."
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        limits.check_columns(self.label, len(self.columns))
+        limits.check_columns(self.display_name, len(self.columns))
         repeated = [name for name, count in Counter(self.columns).items() if count > 1]
         if repeated:
             raise InputError(
-                f"{self.label} has more than one column named {listing(repeated)}. Rename them."
+                f"{self.display_name} has more than one column named {listing(repeated)}. "
+                "Rename them."
             )
 
     @cached_property
-    def names(self) -> Names:
-        """Its columns, to be searched by name or pattern."""
-        return Names(self.columns, self.label)
+    def lookup(self) -> ColumnLookup:
+        """The table's columns, to be searched by name or pattern."""
+        return ColumnLookup(self.columns, self.display_name)
 
-    def place(self, batch: Batch, row: int, column: str) -> str:
-        """Where a cell is, for the start of a message."""
-        return f"{self.label}, row {batch.rows[row]}, column {column!r}"
+    def locate(self, batch: Batch, row: int, column: str) -> str:
+        """Describe a cell by its file, row and column, for the start of a message."""
+        return f"{self.display_name}, row {batch.rows[row]}, column {column!r}"
 
 
 def column_names(header: Iterable[object]) -> tuple[str, ...]:
-    """Tidy names for a header's cells. An empty one is named after its position."""
-    names = (" ".join(tidy(str(cell)).split()) for cell in header)
+    """Normalize a header's cells into names. An empty cell is named after its position."""
+    names = (" ".join(normalize_text(str(cell)).split()) for cell in header)
     return tuple(name or f"Unnamed: {position}" for position, name in enumerate(names))
 
 
 def index_columns(names: Iterable[str]) -> tuple[str, ...]:
-    """The columns with no name of their own, which is how pandas and R save row labels."""
+    """Return the columns that have no name, which is how pandas and R save a row index."""
     return tuple(
         name for name in names if name.startswith(("Unnamed: ", "__index_level_", "__null"))
     )

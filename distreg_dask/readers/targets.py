@@ -1,4 +1,4 @@
-"""Tables with a row per bag: targets, covariates, and whatever else describes a bag."""
+"""Reading tables that have a row per bag: targets, covariates and other columns."""
 
 from __future__ import annotations
 
@@ -12,28 +12,41 @@ import pyarrow as pa
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
-from distreg_dask.readers.cells import Cells, decoded
+from distreg_dask.readers.cell_parser import CellParser, decode_column
+from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.formats import open_table
-from distreg_dask.readers.names import Names
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.schema.input_warnings import FEW_ROWS, doubtful_target, is_split
+from distreg_dask.readers.schema.input_warnings import FEW_ROWS, is_split, target_warnings
 from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
 from distreg_dask.readers.table import Batch, SourceTable
 
 
 @dataclass(frozen=True)
 class TargetTable:
-    """The m rows of a table of targets that belong to bags.
+    """The m rows of a table of targets whose ids match bags.
 
     Attributes
     ----------
-    ids : (m,) str objects, as the bags spell them
-    targets, covariates : the names of the fields with those roles
-    fields : every column but the ids: (m,) float64 with NaN, or str objects with "", for empty
-    unmatched : the ids of the rows that belong to no bag
-    kinds : "number" or "text", for each target and covariate that has a value
-    notes : warnings for the user
+    ids : (m,) array of str
+        The ids, as the bags spell them.
+    targets, covariates : tuple of str
+        The names of the fields with those roles.
+    fields : mapping of str to (m,) array
+        Every column but the ids. Numbers are float64, with NaN for an empty cell. Text is str
+        objects, with "" for an empty cell.
+    unmatched : tuple of str
+        The ids of the rows that match no bag.
+    kinds : mapping
+        "number" or "text", for each target and covariate that has a value.
+    notes : tuple of str
+        Warnings for the user.
+
+    Examples
+    --------
+    >>> table = read_targets(ReadOptions(targets={"bag": ["a"], "y": [1.5]}), None, ["a"])
+    >>> table.extend(Schema()).targets
+    ('y',)
     """
 
     ids: Array
@@ -45,7 +58,7 @@ class TargetTable:
     notes: tuple[str, ...] = ()
 
     def extend(self, schema: Schema) -> Schema:
-        """The schema with this table's targets and covariates added to its own."""
+        """Return the schema with this table's targets and covariates added to its own."""
         return replace(
             schema,
             targets=tuple(dict.fromkeys(schema.targets + self.targets)),
@@ -57,80 +70,109 @@ class TargetTable:
 def read_targets(
     options: ReadOptions, schema: Schema | None, bag_ids: Iterable[str]
 ) -> TargetTable:
-    """Read ``options.targets`` and match its rows to the bags with these ids."""
+    """Read the table of targets, and match its rows to bags.
+
+    Parameters
+    ----------
+    options : ReadOptions
+        ``options.targets`` is the table. The other options choose its columns.
+    schema : Schema or None
+        The roles fixed so far, if there are any.
+    bag_ids : iterable of str
+        The ids of the bags that rows may refer to.
+
+    Returns
+    -------
+    TargetTable
+        The rows that match a bag, in the table's order.
+
+    Examples
+    --------
+    >>> options = ReadOptions(targets={"bag": ["a", "z"], "y": [1.5, 2]}, unmatched="skip")
+    >>> table = read_targets(options, None, ["a", "b"])
+    >>> table.fields["y"].tolist(), table.unmatched
+    ([1.5], ('z',))
+    """
     schema = schema or Schema(bag=options.bag or "bag")
-    with _opened(options, schema) as table:
-        batch = _whole(table)
+    with _open_targets(options, schema) as table:
+        batch = _read_whole_table(table)
     # --decimal describes the points, and this table may have been saved by someone else.
-    cells = Cells(table, batch, tie_break=options.decimal)
-    bags = _Matcher(bag_ids, schema)
-    id_column = _id_column(table, cells, batch, options, schema, bags)
-    written = cells.ids(batch, id_column)
-    resolved = [bags.resolve(text) for text in written]
+    parser = CellParser(table, batch, fallback_mark=options.decimal)
+    matcher = _IdMatcher(bag_ids, schema)
+    id_column = _find_id_column(table, parser, batch, options, schema, matcher)
+    written = parser.ids(batch, id_column)
+    resolved = [matcher.resolve(text) for text in written]
     _check_ids(table, batch, id_column, written, resolved)
     unmatched = tuple(text for text, bag in zip(written, resolved, strict=True) if bag is None)
     if unmatched and options.unmatched == "error":
         raise InputError(
-            f"{table.place(batch, resolved.index(None), id_column)}: there is no bag "
+            f"{table.locate(batch, resolved.index(None), id_column)}: there is no bag "
             f"{unmatched[0]!r:.60} ({counted(len(unmatched), 'such id')} in all). "
-            f"{bags.hint(unmatched[0])} Or pass over them with --unmatched skip."
+            f"{matcher.hint(unmatched[0])} To leave out such rows, give --unmatched skip."
         )
     matched = np.array([bag is not None for bag in resolved])
 
-    splits = [name for name in table.columns if name != id_column and _splits(cells, batch, name)]
-    targets, covariates = _roles(table, options, schema, id_column, splits)
+    splits = [
+        name
+        for name in table.columns
+        if name != id_column and _is_split_column(parser, batch, name)
+    ]
+    targets, covariates = _assign_roles(table, options, schema, id_column, splits)
     names = {column: name for name, column in (targets | covariates).items()}
-    forced = table.names.matching(*options.categorical)
+    forced = table.lookup.matching(*options.categorical)
     fields, kinds = dict[str, Array](), dict[str, str]()
     for column in table.columns:
         if name := names.get(column):
             kind = schema.kinds.get(name) or (
-                "text" if column in forced else cells.kind(batch, column)
+                "text" if column in forced else parser.kind(batch, column)
             )
-            fields[name] = _values(table, cells, batch, column, kind)[matched]
+            fields[name] = _parse_field(table, parser, batch, column, kind)[matched]
             kinds |= {name: kind} if kind else {}
-        elif column != id_column and (values := _other(table, cells, batch, column)) is not None:
+        elif (
+            column != id_column
+            and (values := _parse_other_column(table, parser, batch, column)) is not None
+        ):
             fields[column] = values[matched]
     if (options.missing or schema.missing) != "impute":
         for name, column in covariates.items():
             _check_covariate(table, batch.where(matched), column, fields[name])
     ids = np.array([bag for bag in resolved if bag is not None], object)
-    doubts = [note for name in targets for note in doubtful_target(name, fields[name])]
-    if leaks := Names(schema.features, "the study").matching(*targets):
-        doubts.append(
-            f"The points have a feature named like a target: {listing(leaks)}. If it is the "
-            "target, scores will be too good: start a new study with --ignore."
+    warnings = [note for name in targets for note in target_warnings(name, fields[name])]
+    if leaked_targets := ColumnLookup(schema.features, "the study").matching(*targets):
+        warnings.append(
+            f"The points have a feature named like a target: {listing(leaked_targets)}. If it is "
+            "the target, scores will be too good: start a new study with --ignore."
         )
-    notes = tuple(dict.fromkeys(table.notes + doubts))
+    notes = tuple(dict.fromkeys(table.notes + warnings))
     return TargetTable(ids, tuple(targets), tuple(covariates), fields, unmatched, kinds, notes)
 
 
-def targets_source(options: ReadOptions) -> Source | None:
-    """The one file or frame that ``options.targets`` stands for."""
+def find_targets_source(options: ReadOptions) -> Source | None:
+    """Return the one source that ``options.targets`` stands for, or None if it is not given."""
     if options.targets is None:
         return None
     sources = expand([options.targets])
     if len(sources) > 1:
         if whole := as_partitioned(sources):
             return whole
-        names = listing(source.label for source in sources)
+        names = listing(source.display_name for source in sources)
         raise InputError(f"--targets matches {names}. Give one table, with a row per bag.")
     return sources[0]
 
 
-def target_names(options: ReadOptions) -> tuple[str, ...]:
-    """The columns that the table of targets may bring as targets, from its header alone."""
+def read_target_names(options: ReadOptions) -> tuple[str, ...]:
+    """Return the columns of the table of targets that may be targets, from its header alone."""
     if options.targets is None:
         return ()
     if options.target:
         return options.target
-    with _opened(options, Schema(bag=options.bag or "bag")) as table:
-        others = table.names.matching(*options.covariate, *filter(None, [options.targets_id]))
-        return tuple(name for name in table.columns if name not in (*others, *table.aside))
+    with _open_targets(options, Schema(bag=options.bag or "bag")) as table:
+        others = table.lookup.matching(*options.covariate, *filter(None, [options.targets_id]))
+        return tuple(name for name in table.columns if name not in (*others, *table.non_features))
 
 
-class _Matcher:
-    """Finds the bag that an id stands for. A bag made from a file also answers to its path."""
+class _IdMatcher:
+    """Finds the bag that an id stands for. A bag made from a file also matches the file's path."""
 
     def __init__(self, bag_ids: Iterable[str], schema: Schema) -> None:
         self._ids = dict.fromkeys(bag_ids)
@@ -138,7 +180,7 @@ class _Matcher:
         self._by_path = schema.bag_from is not None
 
     def resolve(self, text: str) -> str | None:
-        """The bag's own id, or None."""
+        """Return the id of the bag that `text` stands for, or None."""
         if text in self._ids:
             return text
         if not self._by_path:
@@ -148,86 +190,88 @@ class _Matcher:
         return next((spelling for spelling in spellings if spelling in self._ids), None)
 
     def hint(self, text: str) -> str:
-        """A sentence on what an unknown id may have been meant to be."""
+        """Return a sentence that suggests which bag an unknown id was meant to be."""
 
-        def loosely(spelling: str) -> str:
+        def simplify(spelling: str) -> str:
             return spelling.casefold().removesuffix(".0").lstrip("0")
 
-        if alike := [bag for bag in self._ids if loosely(bag) == loosely(text)]:
-            return f"Ids are text, and must be written as in the points: {listing(alike)}."
+        if similar := [bag for bag in self._ids if simplify(bag) == simplify(text)]:
+            return f"Ids are text, and must be written as in the points: {listing(similar)}."
         return f"The bags are {listing(self._ids, 3)}." if self._ids else "Add the points first."
 
 
 @contextmanager
-def _opened(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]:
-    """The table. The options that say how the points' files are laid out do not apply to it."""
-    source = targets_source(options)
+def _open_targets(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]:
+    """Open the table of targets, without the options that describe only the points' files."""
+    source = find_targets_source(options)
     if source is None:
         raise InputError("There is no table of targets to read. Name one with --targets.")
-    own = ReadOptions(
+    table_options = ReadOptions(
         bag=options.targets_id or schema.bag,
         targets_id=options.targets_id,
         target=options.target or schema.targets,
         encoding=options.encoding,
         sheet=options.targets_sheet,
     )
-    with open_table(source, own, None, of_targets=True) as table:
+    with open_table(source, table_options, None, is_target_table=True) as table:
         yield table
 
 
-def _whole(table: SourceTable) -> Batch:
+def _read_whole_table(table: SourceTable) -> Batch:
     batches, cells = [], 0
     for batch in table.read(table.columns):
         batches.append(batch)
         cells += len(batch) * len(table.columns)
         if cells > limits.TARGET_CELLS:
             raise InputError(
-                f"{table.label} has more than the limit of {limits.TARGET_CELLS:,} cells for a "
-                "table of targets. Give a row per bag, and only the columns that are needed."
+                f"{table.display_name} has more than the limit of {limits.TARGET_CELLS:,} cells "
+                "for a table of targets. Give a row per bag, and only the columns that are needed."
             )
     if not cells:
-        raise InputError(f"{table.label} has no rows. Give a row per bag.")
+        raise InputError(f"{table.display_name} has no rows. Give a row per bag.")
     if len(batches) == 1:
         return batches[0]
     columns = {}
     for name in table.columns:
-        pieces = [decoded(batch.columns[name]) for batch in batches]
+        pieces = [decode_column(batch.columns[name]) for batch in batches]
         if len({piece.type for piece in pieces}) > 1:
             pieces = [piece.cast(pa.large_string()) for piece in pieces]
         columns[name] = pa.concat_arrays(pieces)
-    stored = frozenset(name for batch in batches for name in batch.stored)
+    stored = frozenset(name for batch in batches for name in batch.native_numbers)
     return Batch(columns, np.concatenate([batch.rows for batch in batches]), stored)
 
 
-def _id_column(
+def _find_id_column(
     table: SourceTable,
-    cells: Cells,
+    parser: CellParser,
     batch: Batch,
     options: ReadOptions,
     schema: Schema,
-    bags: _Matcher,
+    matcher: _IdMatcher,
 ) -> str:
+    """Return the column that --targets-id or the schema names, else the only one with bag ids."""
     if options.targets_id:
-        return table.names.require(options.targets_id, "--targets-id")
-    if column := table.names.find(schema.bag):
+        return table.lookup.require(options.targets_id, "--targets-id")
+    if column := table.lookup.find(schema.bag):
         return column
-    with_roles = table.names.matching(*options.target, *options.covariate, *schema.fields)
+    with_roles = table.lookup.matching(*options.target, *options.covariate, *schema.fields)
     candidates = []
     for column in table.columns:
         with suppress(InputError):
-            texts = [] if column in with_roles else cells.ids(batch, column)
-            if 2 * len(set(texts)) > len(texts) and any(map(bags.resolve, texts)):
+            texts = [] if column in with_roles else parser.ids(batch, column)
+            if 2 * len(set(texts)) > len(texts) and any(map(matcher.resolve, texts)):
                 candidates.append(column)
     if len(candidates) != 1:
         raise InputError(
-            f"{table.label} has no column {schema.bag!r}, and {len(candidates) or 'none'} of its "
-            f"columns could hold the bags' ids. Choose from {listing(candidates or table.columns)} "
-            "with --targets-id."
+            f"{table.display_name} has no column {schema.bag!r}, and {len(candidates) or 'none'} "
+            "of its columns could hold the bags' ids. Choose from "
+            f"{listing(candidates or table.columns)} with --targets-id."
         )
-    if bags.resolve(candidates[0]) is not None:
+    if matcher.resolve(candidates[0]) is not None:
         raise InputError(
-            f"{table.label} seems to have no header: it starts with the bag {candidates[0]!r}. "
-            "Add one, or call the columns c1, c2 and so on, as in --targets-id c1."
+            f"{table.display_name} seems to have no header: it starts with the bag "
+            f"{candidates[0]!r}. Add one, or call the columns c1, c2 and so on, as in --targets-id "
+            "c1."
         )
     return candidates[0]
 
@@ -238,87 +282,97 @@ def _check_ids(
     first_rows: dict[str, int] = {}
     for row, (text, bag) in enumerate(zip(written, resolved, strict=True)):
         if not text:
-            raise InputError(f"{table.place(batch, row, column)}: the id is empty. Fill it in.")
+            raise InputError(f"{table.locate(batch, row, column)}: the id is empty. Fill it in.")
         if (first := first_rows.setdefault(bag or text, row)) != row:
             raise InputError(
-                f"{table.place(batch, row, column)}: the id {text!r:.60} is repeated from row "
+                f"{table.locate(batch, row, column)}: the id {text!r:.60} is repeated from row "
                 f"{batch.rows[first]}. Give one row per bag."
             )
 
 
-def _roles(
+def _assign_roles(
     table: SourceTable, options: ReadOptions, schema: Schema, id_column: str, splits: list[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """The table's column for each target and covariate, under the study's spelling of its name."""
-    known = Names(schema.fields, "the study")
+    """Return the targets and the covariates, each as a map from the study's name to a column."""
+    known = ColumnLookup(schema.fields, "the study")
 
-    def found(names: Iterable[str]) -> dict[str, str]:
-        pairs = ((known.find(name) or name, table.names.find(name)) for name in names)
+    def find_columns(names: Iterable[str]) -> dict[str, str]:
+        pairs = ((known.find(name) or name, table.lookup.find(name)) for name in names)
         return {name: column for name, column in pairs if column and column != id_column}
 
     for name in options.target:
-        table.names.require(name, "--target")
+        table.lookup.require(name, "--target")
     for name in options.covariate:
         if known.find(name) is None:
-            table.names.require(name, "--covariate, which the points do not have either")
-    covariates = found([*schema.covariates, *options.covariate])
-    taken = {*covariates.values(), *table.aside, *table.names.matching(*options.ignore)}
-    targets = found(options.target) or found(schema.targets)
+            table.lookup.require(name, "--covariate, which the points do not have either")
+    covariates = find_columns([*schema.covariates, *options.covariate])
+    taken = {*covariates.values(), *table.non_features, *table.lookup.matching(*options.ignore)}
+    targets = find_columns(options.target) or find_columns(schema.targets)
     if not targets and not options.target:
-        targets = found(name for name in table.columns if name not in taken and name not in splits)
+        targets = find_columns(
+            name for name in table.columns if name not in taken and name not in splits
+        )
         table.notes.extend(
-            f"{table.label}: column {name!r} is kept for `evaluate --split`. If it is a target, "
-            "name it with --target."
+            f"{table.display_name}: column {name!r} is kept for `evaluate --split`. If it is a "
+            "target, name it with --target."
             for name in splits
             if name not in taken
         )
         if targets and schema.targets:
             table.notes.append(
-                f"{table.label} has none of the study's targets, so it adds {listing(targets)} "
-                "to them. A column named with --ignore is kept only to group or split by."
+                f"{table.display_name} has none of the study's targets, so it adds "
+                f"{listing(targets)} to them. A column named with --ignore is kept only to group "
+                "or split by."
             )
     if both := targets.keys() & {*covariates, *schema.covariates} | covariates.keys() & {
         *schema.targets
     }:
         raise InputError(f"{listing(sorted(both))} cannot be both a target and a covariate.")
-    if not set(table.columns) - {id_column, *table.aside}:
-        raise InputError(f"{table.label} has no column beside its ids. Add a column of targets.")
+    if not set(table.columns) - {id_column, *table.non_features}:
+        raise InputError(
+            f"{table.display_name} has no column beside its ids. Add a column of targets."
+        )
     return targets, covariates
 
 
-def _splits(cells: Cells, batch: Batch, column: str) -> bool:
+def _is_split_column(parser: CellParser, batch: Batch, column: str) -> bool:
     with suppress(InputError):
-        first = cells.labels(batch.head(FEW_ROWS), column)[1]  # They rule out most, cheaply.
+        # The first rows are enough to rule out most columns, cheaply.
+        first = parser.categories(batch.head(FEW_ROWS), column)[1]
         if is_split(column, first) or not any(first):
-            return is_split(column, cells.labels(batch, column)[1])
+            return is_split(column, parser.categories(batch, column)[1])
     return False
 
 
-def _values(table: SourceTable, cells: Cells, batch: Batch, column: str, kind: str | None) -> Array:
+def _parse_field(
+    table: SourceTable, parser: CellParser, batch: Batch, column: str, kind: str | None
+) -> Array:
     if kind == "text":
-        codes, texts = cells.labels(batch, column)
-        labels: Array = np.array(texts, object)[codes]
-        return labels
-    numbers = cells.numbers(batch, column).astype(np.float64)
+        codes, texts = parser.categories(batch, column)
+        values: Array = np.array(texts, object)[codes]
+        return values
+    numbers = parser.numbers(batch, column).astype(np.float64)
     if np.isinf(numbers).any():
-        place = table.place(batch, int(np.isinf(numbers).argmax()), column)
+        place = table.locate(batch, int(np.isinf(numbers).argmax()), column)
         raise InputError(f"{place}: the number is infinite. Correct it or empty it.")
     return numbers
 
 
-def _other(table: SourceTable, cells: Cells, batch: Batch, column: str) -> Array | None:
-    """A column with no role, as numbers or else as text. It is never a reason to stop."""
+def _parse_other_column(
+    table: SourceTable, parser: CellParser, batch: Batch, column: str
+) -> Array | None:
+    """Parse a column that has no role as numbers, else as text. Return None if both fail."""
     with suppress(InputError):
-        return _values(table, cells, batch, column, cells.kind(batch, column))
+        return _parse_field(table, parser, batch, column, parser.kind(batch, column))
     with suppress(InputError):
-        return _values(table, cells, batch, column, "text")
+        return _parse_field(table, parser, batch, column, "text")
     return None
 
 
 def _check_covariate(table: SourceTable, batch: Batch, column: str, values: Array) -> None:
-    if values.dtype != object and (gaps := np.isnan(values)).any():
+    if values.dtype != object and (missing_rows := np.isnan(values)).any():
         raise InputError(
-            f"{table.place(batch, int(gaps.argmax()), column)}: a covariate is missing "
-            f"({counted(int(gaps.sum()), 'missing value')} in all). Fill them in, or give "
+            f"{table.locate(batch, int(missing_rows.argmax()), column)}: a covariate is missing "
+            f"({counted(int(missing_rows.sum()), 'missing value')} in all). Fill them in, or give "
             "--missing impute to use the column's mean."
         )

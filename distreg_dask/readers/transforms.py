@@ -16,7 +16,7 @@ _FUNCTIONS = ("arcsinh", "log", "log2", "log10", "log1p", "sqrt", "none")
 
 @dataclass(frozen=True)
 class Transform:
-    """x ↦ function(x / cofactor), for the columns that match `pattern`."""
+    """The map x ↦ function(x / cofactor), applied to the columns that match `pattern`."""
 
     pattern: str
     function: str
@@ -24,7 +24,7 @@ class Transform:
 
     @classmethod
     def parse(cls, text: str) -> Transform:
-        """Read ``PATTERN=FUNCTION[:COFACTOR]``. Without a pattern it covers every column."""
+        """Parse ``PATTERN=FUNCTION[:COFACTOR]``. Without a pattern it covers every column."""
         pattern, _, rule = text.rpartition("=")
         function, _, number = (part.strip() for part in rule.partition(":"))
         if function not in _FUNCTIONS:
@@ -42,7 +42,7 @@ class Transform:
 
     @property
     def rule(self) -> str:
-        """The function and its cofactor, in the one spelling that a schema stores."""
+        """The function and its cofactor, in the canonical spelling that a schema stores."""
         return self.function if self.cofactor == 1 else f"{self.function}:{self.cofactor:.15g}"
 
     def __call__(self, values: Array) -> Array:

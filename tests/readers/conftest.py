@@ -6,11 +6,11 @@ import pytest
 from distreg_dask.core.bags import BagArray
 from distreg_dask.readers import Intake, ReadOptions, expand, gather
 
-_OF_GATHER = ("skip_bad", "keep", "known_sketches", "memory", "progress")
+_GATHER_KEYWORDS = ("skip_bad", "keep", "known_sketches", "memory", "progress")
 
 
 @dataclass
-class Reading:
+class ReadResult:
     """Everything that one call of `gather` gave."""
 
     intake: Intake
@@ -43,9 +43,9 @@ def read():
     """Read sources whole. Keywords are reading options, or those of `gather`."""
 
     def read(sources, schema=None, **keywords):
-        own = {key: keywords.pop(key) for key in _OF_GATHER if key in keywords}
+        own = {key: keywords.pop(key) for key in _GATHER_KEYWORDS if key in keywords}
         with gather(expand(sources), ReadOptions.of(**keywords), schema, **own) as intake:
-            return Reading(intake, intake.take(np.arange(len(intake.parts))))
+            return ReadResult(intake, intake.take(np.arange(len(intake.parts))))
 
     return read
 

@@ -15,10 +15,10 @@ from distreg_dask.errors import InputError
 
 POINTS = np.random.default_rng(0).normal(size=(12, 2)).round(4)
 FRAME = pd.DataFrame({"bag": list("abc") * 4, "x1": POINTS[:, 0], "x2": POINTS[:, 1]})
-SEALED = ["csv.gz", "parquet", "feather", "xlsx", "npy", "npz", "fcs", "h5ad"]
+BINARY_FORMATS = ["csv.gz", "parquet", "feather", "xlsx", "npy", "npz", "fcs", "h5ad"]
 
 
-def written(write):
+def bytes_written_by(write):
     write(buffer := io.BytesIO())
     return buffer.getvalue()
 
@@ -38,13 +38,13 @@ def attempt(read, fcs, tmp_path_factory):
         "csv": text,
         "csv.gz": gzip.compress(text, mtime=0),
         "jsonl": FRAME.to_json(orient="records", lines=True).encode(),
-        "parquet": written(FRAME.to_parquet),
-        "feather": written(FRAME.to_feather),
-        "xlsx": written(lambda buffer: FRAME.to_excel(buffer, index=False)),
-        "npy": written(lambda buffer: np.save(buffer, POINTS)),
-        "npz": written(lambda buffer: np.savez(buffer, points=POINTS, offsets=[0, 5, 12])),
+        "parquet": bytes_written_by(FRAME.to_parquet),
+        "feather": bytes_written_by(FRAME.to_feather),
+        "xlsx": bytes_written_by(lambda buffer: FRAME.to_excel(buffer, index=False)),
+        "npy": bytes_written_by(lambda buffer: np.save(buffer, POINTS)),
+        "npz": bytes_written_by(lambda buffer: np.savez(buffer, points=POINTS, offsets=[0, 5, 12])),
         "fcs": fcs(POINTS.astype("<f4").tobytes(), [("x1", {}), ("x2", {})], TOT=12),
-        "h5ad": written(write_h5ad),
+        "h5ad": bytes_written_by(write_h5ad),
     }
 
     def attempt(extension, change, read=read):
@@ -69,7 +69,7 @@ def study(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("extension", SEALED)
+@pytest.mark.parametrize("extension", BINARY_FORMATS)
 @given(st.floats(0, 1, exclude_max=True))
 def test_a_truncated_file_is_always_refused(attempt, extension, fraction):
     assert attempt(extension, lambda content: content[: int(fraction * len(content))]) is None
@@ -83,7 +83,7 @@ def test_truncated_text_keeps_its_complete_rows_right(attempt, extension, fracti
         assert len(set(result.rows) - set(FRAME.itertuples(index=False))) <= 1
 
 
-@pytest.mark.parametrize("extension", ["csv", "jsonl", *SEALED])
+@pytest.mark.parametrize("extension", ["csv", "jsonl", *BINARY_FORMATS])
 @settings(max_examples=40)
 @given(st.integers(0, 10**6))
 def test_a_mangled_file_is_refused_or_gives_finite_points(attempt, extension, seed):
@@ -99,7 +99,7 @@ def test_a_mangled_file_is_refused_or_gives_finite_points(attempt, extension, se
         assert result.bags.sizes.all()
 
 
-@pytest.mark.parametrize("extension", SEALED)
+@pytest.mark.parametrize("extension", BINARY_FORMATS)
 @settings(max_examples=5)
 @given(st.floats(0, 1, exclude_max=True))
 def test_a_refused_file_leaves_the_study_as_it_was(attempt, study, extension, fraction):

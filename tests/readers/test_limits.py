@@ -65,6 +65,8 @@ def test_long_text_that_parquet_stores_once_is_unpacked_a_little_at_a_time(tmp_p
     table = pa.table({"bag": np.arange(count) % 3, "x": np.arange(count) / 7, "note": notes})
     pyarrow.parquet.write_table(table, path, store_schema=False)
     with path.open("rb") as file:
-        sizes = [(len(b), b.nbytes) for b in parquet._batches(file, table.column_names, {}, "")]
+        sizes = [
+            (len(b), b.nbytes) for b in parquet._read_batches(file, table.column_names, {}, "")
+        ]
     assert sum(rows for rows, _ in sizes) == count
     assert max(size for _, size in sizes) < 1.1 * limits.BATCH_TEXT_BYTES

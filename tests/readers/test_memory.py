@@ -9,7 +9,7 @@ from distreg_dask.readers import as_bags
 TWO = [np.zeros((2, 3)), np.ones((1, 3))]
 
 
-def test_lists_stacks_and_lines():
+def test_bags_from_lists_stacks_and_one_dimensional_arrays():
     stack = np.arange(12, dtype=np.float32).reshape(2, 3, 2)
     for bags in (as_bags(stack), as_bags(list(stack)), as_bags(iter(stack))):
         assert (bags.points.dtype, bags.ids.tolist()) == (np.float32, ["0", "1"])
@@ -33,7 +33,7 @@ def test_weights_and_covariates():
     }
 
 
-def test_a_long_frame():
+def test_bags_from_a_frame_with_a_row_per_point():
     frame = pd.DataFrame({"id": list("bab"), "x": [1, 2, 3], "w": 2, "v": [5, 6, 5], "note": "n"})
     bags = Bags.from_frame(frame, bag="id", weight="w", covariate="v", ignore="note")
     assert (bags.ids.tolist(), bags[0].tolist()) == (["b", "a"], [[1], [3]])
@@ -42,7 +42,7 @@ def test_a_long_frame():
         Bags.from_frame(frame.assign(w=[1, 0, 1]), bag="id", weight="w")
 
 
-def test_images():
+def test_bags_from_images():
     bags = Bags.from_images([[[0, 2, 0], [0, 0, 6]]])
     assert (bags.points.tolist(), bags.weights.tolist()) == ([[0, 1], [1, 2]], [2, 6])
     with pytest.raises(InputError, match="Image '1' is blank"):
@@ -68,7 +68,7 @@ def test_images():
         (TWO, {"covariates": {"v": [1]}}, "2 bags but 1 row"),
     ],
 )
-def test_bad_arrays(arrays, keywords, message):
+def test_bad_arrays_are_refused(arrays, keywords, message):
     with pytest.raises(InputError, match=message):
         Bags.from_arrays(arrays, **keywords)
 

@@ -6,7 +6,7 @@ import pandas as pd
 from distreg_dask.readers import ReadOptions, read_targets
 
 
-def labels(result, **options):
+def read_target_table(result, **options):
     return read_targets(ReadOptions.of(**options), result.schema, result.parts.ids)
 
 
@@ -20,7 +20,7 @@ def test_musk1(read, real_data):
 def test_freesolv(read, real_data):
     result = read(real_data / "freesolv/atoms.csv", bag="molecule")
     assert (result.schema.features, len(result.rows)) == (("charge", "atom_type"), 11_613)
-    assert len(labels(result, targets=real_data / "freesolv/targets.csv").ids) == 642
+    assert len(read_target_table(result, targets=real_data / "freesolv/targets.csv").ids) == 642
 
 
 def test_chem97(read, real_data):
@@ -43,7 +43,7 @@ def test_a_cohort_of_fcs_files(read, real_data):
     result = read(real_data / "aml", transform=["log10", "FS Lin=none"], **options)
     assert result.bags.points.shape == (10_000, 7)
     assert "CD45-ECD" in result.schema.numeric
-    table = labels(result, **options)
+    table = read_target_table(result, **options)
     assert sorted(table.ids) == sorted(result.parts.ids)
     assert set(table.fields["dataset"]) == {"train", "test"}
 

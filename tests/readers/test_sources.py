@@ -26,7 +26,7 @@ def test_folders_and_patterns(save, tmp_path):
         expand(tmp_path / "*.fcs")
 
 
-def test_stamps_follow_the_content(save, tmp_path):
+def test_a_stamp_changes_when_the_content_does(save, tmp_path):
     array = zarr.create_array(tmp_path / "bags.zarr", data=np.ones((2, 2, 2)))
     save("bag,x\na,1\n")
     before = expand(tmp_path)

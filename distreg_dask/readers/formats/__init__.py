@@ -1,4 +1,9 @@
-"""One module per family of formats. Each opens a source as a `SourceTable`."""
+"""Opening a source of any format as a `SourceTable`.
+
+`open_table` picks the format by the file's extension or first bytes, and calls that format's
+``open_<format>(context)``. To add a format, write that function, and list it in `_FORMATS` here and
+its extensions in `sources.FORMATS`.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +16,10 @@ from typing import IO
 
 from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import DistregError, InputError
-from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.sources import Source, reason_of, split_name
+from distreg_dask.readers.sources import Source, describe_error, split_name
 from distreg_dask.readers.table import Batch, SourceTable
 
 # The module that has the function `open_<format>`, and what messages call the format.
@@ -46,27 +51,28 @@ _SIGNATURES = {
 
 @contextmanager
 def open_table(
-    source: Source, options: ReadOptions, schema: Schema | None, *, of_targets: bool = False
+    source: Source, options: ReadOptions, schema: Schema | None, *, is_target_table: bool = False
 ) -> Iterator[SourceTable]:
     """Open any source. Whatever is wrong with its content is raised as an `InputError`."""
     with ExitStack() as resources:
-        with _explained(source, "a file"):
-            kind, file = _format_of(source, resources)
+        with _translate_errors(source, "a file"):
+            kind, file = _detect_format(source, resources)
         module, title = _FORMATS[kind]
-        with _explained(source, title):
+        with _translate_errors(source, title):
             opener = getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")
             table: SourceTable = opener(
-                Request(source, options, schema, of_targets, resources, file)
+                ReadContext(source, options, schema, is_target_table, resources, file)
             )
 
         def read(columns: Sequence[str]) -> Iterator[Batch]:
-            with _explained(source, title):
+            with _translate_errors(source, title):
                 yield from table.read(columns)
 
         yield replace(table, read=read)
 
 
-def _format_of(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | None]:
+def _detect_format(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | None]:
+    """Return the source's format and, if the source is a single file, that file opened."""
     if source.layout == "memory":
         return "bags" if isinstance(source.content, BagArray) else "frame", None
     if source.layout != "file":
@@ -75,34 +81,43 @@ def _format_of(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | N
     start = file.read(8)
     file.seek(0)
     if not start:
-        raise InputError(f"{source.label} is empty.")
+        raise InputError(f"{source.display_name} is empty.")
     named = split_name(source.name)[1]
     if named in (None, "delimited", "zarr"):
-        named = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
+        named = next(
+            (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None
+        )
     return named or "delimited", file
 
 
 @contextmanager
-def _explained(source: Source, title: str) -> Iterator[None]:
-    """Parsers raise all manner of exceptions on damaged input. Other faults pass through."""
+def _translate_errors(source: Source, title: str) -> Iterator[None]:
+    """Turn the many exceptions that parsers raise on damaged input into `InputError`.
+
+    A failure of the network or the store becomes `ConnectionError` instead.
+    """
     try:
         yield
     except (DistregError, ConnectionError, TimeoutError, ImportError, NameError):
         raise
     except Exception as error:
         local = "://" not in source.name
-        reason = reason_of(error, "" if local else source.filesystem.unstrip_protocol(source.path))
+        reason = describe_error(
+            error, "" if local else source.filesystem.unstrip_protocol(source.path)
+        )
         if _is_outage(error):
-            raise ConnectionError(f"{source.label} could not be fetched ({reason})") from None
+            raise ConnectionError(
+                f"{source.display_name} could not be fetched ({reason})"
+            ) from None
         advice = "Check that it is complete, and in that format."
         raise InputError(
-            f"{source.label} cannot be read as {title} ({reason}). "
+            f"{source.display_name} cannot be read as {title} ({reason}). "
             + ("Check its permissions." if isinstance(error, PermissionError) else advice)
         ) from None
 
 
 def _is_outage(error: BaseException) -> bool:
-    """Whether the store or the network failed, which says nothing of the file."""
+    """Return whether the store or the network failed, in which case the file may be sound."""
     faulty = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EBUSY, errno.ESTALE)
     library = type(error.__cause__ or error).__module__.partition(".")[0]
     refused = isinstance(error, PermissionError | FileNotFoundError)

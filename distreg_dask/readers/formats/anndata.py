@@ -14,56 +14,63 @@ import scipy.sparse
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.readers import limits
-from distreg_dask.readers.cells import as_strings
-from distreg_dask.readers.formats.matrix import Rows, matrix_table, to_column
-from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.cell_parser import as_strings
+from distreg_dask.readers.formats.context import ReadContext
+from distreg_dask.readers.formats.matrix import ColumnReader, matrix_table, to_column
 from distreg_dask.readers.table import Column, SourceTable, column_names
 
 
-def open_h5ad(request: Request) -> SourceTable:
-    """An .h5ad file."""
-    file = request.library("h5py", "anndata").File(request.file, "r")
-    node = matrix_node(request, request.resources.enter_context(file))
+def open_h5ad(context: ReadContext) -> SourceTable:
+    """Open an .h5ad file as a table with a row per cell."""
+    file = context.import_extra("h5py", "anndata").File(context.file, "r")
+    node = matrix_node(context, context.resources.enter_context(file))
     arrays = [node] if hasattr(node, "shape") else node.values()
     unpacked = sum(getattr(array, "nbytes", 0) for array in arrays)
-    limits.check_expansion(request.label, request.size, unpacked)
-    return anndata_table(request, file)
+    limits.check_expansion(context.display_name, context.size, unpacked)
+    return anndata_table(context, file)
 
 
-def anndata_table(request: Request, root: Any) -> SourceTable:
-    """The columns of X or of an obsm entry as features, with those of obs set aside."""
-    label, key = request.label, request.options.obsm
+def anndata_table(context: ReadContext, root: Any) -> SourceTable:
+    """Present AnnData as a table of the columns of X or an obsm entry, and those of obs.
+
+    The columns of obs are not features unless the user names them.
+    """
+    display_name, key = context.display_name, context.options.obsm
     if "obs" not in root or "column-order" not in root["obs"].attrs:
-        raise InputError(f"{label} is not AnnData 0.8 or later. Save it again with anndata.")
-    (length, dim), points = _matrix(matrix_node(request, root))
-    limits.check_columns(label, dim)
+        raise InputError(f"{display_name} is not AnnData 0.8 or later. Save it again with anndata.")
+    (length, dim), points = _open_matrix(matrix_node(context, root))
+    limits.check_columns(display_name, dim)
     if key is None:
-        names = _distinct(as_strings(_column(root["var"][root["var"].attrs["_index"]], 0, dim)))
+        names = _make_unique(
+            as_strings(_read_column(root["var"][root["var"].attrs["_index"]], 0, dim))
+        )
     else:
         names = tuple(f"{key}_{position + 1}" for position in range(dim))
     stored = [str(name) for name in root["obs"].attrs["column-order"]]
     observed = {
-        f"obs.{name}" if name in names else name: _rows(root["obs"][raw])
+        f"obs.{name}" if name in names else name: _column_reader(root["obs"][raw])
         for raw, name in zip(stored, column_names(stored), strict=True)
     }
-    return replace(matrix_table(label, length, names, points, observed), aside=tuple(observed))
+    return replace(
+        matrix_table(display_name, length, names, points, observed), non_features=tuple(observed)
+    )
 
 
-def matrix_node(request: Request, root: Any) -> Any:
-    """The array, or the group of a sparse matrix or frame, that holds the points."""
-    label, key = request.label, request.options.obsm
+def matrix_node(context: ReadContext, root: Any) -> Any:
+    """Return the array, or the group of a sparse matrix or frame, that holds the points."""
+    display_name, key = context.display_name, context.options.obsm
     choices = sorted(root["obsm"]) if "obsm" in root else []
     if key is not None and key not in choices:
-        raise InputError(f"{label} has no obsm entry {key!r}. {suggestion(key, choices)}")
+        raise InputError(f"{display_name} has no obsm entry {key!r}. {suggestion(key, choices)}")
     if key is None and "X" not in root:
         raise InputError(
-            f"{label} has no X. Name its points with --obsm. {suggestion('', choices)}"
+            f"{display_name} has no X. Name its points with --obsm. {suggestion('', choices)}"
         )
     return root["X"] if key is None else root["obsm"][key]
 
 
-def _matrix(node: Any) -> tuple[tuple[int, int], Callable[[int, int], Array]]:
-    """The shape of a dense or sparse matrix, and a function that gives its rows, dense."""
+def _open_matrix(node: Any) -> tuple[tuple[int, int], Callable[[int, int], Array]]:
+    """Return the shape of a dense or sparse matrix, and a function that reads dense rows of it."""
     if hasattr(node, "shape"):
         return node.shape, lambda start, stop: np.asarray(node[start:stop])
     if node.attrs.get("encoding-type") == "dataframe":
@@ -92,24 +99,24 @@ def _matrix(node: Any) -> tuple[tuple[int, int], Callable[[int, int], Array]]:
     return (length, dim), rows
 
 
-def _rows(node: Any) -> Rows:
-    return lambda start, stop: _column(node, start, stop)
+def _column_reader(node: Any) -> ColumnReader:
+    return lambda start, stop: _read_column(node, start, stop)
 
 
-def _column(node: Any, start: int, stop: int | None) -> Column:
-    """Part of a column of a frame: a plain array, a categorical, or values with a mask."""
+def _read_column(node: Any, start: int, stop: int | None) -> Column:
+    """Read part of a frame's column: a plain array, a categorical, or values with a mask."""
     if hasattr(node, "shape"):
         return to_column(node[start:stop])
     if "codes" in node:
         codes = node["codes"][start:stop]
-        levels = _column(node["categories"], 0, None)
+        levels = _read_column(node["categories"], 0, None)
         return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), levels)
     values = to_column(node["values"][start:stop])
     return values.take(pa.array(np.arange(len(values)), mask=node["mask"][start:stop]))
 
 
-def _distinct(names: list[str]) -> tuple[str, ...]:
-    """Gene symbols repeat. The second is called "name-1", as anndata itself would."""
+def _make_unique(names: list[str]) -> tuple[str, ...]:
+    """Make repeated gene symbols unique as anndata does: the second becomes "name-1"."""
     uses: Counter[str] = Counter()
     distinct = []
     for name in column_names(names):

@@ -2,7 +2,7 @@
 
 Arrow parses each block of text in which every line is a row. A block with anything else in it
 (blank lines, comments, stray delimiters, cells that span lines) goes through Python's parser.
-Both give text, so that `Cells` alone decides what is a number.
+Both give text, so that `CellParser` alone decides what is a number.
 """
 
 from __future__ import annotations
@@ -22,60 +22,68 @@ import pyarrow.csv
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
-from distreg_dask.readers.formats.grid import PREVIEW_ROWS, Header, Row, find_header, to_batch
+from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.json_lines import open_json_lines
-from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.formats.text import blocks
+from distreg_dask.readers.formats.text import read_blocks
+from distreg_dask.readers.formats.text_rows import (
+    PREVIEW_ROWS,
+    Header,
+    TextRow,
+    find_header,
+    to_batch,
+)
 from distreg_dask.readers.table import Batch, SourceTable, index_columns
 
-# Of two that fit, the earlier is less likely to be there for another reason.
+# If two fit equally well the earlier wins, since it is less likely to occur inside a cell.
 _DELIMITERS = "\t;|,"
 
 # Below this, handing a block to Arrow's threads costs more than parsing it in Python.
 ARROW_CHARACTERS = 2**14
 
 
-def open_delimited(request: Request) -> SourceTable:
-    """Detect the delimiter and the header from the start of the file."""
+def open_delimited(context: ReadContext) -> SourceTable:
+    """Open a text table, detecting its delimiter and header from the start of the file."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     notes: list[str] = []
-    start = next(blocks(request, notes), (1, ""))[1]
-    if re.match(r'\s*(\[\s*)?\{\s*"', start):  # Under any name, compression or encoding.
-        return open_json_lines(request)
-    skipped = request.options.skip_rows or 0
-    if declared := re.match(r'"?sep=(.)"?\n', start):  # Excel's own line.
+    start = next(read_blocks(context, notes), (1, ""))[1]
+    if re.match(r'\s*(\[\s*)?\{\s*"', start):  # It is JSON, whatever the file's name says.
+        return open_json_lines(context)
+    skipped = context.options.skip_rows or 0
+    if declared := re.match(r'"?sep=(.)"?\n', start):  # Excel declares its delimiter so.
         skipped = max(skipped, 1)
     lines = list(islice(io.StringIO(start), skipped, skipped + 1000))
-    delimiter = request.options.separator or (declared[1] if declared else _delimiter(lines))
-    preview = _preview(_rows("".join(lines), skipped + 1, delimiter, request.label, strict=False))
-    header = find_header(preview, request, notes)
+    delimiter = context.options.separator or (declared[1] if declared else _detect_delimiter(lines))
+    preview = _take_preview(
+        _parse_rows("".join(lines), skipped + 1, delimiter, context.display_name, strict=False)
+    )
+    header = find_header(preview, context, notes)
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        for line, text in blocks(request, notes):
+        for line, text in read_blocks(context, notes):
             if line < header.start:
                 above = header.start - line
                 line, text = header.start, "".join(text.split("\n", above)[above:])
             is_large = len(text) >= ARROW_CHARACTERS
-            batch = _parse_regular(text, line, delimiter, header) if is_large else None
+            batch = _parse_with_arrow(text, line, delimiter, header) if is_large else None
             if batch is None:
-                rows = _rows(text, line, delimiter, request.label, strict=True)
-                batch = to_batch(rows, header.names, request.label, notes)
+                rows = _parse_rows(text, line, delimiter, context.display_name, strict=True)
+                batch = to_batch(rows, header.names, context.display_name, notes)
             yield batch
 
     return SourceTable(
-        request.label,
+        context.display_name,
         header.names,
         read,
-        aside=index_columns(header.names),
-        unnamed=header.names if request.options.no_header else (),
-        # Semicolons are the mark of countries that write 1.234 for a thousand and more.
+        non_features=index_columns(header.names),
+        unnamed=header.names if context.options.no_header else (),
+        # Semicolons are usual in countries where 1.234 means 1234, so no mark is assumed.
         decimal=None if delimiter == ";" else ".",
         notes=notes,
     )
 
 
-def _preview(rows: Iterator[Row]) -> list[Row]:
-    """The first rows, with enough below any comments to show the table's shape."""
+def _take_preview(rows: Iterator[TextRow]) -> list[TextRow]:
+    """Return the first rows, with enough below any comments to show the table's shape."""
     preview, wanted = [], PREVIEW_ROWS
     for row in rows:
         preview.append(row)
@@ -85,8 +93,8 @@ def _preview(rows: Iterator[Row]) -> list[Row]:
     return preview
 
 
-def _delimiter(lines: list[str]) -> str:
-    """The delimiter that splits the most lines into the same number of cells."""
+def _detect_delimiter(lines: list[str]) -> str:
+    """Return the delimiter that splits the most lines into the same number of cells."""
     lines = [line for line in lines if line.strip() and not line.startswith("#")][:PREVIEW_ROWS]
     text = re.sub(r'"[^"]*"', "x", "".join(lines))
 
@@ -101,8 +109,11 @@ def _delimiter(lines: list[str]) -> str:
     return " " if 2 * spaced > text.count("\n") else best
 
 
-def _rows(text: str, first: int, delimiter: str, label: str, strict: bool) -> Iterator[Row]:
-    # A quotation mark in a remark would swallow the next lines.
+def _parse_rows(
+    text: str, first: int, delimiter: str, display_name: str, strict: bool
+) -> Iterator[TextRow]:
+    """Parse text with Python's csv module, numbering its lines from `first`."""
+    # A quotation mark in a comment would swallow the next lines.
     lines = (line.replace('"', "") if line.startswith("# ") else line for line in io.StringIO(text))
     if delimiter == " ":
         lines = (re.sub(r"^# +", "#\t", line.strip(" \n")) + "\n" for line in lines)
@@ -117,13 +128,13 @@ def _rows(text: str, first: int, delimiter: str, label: str, strict: bool) -> It
             line = first + reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"{label}, row {line}: a quoted cell is not closed properly ({error}). Close the "
-            'quotes, and write a quotation mark inside them as "".'
+            f"{display_name}, row {line}: a quoted cell is not closed properly ({error}). Close "
+            'the quotes, and write a quotation mark inside them as "".'
         ) from None
 
 
-def _parse_regular(text: str, line: int, delimiter: str, header: Header) -> Batch | None:
-    """The block's rows if each line is one, else None."""
+def _parse_with_arrow(text: str, line: int, delimiter: str, header: Header) -> Batch | None:
+    """Parse a block with Arrow, or return None unless each of its lines is exactly one row."""
     if not text or delimiter == " " or ("#" in text and re.search(r'(?m)^[ "]*#', text)):
         return None
     if '"' in text and (f'{delimiter} "' in text or text.count('"') % 2):
@@ -142,11 +153,11 @@ def _parse_regular(text: str, line: int, delimiter: str, header: Header) -> Batc
             columns = dict(
                 zip(header.names, table.combine_chunks().to_batches()[0].columns, strict=True)
             )
-            return _without_blank_rows(Batch(columns, range(line, line + len(table))))
+            return _drop_blank_rows(Batch(columns, range(line, line + len(table))))
     return None
 
 
-def _without_blank_rows(batch: Batch) -> Batch:
+def _drop_blank_rows(batch: Batch) -> Batch:
     blank = np.ones(len(batch), bool)
     for column in batch.columns.values():
         blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0

@@ -16,8 +16,8 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
+from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.matrix import matrix_table
-from distreg_dask.readers.formats.request import Request
 from distreg_dask.readers.table import SourceTable, column_names
 
 _SPILLOVER = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL", "$COMP")
@@ -26,7 +26,10 @@ _FLOAT_BITS = {"F": 32, "D": 64}
 
 @dataclass(frozen=True)
 class _Channel:
-    """One parameter: where its bytes are in an event, and how they become a value."""
+    """One FCS parameter: where its bytes are in an event, and how they become a value.
+
+    `range` is $PnR. `decades` and `lowest` are the two numbers of $PnE, for log amplification.
+    """
 
     start: int
     size: int
@@ -37,7 +40,7 @@ class _Channel:
     lowest: float
 
     def values(self, events: Array) -> Array:
-        """This channel of an (events, bytes) array."""
+        """Decode this channel from an (events, bytes per event) array of bytes."""
         raw = events[:, self.start : self.start + self.size]
         if self.is_float:
             return np.ascontiguousarray(raw).view(f"{self.order}f{self.size}")[:, 0]
@@ -49,23 +52,25 @@ class _Channel:
         return self.lowest * 10 ** (self.decades * counts / self.range) if self.decades else counts
 
 
-def open_fcs(request: Request) -> SourceTable:
-    """A file's first data set: a column per channel, named after its marker if it has one."""
-    file, label = request.file, request.label
+def open_fcs(context: ReadContext) -> SourceTable:
+    """Open a file's first data set, with a column per channel, named after its marker if any."""
+    file, display_name = context.file, context.display_name
     header = file.read(58)
     if header[:6] not in (b"FCS2.0", b"FCS3.0", b"FCS3.1"):
-        raise InputError(f"{label} does not start as FCS 2.0, 3.0 or 3.1 does. Export it as one.")
+        raise InputError(
+            f"{display_name} does not start as FCS 2.0, 3.0 or 3.1 does. Export it as one."
+        )
     text_start, text_end, *data_span = (
         int(header[at : at + 8].strip() or 0) for at in (10, 18, 26, 34)
     )
-    keywords = _keywords(file, text_start, text_end)
+    keywords = _read_keywords(file, text_start, text_end)
     if extra := int(keywords.get("$BEGINSTEXT") or 0):
-        keywords = _keywords(file, extra, int(keywords["$ENDSTEXT"])) | keywords
+        keywords = _read_keywords(file, extra, int(keywords["$ENDSTEXT"])) | keywords
     count = int(keywords["$PAR"])
-    limits.check_columns(label, count)
-    channels = list(_channels(keywords, count, label))
+    limits.check_columns(display_name, count)
+    channels = list(_parse_channels(keywords, count, display_name))
     width = sum(channel.size for channel in channels)
-    start, length = _events(file, keywords, data_span, width, label)
+    start, length = _locate_events(file, keywords, data_span, width, display_name)
 
     def points(first: int, stop: int) -> Array:
         file.seek(start + first * width)
@@ -79,13 +84,20 @@ def open_fcs(request: Request) -> SourceTable:
     names = column_names(
         marker if uses[marker] == 1 else f"{marker} ({name})" for marker, name in pairs
     )
-    clocks = [name for name, pair in zip(names, pairs, strict=True) if any(map(_is_time, pair))]
-    table = matrix_table(label, length, names, points, {})
-    return replace(table, aside=tuple(clocks), one_bag=True, notes=list(_warnings(keywords)))
+    time_channels = [
+        name for name, pair in zip(names, pairs, strict=True) if any(map(_is_time, pair))
+    ]
+    table = matrix_table(display_name, length, names, points, {})
+    return replace(
+        table,
+        non_features=tuple(time_channels),
+        is_one_bag=True,
+        notes=list(_keyword_warnings(keywords)),
+    )
 
 
-def _keywords(file: IO[bytes], start: int, end: int) -> dict[str, str]:
-    """A TEXT segment. Its first character is the delimiter, which is doubled inside a value."""
+def _read_keywords(file: IO[bytes], start: int, end: int) -> dict[str, str]:
+    """Read a TEXT segment. Its first character is the delimiter, which is doubled in a value."""
     if not 0 < end - start < 4 * limits.LINE_CHARACTERS:
         raise ValueError("its header does not point to a TEXT segment")
     file.seek(start)
@@ -108,10 +120,12 @@ def _keywords(file: IO[bytes], start: int, end: int) -> dict[str, str]:
     }
 
 
-def _channels(keywords: Mapping[str, str], count: int, label: str) -> Iterator[_Channel]:
+def _parse_channels(
+    keywords: Mapping[str, str], count: int, display_name: str
+) -> Iterator[_Channel]:
     def unsupported(keyword: str) -> InputError:
         return InputError(
-            f"{label} has {keyword} {keywords[keyword]!r:.20}, which cannot be read. "
+            f"{display_name} has {keyword} {keywords[keyword]!r:.20}, which cannot be read. "
             "Export it as FCS 3.1, with floating-point values."
         )
 
@@ -139,10 +153,10 @@ def _channels(keywords: Mapping[str, str], count: int, label: str) -> Iterator[_
         start += bits // 8
 
 
-def _events(
-    file: IO[bytes], keywords: Mapping[str, str], span: list[int], width: int, label: str
+def _locate_events(
+    file: IO[bytes], keywords: Mapping[str, str], span: list[int], width: int, display_name: str
 ) -> tuple[int, int]:
-    """Where the events start and how many there are."""
+    """Return the byte at which the events start, and their number. Each takes `width` bytes."""
     stated = [int(keywords.get(key) or 0) for key in ("$BEGINDATA", "$ENDDATA")]
     start, end = span if all(span) else stated  # The header has no room for large offsets.
     length = int(keywords.get("$TOT") or (end - start + 1) // width)
@@ -150,7 +164,7 @@ def _events(
     fits = stated[0] in (0, start) and -1 <= end - start + 1 - length * width <= max(1, width - 1)
     if length and (not fits or start + length * width > file.seek(0, io.SEEK_END)):
         raise InputError(
-            f"{label} is cut short or inconsistent: its DATA segment does not hold the "
+            f"{display_name} is cut short or inconsistent: its DATA segment does not hold the "
             f"{length:,} events that it declares. Copy or export it again."
         )
     return start, length
@@ -163,11 +177,11 @@ def _is_time(name: str) -> bool:
     )
 
 
-def _warnings(keywords: Mapping[str, str]) -> Iterator[str]:
-    """They name no file, so that a whole cohort gives each of them once."""
+def _keyword_warnings(keywords: Mapping[str, str]) -> Iterator[str]:
+    """Warn of spillover and further data sets. No file is named, so a cohort warns only once."""
     matrices = [keywords[key].split(",") for key in _SPILLOVER if keywords.get(key)]
-    mixes = any(_is_nonzero_off_diagonal(cells) for cells in matrices)
-    if mixes or any(
+    has_spillover = any(_is_nonzero_off_diagonal(cells) for cells in matrices)
+    if has_spillover or any(
         key.startswith("$DFC") and value.strip("0.") for key, value in keywords.items()
     ):
         yield (

@@ -9,44 +9,53 @@ from typing import Any
 import pyarrow as pa
 
 from distreg_dask.errors import InputError, listing
-from distreg_dask.readers.formats.request import Request
-from distreg_dask.readers.formats.text import blocks
-from distreg_dask.readers.table import Batch, Column, SourceTable, StoredFraction, column_names
+from distreg_dask.readers.formats.context import ReadContext
+from distreg_dask.readers.formats.text import read_blocks
+from distreg_dask.readers.table import Batch, Column, NativeNumber, SourceTable, column_names
 
 # Numbers stay as they are written, so that a long id is not rounded and "7" and 7 can mix.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=StoredFraction, parse_constant=str)
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=NativeNumber, parse_constant=str)
 
 
-def open_json_lines(request: Request) -> SourceTable:
-    """The columns are the keys in the first block of lines. A key left out is a missing value."""
-    label, notes = request.label, list[str]()
-    first = _records(*next(blocks(request, notes), (1, "")), label)
+def open_json_lines(context: ReadContext) -> SourceTable:
+    """Open JSON Lines, with the keys in the first block of lines as the columns.
+
+    A key that a row leaves out is a missing value.
+    """
+    display_name, notes = context.display_name, list[str]()
+    first = _parse_records(*next(read_blocks(context, notes), (1, "")), display_name)
     keys = dict.fromkeys(key for record in first.values() for key in record)
     if not keys:
-        raise InputError(f"{label} has no rows of data.")
+        raise InputError(f"{display_name} has no rows of data.")
     names = column_names(keys)
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        for line, text in blocks(request, notes):
-            records = first if line == 1 else _records(line, text, label)
+        for line, text in read_blocks(context, notes):
+            records = first if line == 1 else _parse_records(line, text, display_name)
             for row, record in records.items():
                 if not record.keys() <= keys.keys():
                     raise InputError(
-                        f"{label}, row {row} has the key {listing(record.keys() - keys)}, which "
-                        "the first rows lack. Add it to the first row, as null if need be."
+                        f"{display_name}, row {row} has the key {listing(record.keys() - keys)}, "
+                        "which the first rows lack. Add it to the first row, as null if need be."
                     )
             values = {
                 name: [record.get(key) for record in records.values()]
                 for key, name in zip(keys, names, strict=True)
                 if name in columns
             }
-            stored = frozenset(name for name in values if StoredFraction in map(type, values[name]))
-            yield Batch({name: _column(values[name]) for name in values}, list(records), stored)
+            native_numbers = frozenset(
+                name for name in values if NativeNumber in map(type, values[name])
+            )
+            yield Batch(
+                {name: _to_text_column(values[name]) for name in values},
+                list(records),
+                native_numbers,
+            )
 
-    return SourceTable(label, names, read, notes=notes)
+    return SourceTable(display_name, names, read, notes=notes)
 
 
-def _records(first: int, text: str, label: str) -> dict[int, dict[str, Any]]:
+def _parse_records(first: int, text: str, display_name: str) -> dict[int, dict[str, Any]]:
     records = {}
     for row, line in enumerate(text.split("\n"), first):
         if not line.strip():
@@ -57,14 +66,15 @@ def _records(first: int, text: str, label: str) -> dict[int, dict[str, Any]]:
             record = None
         if not isinstance(record, dict):
             raise InputError(
-                f"{label}, row {row} is not a complete JSON object. Give JSON Lines: one object "
-                "per line, with no list around them."
+                f"{display_name}, row {row} is not a complete JSON object. Give JSON Lines: one "
+                "object per line, with no list around them."
             )
         records[row] = record
     return records
 
 
-def _column(values: list[Any]) -> Column:
+def _to_text_column(values: list[Any]) -> Column:
     if any(isinstance(value, list | dict) for value in values):
-        return pa.nulls(len(values), pa.list_(pa.null()))  # Refused by name if it is used.
+        # A column of lists is refused later, and only if it is used.
+        return pa.nulls(len(values), pa.list_(pa.null()))
     return pa.array([None if value is None else str(value) for value in values], pa.string())

@@ -1,4 +1,4 @@
-"""A matrix of points, and any arrays that run beside it, as a table."""
+"""Presenting a matrix of points, with any further columns, as a table."""
 
 from __future__ import annotations
 
@@ -10,34 +10,38 @@ import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.readers import limits
-from distreg_dask.readers.cells import decoded
+from distreg_dask.readers.cell_parser import decode_column
 from distreg_dask.readers.table import Batch, Column, SourceTable
 
-Rows = Callable[[int, int], Column]  # The cells of one column, from a start to a stop.
+ColumnReader = Callable[[int, int], Column]  # It reads rows start:stop of one column.
 
 
 def numbered_columns(dim: int) -> tuple[str, ...]:
-    """The names of columns that have none: x1, x2 and so on."""
+    """Return names for columns that have none: x1, x2 and so on."""
     return tuple(f"x{position + 1}" for position in range(dim))
 
 
 def to_column(values: Any) -> Column:
-    """A one-dimensional array as Arrow, in any byte order and with any kind of string."""
+    """Convert a one-dimensional array of any byte order or string type to Arrow."""
     array = np.asarray(values)
     if array.dtype.kind in "OSTU":
-        return decoded(pa.array(array.tolist()))
+        return decode_column(pa.array(array.tolist()))
     return pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
 def matrix_table(
-    label: str,
+    display_name: str,
     length: int,
     names: tuple[str, ...],
     points: Callable[[int, int], Array],
-    others: Mapping[str, Rows],
+    others: Mapping[str, ColumnReader],
     step: int | None = None,
 ) -> SourceTable:
-    """A table of a matrix's columns, and of `others` that are read only when they are asked for."""
+    """Build a table of `length` rows, which is read `step` rows at a time.
+
+    ``points(start, stop)`` returns rows of the matrix, whose columns are called `names`. The
+    columns in `others` are read only when they are asked for.
+    """
     step = step or limits.batch_rows(len(names))
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
@@ -49,4 +53,4 @@ def matrix_table(
             cells |= {name: rows(start, stop) for name, rows in others.items() if name in wanted}
             yield Batch(cells, range(start, stop))
 
-    return SourceTable(label, (*names, *others), read)
+    return SourceTable(display_name, (*names, *others), read)

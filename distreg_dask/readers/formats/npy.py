@@ -12,45 +12,45 @@ import numpy as np
 from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.arrays import group_table
-from distreg_dask.readers.formats.matrix import Rows, matrix_table, to_column
-from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.formats.context import ReadContext
+from distreg_dask.readers.formats.matrix import ColumnReader, matrix_table, to_column
 from distreg_dask.readers.table import SourceTable
 
 
-def open_npy(request: Request) -> SourceTable:
-    """One bag of shape (N, d) or (N,), n bags of shape (n, N, d), or a table of records."""
-    points = _NpyArray(request.file, request.size)
+def open_npy(context: ReadContext) -> SourceTable:
+    """Open one bag of shape (N, d) or (N,), n bags of shape (n, N, d), or a table of records."""
+    points = _NpyArray(context.file, context.size)
     if not points.dtype.names:
-        return group_table(request, {request.options.points or "points": points})
-    fields = {name: _field(points, name) for name in points.dtype.names}
+        return group_table(context, {context.options.points or "points": points})
+    fields = {name: _record_field_reader(points, name) for name in points.dtype.names}
     return matrix_table(
-        request.label, points.shape[0], (), lambda a, b: np.empty((b - a, 0)), fields
+        context.display_name, points.shape[0], (), lambda a, b: np.empty((b - a, 0)), fields
     )
 
 
-def open_npz(request: Request) -> SourceTable:
-    """An archive laid out like a Zarr group, or else with one array per bag."""
-    archive = request.resources.enter_context(zipfile.ZipFile(request.file))
-    limits.check_archive(request.label, archive)
+def open_npz(context: ReadContext) -> SourceTable:
+    """Open an archive that is laid out like a Zarr group, or that holds one array per bag."""
+    archive = context.resources.enter_context(zipfile.ZipFile(context.file))
+    limits.check_archive(context.display_name, archive)
     arrays = {}
     for member in archive.infolist():
-        handle = request.resources.enter_context(archive.open(member))
+        handle = context.resources.enter_context(archive.open(member))
         arrays[member.filename.removesuffix(".npy")] = _NpyArray(handle, member.file_size)
     if list(arrays) == ["arr_0"]:  # What numpy.savez calls an array that was given no name.
-        arrays = {request.options.points or "points": arrays["arr_0"]}
+        arrays = {context.options.points or "points": arrays["arr_0"]}
     shapes = {array.shape[1:] for array in arrays.values()}
-    if request.options.points or "points" in arrays or [len(shape) for shape in shapes] != [1]:
-        return group_table(request, arrays)
+    if context.options.points or "points" in arrays or [len(shape) for shape in shapes] != [1]:
+        return group_table(context, arrays)
     group = {
         "points": np.concatenate([array[:] for array in arrays.values()]),
         "offsets": offsets_of(np.array([array.shape[0] for array in arrays.values()])),
         "ids": np.array(list(arrays)),
     }
-    # A name such as "X" or "arr_1" in one file says nothing of the same name in the next.
-    return replace(group_table(request, group), numbered=True)
+    # Arrays named "X" or "arr_1" in two files are not the same bag, so these are not real ids.
+    return replace(group_table(context, group), has_generated_ids=True)
 
 
-def _field(records: Any, name: str) -> Rows:
+def _record_field_reader(records: Any, name: str) -> ColumnReader:
     return lambda start, stop: to_column(records[start:stop][name])
 
 

@@ -13,62 +13,68 @@ import pyarrow.parquet
 
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers import limits
-from distreg_dask.readers.formats.frames import numbered
-from distreg_dask.readers.formats.request import Request
+from distreg_dask.readers.formats.context import ReadContext
+from distreg_dask.readers.formats.frames import number_rows
 from distreg_dask.readers.sources import files_under, is_hidden
 from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def open_parquet(request: Request) -> SourceTable:
-    """One Parquet file. If it is a partition, its keys are columns that are set aside."""
-    file = _opened(request.file)
-    folders = reversed(request.source.path.split("/")[:-1])
-    keys = _keys(takewhile(lambda folder: "=" in folder, folders))
+def open_parquet(context: ReadContext) -> SourceTable:
+    """Open one Parquet file. Any ``key=value`` folders above it become non-feature columns."""
+    file = _open_file(context.file)
+    folders = reversed(context.source.path.split("/")[:-1])
+    keys = _parse_partition_keys(takewhile(lambda folder: "=" in folder, folders))
     own = file.schema_arrow.names
     names = column_names([*own, *(key for key in keys if key not in own)])
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
-        return numbered(_batches(request.file, columns, keys, request.label))
+        return number_rows(_read_batches(context.file, columns, keys, context.display_name))
 
-    return SourceTable(request.label, names, read, aside=index_columns(names) + names[len(own) :])
+    return SourceTable(
+        context.display_name, names, read, non_features=index_columns(names) + names[len(own) :]
+    )
 
 
-def open_partitioned(request: Request) -> SourceTable:
-    """A folder of Parquet files. Each ``key=value`` in their paths is a column of text."""
-    filesystem, root = request.source.filesystem, request.source.path
+def open_partitioned(context: ReadContext) -> SourceTable:
+    """Open a folder of Parquet files. Each ``key=value`` in their paths is a column of text."""
+    filesystem, root = context.source.filesystem, context.source.path
     paths = [path for path in files_under(filesystem, root) if not is_hidden(path[len(root) :])]
     if not paths:
-        raise InputError(f"{request.label} holds no Parquet files.")
+        raise InputError(f"{context.display_name} holds no Parquet files.")
 
     def keys_of(path: str) -> dict[str, str]:
-        return _keys(path[len(root) :].split("/")[:-1])
+        return _parse_partition_keys(path[len(root) :].split("/")[:-1])
 
     def names_in(file: Any, path: str) -> tuple[str, ...]:
         return column_names(dict.fromkeys([*file.schema_arrow.names, *keys_of(path)]))
 
     with filesystem.open(paths[0], "rb") as handle:
-        names = names_in(_opened(handle), paths[0])
+        names = names_in(_open_file(handle), paths[0])
 
     def batches(columns: Sequence[str]) -> Iterator[Any]:
         for path in paths:
             with filesystem.open(path, "rb") as handle:
-                if lacking := set(columns) - set(names_in(_opened(handle), path)):
+                if lacking := set(columns) - set(names_in(_open_file(handle), path)):
                     raise InputError(
-                        f"{request.label}{path[len(root) :]} lacks {listing(sorted(lacking))}, "
-                        "which the folder's first file has. Give every file the same columns."
+                        f"{context.display_name}{path[len(root) :]} lacks "
+                        f"{listing(sorted(lacking))}, which the folder's first file has. Give "
+                        "every file the same columns."
                     )
-                yield from _batches(handle, columns, keys_of(path), request.label)
+                yield from _read_batches(handle, columns, keys_of(path), context.display_name)
 
     return SourceTable(
-        request.label, names, lambda columns: numbered(batches(columns)), aside=index_columns(names)
+        context.display_name,
+        names,
+        lambda columns: number_rows(batches(columns)),
+        non_features=index_columns(names),
     )
 
 
-def open_feather(request: Request) -> SourceTable:
-    """An Arrow IPC file."""
-    size, file = request.size, pa.ipc.open_file(request.file)
+def open_feather(context: ReadContext) -> SourceTable:
+    """Open an Arrow IPC (Feather) file."""
+    size, file = context.size, pa.ipc.open_file(context.file)
     names = column_names(file.schema.names)
 
     def batches() -> Iterator[Any]:
@@ -76,56 +82,64 @@ def open_feather(request: Request) -> SourceTable:
         for batch in map(file.get_batch, range(file.num_record_batches)):
             shared = sum(dictionary.nbytes for dictionary in _dictionaries(batch))
             unpacked += batch.nbytes - shared  # Every batch refers to the same dictionaries.
-            limits.check_expansion(request.label, size, unpacked + shared)
+            limits.check_expansion(context.display_name, size, unpacked + shared)
             yield from (batch[start : start + step] for start in range(0, len(batch), step))
 
     return SourceTable(
-        request.label, names, lambda columns: numbered(batches()), aside=index_columns(names)
+        context.display_name,
+        names,
+        lambda columns: number_rows(batches()),
+        non_features=index_columns(names),
     )
 
 
-def _opened(handle: IO[bytes], **options: Any) -> Any:
+def _open_file(handle: IO[bytes], **options: Any) -> Any:
     # Buffered reads keep memory bounded even when the whole file is one row group.
     return pyarrow.parquet.ParquetFile(
         handle, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True, **options
     )
 
 
-def _keys(folders: Iterable[str]) -> dict[str, str]:
+def _parse_partition_keys(folders: Iterable[str]) -> dict[str, str]:
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
     return {unquote(key): unquote(value).replace(_NULL_PARTITION, "") for key, value in pairs}
 
 
-def _batches(
-    handle: IO[bytes], columns: Sequence[str], keys: dict[str, str], label: str
+def _read_batches(
+    handle: IO[bytes], columns: Sequence[str], keys: dict[str, str], display_name: str
 ) -> Iterator[Any]:
-    file = _opened(handle)
+    file = _open_file(handle)
     metadata = file.metadata
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         packed = sum(
             group.column(index).total_compressed_size for index in range(group.num_columns)
         )
-        limits.check_expansion(label, packed, group.total_byte_size)
+        limits.check_expansion(display_name, packed, group.total_byte_size)
     stored = file.schema_arrow.names
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
     absent = {key: value for key, value in keys.items() if key not in stored}
-    rows = limits.batch_rows(len(chosen), _longest_entry(handle, metadata, set(chosen)))
+    rows = limits.batch_rows(
+        len(chosen), _max_dictionary_bytes_per_row(handle, metadata, set(chosen))
+    )
     for batch in file.iter_batches(rows, None, chosen, use_threads=False):
         for key, value in absent.items():
             batch = batch.append_column(key, pa.repeat(value, len(batch)))
         yield batch
 
 
-def _longest_entry(handle: IO[bytes], metadata: Any, columns: set[str]) -> int:
-    """The most bytes of text that a row can take from the dictionaries, which hold it only once."""
+def _max_dictionary_bytes_per_row(handle: IO[bytes], metadata: Any, columns: set[str]) -> int:
+    """Return the most bytes of dictionary-encoded text that one row can expand to.
+
+    A dictionary stores a long text once, so the file's size does not bound the size of a batch.
+    """
     longest = 0
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
         chunks = filter(_has_text_dictionary, map(group.column, range(group.num_columns)))
         if not (names := [c.path_in_schema for c in chunks if c.path_in_schema in columns]):
             continue
-        file = _opened(handle, metadata=metadata, read_dictionary=names)
+        file = _open_file(handle, metadata=metadata, read_dictionary=names)
         for first in islice(file.iter_batches(1, [index], names, use_threads=False), 1):
             lengths = (pyarrow.compute.binary_length(d).to_numpy() for d in _dictionaries(first))
             longest = max(longest, sum(int(length.max(initial=0)) for length in lengths))
@@ -133,7 +147,11 @@ def _longest_entry(handle: IO[bytes], metadata: Any, columns: set[str]) -> int:
 
 
 def _has_text_dictionary(chunk: Any) -> bool:
-    """Arrow cannot read a delta-coded page as a dictionary, but those follow the first row's."""
+    """Return whether a column chunk holds dictionary-encoded text.
+
+    Arrow cannot read a delta-coded page as a dictionary. That is harmless here, because only the
+    first row is read, and such pages come after it.
+    """
     return chunk.physical_type == "BYTE_ARRAY" and any("DICTIONARY" in e for e in chunk.encodings)
 
 

@@ -8,13 +8,13 @@ import pyarrow as pa
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Categorical
 from distreg_dask.core.jit import compiled
-from distreg_dask.readers.cells import as_strings, is_text
+from distreg_dask.readers.cell_parser import as_strings, is_text
 from distreg_dask.readers.grouping.digests import hash_strings, hash_texts
 from distreg_dask.readers.table import Column
 
 
-def grown(array: Array, length: int, fill: float = 0) -> Array:
-    """The array with room for at least `length` rows. Doubling keeps the copying linear."""
+def grow(array: Array, length: int, fill: float = 0) -> Array:
+    """Return the array with room for at least `length` rows. Doubling keeps the copying linear."""
     if length <= len(array):
         return array
     larger = np.full((max(length, 2 * len(array)), *array.shape[1:]), fill, array.dtype)
@@ -37,23 +37,23 @@ class Vocabulary:
         return text in self._codes
 
     def encode(self, texts: Sequence[str]) -> Array:
-        """The int32 code of each text. New texts get the next codes."""
-        fresh = [text for text in dict.fromkeys(texts) if text not in self._codes]
-        if fresh:
-            start, stop = len(self), len(self) + len(fresh)
-            self._codes.update(zip(fresh, range(start, stop), strict=True))
-            self.texts += fresh
-            self.hashes = grown(self.hashes, stop)
-            self.hashes[start:stop] = hash_texts(fresh)
+        """Return the int32 code of each text. New texts get the next codes."""
+        new = [text for text in dict.fromkeys(texts) if text not in self._codes]
+        if new:
+            start, stop = len(self), len(self) + len(new)
+            self._codes.update(zip(new, range(start, stop), strict=True))
+            self.texts += new
+            self.hashes = grow(self.hashes, stop)
+            self.hashes[start:stop] = hash_texts(new)
         return np.array([self._codes[text] for text in texts], np.int32)
 
-    def forget_after(self, length: int) -> None:
-        """Go back to the first `length` texts."""
+    def truncate(self, length: int) -> None:
+        """Forget all but the first `length` texts."""
         while len(self) > length:
             del self._codes[self.texts.pop()]
 
     def decode(self, codes: Array) -> Categorical:
-        """A column over only the levels that it uses."""
+        """Return the codes as a `Categorical` that has only the levels which they use."""
         used = np.zeros(len(self), bool)
         used[codes] = True
         levels = np.array([self.texts[code] for code in np.flatnonzero(used)], object)
@@ -69,31 +69,31 @@ class IdCodes:
 
     def __init__(self) -> None:
         self.vocabulary = Vocabulary()
-        self._slots = np.zeros((16, 3), np.uint64)  # Two words of key, then 1 + the entry.
-        self._codes = np.empty(0, np.int32)  # By entry: " a" and "a" are two entries, one code.
+        # A slot holds the two words of a key, and then 1 + its entry number, or 0 if it is free.
+        self._slots = np.zeros((16, 3), np.uint64)
+        # This maps entries to codes: " a" and "a" are two entries that share one code.
+        self._codes = np.empty(0, np.int32)
         self._count = 0
 
     def encode(self, column: Column) -> Array:
-        """The int32 code in `vocabulary` of each row's text."""
+        """Return the int32 code in `vocabulary` of each row's text."""
         self._reserve(self._count + len(column))
-        entries, fresh = _look_up(self._slots, _keys(column), self._count)
-        if len(fresh):
-            start, self._count = self._count, self._count + len(fresh)
-            self._codes = grown(self._codes, self._count)
-            self._codes[start : self._count] = self.vocabulary.encode(
-                as_strings(column.take(fresh))
-            )
+        entries, new = _look_up(self._slots, _make_keys(column), self._count)
+        if len(new):
+            start, self._count = self._count, self._count + len(new)
+            self._codes = grow(self._codes, self._count)
+            self._codes[start : self._count] = self.vocabulary.encode(as_strings(column.take(new)))
         codes: Array = self._codes[entries]
         return codes
 
     def _reserve(self, count: int) -> None:
         if 3 * count > 2 * len(self._slots):
-            taken = self._slots[self._slots[:, 2] > 0]
+            occupied = self._slots[self._slots[:, 2] > 0]
             self._slots = np.zeros((1 << (3 * count // 2).bit_length(), 3), np.uint64)
-            _look_up(self._slots, taken[np.argsort(taken[:, 2]), :2].copy(), 0)
+            _look_up(self._slots, occupied[np.argsort(occupied[:, 2]), :2].copy(), 0)
 
 
-def _keys(column: Column) -> Array:
+def _make_keys(column: Column) -> Array:
     if pa.types.is_signed_integer(column.type) and not column.null_count:
         keys = np.zeros((len(column), 2), np.uint64)
         keys[:, 0] = column.to_numpy()
@@ -103,9 +103,12 @@ def _keys(column: Column) -> Array:
 
 @compiled
 def _look_up(slots: Array, keys: Array, count: int) -> tuple[Array, Array]:
-    """Each key's entry, adding those not there; and the rows at which entries were added."""
+    """Return each key's entry number, and the rows whose keys were new and have been added.
+
+    `count` is the number of entries that `slots` held before the call.
+    """
     entries = np.empty(len(keys), np.int32)
-    fresh = np.empty(len(keys), np.int64)
+    new = np.empty(len(keys), np.int64)
     added = 0
     for row in range(len(keys)):
         first, second = keys[row, 0], keys[row, 1]
@@ -114,8 +117,8 @@ def _look_up(slots: Array, keys: Array, count: int) -> tuple[Array, Array]:
         while slots[slot, 2] and (slots[slot, 0] != first or slots[slot, 1] != second):
             slot = (slot + 1) & (len(slots) - 1)
         if not slots[slot, 2]:
-            fresh[added] = row
+            new[added] = row
             added += 1
             slots[slot, 0], slots[slot, 1], slots[slot, 2] = first, second, count + added
         entries[row] = np.int64(slots[slot, 2]) - 1
-    return entries, fresh[:added]
+    return entries, new[:added]

@@ -1,7 +1,8 @@
 """Hashes of rows, and digests of bags that ignore the order of their rows.
 
-A digest is the sum, modulo 2⁶⁴, of its rows' hashes. Lanes 0 and 1 cover the features and the
-weight, and lane 2 the extra columns. Studies store digests, so these functions must not change.
+A row's hash has three 64-bit components. The first two cover the features and the weight, and the
+third covers the extra columns. A bag's digest is the sum of its rows' hashes, modulo 2⁶⁴. Studies
+store digests, so these functions must not change.
 """
 
 from collections.abc import Iterable, Sequence
@@ -26,13 +27,14 @@ _MAGNITUDE = np.uint64(0x7FFFFFFFFFFFFFFF)
 
 @compiled
 def _absorb(first: np.uint64, second: np.uint64, word: np.uint64) -> tuple[np.uint64, np.uint64]:
+    """Mix one word into a hash state of two words."""
     first = scramble((first ^ word) + _SEEDS[0])
     return first, scramble((second + word) ^ _SEEDS[1])
 
 
 @compiled
 def _bits(number: float) -> np.uint64:
-    """A number's bits as float64, the same for both zeros and for every NaN."""
+    """Return a number's bits as float64, the same for both zeros and for every NaN."""
     bits = np.float64(number).view(np.uint64)
     if bits & _MAGNITUDE == 0:
         return np.uint64(0)
@@ -74,12 +76,12 @@ def mixed(left: Array, right: Array) -> Array:
 def add_by_code(codes: Array, hashes: Array, digests: Array) -> None:
     """Add each row of `hashes` to the row of `digests` that its code names."""
     for row in range(len(codes)):
-        for lane in range(3):
-            digests[codes[row], lane] += hashes[row, lane]
+        for component in range(3):
+            digests[codes[row], component] += hashes[row, component]
 
 
 def hash_strings(column: Column) -> Array:
-    """The (m, 2) hashes of Arrow strings. A null hashes as ""."""
+    """Return the (m, 2) hashes of Arrow strings. A null hashes as ""."""
     column = column.cast(pa.large_string())
     column = column.fill_null("") if column.null_count else column
     _, offsets, characters = column.buffers()
@@ -87,45 +89,68 @@ def hash_strings(column: Column) -> Array:
     if len(column):
         offsets = np.frombuffer(offsets, np.int64)[column.offset :]
         characters = np.frombuffer(characters or b"", np.uint8)
-        _hash_strings(_frozen(offsets), _frozen(characters), hashes)
+        _hash_strings(_read_only(offsets), _read_only(characters), hashes)
     return hashes
 
 
 def hash_texts(texts: Sequence[str] | Array) -> Array:
-    """The (m, 2) hashes of Python strings."""
+    """Return the (m, 2) hashes of Python strings."""
     return hash_strings(pa.array(texts, pa.large_string()))
 
 
 def hash_rows(
     points: Array, weights: Array | None, features: Iterable[Array], extras: Iterable[Array]
 ) -> Array:
-    """The (m, 3) hashes of rows. Each text column comes as the (m, 2) hashes of its cells."""
+    """Return the (m, 3) hashes of rows.
+
+    `features` and `extras` are the text columns, each given as the (m, 2) hashes of its cells.
+    """
     hashes = np.zeros((len(points), 3), np.uint64)
     weights = np.ones(len(points)) if weights is None else weights
-    _hash_numbers(_frozen(points), _frozen(weights), hashes)
+    _hash_numbers(_read_only(points), _read_only(weights), hashes)
     for column in features:
-        for lane in (0, 1):
-            hashes[:, lane] = mixed(hashes[:, lane].copy(), column[:, lane].copy())
+        for component in (0, 1):
+            hashes[:, component] = mixed(hashes[:, component].copy(), column[:, component].copy())
     # Starting from the point's hash ties each extra value to its point.
-    tied = hashes[:, 0].copy()
+    chained = hashes[:, 0].copy()
     for column in extras:
-        hashes[:, 2] = tied = mixed(tied, column[:, 0].copy())
+        hashes[:, 2] = chained = mixed(chained, column[:, 0].copy())
     return hashes
 
 
 def digest_bags(bags: BagArray, schema: Schema) -> Array:
-    """The (n, 3) uint64 digests of bags whose points are in the order of ``schema.numeric``."""
+    """Compute a digest of each bag's content that ignores the order of its points.
+
+    Parameters
+    ----------
+    bags : BagArray
+        The n bags, with their columns in the order of ``schema.numeric``.
+    schema : Schema
+        Says which categorical columns are features and which are extras.
+
+    Returns
+    -------
+    (n, 3) array of uint64
+        The first two columns cover the features and weights, and the third the extras.
+
+    Examples
+    --------
+    >>> from distreg_dask.readers import as_bags
+    >>> first, second = digest_bags(as_bags([[1, 2], [2, 1]]), Schema(numeric=("x1",)))
+    >>> bool((first == second).all())
+    True
+    """
     digests = np.zeros((len(bags), 3), np.uint64)
-    for owners, hashes in hash_bag_rows(bags, schema):
-        add_by_code(owners, hashes, digests)
+    for bag_indices, hashes in hash_bag_rows(bags, schema):
+        add_by_code(bag_indices, hashes, digests)
     return digests
 
 
 def hash_bag_rows(bags: BagArray, schema: Schema) -> Iterable[tuple[Array, Array]]:
-    """For each batch of rows, the index of each row's bag and the rows' (m, 3) hashes."""
+    """Yield, for each batch of rows, the index of each row's bag and the rows' (m, 3) hashes."""
     levels = {name: hash_texts(column.levels) for name, column in bags.categories.items()}
 
-    def cells(name: str, rows: Array) -> Array:
+    def cell_hashes(name: str, rows: Array) -> Array:
         if name not in levels:
             return np.repeat(hash_texts([""]), len(rows), axis=0)
         hashes: Array = levels[name][bags.categories[name].codes[rows]]
@@ -135,18 +160,19 @@ def hash_bag_rows(bags: BagArray, schema: Schema) -> Iterable[tuple[Array, Array
     for start in range(0, len(bags.points), step):
         span = slice(start, min(start + step, len(bags.points)))
         rows = np.arange(span.start, span.stop)
-        owners = np.searchsorted(bags.offsets, rows, "right") - 1
+        bag_indices = np.searchsorted(bags.offsets, rows, "right") - 1
         weights = None if bags.weights is None else bags.weights[span]
-        features = [cells(name, rows) for name in schema.categorical]
-        extras = [cells(name, rows) for name in schema.extras]
-        yield owners.astype(np.int32), hash_rows(bags.points[span], weights, features, extras)
+        features = [cell_hashes(name, rows) for name in schema.categorical]
+        extras = [cell_hashes(name, rows) for name in schema.extras]
+        yield bag_indices.astype(np.int32), hash_rows(bags.points[span], weights, features, extras)
 
 
 class MinHash:
-    """The smallest distinct hashes of a file's rows: a sample that ignores their order.
+    """A sketch of a file: the smallest distinct hashes of its rows, whatever their order.
 
-    How much of an earlier sketch turns up among the rows tells a file that has grown or been
-    corrected from a new one under an old name.
+    `known` is the sketch of an earlier file of the same name. The fraction of it that is found
+    among the rows tells whether that file has grown or been corrected, or whether this is a new
+    one.
     """
 
     def __init__(self, known: Array | None) -> None:
@@ -155,7 +181,7 @@ class MinHash:
         self._found = np.zeros(len(self._known), bool)
 
     def add(self, id_hashes: Array, row_hashes: Array) -> None:
-        """Take in rows, given the hash of each one's bag id and its (m, 3) hashes."""
+        """Add rows, given the hash of each one's bag id and their (m, 3) hashes."""
         hashes = mixed(id_hashes, row_hashes[:, 0].copy())
         if len(self._known):
             self._found |= np.isin(self._known, hashes[hashes <= self._known.max()])
@@ -167,12 +193,12 @@ class MinHash:
 
     @property
     def overlap(self) -> float:
-        """The fraction of the known sketch that has turned up."""
+        """The fraction of the known sketch that has been found among the rows."""
         return float(self._found.mean()) if len(self._known) else 0.0
 
 
-def _frozen(array: Array) -> Array:
-    """A contiguous read-only view, so that Numba compiles one version for any input."""
+def _read_only(array: Array) -> Array:
+    """Return a contiguous read-only view, so that Numba compiles one version for any input."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view

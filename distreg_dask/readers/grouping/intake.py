@@ -1,4 +1,4 @@
-"""Reading a set of sources into parts of bags, in bounded memory."""
+"""Reading a list of sources and grouping their rows by bag, in bounded memory."""
 
 from __future__ import annotations
 
@@ -17,31 +17,42 @@ from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.grouping.codes import Vocabulary
 from distreg_dask.readers.grouping.digests import MinHash
+from distreg_dask.readers.grouping.external_sort import ExternalSorter
+from distreg_dask.readers.grouping.fast_path import apply_schema, can_use_directly, summarize_bags
 from distreg_dask.readers.grouping.parts import Parts
-from distreg_dask.readers.grouping.ready import is_ready, parts_of, reordered
-from distreg_dask.readers.grouping.scan import Scan
-from distreg_dask.readers.grouping.spool import Spool
+from distreg_dask.readers.grouping.scan import TableScan
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema.binding import Binding, bind, unknown_columns
+from distreg_dask.readers.schema.binding import ColumnBinding, bind_columns, unknown_columns
+from distreg_dask.readers.schema.consistency import inherit_options, update_schema
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.inference import infer_schema
-from distreg_dask.readers.schema.input_warnings import doubtful_levels, doubtful_target
-from distreg_dask.readers.schema.reconcile import inherited, reconcile
+from distreg_dask.readers.schema.input_warnings import category_warnings, target_warnings
 from distreg_dask.readers.sources import Source, split_name
 from distreg_dask.readers.table import SourceTable
-from distreg_dask.readers.targets import target_names, targets_source
+from distreg_dask.readers.targets import find_targets_source, read_target_names
 
 
 @dataclass(frozen=True)
 class SourceRecord:
-    """A source that was read.
+    """What is remembered of a source that was read, in order to recognise it later.
 
     Attributes
     ----------
-    name, stamp : as in `Source`
-    digest : of all that was read from it, ids and targets included, whatever the order of rows
-    sketch : the smallest distinct hashes of its rows, as uint64
-    overlap : the fraction of the sketch known under this name that is among its rows
+    name, stamp : str
+        As in `Source`.
+    digest : str
+        A hash of all that was read from it, ids and targets included, whatever the order of rows.
+    sketch : array of uint64
+        The smallest distinct hashes of its rows (see `MinHash`).
+    overlap : float
+        The fraction of the earlier sketch under the same name that is found among its rows.
+
+    Examples
+    --------
+    >>> from distreg_dask.readers import expand
+    >>> with gather(expand({"bag": ["a", "b"], "x": [1, 2]}), ReadOptions()) as intake:
+    ...     len(intake.sources[0].sketch)
+    2
     """
 
     name: str
@@ -53,17 +64,33 @@ class SourceRecord:
 
 @dataclass(frozen=True)
 class Intake:
-    """Checked rows, grouped into parts: the rows of one bag that came from one source.
+    """The result of `gather`: checked rows, grouped into parts.
+
+    A part is the rows of one bag that came from one source.
 
     Attributes
     ----------
-    schema : the columns' roles, or None if there were none and nothing could be read
-    parts : what is known of each part
-    sources : the sources that were read
-    skipped : the sources that were not, each with the reason
-    notes : warnings for the user
-    counts : "dropped_rows" and "imputed_values"
-    take : gives `BagArray` with one bag for each of the given parts; safe to call from many threads
+    schema : Schema or None
+        The columns' roles. It is None if no schema was given and no source could be read.
+    parts : Parts
+        The id, size, digest and fields of each part.
+    sources : list of SourceRecord
+        The sources that were read.
+    skipped : list of (Source, str)
+        The sources that could not be read, each with the reason.
+    notes : list of str
+        Warnings for the user.
+    counts : mapping
+        The numbers of "dropped_rows" and "imputed_values".
+    take : callable
+        Given indices of parts, returns a `BagArray` with one bag for each. It is thread-safe.
+
+    Examples
+    --------
+    >>> from distreg_dask.readers import expand
+    >>> with gather(expand({"bag": ["a", "b", "a"], "x": [1, 2, 3]}), ReadOptions()) as intake:
+    ...     intake.take([0]).points.tolist()
+    [[1.0], [3.0]]
     """
 
     schema: Schema | None
@@ -91,82 +118,117 @@ def gather(
 
     Parameters
     ----------
-    sources, options : what to read and how. The table of targets is passed over if it is listed.
-    schema : the roles fixed earlier, or None to infer them from the first source
-    skip_bad : leave out a bad source as a whole, instead of raising `InputError`
-    keep : columns to carry as categories whatever their role
-    known_sketches : the sketches of sources read earlier, by name
-    memory : the bytes of rows to hold; the rest wait in a temporary folder until the block ends
-    progress : called with the number of rows in each batch
+    sources : sequence of Source
+        What to read. If the table of targets is among them, it is left out.
+    options : ReadOptions
+        How to read them.
+    schema : Schema, optional
+        The roles fixed earlier. By default, they are inferred from the first source.
+    skip_bad : bool
+        Leave out a bad source as a whole, instead of raising `InputError`.
+    keep : sequence of str
+        Columns to carry as categories, whatever their role.
+    known_sketches : mapping
+        The sketches of sources that were read earlier, by name.
+    memory : int
+        The bytes of rows to hold in memory. The rest are written to a temporary folder.
+    progress : callable, optional
+        Called with the number of rows in each batch.
+
+    Yields
+    ------
+    Intake
+        The grouped rows, which can be taken until the ``with`` block ends.
+
+    Examples
+    --------
+    >>> from distreg_dask.readers import expand
+    >>> with gather(expand({"bag": ["a", "b", "a"], "x": [1, 2, 3]}), ReadOptions()) as intake:
+    ...     intake.schema.numeric, intake.parts.ids.tolist()
+    (('x',), ['a', 'b'])
     """
-    labels = targets_source(options)
-    if labels is not None and labels.name:
-        sources = [one for one in sources if not f"{one.name}/".startswith(f"{labels.name}/")]
-    with closing(Spool(memory)) as spool:
-        gathering = _Gathering(options, schema, keep, spool, len(sources), progress)
+    target_table = find_targets_source(options)
+    if target_table is not None and target_table.name:
+        sources = [
+            source
+            for source in sources
+            if not f"{source.name}/".startswith(f"{target_table.name}/")
+        ]
+    with closing(ExternalSorter(memory)) as sorter:
+        builder = _IntakeBuilder(options, schema, keep, sorter, len(sources), progress)
         for position, source in enumerate(sources):
             try:
-                last_chance = position == len(sources) - 1 and not skip_bad
-                gathering.read(source, MinHash(known_sketches.get(source.name)), last_chance)
+                require_targets = position == len(sources) - 1 and not skip_bad
+                builder.read(source, MinHash(known_sketches.get(source.name)), require_targets)
             except InputError as error:
                 if not skip_bad:
                     raise
-                gathering.skipped.append((source, str(error)))
-        yield gathering.finish()
+                builder.skipped.append((source, str(error)))
+        yield builder.finish()
 
 
-class _Gathering:
-    """What the sources read so far add up to. A source that fails leaves no trace in it."""
+class _IntakeBuilder:
+    """Accumulates sources into an `Intake`. A source that fails adds nothing to the result."""
 
     def __init__(
         self,
         options: ReadOptions,
         schema: Schema | None,
         keep: Sequence[str],
-        spool: Spool,
+        sorter: ExternalSorter,
         source_count: int,
         progress: Callable[[int], None] | None,
     ) -> None:
-        self._fixed = schema or Schema()
-        self._schema = schema and reconcile(schema, options)
-        self._options = inherited(options, self._schema)
-        self._elsewhere = target_names(options) if schema is None and source_count else ()
-        self._keep, self._spool, self._several = keep, spool, source_count > 1
+        self._initial_schema = schema or Schema()
+        self._schema = schema and update_schema(schema, options)
+        self._options = inherit_options(options, self._schema)
+        self._external_targets = (
+            read_target_names(options) if schema is None and source_count else ()
+        )
+        self._keep, self._sorter, self._has_several_sources = keep, sorter, source_count > 1
         self._progress = progress or (lambda rows: None)
         self.skipped: list[tuple[Source, str]] = []
         self._records: list[SourceRecord] = []
         self._parts: list[Parts] = []
-        self._codes: list[Array] = []  # The spool also holds the rows of sources that failed.
+        # Each part's code in the sorter, which also holds the rows of sources that failed.
+        self._codes: list[Array] = []
         self._next_code = 0
         self._levels: dict[str, Vocabulary] = {}
-        self._layout: dict[str, np.dtype[np.generic]] = {}
-        self._owners: dict[str, str] = {}
+        self._dtypes: dict[str, np.dtype[np.generic]] = {}
+        self._source_of_id: dict[str, str] = {}
         self._fields_seen: set[str] = set()
         self._notes: list[str] = []
         self._counts = Counter(dropped_rows=0, imputed_values=0)
-        self._ready: BagArray | None = None
+        self._direct_bags: BagArray | None = None
 
-    def read(self, source: Source, sketch: MinHash, last_chance: bool) -> None:
-        """Take in a source. On the `last_chance`, new targets must have been seen by now."""
+    def read(self, source: Source, sketch: MinHash, require_targets: bool) -> None:
+        """Read one source. If `require_targets`, it must have each new target not yet seen."""
         with open_table(source, self._options, self._schema) as table:
             schema, notes = self._schema, list[str]()
             if schema is None:
-                among_files = source.layout != "memory" and (source.listed or self._several)
-                schema, notes = infer_schema(table, self._options, among_files, self._elsewhere)
+                is_one_of_many = source.layout != "memory" and (
+                    source.listed or self._has_several_sources
+                )
+                schema, notes = infer_schema(
+                    table, self._options, is_one_of_many, self._external_targets
+                )
                 self._levels.clear()
-                self._spool.close()
-            binding = bind(table, schema, self._options, self._keep)
-            for name in self._unseen_targets(schema) if last_chance else ():
-                table.names.require(name, "--target")
+                self._sorter.close()
+            binding = bind_columns(table, schema, self._options, self._keep)
+            for name in self._unseen_targets(schema) if require_targets else ():
+                table.lookup.require(name, "--target")
             kinds = dict(schema.kinds)
-            if not self._several and is_ready(source.content, schema, binding):
-                parts = parts_of(source.content, schema, binding, sketch, kinds)
-                self._ready = reordered(source.content, schema, binding)
+            if not self._has_several_sources and can_use_directly(source.content, schema, binding):
+                parts = summarize_bags(source.content, schema, binding, sketch, kinds)
+                self._direct_bags = apply_schema(source.content, schema, binding)
                 self._progress(len(source.content.points))
             else:
                 parts = self._scan(source, table, schema, binding, sketch, kinds)
         if self._schema is not None and (unknown := unknown_columns(table, schema, binding)):
-            notes.append(f"Left out, because the study has no role for them: {listing(unknown)}.")
+            notes.append(
+                "These columns are left out, because the study has no role for them: "
+                f"{listing(unknown)}."
+            )
         self._schema = replace(schema, kinds=kinds)
         self._fields_seen.update(binding.fields)
         self._notes += notes + table.notes
@@ -181,61 +243,64 @@ class _Gathering:
         source: Source,
         table: SourceTable,
         schema: Schema,
-        binding: Binding,
+        binding: ColumnBinding,
         sketch: MinHash,
         kinds: dict[str, str],
     ) -> Parts:
         levels = {name: self._levels.setdefault(name, Vocabulary()) for name in binding.categories}
         lengths = {name: len(vocabulary) for name, vocabulary in levels.items()}
-        only_id = _id_of(source, self._options.bag_from or schema.bag_from)
-        scan = Scan(table, schema, self._options, binding, only_id, levels, kinds, sketch)
-        first, layout = self._next_code, dict(self._layout)
+        single_bag_id = _id_from_path(source, self._options.bag_from or schema.bag_from)
+        scan = TableScan(
+            table, schema, self._options, binding, single_bag_id, levels, kinds, sketch
+        )
+        first, dtypes = self._next_code, dict(self._dtypes)
         try:
             for codes, arrays in scan:
                 self._next_code = max(self._next_code, first + int(codes.max()) + 1)
                 for name, array in arrays.items():
-                    layout[name] = np.result_type(array.dtype, layout.get(name, array.dtype))
-                self._spool.add(codes + first, arrays)
+                    dtypes[name] = np.result_type(array.dtype, dtypes.get(name, array.dtype))
+                self._sorter.add(codes + first, arrays)
                 self._progress(len(codes))
             parts = scan.parts(len(self._records))
-            if binding.bag is None or table.numbered:
-                self._claim(parts.ids, source, table)
+            if binding.bag is None or table.has_generated_ids:
+                self._reserve_ids(parts.ids, source, table)
         except InputError:
             for name, length in lengths.items():
-                levels[name].forget_after(length)
+                levels[name].truncate(length)
             raise
-        self._layout = layout
+        self._dtypes = dtypes
         self._codes.append(first + np.arange(len(parts)))
         self._counts.update(scan.counts)
         table.notes.extend(scan.notes)
         return parts
 
-    def _claim(self, ids: Array, source: Source, table: SourceTable) -> None:
-        """Ids that the user did not write must not merge two sources' rows by coincidence."""
-        if (bag := next((bag for bag in ids if bag in self._owners), None)) is not None:
+    def _reserve_ids(self, ids: Array, source: Source, table: SourceTable) -> None:
+        """Refuse a generated id that another source has, since their rows would be merged."""
+        if (bag := next((bag for bag in ids if bag in self._source_of_id), None)) is not None:
             remedy = (
-                "Give their bags ids, or --bag-from file if each file is one bag"
-                if table.numbered and not self._options.bag_from
-                else "Rename one, or --bag-from folder"
+                "Give their bags ids, or give --bag-from file if each file is one bag"
+                if table.has_generated_ids and not self._options.bag_from
+                else "Rename one of the files, or give --bag-from folder"
             )
             raise InputError(
-                f"{self._owners[bag]} and {source.label} would both be bag {bag!r}. {remedy}."
+                f"{self._source_of_id[bag]} and {source.display_name} would both be bag {bag!r}. "
+                f"{remedy}."
             )
-        if (self._options.bag_from or self._fixed.bag_from) != "folder":
-            self._owners.update(dict.fromkeys(ids, source.label))
+        if (self._options.bag_from or self._initial_schema.bag_from) != "folder":
+            self._source_of_id.update(dict.fromkeys(ids, source.display_name))
 
     def _unseen_targets(self, schema: Schema) -> list[str]:
-        seen = {*self._fixed.targets, *self._fields_seen}
+        seen = {*self._initial_schema.targets, *self._fields_seen}
         return [name for name in schema.targets if name not in seen]
 
     def finish(self) -> Intake:
-        """The result, once every source has been read or skipped."""
+        """Return the result, once every source has been read or skipped."""
         schema = self._schema
         if schema is not None and (unseen := self._unseen_targets(schema)):
             if self._records or not self.skipped:
                 raise InputError(f"No file has the column {listing(unseen)}. Check --target.")
-            schema = self._fixed
-        self._spool.finish()
+            schema = self._initial_schema
+        self._sorter.finish()
         kinds = {name: schema.kinds.get(name) for name in schema.fields} if schema else {}
         parts = Parts.concatenate(self._parts, kinds)
         codes = np.concatenate([np.empty(0, np.int64), *self._codes])
@@ -243,25 +308,25 @@ class _Gathering:
 
         def take(indices: Sequence[int] | Array) -> BagArray:
             chosen = np.asarray(indices, np.int64)
-            if self._ready is not None:
-                return self._ready[chosen]
+            if self._direct_bags is not None:
+                return self._direct_bags[chosen]
             return self._take(codes[chosen], parts.sizes[chosen], parts.ids[chosen])
 
         for name in schema.categorical if schema and self._levels else ():
-            self._notes += doubtful_levels(name, self._levels[name].texts)
+            self._notes += category_warnings(name, self._levels[name].texts)
         for name in schema.targets if schema else ():
-            self._notes += doubtful_target(name, parts.fields[name])
+            self._notes += target_warnings(name, parts.fields[name])
         notes = list(dict.fromkeys(self._notes))
         return Intake(schema, parts, self._records, self.skipped, notes, dict(self._counts), take)
 
     def _take(self, codes: Array, sizes: Array, ids: Array) -> BagArray:
         columns = self._schema.numeric if self._schema else ()
         rows = int(sizes.sum())
-        arrays = {"points": np.empty((rows, len(columns)), self._layout.get("points"))}
-        if "weights" in self._layout:
+        arrays = {"points": np.empty((rows, len(columns)), self._dtypes.get("points"))}
+        if "weights" in self._dtypes:
             arrays["weights"] = np.ones((rows, 1))
         arrays["categories"] = np.empty((rows, len(self._levels)), np.int32)
-        self._spool.take(codes, sizes, arrays)
+        self._sorter.take(codes, sizes, arrays)
         weights = arrays["weights"][:, 0] if "weights" in arrays else None
         categories = {
             name: levels.decode(arrays["categories"][:, position])
@@ -270,7 +335,7 @@ class _Gathering:
         return BagArray(arrays["points"], offsets_of(sizes), ids, weights, columns, categories)
 
 
-def _id_of(source: Source, bag_from: str | None) -> str:
-    """The id of a source that is one bag."""
+def _id_from_path(source: Source, bag_from: str | None) -> str:
+    """Return the bag id for a source that is one bag: its file's or its folder's name."""
     path = PurePosixPath(source.name or "0")
     return path.parent.name if bag_from == "folder" else split_name(path.name)[0]

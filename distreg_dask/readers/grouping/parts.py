@@ -1,4 +1,4 @@
-"""What is known of each part: the rows of one bag that came from one source."""
+"""Summaries of parts. A part is the rows of one bag that came from one source."""
 
 from __future__ import annotations
 
@@ -10,22 +10,39 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled, compiled_strictly
-from distreg_dask.readers.grouping.codes import grown
+from distreg_dask.readers.grouping.codes import grow
 from distreg_dask.readers.grouping.digests import add_by_code, hash_rows, hash_texts, mixed
 
 
 @dataclass(frozen=True)
 class Parts:
-    """k parts, in order of first appearance.
+    """The summaries of k parts, in order of first appearance.
+
+    A part is the rows of one bag that came from one source.
 
     Attributes
     ----------
-    ids : (k,) str objects, the bag of each part
-    source : (k,) int, an index into `Intake.sources`
-    sizes : (k,) int64, the number of rows
-    masses : (k,) float64, the total weight
-    digests : (k, 3) uint64, which add up over the parts of a bag
-    fields : each target and covariate: (k,) float64 with NaN, or str objects with "", for absent
+    ids : (k,) array of str
+        The bag of each part.
+    source : (k,) array of int
+        An index into `Intake.sources`.
+    sizes : (k,) array of int64
+        The number of rows.
+    masses : (k,) array of float64
+        The total weight.
+    digests : (k, 3) array of uint64
+        The digests of a bag's parts add up to the digest of the bag.
+    fields : mapping of str to (k,) array
+        Each target and covariate. Numbers are float64, with NaN where there is no value. Text is
+        str objects, with "" where there is none.
+
+    Examples
+    --------
+    >>> from distreg_dask.readers import ReadOptions, expand, gather
+    >>> first, second = {"bag": ["a", "a"], "x": [1, 2]}, {"bag": ["a"], "x": [3]}
+    >>> with gather(expand([first, second]), ReadOptions()) as intake:
+    ...     intake.parts.ids.tolist(), intake.parts.sizes.tolist()
+    (['a', 'a'], [2, 1])
     """
 
     ids: Array
@@ -42,27 +59,27 @@ class Parts:
     def concatenate(cls, groups: Sequence[Parts], kinds: Mapping[str, str | None]) -> Parts:
         """Join the parts of several sources. `kinds` names the fields, which a source may lack."""
 
-        def joined(arrays: list[Array], dtype: type, *shape: int) -> Array:
+        def join(arrays: list[Array], dtype: type, *shape: int) -> Array:
             return np.concatenate([np.empty((0, *shape), dtype), *arrays])
 
-        def field(name: str) -> Array:
+        def join_field(name: str) -> Array:
             blank, dtype = ("", object) if kinds[name] == "text" else (np.nan, float)
             columns = [
                 group.fields.get(name, np.full(len(group), blank, dtype)) for group in groups
             ]
-            return joined(columns, dtype)
+            return join(columns, dtype)
 
         return cls(
-            joined([group.ids for group in groups], object),
-            joined([group.source for group in groups], np.int64),
-            joined([group.sizes for group in groups], np.int64),
-            joined([group.masses for group in groups], np.float64),
-            joined([group.digests for group in groups], np.uint64, 3),
-            {name: field(name) for name in kinds},
+            join([group.ids for group in groups], object),
+            join([group.source for group in groups], np.int64),
+            join([group.sizes for group in groups], np.int64),
+            join([group.masses for group in groups], np.float64),
+            join([group.digests for group in groups], np.uint64, 3),
+            {name: join_field(name) for name in kinds},
         )
 
     def digest(self) -> str:
-        """A digest of everything in these parts, whatever their order."""
+        """Return a hash of the ids, rows and fields of these parts, whatever their order."""
         hashes = hash_texts(self.ids)[:, 0].copy()
         for name, values in sorted(self.fields.items()):
             hashes = mixed(hashes, np.repeat(hash_texts([name])[:, 0], len(self)))
@@ -70,35 +87,37 @@ class Parts:
                 hashes = mixed(hashes, hash_texts(values)[:, 0].copy())
             else:
                 hashes = mixed(hashes, hash_rows(values[:, None], None, [], [])[:, 0].copy())
-        totals = np.array([mixed(hashes, lane.copy()).sum() for lane in self.digests.T], "<u8")
+        totals = np.array(
+            [mixed(hashes, component.copy()).sum() for component in self.digests.T], "<u8"
+        )
         return hashlib.blake2b(totals.tobytes(), digest_size=16).hexdigest()
 
 
-class Totals:
-    """Running sums by code. Rounding errors are carried, so the order of the terms is lost."""
+class CompensatedSums:
+    """Running sums by code. Rounding errors are carried, to remove the effect of row order."""
 
     def __init__(self) -> None:
         self._sums = np.zeros((0, 2))
 
     def add(self, codes: Array, terms: Array, count: int) -> None:
         """Add each term to its code's sum. The codes are below `count`."""
-        self._sums = grown(self._sums, count)
-        _add_exactly(codes, np.require(terms, np.float64, ["C", "W"]), self._sums)
+        self._sums = grow(self._sums, count)
+        _add_compensated(codes, np.require(terms, np.float64, ["C", "W"]), self._sums)
 
     def result(self, count: int) -> Array:
-        """The (count,) sums."""
-        sums: Array = grown(self._sums, count)[:count].sum(axis=1)
+        """Return the (count,) sums."""
+        sums: Array = grow(self._sums, count)[:count].sum(axis=1)
         return sums
 
 
-class Mean:
+class MeanField:
     """The weighted mean of a field over the rows of each part that have a value."""
 
     def __init__(self) -> None:
-        self._sums, self._masses = Totals(), Totals()
+        self._sums, self._masses = CompensatedSums(), CompensatedSums()
 
     def add(self, codes: Array, values: Array, weights: Array | None, count: int) -> int | None:
-        """Take in rows. None of them can be in conflict."""
+        """Add rows. Return None, since no value can conflict with a mean."""
         present = ~np.isnan(values)
         masses = present * (1.0 if weights is None else weights)
         self._sums.add(codes, np.where(present, values, 0) * masses, count)
@@ -106,40 +125,40 @@ class Mean:
         return None
 
     def result(self, count: int) -> Array:
-        """The (count,) means, NaN where there is no weight."""
+        """Return the (count,) means, with NaN where the total weight is zero."""
         with np.errstate(invalid="ignore"):
             means: Array = self._sums.result(count) / self._masses.result(count)
         return means
 
 
-class Constant:
-    """The one value of a field among the rows of each part that have a value."""
+class ConstantField:
+    """The value of a field that must be the same in all the rows of a part that have one."""
 
     def __init__(self) -> None:
         self._values = np.empty(0)
 
     def add(self, codes: Array, values: Array, weights: Array | None, count: int) -> int | None:
-        """Take in rows, and return the first that disagrees with an earlier one, if any does."""
-        self._values = grown(self._values, count, np.nan)
+        """Add rows, and return the index of the first that disagrees with its part, or None."""
+        self._values = grow(self._values, count, np.nan)
         row = _first_conflict(codes, np.require(values, np.float64, ["C", "W"]), self._values)
         return None if row < 0 else row
 
     def result(self, count: int) -> Array:
-        """The (count,) values, NaN where there is none."""
-        return grown(self._values, count, np.nan)[:count]
+        """Return the (count,) values, with NaN where there is none."""
+        return grow(self._values, count, np.nan)[:count]
 
 
-class Tally:
-    """The sizes, masses and digests of one source's parts, as its rows go by."""
+class PartAccumulator:
+    """Accumulates the sizes, masses and digests of one source's parts, a batch at a time."""
 
     def __init__(self) -> None:
         self.sizes = np.zeros(0, np.int64)
         self.digests = np.zeros((0, 3), np.uint64)
-        self.masses = Totals()
+        self.masses = CompensatedSums()
 
     def add(self, codes: Array, hashes: Array, weights: Array | None, count: int) -> None:
-        """Take in rows whose codes are below `count`."""
-        self.sizes, self.digests = grown(self.sizes, count), grown(self.digests, count)
+        """Add rows, given each one's part code (below `count`), hashes and weight."""
+        self.sizes, self.digests = grow(self.sizes, count), grow(self.digests, count)
         np.add.at(self.sizes, codes, 1)
         add_by_code(codes, hashes, self.digests)
         if weights is not None:
@@ -147,8 +166,8 @@ class Tally:
 
 
 @compiled_strictly
-def _add_exactly(codes: Array, terms: Array, sums: Array) -> None:
-    """Knuth's two-sum. `compiled` would let the compiler cancel the error term."""
+def _add_compensated(codes: Array, terms: Array, sums: Array) -> None:
+    """Add by Knuth's two-sum. The fast math of `compiled` would cancel the error term."""
     for row in range(len(codes)):
         before, term = sums[codes[row], 0], terms[row]
         after = before + term

@@ -1,4 +1,4 @@
-"""The columns' roles, fixed by the first files that a study reads."""
+"""The schema: the columns' roles, which the first files that a study reads fix."""
 
 from __future__ import annotations
 
@@ -12,21 +12,37 @@ from distreg_dask.readers.transforms import Transform
 
 @dataclass(frozen=True)
 class Schema:
-    """What each column is for, and how later files are to be read.
+    """The role of each column, which also says how later files are to be read.
 
     Attributes
     ----------
-    bag : the name of the id column, in input and output
-    weight : the name of the weight column, or None
-    numeric, categorical : the features of a point, in the order in which they are stored
-    targets, covariates : the columns with one value per bag, together called fields
-    extras : columns that are not features, but are kept as text to group or split by
-    ignored : the other columns of the first file
-    kinds : "number" or "text", for each field that has had a value
-    transforms : the rule applied to each transformed column, such as ``"arcsinh:150"``
-    width : the number of columns of the first file if they have no names, else 0
-    arrays : the options that named arrays inside the first file, such as ``obsm``
-    aggregate, missing, bag_from, no_header : as in `ReadOptions`
+    bag : str
+        The name of the id column, in input and output.
+    weight : str or None
+        The name of the weight column.
+    numeric, categorical : tuple of str
+        The features of a point, in the order in which they are stored.
+    targets, covariates : tuple of str
+        The columns with one value per bag, together called fields.
+    extras : tuple of str
+        The columns that are not features, but are kept as text to group or split by.
+    ignored : tuple of str
+        The other columns of the first file.
+    kinds : mapping
+        "number" or "text", for each field that has had a value.
+    transforms : mapping
+        The rule applied to each transformed column, such as ``"arcsinh:150"``.
+    width : int
+        The number of columns of the first file if they have no names, and otherwise 0.
+    arrays : mapping
+        The options that named arrays inside the first file, such as ``obsm``.
+    aggregate, missing, bag_from, no_header
+        As in `ReadOptions`.
+
+    Examples
+    --------
+    >>> Schema(numeric=("age", "income"), targets=("vote",)).describe()
+    ['bag: bag', 'numeric: age, income', 'targets: vote']
     """
 
     bag: str = "bag"
@@ -57,9 +73,9 @@ class Schema:
         return self.targets + self.covariates
 
     def describe(self) -> list[str]:
-        """The roles, a line each, for people to check."""
+        """Return a line of text for each role, for the user to check."""
 
-        def marked(names: Iterable[str]) -> list[str]:
+        def with_kinds(names: Iterable[str]) -> list[str]:
             return [name + " (text)" * (self.kinds.get(name) == "text") for name in names]
 
         roles = {
@@ -68,14 +84,14 @@ class Schema:
             "numeric": list(self.numeric),
             "categorical": list(self.categorical),
             "transformed": [f"{name} ({rule})" for name, rule in self.transforms.items()],
-            "targets": marked(self.targets),
-            "covariates": marked(self.covariates),
+            "targets": with_kinds(self.targets),
+            "covariates": with_kinds(self.covariates),
             "ignored": [*self.extras, *self.ignored],
         }
-        return [f"{role}: {_abridged(names)}" for role, names in roles.items() if names]
+        return [f"{role}: {_abbreviate(names)}" for role, names in roles.items() if names]
 
     def to_json(self) -> dict[str, Any]:
-        """A dictionary of JSON values."""
+        """Return the schema as a dictionary of JSON values."""
         items = asdict(self).items()
         return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
 
@@ -94,7 +110,7 @@ class Schema:
         return schema
 
 
-def _abridged(names: list[str], limit: int = 12) -> str:
+def _abbreviate(names: list[str], limit: int = 12) -> str:
     if len(names) <= limit:
         return ", ".join(names)
     return f"{', '.join(names[: limit - 2])}, …, {names[-1]} ({len(names):,} columns)"

@@ -1,4 +1,4 @@
-"""Choosing the columns' roles from a first table."""
+"""Inferring the columns' roles from the first table that a study reads."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from itertools import islice
 
 from distreg_dask.errors import InputError, listing, suggestion
 from distreg_dask.readers import limits
-from distreg_dask.readers.cells import Cells
-from distreg_dask.readers.names import Names
+from distreg_dask.readers.cell_parser import CellParser
+from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.schema.input_warnings import FEW_ROWS, doubtful_features
+from distreg_dask.readers.schema.input_warnings import FEW_ROWS, feature_warnings
 from distreg_dask.readers.table import Batch, SourceTable, index_columns
 from distreg_dask.readers.transforms import Transform
 
@@ -21,38 +21,41 @@ _SAMPLE_ROWS = 40_000
 
 
 def infer_schema(
-    table: SourceTable, options: ReadOptions, among_files: bool, elsewhere: Sequence[str]
+    table: SourceTable, options: ReadOptions, is_one_of_many: bool, external_targets: Sequence[str]
 ) -> tuple[Schema, list[str]]:
-    """The roles of a first table's columns, judged on its first batch, and warnings about them.
+    """Infer a schema from a table's first batch, and return it with any warnings.
 
-    `among_files` says that the table is one of a collection, and `elsewhere` names the targets
-    that a table of targets brings.
+    `is_one_of_many` says that the table is one of several files, so that it is a single bag if it
+    has no column of ids. `external_targets` names the targets in a separate table of targets.
+    Columns with those names are kept out of the features.
     """
     sample = next((batch for batch in table.read(table.columns) if len(batch)), None)
     if sample is None:
-        raise InputError(f"{table.label} has no rows. Give a row per point.")
-    cells = Cells(table, sample, options.decimal)
+        raise InputError(f"{table.display_name} has no rows. Give a row per point.")
+    parser = CellParser(table, sample, options.decimal)
     head = sample.head(_SAMPLE_ROWS)
-    schema = _named_roles(table, options, among_files)
+    schema = _assign_named_roles(table, options, is_one_of_many)
     taken = _columns_with_roles(table, schema)
-    free = [name for name in table.columns if name not in taken]
-    features = _features(table, options, free, elsewhere)
-    leaks = [name for name in table.names.matching(*elsewhere) if name in features]
-    leaks = [name for name in leaks if name not in options.features]
-    features = [name for name in features if name not in leaks]
+    unassigned = [name for name in table.columns if name not in taken]
+    features = _select_features(table, options, unassigned, external_targets)
+    leaked_targets = [name for name in table.lookup.matching(*external_targets) if name in features]
+    leaked_targets = [name for name in leaked_targets if name not in options.features]
+    features = [name for name in features if name not in leaked_targets]
     if not features:
         raise InputError(
-            f"{table.label} has no column left to describe the points: its columns are "
+            f"{table.display_name} has no column left to describe the points: its columns are "
             f"{listing(table.columns)}. Check --features and --ignore."
         )
-    forced = set(table.names.matching(*options.categorical))
-    text = {name for name in features if name in forced or cells.kind(sample, name) == "text"}
+    forced = set(table.lookup.matching(*options.categorical))
+    text = {name for name in features if name in forced or parser.kind(sample, name) == "text"}
     numeric = tuple(name for name in features if name not in text)
-    used = {*features, *leaks}
-    spare = [name for name in free if name not in used]
-    row_labels = index_columns(spare)
+    used = {*features, *leaked_targets}
+    unused = [name for name in unassigned if name not in used]
+    row_indices = index_columns(unused)
     groupings = (
-        name for name in spare if name not in row_labels and _groups_rows(cells, head, name)
+        name
+        for name in unused
+        if name not in row_indices and _is_grouping_column(parser, head, name)
     )
     extras = list(islice(groupings, limits.EXTRA_COLUMNS))
     schema = replace(
@@ -60,33 +63,38 @@ def infer_schema(
         numeric=numeric,
         categorical=tuple(name for name in features if name in text),
         extras=tuple(extras),
-        ignored=(*(name for name in spare if name not in extras), *leaks),
-        transforms=transform_rules(options, numeric),
+        ignored=(*(name for name in unused if name not in extras), *leaked_targets),
+        transforms=resolve_transforms(options, numeric),
     )
-    notes = [f"Column {name!r} of the points is not a feature: it is a target." for name in leaks]
+    notes = [
+        f"Column {name!r} of the points is not a feature: it is a target."
+        for name in leaked_targets
+    ]
     if not table.self_describing:
-        notes += doubtful_features(cells, head, schema, vouched=options.features)
+        notes += feature_warnings(parser, head, schema, requested=options.features)
     return schema, notes
 
 
-def _named_roles(table: SourceTable, options: ReadOptions, among_files: bool) -> Schema:
+def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many: bool) -> Schema:
+    """Return a schema with only the roles that the options or the format name."""
     bag_from: str | None = options.bag_from
     bag = table.bag or options.bag or "bag"
-    if bag_from is None and table.names.find(bag) is None:
+    if bag_from is None and table.lookup.find(bag) is None:
         if options.bag:
-            table.names.require(bag, "--bag")
-        if not (table.one_bag or among_files):
+            table.lookup.require(bag, "--bag")
+        if not (table.is_one_bag or is_one_of_many):
             raise InputError(
-                f"{table.label} has no column named 'bag'. Name the column of ids with --bag "
-                f"({listing(table.columns, 8)}), or give --bag-from file if it is all one bag."
+                f"{table.display_name} has no column named 'bag'. Name the column of ids with "
+                f"--bag ({listing(table.columns, 8)}), or give --bag-from file "
+                "if it is all one bag."
             )
         bag_from = "file"
     if options.weight:
-        table.names.require(options.weight, "--weight")
+        table.lookup.require(options.weight, "--weight")
     covariates = options.covariate or table.covariates
     targets = options.target or table.targets
     if options.targets is not None:
-        covariates, targets = tuple(name for name in covariates if table.names.find(name)), ()
+        covariates, targets = tuple(name for name in covariates if table.lookup.find(name)), ()
     return Schema(
         bag=options.bag or bag,
         weight=options.weight or table.weight,
@@ -102,12 +110,13 @@ def _named_roles(table: SourceTable, options: ReadOptions, among_files: bool) ->
 
 
 def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:
+    """Return the columns that already have a role, and refuse a column that has two."""
     roles = [(schema.bag, "--bag"), (schema.weight, "--weight")]
     roles += [(name, "--target") for name in schema.targets]
     roles += [(name, "--covariate") for name in schema.covariates]
     taken: dict[str, str] = {}
     for name, role in roles:
-        column = None if name is None else table.names.find(name)
+        column = None if name is None else table.lookup.find(name)
         if column is not None and taken.setdefault(column, role) != role:
             raise InputError(
                 f"Column {column!r} is given as both {taken[column]} and {role}. Choose one."
@@ -115,28 +124,30 @@ def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:
     return {*taken, *table.targets, *table.covariates, table.bag or "", table.weight or ""}
 
 
-def _features(
-    table: SourceTable, options: ReadOptions, free: list[str], elsewhere: Sequence[str]
+def _select_features(
+    table: SourceTable, options: ReadOptions, unassigned: list[str], external_targets: Sequence[str]
 ) -> list[str]:
-    anywhere = Names([*table.columns, *elsewhere, *options.covariate], table.label)
+    anywhere = ColumnLookup(
+        [*table.columns, *external_targets, *options.covariate], table.display_name
+    )
     for key in ("features", "ignore", "categorical"):
         for pattern in getattr(options, key):
-            if not (table.names if key == "features" else anywhere).matching(pattern):
+            if not (table.lookup if key == "features" else anywhere).matching(pattern):
                 raise InputError(
-                    f"{flag(key)} {pattern!r} matches no column of {table.label}. "
+                    f"{flag(key)} {pattern!r} matches no column of {table.display_name}. "
                     f"{suggestion(pattern, table.columns)}"
                 )
-    outright = {table.names.find(name) for name in (*options.features, *options.categorical)}
-    chosen = set(table.names.matching(*options.features) if options.features else free)
-    chosen -= set(table.aside) - outright
-    chosen -= set(table.names.matching(*options.ignore))
-    return [name for name in free if name in chosen]
+    named_in_full = {table.lookup.find(name) for name in (*options.features, *options.categorical)}
+    chosen = set(table.lookup.matching(*options.features) if options.features else unassigned)
+    chosen -= set(table.non_features) - named_in_full
+    chosen -= set(table.lookup.matching(*options.ignore))
+    return [name for name in unassigned if name in chosen]
 
 
-def transform_rules(options: ReadOptions, numeric: Iterable[str]) -> dict[str, str]:
-    """The rule for each transformed column. The last pattern that matches a column decides."""
+def resolve_transforms(options: ReadOptions, numeric: Iterable[str]) -> dict[str, str]:
+    """Return the rule for each transformed column. The last pattern that matches decides."""
     numeric = list(numeric)
-    names = Names(numeric, "the points")
+    names = ColumnLookup(numeric, "the points")
     rules: dict[str, str] = {}
     for text in options.transform:
         transform = Transform.parse(text)
@@ -149,10 +160,10 @@ def transform_rules(options: ReadOptions, numeric: Iterable[str]) -> dict[str, s
     return {name: rules[name] for name in numeric if not rules.get(name, "none").startswith("none")}
 
 
-def _groups_rows(cells: Cells, sample: Batch, name: str) -> bool:
-    """Whether a column sorts rows into groups, as opposed to naming or measuring them."""
+def _is_grouping_column(parser: CellParser, sample: Batch, name: str) -> bool:
+    """Return whether a column sorts rows into groups, unlike a row id or a measurement."""
     try:
-        texts = cells.labels(sample, name)[1]
+        texts = parser.categories(sample, name)[1]
     except InputError:
         return False
     if len(texts) > FEW_ROWS and any(re.fullmatch(r"-?\d*\.\d+(e.*)?", text) for text in texts):

@@ -8,8 +8,8 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import counted, listing
-from distreg_dask.readers.cells import Cells
-from distreg_dask.readers.names import folded
+from distreg_dask.readers.cell_parser import CellParser
+from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.table import Batch
 
@@ -21,79 +21,82 @@ _SPLIT_VALUE = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|hold.?ou
 
 
 def is_split(name: str, texts: Iterable[str]) -> bool:
-    """Whether a column with these values assigns bags to folds, or to training and testing."""
+    """Return whether a column assigns bags to folds, or to training and test sets."""
     values = {text.lower() for text in texts} - {""}
-    if _SPLIT_NAME.fullmatch(folded(name)):
+    if _SPLIT_NAME.fullmatch(fold_name(name)):
         return not any(re.search(r"\d[.,]\d", value) for value in values)
     return bool(values) and all(map(_SPLIT_VALUE.fullmatch, values))
 
 
-def doubtful_features(
-    cells: Cells, sample: Batch, schema: Schema, vouched: Sequence[str]
+def feature_warnings(
+    parser: CellParser, sample: Batch, schema: Schema, requested: Sequence[str]
 ) -> Iterator[str]:
-    """Features that look like a split, row ids or codes for categories, unless `vouched`."""
+    """Warn of features that look like a split, row ids or integer codes for categories.
+
+    The columns in `requested`, which the user named as features, get no warning.
+    """
     for name in schema.categorical:
-        if name not in vouched and is_split(name, cells.labels(sample, name)[1]):
+        if name not in requested and is_split(name, parser.categories(sample, name)[1]):
             yield (
                 f"Column {name!r} is used as a feature, but it looks like a split. If it is, "
                 "give --ignore, which keeps it for `evaluate --split`."
             )
     row_ids, codes = [], []
     for name in schema.features if len(sample) >= FEW_ROWS else ():
-        if name in vouched:
+        if name in requested:
             continue
         if name in schema.categorical:
-            if len(cells.labels(sample, name)[1]) > 0.9 * len(sample):
+            if len(parser.categories(sample, name)[1]) > 0.9 * len(sample):
                 row_ids.append(name)
             continue
-        values = cells.numbers(sample, name)
+        values = parser.numbers(sample, name)
         values = np.unique(values[np.isfinite(values)])
         if len(values) < 3 or (values != np.round(values)).any():
             continue
         span = values[-1] - values[0] + 1
-        if _ID_NAME.search(folded(name)) or len(values) == len(sample) > 0.9 * span:
+        if _ID_NAME.search(fold_name(name)) or len(values) == len(sample) > 0.9 * span:
             row_ids.append(name)
         elif len(values) <= 12 and span <= 1.5 * len(values) and values[0] in (0, 1):
             codes.append(name)
     if row_ids:
         yield (
-            f"Used as features, but they look like ids: {listing(row_ids)}. "
+            f"These columns are used as features, but they look like ids: {listing(row_ids)}. "
             "If they are, leave them out with --ignore."
         )
     if codes:
         yield (
-            f"Read as numbers, but they look like codes for categories: {listing(codes)}. "
-            "If they are, name them with --categorical."
+            "These columns are read as numbers, but they look like codes for categories: "
+            f"{listing(codes)}. If they are, name them with --categorical."
         )
 
 
-def doubtful_levels(name: str, levels: Iterable[str]) -> Iterator[str]:
-    """Categories that differ only in letter case, width or a final full stop."""
+def category_warnings(name: str, levels: Iterable[str]) -> Iterator[str]:
+    """Warn of categories that differ only in letter case, character width or a final full stop."""
     spellings: dict[str, set[str]] = {}
     for level in set(levels):
         plain = unicodedata.normalize("NFKC", level).casefold().removesuffix(".")
         spellings.setdefault(plain, set()).add(level)
-    if alike := [sorted(group) for group in spellings.values() if len(group) > 1]:
+    if similar := [sorted(group) for group in spellings.values() if len(group) > 1]:
         yield (
-            f"Column {name!r} has the separate categories {listing(min(alike))}. "
-            "If they are one, spell them alike."
+            f"Column {name!r} has the separate categories {listing(min(similar))}. "
+            "If they mean the same, spell them alike."
         )
 
 
-def doubtful_target(name: str, values: Array) -> Iterator[str]:
-    """A target that only some bags have, or whose classes are spelled in several ways."""
+def target_warnings(name: str, values: Array) -> Iterator[str]:
+    """Warn of a target that only some bags have, or whose classes have several spellings."""
     is_text = values.dtype == object
     unlabelled = int((values == "" if is_text else np.isnan(values)).sum())
     if 0 < unlabelled < len(values):
         yield f"Target {name!r} is empty or marked as missing for {counted(unlabelled, 'bag')}."
     if is_text:
-        yield from doubtful_levels(name, values)
+        yield from category_warnings(name, values)
 
 
-def doubtful_ids(label: str, ids: Iterable[str]) -> Iterator[str]:
-    """Ids that a spreadsheet has rounded, so that several bags may have become one."""
+def id_warnings(display_name: str, ids: Iterable[str]) -> Iterator[str]:
+    """Warn of ids that a spreadsheet has rounded, which may have merged several bags."""
     if rounded := [bag for bag in ids if "E+" in bag and re.fullmatch(r"\d(\.\d+)?E\+\d+", bag)]:
         yield (
-            f"{label}: ids such as {rounded[0]!r} look rounded by a spreadsheet, which merges "
-            "bags. Export the column as text."
+            f"{display_name}: ids such as {rounded[0]!r} look rounded by a spreadsheet, which "
+            "merges bags. Export the column as text."
         )

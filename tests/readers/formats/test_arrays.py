@@ -68,12 +68,12 @@ def test_a_stack_with_arrays_under_other_names(read, group):
         ({"points": np.where(POINTS == 8, np.nan, POINTS)}, r"row 3, column 'x2' \(bag '1'\)"),
     ],
 )
-def test_a_faulty_group(read, group, change, message):
+def test_a_faulty_group_is_refused(read, group, change, message):
     with pytest.raises(InputError, match=message):
         read(group(RAGGED | change))
 
 
-def test_a_lost_chunk_is_never_silent(read, tmp_path):
+def test_a_lost_chunk_gets_a_warning_or_an_error(read, tmp_path):
     path = tmp_path / "stack.zarr"
     zarr.create_array(path, data=POINTS.reshape(3, 2, 2), chunks=(1, 2, 2))
     assert not read(path).notes
@@ -114,13 +114,13 @@ def test_archives_of_one_bag_each_are_never_merged(read, tmp_path):
     assert read(tmp_path / "*-x.npz", bag_from="file").rows == [("a-x", 1, 2), ("b-x", 3, 4)]
 
 
-def test_an_archive_that_unpacks_too_far(read, tmp_path):
+def test_an_archive_that_exceeds_the_expansion_limit_is_refused(read, tmp_path):
     np.savez_compressed(tmp_path / "bags.npz", points=np.zeros((2, 2**20, 1)))
     with pytest.raises(InputError, match="unpacks to more than"):
         read(tmp_path / "bags.npz")
 
 
-def test_records(read, tmp_path):
+def test_a_structured_array_is_a_table(read, tmp_path):
     np.save(tmp_path / "t", np.array([("a", 1.5), ("b", 2)], [("bag", "U1"), ("x", "f8")]))
     assert read(tmp_path / "t.npy").rows == [("a", 1.5), ("b", 2)]
 

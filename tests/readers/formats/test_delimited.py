@@ -120,7 +120,7 @@ def test_every_way_of_saving_a_table_gives_the_same_bags(read, save, form):
         ("bag,x,y\na,3 kg,1\na,4.5 kg,1\n", "row 2, column 'x': '3 kg' is not a number"),
     ],
 )
-def test_a_faulty_table_is_refused_with_the_place(read, save, content, message):
+def test_a_faulty_table_is_refused_with_its_row_and_column(read, save, content, message):
     with pytest.raises(InputError, match=message):
         read(save(content), target="y")
 
@@ -128,7 +128,7 @@ def test_a_faulty_table_is_refused_with_the_place(read, save, content, message):
 @pytest.mark.parametrize(
     ("cell", "point", "comma"), [("1,234", 1234, 1.234), ("1.234", 1.234, 1234)]
 )
-def test_a_mark_that_nothing_settles_needs_the_flag(read, save, cell, point, comma):
+def test_an_ambiguous_decimal_mark_needs_the_flag(read, save, cell, point, comma):
     path = save(f"bag;x\na;{cell}\na;7\n")
     with pytest.raises(InputError, match=r"row 2, column 'x'.*--decimal"):
         read(path)
@@ -136,12 +136,12 @@ def test_a_mark_that_nothing_settles_needs_the_flag(read, save, cell, point, com
     assert read(path, decimal=",").rows[0] == ("a", comma)
 
 
-def test_another_column_settles_the_mark(read, save):
+def test_the_decimal_mark_is_inferred_from_another_column(read, save):
     assert read(save("bag;x;z\na;1.234;0,5\n")).rows == [("a", 1234, 0.5)]
     assert read(save("bag;x;z\na;1,234;0.5\n")).rows == [("a", 1234, 0.5)]
 
 
-def test_a_column_cannot_change_its_mark_between_blocks(read, save, monkeypatch):
+def test_a_column_cannot_change_its_decimal_mark_between_blocks(read, save, monkeypatch):
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 40)
     with pytest.raises(InputError, match=r"row 22.*decimal mark"):
         read(save("bag\tx\n" + "a\t1.234\n" * 20 + "a\t0,5\n"))
@@ -183,25 +183,25 @@ def test_only_final_targets_may_be_absent_without_a_header(read, save):
         read(save("b,1,5\n"), inner)
 
 
-def test_units_in_a_file_that_is_one_bag(read, save):
+def test_a_row_of_units_is_skipped_in_a_file_that_is_one_bag(read, save):
     result = read(save("x,z\n(kg),-\n1,2\n"), bag_from="file")
     assert result.rows == [("points", 1, 2)]
     assert "row 2 as a row of units" in result.warnings
     assert read(save("x,z\n-,-\n1,2\n"), bag_from="file", missing="impute").bags.sizes == [2]
 
 
-def test_numbers_as_column_names(read, save):
+def test_column_names_may_be_numbers(read, save):
     assert read(save("bag,400,402\na,1,2\n")).schema.numeric == ("400", "402")
     assert read(save("400,402\n1,2\n"), bag_from="file", skip_rows=0).rows == [("points", 1, 2)]
 
 
-def test_what_numpy_savetxt_writes(read, tmp_path):
+def test_the_commented_header_of_numpy_savetxt_is_read(read, tmp_path):
     np.savetxt(tmp_path / "a.txt", [[1, 2], [3, 4]], header="u v")
     result = read(tmp_path)
     assert (result.schema.numeric, result.rows) == (("u", "v"), [("a", 1, 2), ("a", 3, 4)])
 
 
-def test_limits(read, save):
+def test_long_lines_wide_tables_and_many_categories_are_refused(read, save):
     with pytest.raises(InputError, match="row 2 is longer than the limit"):
         read(save("bag,x\na," + "1" * (limits.LINE_CHARACTERS + 9)))
     with pytest.raises(InputError, match="columns, and the limit"):

@@ -44,7 +44,7 @@ def test_a_spillover_matrix_gets_one_warning_unless_it_is_the_identity(read, sav
         assert result.warnings.count("spillover") == count
 
 
-def test_faulty_files(read, save, fcs):
+def test_faulty_files_are_refused(read, save, fcs):
     faults = {
         "cut short": fcs(FLOATS, CHANNELS, TOT=2)[:-1],
         "inconsistent": fcs(FLOATS, CHANNELS, TOT=1),

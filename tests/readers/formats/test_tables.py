@@ -104,7 +104,7 @@ def test_json_lines_name_the_broken_row(read, save):
         read(save(gzip.compress(b'{"bag":1,"x":1}\n\n{"bag":1,"x"'), "t.jsonl.gz"))
 
 
-def test_other_containers_are_named_for_what_they_are(read, tmp_path):
+def test_a_json_list_or_a_zip_archive_is_refused_by_its_kind(read, tmp_path):
     FRAME.to_json(tmp_path / "t.json", orient="records", indent=2)
     with pytest.raises(InputError, match="Give JSON Lines"):
         read(tmp_path / "t.json")
@@ -119,7 +119,7 @@ def test_partitions_named_by_a_pattern_keep_their_keys(read, tmp_path):
     assert (result.rows, result.schema.extras) == (ROWS, ("day",))
 
 
-def test_a_partition_that_lacks_a_column(read, tmp_path):
+def test_a_partition_that_lacks_a_column_is_refused(read, tmp_path):
     for bag, column in ("ax", "bz"):
         (tmp_path / f"bag={bag}").mkdir()
         pd.DataFrame({column: [1]}).to_parquet(tmp_path / f"bag={bag}" / "0.parquet")
@@ -157,7 +157,7 @@ def test_a_stored_number_is_never_read_as_thousands(read, workbook):
     assert read(workbook(data=[["bag", "x", "z"], ["a", 1.234, "0,5"]])).rows == [("a", 1.234, 0.5)]
 
 
-def test_typed_text_follows_the_other_columns_mark(read, workbook, save):
+def test_numbers_stored_as_text_use_the_decimal_mark_of_other_columns(read, workbook, save):
     assert read(workbook(data=[["bag", "x", "z"], ["a", "1.200", "0,5"]])).rows == [
         ("a", 1200, 0.5)
     ]
@@ -165,7 +165,7 @@ def test_typed_text_follows_the_other_columns_mark(read, workbook, save):
     assert read(lines).rows == [("a", 1.234, 1234, 0.5)]
 
 
-def test_a_workbook_past_the_limit(read, workbook, monkeypatch):
+def test_a_workbook_with_too_many_cells_is_refused(read, workbook, monkeypatch):
     monkeypatch.setattr(limits, "WORKBOOK_CELLS", 100)
     with pytest.raises(InputError, match="limit of 100 cells"):
         read(workbook(data=[["bag", "x"], *[["a", 1]] * 100]))
@@ -178,7 +178,7 @@ def test_a_missing_extra_gives_its_install_command(read, workbook, monkeypatch):
         read(path)
 
 
-def test_a_formula_that_was_never_calculated_is_not_taken_for_a_blank_in_silence(read, tmp_path):
+def test_a_formula_without_a_saved_value_gets_a_warning(read, tmp_path):
     path = tmp_path / "points.xlsx"
     pd.DataFrame({"bag": ["a", "b"], "x": [1, 2], "y": [5, "=B3*2"]}).to_excel(path, index=False)
     assert "that in C3 have no saved value" in read(path, target="y").warnings
@@ -199,7 +199,7 @@ def test_a_dictionary_that_arrow_batches_share_counts_once(read, tmp_path):
     assert len(read(path).rows) == 1000
 
 
-def test_a_header_that_is_merged_down_over_a_row_of_units_is_no_bag(read, tmp_path):
+def test_a_header_that_is_merged_down_over_a_row_of_units_is_not_a_bag(read, tmp_path):
     import openpyxl
 
     book, path = openpyxl.Workbook(), tmp_path / "points.xlsx"

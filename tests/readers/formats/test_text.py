@@ -10,7 +10,7 @@ from distreg_dask.errors import InputError
 from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.readers.formats import open_table, text
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
 WINDOWS_1252 = bytes(range(128, 256)).decode("cp1252", "ignore")
 
 

@@ -28,7 +28,7 @@ def random_frame(seed, rows=200, bags=12):
     )
 
 
-def by_bag(result):
+def digests_by_bag(result):
     """Each bag's digest: the sum over its parts."""
     ids = result.parts.ids
     return {bag: result.parts.digests[ids == bag].sum(axis=0).tolist() for bag in ids}
@@ -66,7 +66,7 @@ def test_the_order_of_rows_and_columns_changes_nothing(read, seed):
     frame = random_frame(seed)
     first = read(frame, **ROLES)
     second = read(frame.sample(frac=1, random_state=seed).iloc[:, ::-1], first.schema)
-    assert by_bag(first) == by_bag(second)
+    assert digests_by_bag(first) == digests_by_bag(second)
     assert first.sources[0].digest == second.sources[0].digest
     np.testing.assert_array_equal(first.sources[0].sketch, second.sources[0].sketch)
 
@@ -76,12 +76,12 @@ def test_splitting_a_file_changes_no_bag(read, seed, cut):
     frame = random_frame(seed)
     whole = read(frame, **ROLES)
     split = read([frame[:cut], frame[cut:]], whole.schema, memory=2_000)
-    assert by_bag(whole) == by_bag(split)
+    assert digests_by_bag(whole) == digests_by_bag(split)
     assert sorted(whole.rows) == sorted(split.rows)
 
 
 @pytest.mark.parametrize(
-    ("column", "value", "lanes"),
+    ("column", "value", "components"),
     [
         ("x", 9.0, [0, 1, 2]),
         ("kind", "z", [0, 1, 2]),
@@ -90,12 +90,12 @@ def test_splitting_a_file_changes_no_bag(read, seed, cut):
         ("y", 9.0, []),
     ],
 )
-def test_what_each_lane_of_a_digest_covers(read, column, value, lanes):
+def test_which_components_of_a_digest_each_column_changes(read, column, value, components):
     frame = random_frame(0)
     before = read(frame, **ROLES)
     frame.loc[0, column] = value
     after = read(frame, before.schema)
-    assert np.flatnonzero(before.parts.digests[0] != after.parts.digests[0]).tolist() == lanes
+    assert np.flatnonzero(before.parts.digests[0] != after.parts.digests[0]).tolist() == components
     assert before.sources[0].digest != after.sources[0].digest
 
 
@@ -139,7 +139,7 @@ def test_a_bag_takes_its_label_from_the_rows_that_have_one(read, save):
     assert "2 bags" in result.warnings
 
 
-def test_weights(read, save):
+def test_weights_may_be_zero_but_not_negative_or_missing(read, save):
     assert read(save("bag,x,w\na,1,0\na,2,3\n"), weight="w").bags.weights.tolist() == [0, 3]
     with pytest.raises(InputError, match=r"row 3, column 'w' \(bag 'b'\).*negative"):
         read(save("bag,x,w\na,1,1\nb,2,-1\n"), weight="w")
@@ -147,9 +147,11 @@ def test_weights(read, save):
         read(save("bag,x,w\na,1,1\nb,2,\n"), weight="w", missing="impute")
 
 
-@pytest.mark.parametrize("gap", ["", "NA", "n/a", "#N/A", "NaN", "NULL", "None", "?", "-", " . "])
-def test_missing_numbers(read, save, gap):
-    path = save(f"bag,x,kind\na,1,u\na,{gap},u\nb,{gap},NA\nc,3,\n")
+@pytest.mark.parametrize(
+    "spelling", ["", "NA", "n/a", "#N/A", "NaN", "NULL", "None", "?", "-", " . "]
+)
+def test_missing_numbers_are_refused_dropped_or_imputed(read, save, spelling):
+    path = save(f"bag,x,kind\na,1,u\na,{spelling},u\nb,{spelling},NA\nc,3,\n")
     with pytest.raises(InputError, match=r"row 3, column 'x' \(bag 'a'\).*2 missing values"):
         read(path)
     dropped = read(path, missing="drop")
@@ -166,12 +168,12 @@ def test_any_column_can_be_kept_as_text(read):
     assert (result.text("Male"), result.schema.numeric) == (["-0.5", "1"], ("male",))
 
 
-def test_bags_in_memory_are_not_copied_and_match_the_long_way(read):
+def test_the_fast_path_copies_nothing_and_agrees_with_a_scan(read):
     bags = Bags.from_frame(random_frame(0).assign(weight=1.5), weight="w", ignore="site")
-    short = read(bags)
-    assert np.shares_memory(short.bags.points, bags.points)
-    long = read([bags[:5], bags[5:]])
-    assert (short.rows, by_bag(short)) == (long.rows, by_bag(long))
+    direct = read(bags)
+    assert np.shares_memory(direct.bags.points, bags.points)
+    scanned = read([bags[:5], bags[5:]])
+    assert (direct.rows, digests_by_bag(direct)) == (scanned.rows, digests_by_bag(scanned))
     with pytest.raises(InputError, match="is repeated"):
         read(bags[[0, 0]])
 

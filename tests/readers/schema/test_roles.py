@@ -109,7 +109,7 @@ def test_an_option_cannot_contradict_the_study(read, schema, option):
         ({"encoding": "rot13"}, "--encoding"),
     ],
 )
-def test_bad_options(read, options, message):
+def test_bad_options_are_refused(read, options, message):
     with pytest.raises(InputError, match=message):
         read(FRAME, **{"bag": "county"} | options)
 

@@ -1,4 +1,4 @@
-"""What every format's reader is given."""
+"""The argument that every format's ``open_<format>`` function takes."""
 
 from __future__ import annotations
 
@@ -21,28 +21,29 @@ _DECOMPRESSORS: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xf
 
 
 @dataclass(frozen=True)
-class Request:
-    """A source to open.
+class ReadContext:
+    """A source that is being opened, and what its format's reader needs to open it.
 
     Attributes
     ----------
-    source, options, schema : what to read, how, and the roles fixed so far
-    of_targets : whether it is the table of targets, and not points
-    resources : closes what is entered into it, once the table is done with
+    source, options : what to read, and how
+    schema : the roles fixed so far, or None for a study's first source
+    is_target_table : whether the source is the table of targets, rather than points
+    resources : an exit stack that is closed when the table is no longer needed
     handle : the open file, if the source is a single file
     """
 
     source: Source
     options: ReadOptions
     schema: Schema | None
-    of_targets: bool
+    is_target_table: bool
     resources: ExitStack
     handle: IO[bytes] | None
 
     @property
-    def label(self) -> str:
-        """What messages call the source."""
-        return self.source.label
+    def display_name(self) -> str:
+        """The source's name in messages."""
+        return self.source.display_name
 
     @property
     def file(self) -> IO[bytes]:
@@ -64,14 +65,14 @@ class Request:
         return self.options.bag or (self.schema or Schema()).bag
 
     @property
-    def expected(self) -> list[str]:
+    def expected_names(self) -> list[str]:
         """Names that the header is likely to hold."""
         options, schema = self.options, self.schema or Schema()
         names = [self.bag, options.weight, *options.target, *options.features]
         return [name for name in (*names, *schema.features[:5]) if name]
 
-    def unpacked(self) -> IO[bytes]:
-        """The file from its start, decompressed if it is gzip, bzip2 or xz."""
+    def open_decompressed(self) -> IO[bytes]:
+        """Return the file from its start, decompressed if it is gzip, bzip2 or xz."""
         self.file.seek(0)
         start = self.file.read(8)
         self.file.seek(0)
@@ -80,12 +81,12 @@ class Request:
                 return cast(IO[bytes], self.resources.enter_context(module.open(self.file)))
         return self.file
 
-    def library(self, module: str, extra: str) -> ModuleType:
+    def import_extra(self, module: str, extra: str) -> ModuleType:
         """Import a library that only some formats need, or say how to install it."""
         try:
             return import_module(module)
         except ImportError:
             raise InputError(
-                f"Reading {self.label} needs the {extra!r} extra. Install it from the project's "
-                f'folder with: pip install ".[{extra}]"'
+                f"Reading {self.display_name} needs the {extra!r} extra. Install it from the "
+                f'project\'s folder with: pip install ".[{extra}]"'
             ) from None

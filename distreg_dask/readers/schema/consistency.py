@@ -4,37 +4,39 @@ from dataclasses import replace
 from typing import Any
 
 from distreg_dask.errors import InputError, listing
-from distreg_dask.readers.names import Names, folded
+from distreg_dask.readers.column_lookup import ColumnLookup, fold_name
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.schema.inference import transform_rules
+from distreg_dask.readers.schema.inference import resolve_transforms
 
 
-def reconcile(schema: Schema, options: ReadOptions) -> Schema:
-    """The schema with any new targets, once the options are known not to contradict it."""
+def update_schema(schema: Schema, options: ReadOptions) -> Schema:
+    """Check that the options do not contradict the schema, and add any new targets to it."""
     _check_named_roles(schema, options)
     _check_features(schema, options)
     new: tuple[str, ...] = ()
     if options.targets is None:
-        known = Names(schema.targets, "the study")
+        known = ColumnLookup(schema.targets, "the study")
         new = tuple(name for name in options.target if known.find(name) is None)
-    others = Names((schema.bag, schema.weight or "", *schema.features, *schema.covariates), "")
+    others = ColumnLookup(
+        (schema.bag, schema.weight or "", *schema.features, *schema.covariates), ""
+    )
     for name in new:
         if others.find(name) is not None:
-            raise _contradiction(f"--target {name}", "that column has another role")
-    named = {folded(name) for name in options.target if options.targets is None}
+            raise _contradiction_error(f"--target {name}", "that column has another role")
+    named = {fold_name(name) for name in options.target if options.targets is None}
     return replace(
         schema,
         targets=schema.targets + new,
-        ignored=tuple(name for name in schema.ignored if folded(name) not in named),
+        ignored=tuple(name for name in schema.ignored if fold_name(name) not in named),
         aggregate=options.aggregate or schema.aggregate,
-        # Stored points may hold gaps once any were let in, so that choice is for good.
+        # Once values have been imputed, stored points may hold NaN, so that choice is permanent.
         missing="impute" if schema.missing == "impute" else options.missing or schema.missing,
     )
 
 
-def inherited(options: ReadOptions, schema: Schema | None) -> ReadOptions:
-    """The options, with what the schema remembers filled in where they say nothing."""
+def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:
+    """Fill in the options that were not given with the values that the schema remembers."""
     if schema is None:
         return options
     remembered: dict[str, Any] = {key: schema.arrays.get(key) for key in ARRAY_OPTIONS}
@@ -51,37 +53,39 @@ def inherited(options: ReadOptions, schema: Schema | None) -> ReadOptions:
 def _check_named_roles(schema: Schema, options: ReadOptions) -> None:
     for key, fixed in (("bag", schema.bag), ("weight", schema.weight)):
         given = getattr(options, key)
-        if given is not None and folded(given) != folded(fixed or ""):
+        if given is not None and fold_name(given) != fold_name(fixed or ""):
             reason = f"its {key} column is {fixed!r}" if fixed else "it has no weights"
-            raise _contradiction(f"{flag(key)} {given}", reason)
+            raise _contradiction_error(f"{flag(key)} {given}", reason)
     if options.no_header and not schema.width:
-        raise _contradiction("--no-header", "its columns are matched by name")
-    covariates = Names(schema.covariates, "the study")
+        raise _contradiction_error("--no-header", "its columns are matched by name")
+    covariates = ColumnLookup(schema.covariates, "the study")
     for name in options.covariate if options.targets is None else ():
         if covariates.find(name) is None:
-            raise _contradiction(f"--covariate {name}", "it has no such covariate")
+            raise _contradiction_error(f"--covariate {name}", "it has no such covariate")
 
 
 def _check_features(schema: Schema, options: ReadOptions) -> None:
-    features = Names(schema.features, "the study")
+    features = ColumnLookup(schema.features, "the study")
     if dropped := features.matching(*options.ignore):
-        raise _contradiction("--ignore", f"its features include {listing(dropped)}")
+        raise _contradiction_error("--ignore", f"its features include {listing(dropped)}")
     if options.features:
         chosen = set(features.matching(*options.features))
         if left_out := [name for name in schema.features if name not in chosen]:
-            raise _contradiction("--features", f"its features include {listing(left_out)}")
+            raise _contradiction_error("--features", f"its features include {listing(left_out)}")
         for pattern in options.features:
             if not features.matching(pattern):
-                raise _contradiction("--features", f"none of its features matches {pattern!r}")
+                raise _contradiction_error(
+                    "--features", f"none of its features matches {pattern!r}"
+                )
     numbers = [*schema.numeric, *(name for name, kind in schema.kinds.items() if kind == "number")]
-    if recast := Names(numbers, "the study").matching(*options.categorical):
-        raise _contradiction("--categorical", f"it reads {listing(recast)} as numbers")
-    if options.transform and transform_rules(options, schema.numeric) != schema.transforms:
+    if recast := ColumnLookup(numbers, "the study").matching(*options.categorical):
+        raise _contradiction_error("--categorical", f"it reads {listing(recast)} as numbers")
+    if options.transform and resolve_transforms(options, schema.numeric) != schema.transforms:
         fixed = listing(f"{name}={rule}" for name, rule in schema.transforms.items())
-        raise _contradiction("--transform", f"its transforms are {fixed or 'none'}")
+        raise _contradiction_error("--transform", f"its transforms are {fixed or 'none'}")
 
 
-def _contradiction(option: str, reason: str) -> InputError:
+def _contradiction_error(option: str, reason: str) -> InputError:
     return InputError(
         f"{option} contradicts the study: {reason}. The first add fixes the columns' roles, "
         "so leave the option out, or start a new study."

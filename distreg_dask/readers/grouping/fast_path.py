@@ -1,4 +1,4 @@
-"""The short way in for `BagArray` that already fit a schema: nothing is copied or sorted."""
+"""The fast path for a `BagArray` that already fits a schema: nothing is copied or sorted."""
 
 from dataclasses import replace
 
@@ -9,14 +9,14 @@ from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.readers.formats.matrix import numbered_columns
 from distreg_dask.readers.grouping.digests import MinHash, add_by_code, hash_bag_rows, hash_texts
 from distreg_dask.readers.grouping.parts import Parts
-from distreg_dask.readers.schema.binding import Binding
+from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
 
 
-def is_ready(content: object, schema: Schema, binding: Binding) -> bool:
-    """Whether this is `BagArray` whose points can be used as they are.
+def can_use_directly(content: object, schema: Schema, binding: ColumnBinding) -> bool:
+    """Return whether `content` is a `BagArray` whose points can be used as they are.
 
-    Any that are not go the long way, row by row, which also names their faults.
+    Anything else goes through `TableScan`, which also reports the row of any bad value.
     """
     if not isinstance(content, BagArray) or schema.transforms or binding.bag is None:
         return False
@@ -35,8 +35,8 @@ def is_ready(content: object, schema: Schema, binding: Binding) -> bool:
     )
 
 
-def reordered(bags: BagArray, schema: Schema, binding: Binding) -> BagArray:
-    """The same points under the schema's names."""
+def apply_schema(bags: BagArray, schema: Schema, binding: ColumnBinding) -> BagArray:
+    """Return the same points, with their columns named as in the schema."""
     blank = Categorical(np.zeros(len(bags.points), np.int32), np.array([""], object))
     categories = {
         name: blank if column is None else bags.categories[column]
@@ -45,17 +45,17 @@ def reordered(bags: BagArray, schema: Schema, binding: Binding) -> BagArray:
     return replace(bags, columns=schema.numeric, categories=categories, covariates={})
 
 
-def parts_of(
-    bags: BagArray, schema: Schema, binding: Binding, sketch: MinHash, kinds: dict[str, str]
+def summarize_bags(
+    bags: BagArray, schema: Schema, binding: ColumnBinding, sketch: MinHash, kinds: dict[str, str]
 ) -> Parts:
-    """One part per bag. The rows are added to `sketch`, and the covariates to `kinds`."""
+    """Return one part per bag. Also add the rows to `sketch`, and the covariates to `kinds`."""
     fields = {name: bags.covariates[column] for name, column in binding.fields.items()}
     kinds.update({name: _kind(values) for name, values in fields.items()})
     id_hashes = hash_texts(bags.ids)[:, 0]
     digests = np.zeros((len(bags), 3), np.uint64)
-    for owners, hashes in hash_bag_rows(reordered(bags, schema, binding), schema):
-        add_by_code(owners, hashes, digests)
-        sketch.add(id_hashes[owners], hashes)
+    for bag_indices, hashes in hash_bag_rows(apply_schema(bags, schema, binding), schema):
+        add_by_code(bag_indices, hashes, digests)
+        sketch.add(id_hashes[bag_indices], hashes)
     return Parts(bags.ids, np.zeros(len(bags), int), bags.sizes, bags.masses(), digests, fields)
 
 

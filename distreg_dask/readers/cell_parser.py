@@ -1,4 +1,4 @@
-"""Cells to numbers and text, as people write them."""
+"""Parsing cells into numbers and categories, in the many ways that people write them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.readers.names import tidy
+from distreg_dask.readers.column_lookup import normalize_text
 from distreg_dask.readers.table import Batch, Column, SourceTable
 
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "."})
-# Among numbers these can only mean "missing". Among categories they may be one.
+# Among numbers, these further spellings can only mean "missing". Elsewhere they may be categories.
 MISSING_NUMBER = MISSING_TEXT | {
     "none",
     "nil",
@@ -29,7 +29,7 @@ MISSING_NUMBER = MISSING_TEXT | {
     "..",
 }
 
-_GAPS = " '’\u00a0\u202f\u2009"
+_GROUP_SEPARATORS = " '’\u00a0\u202f\u2009"
 _UNITS = "[$€£¥%]"
 _NO_UNIT = pa.array([""])
 _OTHER_MARK = {".": ",", ",": "."}
@@ -37,7 +37,7 @@ _INFINITE = r"^[+-]?inf(inity)?$"
 
 
 def _number_pattern(mark: str) -> str:
-    group = f"[{_OTHER_MARK[mark]}{_GAPS}]"
+    group = f"[{_OTHER_MARK[mark]}{_GROUP_SEPARATORS}]"
     whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}})"
     return rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$"
 
@@ -46,68 +46,70 @@ _NUMBER = {mark: _number_pattern(mark) for mark in _OTHER_MARK}
 
 
 def is_number(text: str) -> bool:
-    """Whether one cell is a number, with either decimal mark."""
+    """Return whether one cell is a number, with either decimal mark."""
     return any(re.match(pattern, text.strip().lower()) for pattern in _NUMBER.values())
 
 
 def is_text(column: Column) -> bool:
-    """Whether a column is stored as plain strings."""
+    """Return whether a column is stored as plain strings."""
     return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
 
 
-def decoded(column: Column) -> Column:
-    """A column without dictionary encoding, with bytes and string views as plain strings."""
+def decode_column(column: Column) -> Column:
+    """Undo dictionary encoding, and convert bytes and string views to plain strings."""
     if pa.types.is_dictionary(column.type):
-        return decoded(column.dictionary).take(column.indices)
+        return decode_column(column.dictionary).take(column.indices)
     if column.type in (pa.binary(), pa.large_binary(), pa.string_view(), pa.binary_view()):
         return column.cast(pa.large_string())
     return column
 
 
 def as_strings(column: Column) -> list[str]:
-    """Each value as tidy text: "" for none, and a whole number without ".0"."""
+    """Return each value as normalized text. A null gives "", and a whole number has no ".0"."""
     if pa.types.is_floating(column.type):
         numbers = column.to_numpy(zero_copy_only=False)
         return ["" if np.isnan(number) else str(number).removesuffix(".0") for number in numbers]
-    return [tidy(text or "") for text in column.cast(pa.large_string()).to_pylist()]
+    return [normalize_text(text or "") for text in column.cast(pa.large_string()).to_pylist()]
 
 
-class Cells:
-    """Reads the columns of one table, keeping to one way of writing numbers in each.
+class CellParser:
+    """Parses the columns of one table, and holds each column to one decimal mark and one unit.
 
-    A column's decimal mark is the one given, or else the one that its own cells show, or else the
-    one that the other columns of the `first` batch show. ``1,234`` alone shows nothing, and is
-    an error unless there is a `tie_break`.
+    A column's decimal mark is `decimal` if that is given. Otherwise it is inferred from the
+    column's own cells or, failing that, from the other columns of `first_batch`. A cell such as
+    ``1,234`` fits both marks. If nothing else decides, `fallback_mark` is used, and without one it
+    is an error.
     """
 
     def __init__(
         self,
         table: SourceTable,
-        first: Batch,
+        first_batch: Batch,
         decimal: str | None = None,
-        tie_break: str | None = None,
+        fallback_mark: str | None = None,
     ) -> None:
         self._table = table
-        self._first = first
-        self._given = decimal
-        self._tie_break = tie_break
+        self._first_batch = first_batch
+        self._given_mark = decimal
+        self._fallback_mark = fallback_mark
         self._marks: dict[str, str] = {}
         self._units: dict[str, str] = {}
 
     def column(self, batch: Batch, name: str) -> Column:
-        """A column in a plain encoding."""
+        """Return a column as a plain array, or raise `InputError` if its type is unusable."""
         try:
-            column = decoded(batch.columns[name])
+            column = decode_column(batch.columns[name])
         except pa.ArrowInvalid:
-            raise self._unusable(name, "bytes") from None
+            raise self._unusable_column_error(name, "bytes") from None
         if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
-            raise self._unusable(name, str(column.type))
+            raise self._unusable_column_error(name, str(column.type))
         return column
 
     def kind(self, batch: Batch, name: str) -> str | None:
-        """Whether a column holds a "number" or "text", or None if this batch has no value.
+        """Return "number" or "text" for a column, or None if it has no value in this batch.
 
-        A few words do not make text of a column of numbers: `numbers` reports them.
+        A column of numbers with a few words in it counts as "number", so that `numbers` reports the
+        words as errors.
         """
         column = self.column(batch, name)
         if pc.all(column.is_null(nan_is_null=True), min_count=0).as_py():
@@ -116,23 +118,23 @@ class Cells:
             return "text"
         if not is_text(column):
             return "number" if _is_numeric(column) else "text"
-        if _plain_numbers(column) is not None:
+        if _parse_plain_numbers(column) is not None:
             return "number"
         values, counts = pc.value_counts(column).flatten()
-        cells = _bare(values)
+        cells = _normalize_cells(values)
         numbers = _matches(cells, *_NUMBER.values(), _INFINITE)
         words = ~numbers & cells.is_valid().to_numpy(zero_copy_only=False)
         if not numbers.any():
             return None if not words.any() else "number" if _are_measurements(cells) else "text"
         counts = counts.to_numpy()
-        mostly = numbers.sum() > words.sum() or counts[numbers].sum() >= counts[words].sum()
-        return "number" if mostly else "text"
+        mostly_numbers = numbers.sum() > words.sum() or counts[numbers].sum() >= counts[words].sum()
+        return "number" if mostly_numbers else "text"
 
     def numbers(self, batch: Batch, name: str) -> Array:
-        """A column as float32 if it is stored so, and otherwise as float64. Missing is NaN."""
+        """Return a column as float64, or as float32 if it is stored so. Missing is NaN."""
         column = self.column(batch, name)
         if is_text(column):
-            column = self._parsed(batch, name, column)
+            column = self._parse_numbers(batch, name, column)
         elif column.type in (pa.float16(), pa.float32()):
             column = column.cast(pa.float32())
         elif pa.types.is_decimal(column.type):
@@ -140,24 +142,27 @@ class Cells:
         elif _is_numeric(column) or column.type in (pa.bool_(), pa.null()):
             column = column.cast(pa.float64(), safe=False)
         else:
-            raise self._unusable(name, f"{column.type} values, not numbers")
+            raise self._unusable_column_error(name, f"{column.type} values, not numbers")
         values: Array = column.to_numpy(zero_copy_only=False)
         return values
 
-    def labels(self, batch: Batch, name: str) -> tuple[Array, list[str]]:
-        """A column as codes into a list of texts, spelled as any format would. Missing is ""."""
+    def categories(self, batch: Batch, name: str) -> tuple[Array, list[str]]:
+        """Return a column as integer codes, and the list of texts that they index.
+
+        A value gets the same text whichever format it came from, and a missing value gets "".
+        """
         column = self.column(batch, name)
         if column.type == pa.null():
             return np.zeros(len(batch), np.int32), [""]
         encoded = column.dictionary_encode(null_encoding="encode")
-        texts = [self._label(text) for text in as_strings(encoded.dictionary)]
+        texts = [self._normalize_category(text) for text in as_strings(encoded.dictionary)]
         return encoded.indices.to_numpy(), texts
 
     def ids(self, batch: Batch, name: str) -> list[str]:
-        """A column as it is written. No spelling of an id means "missing"."""
+        """Return a column as it is written. Unlike in `categories`, "NA" is not missing."""
         return as_strings(self.column(batch, name))
 
-    def _label(self, text: str) -> str:
+    def _normalize_category(self, text: str) -> str:
         lower = text.lower()
         if lower in MISSING_TEXT:
             return ""
@@ -167,67 +172,74 @@ class Cells:
             text = text.replace(",", ".")
         return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?\d+\.0", text) else text
 
-    def _parsed(self, batch: Batch, name: str, column: Column) -> Column:
-        plain = _plain_numbers(column)
-        usual = self._marks.get(name) or self._usual_mark
-        if plain is not None and (usual == "." or name in batch.stored):
-            self._settle(name, column, ".")
+    def _parse_numbers(self, batch: Batch, name: str, column: Column) -> Column:
+        plain = _parse_plain_numbers(column)
+        likely_mark = self._marks.get(name) or self._likely_mark
+        if plain is not None and (likely_mark == "." or name in batch.native_numbers):
+            self._remember_mark(name, column, ".")
             self._check_unit(batch, name, _NO_UNIT)
             return plain
-        cells = _bare(column)
-        mark = self._mark(batch, name, cells)
-        self._settle(name, column, mark)
+        cells = _normalize_cells(column)
+        mark = self._choose_mark(batch, name, cells)
+        self._remember_mark(name, column, mark)
         valid = cells.is_valid().to_numpy(zero_copy_only=False)
-        stray = valid & ~_matches(cells, _NUMBER[mark], _INFINITE)
-        if name in batch.stored and mark == ",":
-            stray |= _matches(cells, r"^[^,]*\.[^,]*$")  # A stored 1.234 is not a thousand.
-        if stray.any():
-            raise self._not_a_number(batch, name, int(stray.argmax()), mark)
+        invalid = valid & ~_matches(cells, _NUMBER[mark], _INFINITE)
+        if name in batch.native_numbers and mark == ",":
+            invalid |= _matches(cells, r"^[^,]*\.[^,]*$")  # A native number has no grouping.
+        if invalid.any():
+            raise self._not_a_number_error(batch, name, int(invalid.argmax()), mark)
         units = pc.struct_field(pc.extract_regex(column, f"(?P<unit>{_UNITS}|$)"), "unit")
         self._check_unit(batch, name, pc.if_else(valid, units, None))
-        cells = pc.replace_substring_regex(cells, f"[{_OTHER_MARK[mark]}{_GAPS}]", "")
+        cells = pc.replace_substring_regex(cells, f"[{_OTHER_MARK[mark]}{_GROUP_SEPARATORS}]", "")
         numbers = pc.replace_substring(cells, ",", ".").cast(pa.float64())
         return pc.divide(numbers, 100) if self._units.get(name) == "%" else numbers
 
-    def _mark(self, batch: Batch, name: str, cells: Column) -> str:
-        if mark := self._given or self._marks.get(name) or _mark_shown(cells) or self._common_mark:
+    def _choose_mark(self, batch: Batch, name: str, cells: Column) -> str:
+        if (
+            mark := self._given_mark
+            or self._marks.get(name)
+            or _infer_mark(cells)
+            or self._common_mark
+        ):
             return mark
-        doubtful = _matches(cells, "," if self._table.decimal else "[.,]")
-        doubtful &= _matches(cells, _NUMBER["."])
-        if doubtful.any():
-            if self._tie_break:
-                return self._tie_break
-            row = int(doubtful.argmax())
+        ambiguous = _matches(cells, "," if self._table.decimal else "[.,]")
+        ambiguous &= _matches(cells, _NUMBER["."])
+        if ambiguous.any():
+            if self._fallback_mark:
+                return self._fallback_mark
+            row = int(ambiguous.argmax())
             raise InputError(
-                f"{self._table.place(batch, row, name)}: in {cells[row].as_py()!r} the mark could "
+                f"{self._table.locate(batch, row, name)}: in {cells[row].as_py()!r} the mark could "
                 "be a decimal mark or a thousands separator. Give --decimal ',' or --decimal '.'."
             )
         return "."
 
-    def _settle(self, name: str, column: Column, mark: str) -> None:
-        """Hold a column to a mark from the first batch in which the choice matters."""
+    def _remember_mark(self, name: str, column: Column, mark: str) -> None:
+        """Fix a column's decimal mark, at the first batch that holds a point or a comma."""
         if name not in self._marks and (_contains(column, b".") or _contains(column, b",")):
             self._marks[name] = mark
 
     @cached_property
-    def _usual_mark(self) -> str | None:
-        """The decimal mark to try first. A table with no comma in any cell needs no survey."""
-        if self._given is None and self._table.decimal:
-            texts = filter(is_text, self._first.columns.values())
+    def _likely_mark(self) -> str | None:
+        """The decimal mark to try first. A table without commas skips the costly inference."""
+        if self._given_mark is None and self._table.decimal:
+            texts = filter(is_text, self._first_batch.columns.values())
             if not any(_contains(column, b",") for column in texts):
                 return self._table.decimal
         return self._common_mark or self._table.decimal
 
     @cached_property
     def _common_mark(self) -> str | None:
-        """The decimal mark on which the table's columns of numbers agree."""
-        if self._given:
-            return self._given
-        texts = [column[:10_000] for column in self._first.columns.values() if is_text(column)]
+        """The decimal mark on which the table's columns of numbers agree, or None."""
+        if self._given_mark:
+            return self._given_mark
+        texts = [
+            column[:10_000] for column in self._first_batch.columns.values() if is_text(column)
+        ]
         marks = set()
-        for cells in (_bare(column).drop_null() for column in texts):
+        for cells in (_normalize_cells(column).drop_null() for column in texts):
             if _matches(cells, *_NUMBER.values()).all():
-                marks.add(_mark_shown(cells))
+                marks.add(_infer_mark(cells))
         marks.discard(None)
         return marks.pop() if len(marks) == 1 else None
 
@@ -236,13 +248,13 @@ class Cells:
             if self._units.setdefault(name, unit) != unit:
                 row = pc.index(units, unit).as_py()
                 raise InputError(
-                    f"{self._table.place(batch, row, name)}: {batch.columns[name][row].as_py()!r} "
+                    f"{self._table.locate(batch, row, name)}: {batch.columns[name][row].as_py()!r} "
                     "has another unit than the numbers above it. Write them all in one unit."
                 )
 
-    def _not_a_number(self, batch: Batch, name: str, row: int, mark: str) -> InputError:
+    def _not_a_number_error(self, batch: Batch, name: str, row: int, mark: str) -> InputError:
         text = batch.columns[name][row].as_py()
-        start = f"{self._table.place(batch, row, name)}: {text!r:.60} is not a number"
+        start = f"{self._table.locate(batch, row, name)}: {text!r:.60} is not a number"
         if is_number(text):
             return InputError(
                 f"{start} with the decimal mark {mark!r}. Write the column with one mark "
@@ -256,13 +268,14 @@ class Cells:
         )
 
     def _may_be_units(self, batch: Batch, row: int) -> bool:
+        """Return whether a row could give units: it is the first, and holds no number."""
         cells = (str(column[row].as_py()) for column in batch.columns.values())
-        return batch.rows[row] == self._first.rows[0] and not any(map(is_number, cells))
+        return batch.rows[row] == self._first_batch.rows[0] and not any(map(is_number, cells))
 
-    def _unusable(self, name: str, content: str) -> InputError:
+    def _unusable_column_error(self, name: str, content: str) -> InputError:
         return InputError(
-            f"{self._table.label}: column {name!r} holds {content}. Give one number or category "
-            "per cell, or leave it out with --ignore."
+            f"{self._table.display_name}: column {name!r} holds {content}. Give one number or "
+            "category per cell, or leave it out with --ignore."
         )
 
 
@@ -271,8 +284,8 @@ def _is_numeric(column: Column) -> bool:
     return any(check(column.type) for check in checks)
 
 
-def _plain_numbers(column: Column) -> Column | None:
-    """The column as numbers if every cell is written as a program would, else None."""
+def _parse_plain_numbers(column: Column) -> Column | None:
+    """Return the column as float64 if every cell is a plain literal like -1.5e3, else None."""
     try:
         column[:8].cast(pa.float64())  # Arrow is slow to fail on a whole column of words.
         return column.cast(pa.float64())
@@ -280,12 +293,18 @@ def _plain_numbers(column: Column) -> Column | None:
         return None
 
 
-def _bare(column: Column) -> Column:
-    """Lower-case cells without padding and units, with a plain minus sign, and null if missing."""
+def _normalize_cells(column: Column) -> Column:
+    """Lower-case the cells, strip spaces and units, and write negatives with a leading minus.
+
+    Missing values become null.
+    """
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
     missing = pc.is_in(cells, pa.array(sorted(MISSING_NUMBER), cells.type))
     for pattern, replacement in (
-        (rf"^([-+−–(]?){_UNITS}[{_GAPS}]*|[{_GAPS}]*{_UNITS}(\)?)$", r"\1\2"),
+        (
+            rf"^([-+−–(]?){_UNITS}[{_GROUP_SEPARATORS}]*|[{_GROUP_SEPARATORS}]*{_UNITS}(\)?)$",
+            r"\1\2",
+        ),
         (r"^(?:[−–](.+)|\((.+)\)|(.*\d)-)$", r"-\1\2\3"),
     ):
         cells = pc.replace_substring_regex(cells, pattern, replacement, max_replacements=1)
@@ -293,7 +312,10 @@ def _bare(column: Column) -> Column:
 
 
 def _are_measurements(cells: Column) -> bool:
-    """Whether distinct cells are like "4.5 kg": too many or too fine to be names of categories."""
+    """Return whether distinct cells are numbers that share a unit, such as "4.5 kg".
+
+    They must be too many to be the names of categories, or have decimals.
+    """
     texts = cells.drop_null()
     if not _matches(texts, r"^-?[\d.,]+ ?[^\d\s]{1,8}$").all():
         return False
@@ -312,8 +334,8 @@ def _contains(column: Column, character: bytes) -> bool:
     return characters is not None and character in characters.to_pybytes()
 
 
-def _mark_shown(cells: Column) -> str | None:
-    """The decimal mark that more of the cells can only be read with, if there is one."""
+def _infer_mark(cells: Column) -> str | None:
+    """Return the decimal mark under which more cells are numbers, or None if no cell tells."""
     point, comma = (_matches(cells, _NUMBER[mark]) for mark in ".,")
     if (point == comma).all():
         return None

@@ -1,7 +1,7 @@
-"""Grouping rows by an integer code, out of core.
+"""An external sort that groups rows by an integer code.
 
-Rows are held until they fill the budget, counting-sorted by code into a *run*, and written to a
-temporary folder. The rows of any code are then one contiguous stretch of each run.
+Rows are buffered until they fill the memory budget, counting-sorted by code into a *run*, and
+written to a temporary folder. The rows of any code are then one contiguous range of each run.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from distreg_dask.errors import RunError
 
 
 @dataclass(frozen=True)
-class _Run:
+class _SortedRun:
     """Sorted rows: code c is at ``offsets[c - first]:offsets[c - first + 1]``.
 
     `arrays` holds the offsets and the columns, each in memory or as the path of a .npy file.
@@ -29,12 +29,12 @@ class _Run:
     arrays: dict[str, Array | Path]
 
     def __getitem__(self, name: str) -> Array:
-        # A map lasts for one use, so that the pages it touched stop counting as our memory.
-        held = self.arrays[name]
-        return np.asarray(np.load(held, mmap_mode="c")) if isinstance(held, Path) else held
+        # The file is mapped afresh for each use, so that its pages do not stay in our memory.
+        array = self.arrays[name]
+        return np.asarray(np.load(array, mmap_mode="c")) if isinstance(array, Path) else array
 
 
-class Spool:
+class ExternalSorter:
     """Takes rows in any order, as named two-dimensional arrays, and gives them back by code.
 
     Parameters
@@ -44,26 +44,29 @@ class Spool:
 
     def __init__(self, memory: int) -> None:
         self._run_bytes = memory // 2
-        self._held: list[tuple[Array, dict[str, Array]]] = []
-        self._held_bytes = 0
-        self._runs: list[_Run] = []
+        self._buffer: list[tuple[Array, dict[str, Array]]] = []
+        self._buffer_bytes = 0
+        self._runs: list[_SortedRun] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def add(self, codes: Array, columns: dict[str, Array]) -> None:
-        """Take rows. Batches may differ in precision, and a column that one lacks holds ones."""
-        self._held.append((codes, columns))
-        self._held_bytes += codes.nbytes + sum(column.nbytes for column in columns.values())
-        if self._held_bytes > self._run_bytes:
-            self._runs.append(self._spilled(self._sorted()))
+        """Add rows. Batches may differ in precision, and a column that one lacks is all ones."""
+        self._buffer.append((codes, columns))
+        self._buffer_bytes += codes.nbytes + sum(column.nbytes for column in columns.values())
+        if self._buffer_bytes > self._run_bytes:
+            self._runs.append(self._spill(self._sort_buffer()))
 
     def finish(self) -> None:
-        """Sort what is still held. After this, `take` may be called from any thread."""
-        if self._held:
-            run = self._sorted()
-            self._runs.append(self._spilled(run) if self._runs else run)
+        """Sort the rows that are still buffered. After this, `take` is thread-safe."""
+        if self._buffer:
+            run = self._sort_buffer()
+            self._runs.append(self._spill(run) if self._runs else run)
 
     def take(self, codes: Array, sizes: Array, into: dict[str, Array]) -> None:
-        """Fill the arrays of `into` with the rows of each code in turn, in order of arrival."""
+        """Fill the arrays of `into` with the rows of each code in turn, in order of arrival.
+
+        `sizes` gives the number of rows of each code.
+        """
         cursors = offsets_of(sizes)[:-1]
         for run in self._runs:
             inside = np.flatnonzero((codes >= run.first) & (codes <= run.last))
@@ -72,37 +75,37 @@ class Spool:
             offsets, positions = run["offsets"], codes[inside] - run.first
             starts, stops = offsets[positions], offsets[positions + 1]
             for name in into.keys() & run.arrays.keys():
-                _copy_stretches(run[name], starts, stops, into[name], cursors[inside])
+                _copy_ranges(run[name], starts, stops, into[name], cursors[inside])
             cursors[inside] += stops - starts
 
     def close(self) -> None:
         """Drop every row, and delete the temporary folder."""
-        self._held, self._held_bytes, self._runs = [], 0, []
+        self._buffer, self._buffer_bytes, self._runs = [], 0, []
         if self._folder is not None:
             self._folder.cleanup()
             self._folder = None
 
-    def _sorted(self) -> _Run:
-        held, self._held, self._held_bytes = self._held, [], 0
-        codes = np.concatenate([codes for codes, _ in held])
+    def _sort_buffer(self) -> _SortedRun:
+        batches, self._buffer, self._buffer_bytes = self._buffer, [], 0
+        codes = np.concatenate([codes for codes, _ in batches])
         first, last = int(codes.min()), int(codes.max())
         codes -= first
         offsets = offsets_of(np.bincount(codes))
         arrays: dict[str, Array | Path] = {"offsets": offsets}
-        for name in {name for _, columns in held for name in columns}:
-            present = [columns[name] for _, columns in held if name in columns]
+        for name in {name for _, columns in batches for name in columns}:
+            present = [columns[name] for _, columns in batches if name in columns]
             dtype = np.result_type(*{column.dtype for column in present})
             arrays[name] = ordered = np.empty((len(codes), present[0].shape[1]), dtype)
             cursors, start = offsets[:-1].copy(), 0
-            for batch_codes, columns in held:
+            for batch_codes, columns in batches:
                 count = len(batch_codes)
                 column = columns[name] if name in columns else np.ones((count, ordered.shape[1]))
                 column = np.require(column, dtype, ["C", "W"])
                 _scatter(column, codes[start : start + count], cursors, ordered)
                 start += count
-        return _Run(first, last, arrays)
+        return _SortedRun(first, last, arrays)
 
-    def _spilled(self, run: _Run) -> _Run:
+    def _spill(self, run: _SortedRun) -> _SortedRun:
         try:
             self._folder = self._folder or tempfile.TemporaryDirectory(prefix="distreg-rows-")
             paths = {
@@ -116,22 +119,24 @@ class Spool:
                 f"Rows could not be written to {tempfile.gettempdir()} to be sorted: {error}. "
                 "Set TMPDIR to a folder with room for the points."
             ) from error
-        return _Run(run.first, run.last, dict(paths))
+        return _SortedRun(run.first, run.last, dict(paths))
 
 
 @compiled
 def _scatter(rows: Array, codes: Array, cursors: Array, ordered: Array) -> None:
     for row in range(len(rows)):
-        place = cursors[codes[row]]
+        destination = cursors[codes[row]]
         cursors[codes[row]] += 1
         for column in range(rows.shape[1]):
-            ordered[place, column] = rows[row, column]
+            ordered[destination, column] = rows[row, column]
 
 
 @compiled
-def _copy_stretches(rows: Array, starts: Array, stops: Array, into: Array, places: Array) -> None:
-    for stretch in range(len(starts)):
-        shift = places[stretch] - starts[stretch]
-        for row in range(starts[stretch], stops[stretch]):
+def _copy_ranges(
+    rows: Array, starts: Array, stops: Array, into: Array, destinations: Array
+) -> None:
+    for index in range(len(starts)):
+        shift = destinations[index] - starts[index]
+        for row in range(starts[index], stops[index]):
             for column in range(rows.shape[1]):
                 into[row + shift, column] = rows[row, column]
