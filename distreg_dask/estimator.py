@@ -28,7 +28,8 @@ from distreg_dask.in_memory import (
     with_distinct_ids,
 )
 from distreg_dask.output import PathOrUrl, replacing
-from distreg_dask.pipeline.fit.driver import fit, settings_of
+from distreg_dask.pipeline.fit.driver import fit
+from distreg_dask.pipeline.fit.inputs import settings_of
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.frames import opened
 from distreg_dask.pipeline.predict.predictor import Predictor

@@ -7,8 +7,8 @@ import numpy as np
 from distreg_dask.artifacts import catalogs
 from distreg_dask.core.metrics.advice import Advice
 from distreg_dask.pipeline.embed.encoders import fit_encoder
-from distreg_dask.pipeline.fit.driver import labels_of
-from distreg_dask.pipeline.fit.learning_curves import measure
+from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
@@ -29,6 +29,8 @@ def advise(run: Run, settings: Settings) -> Advice:
         encoder = run.stage(
             "survey", partial(fit_encoder, run, catalog, labelled, settings.embedding)
         )
-        return run.stage("advise", partial(measure, run, catalog, labels, settings, encoder))
+        return run.stage(
+            "advise", partial(measure_learning_curves, run, catalog, labels, settings, encoder)
+        )
 
     return with_recovery(run, work)

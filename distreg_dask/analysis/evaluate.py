@@ -35,8 +35,8 @@ from distreg_dask.core.table import Table
 from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample
-from distreg_dask.pipeline.fit.driver import labels_of
-from distreg_dask.pipeline.fit.regression import train
+from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.regression import fit_regression
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
@@ -198,7 +198,7 @@ class CrossValidation:
         all_rows = np.arange(len(catalog))
         embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, all_rows))
         training = catalog.subset(~test), self.labels[~test]
-        trained = train(run, *training, self.settings, space, tuning, scratch=True)
+        trained = fit_regression(run, *training, self.settings, space, tuning, scratch=True)
 
         blocks, increases = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
         with Predictor(run, trained.model, catalog).scorer() as scorer:

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 
 import numpy as np
 
-from distreg_dask.artifacts.keys import CATALOGS, VERSIONS
+from distreg_dask.artifacts.keys import CATALOGS, DIGEST_BITS, VERSIONS, content_key, join_bag_keys
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import is_given
 from distreg_dask.core.sampling import shuffled
 from distreg_dask.core.table import Table, blank
 from distreg_dask.readers import Schema
+from distreg_dask.readers.grouping.digests import hash_texts, mixed
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
 from distreg_storage.root import FORMAT_VERSION
 
@@ -21,32 +23,38 @@ SKETCH = 64
 _TABLES = ("bags", "parts", "sources")
 
 
-def _none(dtype: type, *names: str, width: tuple[int, ...] = ()) -> dict[str, Array]:
+def _empty_columns(dtype: type, *names: str, width: tuple[int, ...] = ()) -> dict[str, Array]:
     return {name: np.empty((0, *width), dtype) for name in names}
 
 
 def _no_bags() -> Table:
-    catalog_rows = _none(np.int64, "ordinal", "shard", "row", "size")
-    digest = _none(np.uint64, "digest", width=(3,))
-    return Table(_none(object, "id") | catalog_rows | _none(float, "effective") | digest)
+    integers = _empty_columns(np.int64, "ordinal", "shard", "row", "size")
+    digest = _empty_columns(np.uint64, "digest", width=(3,))
+    return Table(
+        _empty_columns(object, "id") | integers | _empty_columns(float, "effective") | digest
+    )
 
 
 def _no_parts() -> Table:
-    digests = _none(np.uint64, "content") | _none(np.uint64, "digest", width=(3,))
-    return Table(_none(np.int64, "ordinal", "size") | _none(float, "mass") | digests)
+    digests = _empty_columns(np.uint64, "content") | _empty_columns(np.uint64, "digest", width=(3,))
+    return Table(
+        _empty_columns(np.int64, "ordinal", "size") | _empty_columns(float, "mass") | digests
+    )
 
 
 def _no_sources() -> Table:
-    digests = _none(np.uint64, "content") | _none(np.uint64, "sketch", width=(SKETCH,))
-    return Table(_none(object, "name", "stamp", "error") | digests)
+    digests = _empty_columns(np.uint64, "content") | _empty_columns(
+        np.uint64, "sketch", width=(SKETCH,)
+    )
+    return Table(_empty_columns(object, "name", "stamp", "error") | digests)
 
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
     """The live bags of one version, in order of ordinal. ``storage/FORMAT.md`` has the columns.
 
-    An ordinal stands for one bag with one content, for ever: a bag whose points or covariates
-    change gets a new one. So whatever was computed for an ordinal stays true.
+    An ordinal stands for one bag with one content: a bag whose points or covariates change gets a
+    new one. So whatever was computed for a bag stays valid for as long as it keeps its key.
 
     Attributes
     ----------
@@ -54,6 +62,8 @@ class Catalog:
     parts : a row per run of a bag's points that came from one file, in stored order
     sources : a row per file that was read, or skipped
     shards : the keys that ``bags["shard"]`` indexes
+    next_ordinal : the ordinal that the next new bag gets
+    digests_from : the first ordinal whose derived data carries a digest
     """
 
     version: int = 0
@@ -63,6 +73,7 @@ class Catalog:
     sources: Table = field(default_factory=_no_sources)
     shards: tuple[str, ...] = ()
     next_ordinal: int = 0
+    digests_from: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -77,10 +88,17 @@ class Catalog:
         """The bags' ordinals, which increase."""
         return self.bags["ordinal"]
 
-    @property
+    @cached_property
     def bag_keys(self) -> Array:
-        """The keys by which derived data refers to the bags. They increase."""
-        return self.ordinals
+        """The increasing keys that tie derived data to each bag's points and covariates."""
+        hashes, fields = self.bags["digest"][:, 0].copy(), self.fields
+        for name in sorted(self.roles.covariates):
+            given = is_given(fields[name])  # A covariate that comes later must not change a key.
+            values = fields[name][given]
+            cells = hash_texts(values)[:, 0] if values.dtype == object else values.view(np.uint64)
+            hashes[given] = mixed(hashes[given], cells ^ hash_texts([name])[0, 0])
+        digests = np.maximum(hashes >> np.uint64(64 - DIGEST_BITS), 1)
+        return join_bag_keys(self.ordinals, np.where(self.ordinals < self.digests_from, 0, digests))
 
     @property
     def roles(self) -> Schema:
@@ -107,18 +125,18 @@ class Catalog:
         return np.bincount(owners, self.parts["mass"], len(self))
 
     def subset(self, rows: Array) -> Catalog:
-        """The catalog of some bags only, which must stay in order."""
+        """Return the catalog of the bags at some `rows`, which must stay in order."""
         bags = self.bags.take(rows)
         parts = self.parts.take(np.isin(self.parts["ordinal"], bags["ordinal"]))
         return replace(self, bags=bags, parts=parts)
 
     def identity(self) -> str:
-        """A fingerprint of the bags, their labels and where they lie, but not of their files."""
+        """Fingerprint the bags, their labels and their shards, but not their source files."""
         shards = np.array(self.shards, object)[self.bags["shard"]]
         return fingerprint(self.roles.to_json(), Table(self.bags, shard=shards))
 
     def _stored(self) -> tuple[dict[str, Array], Document]:
-        """Arrays and attributes. Users name fields, so those are stored under numbers."""
+        """Return the arrays and attributes to store. Columns that users name get numbers."""
         arrays, names = {}, {}
         for table in _TABLES:
             for index, (name, column) in enumerate(getattr(self, table).items()):
@@ -128,7 +146,7 @@ class Catalog:
 
 
 def load(store: Store, version: int | None = None) -> Catalog:
-    """A version of the catalog, by default the newest."""
+    """Load a version of the catalog, by default the newest."""
     ledger = Ledger(store, VERSIONS)
     version = ledger.head() if version is None else version
     if version == 0:
@@ -144,11 +162,12 @@ def load(store: Store, version: int | None = None) -> Catalog:
         **tables,
         shards=tuple(manifest["shards"]),
         next_ordinal=manifest["next_ordinal"],
+        digests_from=manifest.get("digests_from", manifest["next_ordinal"]),
     )
 
 
 def read_manifest(store: Store, version: int) -> Document:
-    """The manifest of a version that should exist."""
+    """Read the manifest of a version that should exist."""
     ledger = Ledger(store, VERSIONS)
     manifest = ledger.read(version)
     if manifest is None:
@@ -157,7 +176,7 @@ def read_manifest(store: Store, version: int) -> Document:
 
 
 def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Catalog | None:
-    """Make a catalog the version after its own, or return None if another writer was first."""
+    """Commit a catalog as the version after its own. Returns None if another writer was first."""
     used, shard = np.unique(catalog.bags["shard"], return_inverse=True)
     catalog = replace(
         catalog,
@@ -172,6 +191,7 @@ def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Cata
         "n_bags": len(catalog),
         "n_points": int(catalog.bags["size"].sum()),
         "next_ordinal": catalog.next_ordinal,
+        "digests_from": catalog.digests_from,
         "schema": catalog.schema and catalog.schema.to_json(),
         "catalogs": write_tables(store, catalog),
         "shards": list(catalog.shards),
@@ -180,16 +200,16 @@ def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Cata
 
 
 def write_tables(store: Store, catalog: Catalog) -> list[str]:
-    """Write the tables twice: they are small, and nothing else can tell whose points are whose."""
+    """Write two copies of the tables, since nothing else says which bag owns which points."""
     arrays, attributes = catalog._stored()
-    keys = [f"{CATALOGS}/{fingerprint(arrays, attributes)}-{copy}" for copy in "ab"]
+    keys = [f"{content_key(CATALOGS, arrays, attributes)}-{copy}" for copy in "ab"]
     for key in keys:
         store.put(key, arrays, attributes, durable=True)
     return keys
 
 
 def now() -> str:
-    """The time, as manifests record it."""
+    """Return the time, as manifests record it."""
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
@@ -202,7 +222,7 @@ def _read_tables(store: Store, key: str) -> dict[str, Table]:
 
 
 def in_random_order(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:
-    """Bags in an order that follows their content, so that any prefix is a fair sample."""
+    """Shuffle rows in an order that the bags' content decides, so any prefix is a fair sample."""
     order: Array = catalog_rows[
         shuffled(catalog.bags["digest"][catalog_rows, 0], catalog.ids[catalog_rows], seed)
     ]

@@ -1,50 +1,77 @@
-"""Whatever is chosen from the data is frozen here, so that new bags leave old work valid.
+"""The choices that a fit makes from the data, which are frozen so that old work stays valid.
 
-There are two layers. A `Space` (encoder, views and their weights) decides the embeddings and the
-tiles; it is chosen again only on request, or when the labelled bags have doubled. A `Tuning`
-(kernel, length scale, ridge) belongs to a space and a set of targets, and costs no tile.
+There are two layers. A `Space` (the encoder, its views and their weights) decides the embeddings
+and the tiles. It is chosen again only on request, or when the labelled bags have doubled. A
+`Tuning` (kernel, length scale and ridge) belongs to a space and a set of targets, and changing it
+costs no tile.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from itertools import product
 
-from distreg_dask.artifacts import records
-from distreg_dask.artifacts.keys import SPACES, TUNINGS
+from distreg_dask.artifacts import keys, records
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder, Geometry
 from distreg_dask.core.labels import Target
 from distreg_dask.settings import RegressionSettings
-from distreg_storage import Store, fingerprint
+from distreg_storage import Document, Store
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """The Hilbert space in which bags are compared."""
+    """The Hilbert space in which bags are compared.
+
+    Attributes
+    ----------
+    name : the fingerprint under which its tunings and tiles are stored
+    folders : where each view's embeddings are stored, by view name
+    """
 
     encoder: Encoder
     geometry: Geometry
+    name: str
+    folders: Mapping[str, str]
 
-    @cached_property
-    def key(self) -> str:
-        """A fingerprint of its content."""
-        return fingerprint(*records.describe_space(self.encoder, self.geometry))
+    @classmethod
+    def new(cls, encoder: Encoder, geometry: Geometry) -> Space:
+        """Return a space that has just been chosen, with the keys of today's stages."""
+        name, folders = keys.space_name(encoder, geometry), keys.view_folders(encoder)
+        return cls(encoder, geometry, name, folders)
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, Array], document: Document) -> Space:
+        """Rebuild a space from its `record`, with the keys that it had then."""
+        encoder, geometry = records.restore_space(arrays, document)
+        name = document.get("name") or keys.space_name(encoder, geometry, versioned=False)
+        folders = document.get("embeddings") or keys.view_folders(encoder, versioned=False)
+        return cls(encoder, geometry, name, folders)
+
+    def record(self) -> records.Record:
+        """Return the space as arrays and JSON."""
+        arrays, document = records.describe_space(self.encoder, self.geometry)
+        return arrays, {**document, "name": self.name, "embeddings": dict(self.folders)}
 
     def weights(self) -> dict[str, float]:
-        """The weight of each view, under the names that people know them by."""
+        """Return the weight of each view. An embedding that the user named goes by that name."""
         views = self.encoder.views
         return {
-            views[view_name].embedding.name if view_name == "embedding" else view_name: weight
-            for view_name, weight in self.geometry.weights.items()
+            views[name].embedding.name if name == "embedding" else name: weight
+            for name, weight in self.geometry.weights.items()
         }
 
 
 @dataclass(frozen=True, eq=False)
 class FrozenSpace:
-    """A space, and what it was chosen on: the targets, and the bags' count and fingerprint.
+    """A space, and the data that it was chosen on.
 
-    Bags from `next_ordinal` on came later.
+    Attributes
+    ----------
+    targets, n_bags : the targets' names, and the number of labelled bags
+    next_ordinal : the bags from this ordinal on came later
+    basis : a fingerprint of the bags and their labels
     """
 
     space: Space
@@ -53,14 +80,45 @@ class FrozenSpace:
     next_ordinal: int
     basis: str
 
-    def outgrown(self, count: int) -> bool:
-        """Whether `count` labelled bags call for choosing again."""
-        return count >= 2 * self.n_bags
+    def outgrown(self, n_labelled: int) -> bool:
+        """Return whether the labelled bags have doubled, which calls for choosing again."""
+        return n_labelled >= 2 * self.n_bags
+
+
+def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
+    """Return the space last chosen under a recipe whose embeddings still behave as they did."""
+    for key in reversed(store.children(keys.spaces_folder(recipe))):
+        if (about := store.attributes(key)) is None:
+            continue
+        space = Space.restore(store.get(key), about)
+        if not space.encoder.changed_embeddings():
+            chosen_on = (about[name] for name in ("n_bags", "next_ordinal", "basis"))
+            return FrozenSpace(space, tuple(about["targets"]), *chosen_on)
+    return None
+
+
+def freeze_space(store: Store, recipe: str, frozen: FrozenSpace) -> None:
+    """Make a space the one that fits with this recipe use from now on."""
+    arrays, about = frozen.space.record()
+    about |= {
+        "targets": list(frozen.targets),
+        "n_bags": frozen.n_bags,
+        "next_ordinal": frozen.next_ordinal,
+        "basis": frozen.basis,
+    }
+    key = keys.next_in_sequence(store, keys.spaces_folder(recipe), frozen.space.name)
+    store.put(key, arrays, about, durable=True)
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """A kernel and a ridge. The ridge is `settled` once it has been tried at full size."""
+    """The hyperparameters of the regression in a space. Its fields are stored under these names.
+
+    Attributes
+    ----------
+    settled : whether the ridge is final, or was chosen on a sample and is still to be refined
+    basis : a fingerprint of the bags and labels that it was chosen on
+    """
 
     kernel: str
     length_scale: float
@@ -69,43 +127,9 @@ class Tuning:
     basis: str
 
 
-def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
-    """The space last chosen under these embedding settings."""
-    for key in reversed(store.children(f"{SPACES}/{recipe}")):
-        if (about := store.attributes(key)) is not None:
-            space = Space(*records.restore_space(store.get(key), about))
-            return FrozenSpace(
-                space,
-                tuple(about["targets"]),
-                about["n_bags"],
-                about["next_ordinal"],
-                about["basis"],
-            )
-    return None
-
-
-def freeze_space(store: Store, recipe: str, frozen: FrozenSpace) -> None:
-    """Make a space the one that these settings use from now on."""
-    arrays, about = records.describe_space(frozen.space.encoder, frozen.space.geometry)
-    key = successor(store, f"{SPACES}/{recipe}", frozen.space.key)
-    about |= {
-        "targets": list(frozen.targets),
-        "n_bags": frozen.n_bags,
-        "next_ordinal": frozen.next_ordinal,
-        "basis": frozen.basis,
-    }
-    store.put(key, arrays, about, durable=True)
-
-
-def successor(store: Store, folder: str, content: str) -> str:
-    """A key that sorts after all others in a folder. Two writers never share one by accident."""
-    last = [key.rpartition("/")[2] for key in store.children(folder)[-1:]]
-    return f"{folder}/{int(last[0].partition('-')[0]) + 1 if last else 1:08d}-{content}"
-
-
 @dataclass(frozen=True)
 class TuningStore:
-    """The tunings of one space for some targets, each filed under what the user had fixed."""
+    """The tunings of one space for some targets, each filed under the values that the user gave."""
 
     store: Store
     space: Space
@@ -118,7 +142,11 @@ class TuningStore:
         self.store.write(self._key(given.kernel, given.length_scale, given.ridge), asdict(tuning))
 
     def find(self, strictly: bool = False) -> Tuning | None:
-        """The frozen tuning. Unless `strictly`, a value fixed only now overrides that alone."""
+        """Return the frozen tuning for these settings, if there is one.
+
+        Unless `strictly`, a tuning that left more to be chosen will do, and the values that the
+        user now gives replace its own.
+        """
         given = self.settings
         fixed = (given.kernel, given.length_scale, given.ridge)
         looser = product(*(dict.fromkeys([value, None]) for value in fixed))
@@ -135,6 +163,4 @@ class TuningStore:
         return None
 
     def _key(self, *fixed: object) -> str:
-        kinds = [(target.name, bool(target.classes)) for target in self.targets]
-        recipe = fingerprint(kinds, self.settings.fit_intercept, fixed)
-        return f"{TUNINGS}/{self.space.key}/{recipe}.json"
+        return keys.tuning_key(self.space.name, self.targets, self.settings.fit_intercept, fixed)

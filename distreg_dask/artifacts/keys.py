@@ -1,6 +1,29 @@
-"""The keys under which a study stores everything."""
+"""The keys under which a study stores everything. No other module builds one.
 
-from distreg_storage import lease
+The key of a derived object is a fingerprint of all that the object was computed from: the keys of
+its bags, its settings, and the version of every stage up to its own. A checkpoint can therefore
+never be mistaken for another, and nothing ever has to be invalidated.
+
+The functions here give the keys of what is computed *now*. A model records the keys that it needs,
+and readers follow those, so that it outlives any change to this module.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distreg_dask.artifacts import records
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.encoder import Encoder, Geometry
+from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import Labels, Target
+from distreg_dask.settings import EmbeddingSettings, RegressionSettings
+from distreg_storage import Document, Store, fingerprint, lease
+
+# The stages that store results, in the order in which they run. When a change alters what a stage
+# computes, raise its version: that stage and all those after it are then computed again.
+STAGE_VERSIONS = {"survey": 1, "embed": 1, "search": 1, "gram": 1, "solve": 1}
 
 VERSIONS = "versions"
 CATALOGS = "catalogs"
@@ -8,6 +31,8 @@ SHARDS = "shards"
 MODELS = "models"
 FITS = "fits"
 PIN = "pin.json"
+NOTES = "notes"
+
 ENCODERS = "encoders"
 SPACES = "spaces"
 TUNINGS = "tunings"
@@ -16,6 +41,168 @@ LAYOUTS = "layouts"
 TILES = "tiles"
 SOLUTIONS = "solutions"
 ANALYSES = "analyses"
+
+# The folders whose content can be computed again, and all the folders of a study.
 DERIVED = (ENCODERS, SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS, ANALYSES)
-NOTES = "notes"
 FOLDERS = (VERSIONS, CATALOGS, SHARDS, MODELS, FITS, *DERIVED, NOTES, lease.FOLDER)
+
+DIGEST_BITS = 30
+_PREFERRED = "0-"  # This prefix sorts before every fingerprint.
+
+
+def join_bag_keys(ordinals: Array, digests: Array | None) -> Array:
+    """Combine ordinals and short digests into *bag keys*, which sort as the ordinals do.
+
+    Derived data names a bag by its key, since an ordinal alone can come to mean another bag when a
+    study is overwritten with a copy or a backup. Bags that were stored before digests were have the
+    digest 0, as have all the bags of an object that stores no `digests`.
+    """
+    bag_keys: Array = ordinals.astype(np.int64) << DIGEST_BITS
+    return bag_keys if digests is None else bag_keys | digests.astype(np.int64)
+
+
+def split_bag_keys(bag_keys: Array) -> tuple[Array, Array]:
+    """Return the int64 ordinals and the uint32 digests that `join_bag_keys` combined."""
+    return bag_keys >> DIGEST_BITS, (bag_keys & (1 << DIGEST_BITS) - 1).astype(np.uint32)
+
+
+def hashable_bags(bag_keys: Array) -> Array:
+    """Return what stands for some bags in a fingerprint.
+
+    Bags without digests go by their ordinals, under which their checkpoints are already stored.
+    """
+    ordinals, digests = split_bag_keys(bag_keys)
+    return bag_keys if digests.any() else ordinals
+
+
+def content_key(folder: str, arrays: Mapping[str, Array], attributes: Document) -> str:
+    """Return the key of an object that is named after its own content, such as a shard."""
+    return f"{folder}/{fingerprint(arrays, attributes)}"
+
+
+def next_in_sequence(store: Store, folder: str, name: str) -> str:
+    """Return a key that sorts after all others in a folder, and ends in a fingerprint `name`.
+
+    Two writers may take the same number, but then share the key only if their content is the same.
+    """
+    last = [key.rpartition("/")[2] for key in store.children(folder)[-1:]]
+    return f"{folder}/{int(last[0].partition('-')[0]) + 1 if last else 1:08d}-{name}"
+
+
+def recipe(settings: EmbeddingSettings, columns: Sequence[Sequence[str]]) -> str:
+    """Fingerprint all that an encoder depends on except the bags: settings, code and columns."""
+    embedding = settings.embedding and records.describe_embedding(settings.embedding)
+    others = settings.model_dump(exclude={"embedding", "ignore"})
+    return fingerprint("encoder", 1, embedding, others, *columns)
+
+
+def encoder_key(recipe: str, bag_keys: Array) -> str:
+    """Return the key of the encoder that is fitted to some bags."""
+    return f"{ENCODERS}/{_versioned('survey', fingerprint(recipe, hashable_bags(bag_keys)))}"
+
+
+def view_folders(encoder: Encoder, versioned: bool = True) -> dict[str, str]:
+    """Return the folder of each view's embeddings, by view name.
+
+    Records that store no folders were all written at the first versions, and are not `versioned`.
+    """
+    folders = {}
+    for view_name in encoder.views:
+        name = fingerprint(1, *records.describe_encoder(encoder.subset([view_name])))
+        folders[view_name] = f"{EMBEDDINGS}/{_versioned('embed', name) if versioned else name}"
+    return folders
+
+
+def piece_key(folder: str, bag_keys: Array, arrays: Mapping[str, Array], preferred: bool) -> str:
+    """Return the key of a piece of embeddings. A `preferred` one sorts before the others."""
+    name = fingerprint(hashable_bags(bag_keys), [array.dtype.name for array in arrays.values()])
+    return f"{folder}/{_PREFERRED * preferred}{name}"
+
+
+def is_preferred(piece: str) -> bool:
+    """Return whether a piece was written so that some bags, such as landmarks, are read at once."""
+    return piece.rpartition("/")[2].startswith(_PREFERRED)
+
+
+def spaces_folder(recipe: str) -> str:
+    """Return the folder of the spaces that were chosen under a recipe."""
+    return f"{SPACES}/{_versioned('search', recipe)}"
+
+
+def space_name(encoder: Encoder, geometry: Geometry, versioned: bool = True) -> str:
+    """Fingerprint a space. `versioned` is as for `view_folders`."""
+    name = fingerprint(*records.describe_space(encoder, geometry))
+    return _versioned("search", name) if versioned else name
+
+
+def search_basis(bag_keys: Array, labels: Array, effort: float) -> str:
+    """Fingerprint the bags and labels that a search chooses from."""
+    return fingerprint(hashable_bags(bag_keys), labels, effort)
+
+
+def tuning_key(
+    space: str, targets: Sequence[Target], fit_intercept: bool, fixed: Sequence[object]
+) -> str:
+    """Return the key of a tuning, for the kernel, length scale and ridge that the user `fixed`."""
+    kinds = [(target.name, bool(target.classes)) for target in targets]
+    return f"{TUNINGS}/{space}/{fingerprint(kinds, fit_intercept, fixed)}.json"
+
+
+def advice_key(
+    encoder: Encoder, bag_keys: Array, labels: Labels, n_labelled: int, settings: Document
+) -> str:
+    """Return the key of the advice that is measured on a sample of `n_labelled` bags."""
+    record = records.describe_encoder(encoder)
+    name = fingerprint(1, *record, *_labelled(bag_keys, labels), n_labelled, settings)
+    return f"{ANALYSES}/advice-{_versioned('search', name)}.json"
+
+
+def gram_name(space: str, dtype: str) -> str:
+    """Return the name of the folders that hold a space's tiles and layouts in one precision."""
+    return f"{_versioned('gram', space)}-{dtype}"
+
+
+def block_name(bag_keys: Array) -> str:
+    """Fingerprint the bags of one block of the Gram matrix."""
+    return fingerprint(hashable_bags(bag_keys))[:20]
+
+
+def tile_key(gram: str, row_block: str, column_block: str) -> str:
+    """Return the key of the tile between two named blocks."""
+    return f"{TILES}/{gram}/{row_block}-{column_block}"
+
+
+def next_layout_key(store: Store, gram: str, blocks: Sequence[str]) -> str:
+    """Return the key that makes a layout of named blocks the newest of its Gram matrix."""
+    return next_in_sequence(store, f"{LAYOUTS}/{gram}", fingerprint(blocks))
+
+
+def solution_key(
+    gram: str, blocks: Sequence[str], kernel: Kernel, support: Array, systems: Sequence[Any]
+) -> str:
+    """Return the key of the solver's checkpoint for some systems on one kernel matrix."""
+    matrix = (gram, blocks, kernel.name, kernel.length_scale, support)
+    return f"{SOLUTIONS}/{_versioned('solve', fingerprint(matrix, systems))}"
+
+
+def fit_request(recipe: str, bag_keys: Array, labels: Labels, settings: RegressionSettings) -> str:
+    """Fingerprint the labelled bags and every setting that can change a fit's answer."""
+    relevant = settings.model_dump(
+        exclude={"max_iterations", "preconditioner_rank"}, exclude_defaults=True
+    )
+    return _versioned("solve", fingerprint(*_labelled(bag_keys, labels), recipe, relevant))
+
+
+def _labelled(bag_keys: Array, labels: Labels) -> tuple[Any, ...]:
+    targets = [(target.name, target.classes) for target in labels.targets]
+    return hashable_bags(bag_keys), labels.matrix, targets
+
+
+def _versioned(stage: str, name: str) -> str:
+    """Chain the versions of the stages up to `stage` into a fingerprint.
+
+    First versions leave it as it is, so that a study keeps its checkpoints until one is raised.
+    """
+    stages = list(STAGE_VERSIONS.items())[: list(STAGE_VERSIONS).index(stage) + 1]
+    raised = {earlier: version for earlier, version in stages if version > 1}
+    return fingerprint(name, raised) if raised else name

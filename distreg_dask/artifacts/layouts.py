@@ -1,9 +1,9 @@
 """Which bags share a block of the Gram matrix, and how that changes as bags come and go.
 
 Blocks are left alone as far as possible, since their tiles are then reused as they stand. A block
-keeps removed bags, masked, until a quarter of it is dead. New bags start a block of their own,
-which swallows any open block up to twice its size: so there are only a few open blocks, and a bag
-is copied only a few times on its way to a full one.
+keeps removed bags, masked, until they are a quarter of it. New bags start a block of their own,
+which absorbs any partly filled block of up to twice its size. So only a few blocks are partly
+filled, and a bag is copied only a few times on its way to a full one.
 """
 
 from __future__ import annotations
@@ -14,126 +14,135 @@ from functools import cached_property
 
 import numpy as np
 
-from distreg_dask.artifacts.choices import successor
-from distreg_dask.artifacts.keys import LAYOUTS
+from distreg_dask.artifacts import keys
 from distreg_dask.core.arrays import Array, offsets_of
-from distreg_storage import Store, fingerprint
+from distreg_storage import Store
 
-Pair = tuple[int, int]
-_LEAST_ALIVE = 0.75
-_TINY_SHARE = 16
+Pair = tuple[int, int]  # The row block and the column block of a tile.
+_LEAST_LIVE_SHARE = 0.75
+_TINY_BLOCK_DIVISOR = 16  # A block of under this part of the full size is always absorbed.
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The ordinals of each block. The matrix's rows are the blocks end to end.
+    """The bag keys of each block. The rows of the matrix are the blocks end to end.
 
-    The first `leading` blocks, if any, are landmarks: then only their tiles with the rest exist.
+    The first `landmark_blocks` blocks hold the landmarks. If there are any, only their tiles with
+    the other blocks exist.
     """
 
     block_size: int
     blocks: tuple[Array, ...] = ()
-    leading: int = 0
+    landmark_blocks: int = 0
 
     @cached_property
     def bag_keys(self) -> Array:
-        """The ordinal of each row."""
+        """The bag key of each row."""
         return np.concatenate([np.empty(0, np.int64), *self.blocks])
 
     @cached_property
     def offsets(self) -> Array:
-        """The row at which each block starts, and the number of rows."""
+        """The row at which each block starts, followed by the number of rows."""
         return offsets_of(np.array([len(block) for block in self.blocks], np.int64))
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         """A fingerprint of each block."""
-        return tuple(fingerprint(block)[:20] for block in self.blocks)
+        return tuple(map(keys.block_name, self.blocks))
+
+    @property
+    def landmark_rows(self) -> int:
+        """The number of rows in the landmark blocks, removed bags included."""
+        return int(self.offsets[self.landmark_blocks])
 
     def rows(self, block: int) -> slice:
-        """A block's rows of the matrix."""
+        """Return a block's rows of the matrix."""
         return slice(int(self.offsets[block]), int(self.offsets[block + 1]))
 
-    def groups(self) -> list[list[Pair]]:
-        """The tiles that a pass needs together: each alone or, with landmarks, each column's."""
-        count, leading = len(self.blocks), self.leading
-        if leading:
-            return [[(row, column) for row in range(leading)] for column in range(leading, count)]
+    def tile_groups(self) -> list[list[Pair]]:
+        """Group the tiles that one task must have together: with landmarks, those of a column."""
+        count, first = len(self.blocks), self.landmark_blocks
+        if first:
+            return [[(row, column) for row in range(first)] for column in range(first, count)]
         return [[(row, column)] for row in range(count) for column in range(row, count)]
 
     def pairs(self) -> list[Pair]:
-        """The tiles of the upper triangle, row by row; with landmarks, column by column."""
-        return [pair for group in self.groups() for pair in group]
+        """List the tiles of the upper triangle by row or, with landmarks, by column."""
+        return [pair for group in self.tile_groups() for pair in group]
 
     def area(self, pair: Pair) -> int:
-        """The number of entries in a tile."""
+        """Return the number of entries in a tile."""
         return len(self.blocks[pair[0]]) * len(self.blocks[pair[1]])
 
     def areas(self, groups: Iterable[Iterable[Pair]]) -> list[int]:
-        """The number of entries in each group of tiles."""
+        """Return the number of entries in each group of tiles."""
         return [sum(map(self.area, group)) for group in groups]
 
-    def tile_name(self, pair: Pair) -> str:
-        """What a tile is stored as."""
-        return f"{self.names[pair[0]]}-{self.names[pair[1]]}"
+    def tile_key(self, gram_name: str, pair: Pair) -> str:
+        """Return the key of a tile of the named Gram matrix."""
+        return keys.tile_key(gram_name, self.names[pair[0]], self.names[pair[1]])
 
-    def evolved(self, wanted: Array, alive: Array, embedded: Array) -> Layout:
-        """The layout that holds the `wanted` ordinals, and shares most with this one.
+    def updated(self, wanted: Array, live: Array, embedded: Array) -> Layout:
+        """Return the layout that holds the `wanted` bags, and keeps the most blocks of this one.
 
-        `alive` and `embedded` are masks over this layout's rows. A block with a bag that is no
+        `live` and `embedded` are masks over this layout's rows. A block with a bag that is no
         longer embedded must go, since new tiles could not be computed against it.
         """
         kept, loose = [], []
         for index, block in enumerate(self.blocks):
-            rows = self.rows(index)
-            if alive[rows].mean() >= _LEAST_ALIVE and embedded[rows].all():
+            if self._is_reusable(index, live, embedded):
                 kept.append(block)
             else:
-                loose.append(block[alive[rows] & embedded[rows]])
+                loose.append(block[live[self.rows(index)] & embedded[self.rows(index)]])
         loose.append(np.setdiff1d(wanted, np.concatenate([wanted[:0], *kept, *loose])))
-        pending = sum(map(len, loose))
-        while pending and len(kept) > self.leading:
-            smallest = min(range(self.leading, len(kept)), key=lambda index: len(kept[index]))
-            size = len(kept[smallest])
-            if size >= self.block_size or size > max(2 * pending, self.block_size // _TINY_SHARE):
+        pending, first = sum(map(len, loose)), self.landmark_blocks
+        while pending and len(kept) > first:
+            smallest = min(range(first, len(kept)), key=lambda index: len(kept[index]))
+            size, tiny = len(kept[smallest]), self.block_size // _TINY_BLOCK_DIVISOR
+            if size >= self.block_size or size > max(2 * pending, tiny):
                 break
             loose.insert(0, kept.pop(smallest))
             pending += size
-        return Layout(self.block_size, (*kept, *self.cut(np.concatenate(loose))), self.leading)
+        return Layout(self.block_size, (*kept, *self._cut(np.concatenate(loose))), first)
 
-    def cut(self, bag_keys: Array) -> tuple[Array, ...]:
-        """Ordinals as full blocks, and at most one open one."""
+    def with_landmarks(self, landmarks: Array, live: Array, embedded: Array) -> Layout:
+        """Return this layout if it has as many usable landmarks, or else a new one of these."""
+        usable = all(self._is_reusable(b, live, embedded) for b in range(self.landmark_blocks))
+        if usable and self.landmark_rows == len(landmarks):
+            return self
+        blocks = self._cut(landmarks)
+        return Layout(self.block_size, blocks, len(blocks))
+
+    def _is_reusable(self, block: int, live: Array, embedded: Array) -> bool:
+        rows = self.rows(block)
+        return bool(live[rows].mean() >= _LEAST_LIVE_SHARE and embedded[rows].all())
+
+    def _cut(self, bag_keys: Array) -> tuple[Array, ...]:
         starts = range(0, len(bag_keys), self.block_size)
         return tuple(bag_keys[start : start + self.block_size] for start in starts)
 
-    def led_by(self, landmarks: Array, alive: Array, embedded: Array) -> Layout:
-        """This layout if its own landmarks can serve instead of these; else a new one."""
-        head = int(self.offsets[self.leading])
-        rows = [self.rows(block) for block in range(self.leading)]
-        sound = all(alive[r].mean() >= _LEAST_ALIVE and embedded[r].all() for r in rows)
-        if sound and head == len(landmarks):
-            return self
-        blocks = self.cut(landmarks)
-        return Layout(self.block_size, blocks, len(blocks))
+
+def default_block_size(n_bags: int) -> int:
+    """Return a size that gives a small study a few blocks to share among workers, up to 2,048."""
+    return int(np.clip(1 << (n_bags // 6).bit_length(), 256, 2048))
 
 
-def default_block_size(count: int) -> int:
-    """A few blocks for a small study, so that they spread over workers; 2,048 for a large one."""
-    return int(np.clip(1 << (count // 6).bit_length(), 256, 2048))
-
-
-def last(store: Store, name: str) -> tuple[str, Layout] | None:
-    """The key and content of the newest layout whose tiles were all stored under `name`."""
-    for key in reversed(store.children(f"{LAYOUTS}/{name}")):
+def newest(store: Store, gram_name: str) -> tuple[str, Layout] | None:
+    """Return the key and the content of the newest layout whose tiles were all stored."""
+    for key in reversed(store.children(f"{keys.LAYOUTS}/{gram_name}")):
         if (about := store.attributes(key)) is not None:
             arrays = store.get(key)
-            blocks = np.split(arrays["ordinals"], arrays["offsets"][1:-1])
+            bag_keys = keys.join_bag_keys(arrays["ordinals"], arrays.get("digests"))
+            blocks = np.split(bag_keys, arrays["offsets"][1:-1])
             return key, Layout(about["block_size"], tuple(blocks), about["leading"])
     return None
 
 
-def save(store: Store, name: str, layout: Layout) -> None:
+def save(store: Store, gram_name: str, layout: Layout) -> None:
     """Record that every tile of a layout is stored."""
-    key = successor(store, f"{LAYOUTS}/{name}", fingerprint(layout.names))
-    arrays = {"ordinals": layout.bag_keys, "offsets": layout.offsets}
-    store.put(key, arrays, {"block_size": layout.block_size, "leading": layout.leading})
+    ordinals, digests = keys.split_bag_keys(layout.bag_keys)
+    store.put(
+        keys.next_layout_key(store, gram_name, layout.names),
+        {"ordinals": ordinals, "digests": digests, "offsets": layout.offsets},
+        {"block_size": layout.block_size, "leading": layout.landmark_blocks},
+    )

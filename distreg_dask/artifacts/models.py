@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
-from distreg_dask.artifacts import embeddings, records
+from distreg_dask.artifacts import keys, records
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.keys import FITS, MODELS, PIN
 from distreg_dask.core.arrays import Array
@@ -15,21 +15,30 @@ from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilit
 from distreg_dask.core.metrics.outcomes import Outcomes
 from distreg_dask.errors import InputError
 from distreg_dask.readers import Schema
-from distreg_storage import Document, Ledger, Store, fingerprint
+from distreg_storage import Document, Ledger, Store
+
+# The names under which the ordinals and digests of the support, training and held-out bags go.
+_BAG_ARRAYS = (
+    ("ordinals", "digests"),
+    ("trained", "trained_digests"),
+    ("held_out.ordinals", "held_out.digests"),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """f(x) = intercept + Σ coefficients[i] · kernel(x, bag i), over the bags with `bag_keys`.
+    """The function f(x) = intercept + Σ coefficients[i] · kernel(x, bag i), and its calibration.
 
     Attributes
     ----------
-    coefficients : (n, width)
-    trained : the ordinals of all the bags that it was fitted on: `bag_keys`, unless those are only
-        landmarks
-    held_out : what the model was calibrated on. ``ordinals``, their ``actual`` labels and their
-        ``scores``; and, if they were held out together, that fit's ``coefficients``
-    number : its place in the study, or 0 until it has one
+    bag_keys : (m,) array
+        The support: the bags that have coefficients.
+    coefficients : (m, width) array
+    held_out : the predictions that the model was calibrated on. It has the ``bag_keys`` of some
+        bags, their ``actual`` labels and their ``scores``. If the bags were held out together, it
+        also has the ``coefficients`` of the fit without them.
+    trained : the keys of all the training bags, which are more than the support with landmarks
+    number : the model's number in its study, or 0 until it has one
     """
 
     schema: Schema
@@ -45,26 +54,25 @@ class Model:
 
     @property
     def targets(self) -> tuple[Target, ...]:
-        """What it predicts."""
+        """The targets that the model predicts."""
         return self.outcomes.targets
 
     def record(self) -> records.Record:
-        """Everything but the number, and the embeddings of the bags."""
-        arrays, space = records.describe_space(self.space.encoder, self.space.geometry)
-        arrays |= {
-            "ordinals": self.bag_keys,
-            "coefficients": self.coefficients,
-            "intercept": self.intercept,
-        }
-        arrays["trained"] = self.trained
-        arrays |= records.nested("held_out", self.held_out)
+        """Return the model as arrays and JSON, without its number or its bags' embeddings."""
+        arrays, space = self.space.record()
+        held_out = dict(self.held_out)
+        bag_keys = (self.bag_keys, self.trained, held_out.pop("bag_keys"))
+        for names, values in zip(_BAG_ARRAYS, bag_keys, strict=True):
+            arrays.update(zip(names, keys.split_bag_keys(values), strict=True))
+        arrays |= {"coefficients": self.coefficients, "intercept": self.intercept}
+        arrays |= records.nested("held_out", held_out)
         arrays |= records.nested("novelty", self.outcomes.novelty.to_arrays())
         for index, calibration in enumerate(self.outcomes.calibrations):
             arrays |= records.nested(f"calibration.{index}", calibration.to_arrays())
         return arrays, {
             "schema": self.schema.to_json(),
+            "embeddings": space.pop("embeddings"),
             "space": space,
-            "embeddings": embeddings.folders(self.space.encoder),
             "kernel": asdict(self.kernel),
             "targets": [{"name": t.name, "classes": list(t.classes)} for t in self.targets],
             "ranges": {name: list(limits) for name, limits in self.outcomes.ranges.items()},
@@ -72,7 +80,7 @@ class Model:
 
     @classmethod
     def restore(cls, arrays: Mapping[str, Array], about: Document) -> Model:
-        """The inverse of `record`."""
+        """Rebuild a model from its `record`."""
         targets = tuple(Target(t["name"], tuple(t["classes"])) for t in about["targets"])
         calibrations = tuple(
             (Probabilities if target.classes else Intervals).from_arrays(
@@ -82,29 +90,34 @@ class Model:
         )
         ranges = {name: (low, high) for name, (low, high) in about["ranges"].items()}
         novelty = Novelty.from_arrays(records.under("novelty", arrays))
+        arrays = dict(arrays)
+        support, trained, held_out = (
+            keys.join_bag_keys(arrays.pop(ordinals), arrays.pop(digests, None))
+            for ordinals, digests in _BAG_ARRAYS
+        )
         return cls(
             Schema.from_json(about["schema"]),
-            Space(*records.restore_space(arrays, about["space"])),
+            Space.restore(arrays, {**about["space"], "embeddings": about["embeddings"]}),
             Kernel(**about["kernel"]),
-            arrays["ordinals"],
+            support,
             arrays["coefficients"],
             arrays["intercept"],
             Outcomes(targets, calibrations, ranges, novelty),
-            records.under("held_out", arrays),
-            arrays["trained"],
+            {**records.under("held_out", arrays), "bag_keys": held_out},
+            trained,
         )
 
 
 def put(store: Store, model: Model) -> str:
     """Store a model's content, and return its key."""
     arrays, about = model.record()
-    key = f"{FITS}/{fingerprint(arrays, about)}"
+    key = keys.content_key(FITS, arrays, about)
     store.put(key, arrays, about, durable=True)
     return key
 
 
 def summary(store: Store, number: int) -> Document:
-    """What was recorded about a model when it was fitted. ``fit`` is the key of its content."""
+    """Return a model's entry in the ledger, in which ``fit`` is the key of its content."""
     ledger = Ledger(store, MODELS)
     entry = ledger.read(number)
     if entry is None:
@@ -116,18 +129,18 @@ def summary(store: Store, number: int) -> Document:
 
 
 def load(store: Store, number: int | None = None) -> Model:
-    """A model by number, or the one in service."""
+    """Load a model by its number, or by default the one in service."""
     number = in_service(store) if number is None else number
     key = summary(store, number)["fit"]
     return replace(Model.restore(store.get(key), store.attributes(key) or {}), number=number)
 
 
 def pinned(store: Store) -> int | None:
-    """The number of the pinned model, if there is one."""
+    """Return the number of the pinned model, if there is one."""
     pin = store.read(PIN)
     return None if pin is None else int(pin["model"])
 
 
 def in_service(store: Store) -> int:
-    """The number of the pinned model, or else of the newest, or else 0."""
+    """Return the number of the pinned model, or else of the newest, or else 0."""
     return pinned(store) or Ledger(store, MODELS).head()

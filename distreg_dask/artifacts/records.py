@@ -1,4 +1,4 @@
-"""Encoders and geometries as JSON and arrays. Nothing stored is code, or a path to code."""
+"""Encoders and geometries as *records*: arrays and JSON. No record holds code or an import path."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.embeddings import Embedding, embedding_class
+from distreg_dask.core.embeddings import BUILT_IN, Embedding, embedding_class
+from distreg_dask.core.embeddings.code_check import Probe, code_digest
 from distreg_dask.core.encoder import Encoder, Geometry, View
 from distreg_dask.core.scaling import Scaling
 from distreg_dask.errors import InputError
@@ -14,36 +15,58 @@ from distreg_storage import Document
 
 Record: TypeAlias = tuple[dict[str, Array], Document]
 
-# Classes that this process was handed, so that an embedding can be tried before it is packaged.
-_handed: dict[str, type[Embedding]] = {}
+# The classes that this process was given, so that an embedding can be tried before it is packaged.
+_given_classes: dict[str, type[Embedding]] = {}
+
+# Arguments that built-in embeddings gained after their first release, with their defaults. A record
+# omits one that has its default, so that the keys of existing checkpoints stay the same.
+_LATER_ARGUMENTS: dict[str, Document] = {"sinkhorn": {"solver": "newton"}}
 
 
 def nested(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Arrays under the names ``<prefix>.<name>``."""
+    """Return the arrays under the names ``<prefix>.<name>``."""
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
 def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """The inverse of `nested`."""
+    """Return the arrays that `nested` put under a prefix, by their own names."""
     start = f"{prefix}."
     return {name[len(start) :]: a for name, a in arrays.items() if name.startswith(start)}
 
 
 def describe_embedding(embedding: Embedding) -> Record:
-    """An embedding's name and arguments."""
-    _handed[embedding.name] = type(embedding)
-    arrays, plain = {}, {}
+    """Return the record of an embedding's name and arguments and, for a user's own, its code.
+
+    From then on this process can restore the embedding by its name.
+    """
+    _require_own_name(type(embedding), embedding.name)
+    _given_classes[embedding.name] = type(embedding)
+    arrays, plain, later = {}, {}, _LATER_ARGUMENTS.get(embedding.name, {})
     for key, value in embedding.get_params(deep=False).items():
         value = value.item() if isinstance(value, np.generic) else value
-        if _is_json(value):
+        if not _is_json(value):
+            arrays[key] = _numeric(embedding, key, value)
+        elif key not in later or value != later[key]:
             plain[key] = value
-        else:
-            arrays[key] = _numbers(embedding, key, value)
-    return arrays, {"name": embedding.name, "arguments": plain}
+    code = {} if type(embedding) in BUILT_IN else {"code": code_digest(type(embedding))}
+    return arrays, {"name": embedding.name, "arguments": plain, **code}
+
+
+def restore_embedding(arrays: Mapping[str, Array], document: Document) -> Embedding:
+    """Rebuild the embedding that `describe_embedding` described, with today's code."""
+    name = document["name"]
+    kind = _given_classes.get(name) or embedding_class(name)
+    try:
+        return kind(**document["arguments"], **arrays)
+    except TypeError as error:
+        raise InputError(
+            f"The embedding {name!r} does not take the arguments that it was fitted with "
+            f"({error}). Fit again, or restore that code."
+        ) from None
 
 
 def describe_encoder(encoder: Encoder) -> Record:
-    """The record of an encoder."""
+    """Return the record of an encoder."""
     arrays: dict[str, Array] = {}
     document: Document = {"views": {}, "max_points": encoder.max_points, "seed": encoder.seed}
     for name, scaling in (("points", encoder.points), ("covariates", encoder.covariates)):
@@ -52,43 +75,56 @@ def describe_encoder(encoder: Encoder) -> Record:
         )
         levels = {column: list(values) for column, values in scaling.levels.items()}
         document[name] = {"numeric": list(scaling.numeric), "levels": levels}
-    for view_name, view in encoder.views.items():
-        arguments, document["views"][view_name] = describe_embedding(view.embedding)
-        state = {key: _numbers(view.embedding, key, value) for key, value in view.state.items()}
-        arrays |= nested(f"arguments.{view_name}", arguments) | nested(f"state.{view_name}", state)
+    for name, view in encoder.views.items():
+        arguments, about = describe_embedding(view.embedding)
+        about.pop("code", None)  # A view keeps the digest of the code that it was fitted with.
+        document["views"][name] = about | ({"code": view.code} if view.code else {})
+        state = {key: _numeric(view.embedding, key, value) for key, value in view.state.items()}
+        arrays |= nested(f"arguments.{name}", arguments) | nested(f"state.{name}", state)
+        arrays |= nested(f"probe.{name}", vars(view.probe) if view.probe else {})
     return arrays, document
 
 
 def restore_encoder(arrays: Mapping[str, Array], document: Document) -> Encoder:
-    """The inverse of `describe_encoder`."""
+    """Rebuild the encoder that `describe_encoder` described."""
 
     def scaling(name: str) -> Scaling:
         levels = {column: tuple(values) for column, values in document[name]["levels"].items()}
         return Scaling(tuple(document[name]["numeric"]), **under(name, arrays), levels=levels)
 
-    def view(view_name: str, about: Document) -> View:
-        kind = _handed.get(about["name"]) or embedding_class(about["name"])
-        embedding = kind(**about["arguments"], **under(f"arguments.{view_name}", arrays))
-        return View(embedding, under(f"state.{view_name}", arrays))
+    def view(name: str, about: Document) -> View:
+        embedding = restore_embedding(under(f"arguments.{name}", arrays), about)
+        state, probe = under(f"state.{name}", arrays), under(f"probe.{name}", arrays)
+        return View(embedding, state, about.get("code"), Probe(**probe) if probe else None)
 
-    views = {view_name: view(view_name, about) for view_name, about in document["views"].items()}
+    views = {name: view(name, about) for name, about in document["views"].items()}
     return Encoder(
         scaling("points"), scaling("covariates"), views, document["max_points"], document["seed"]
     )
 
 
 def describe_space(encoder: Encoder, geometry: Geometry) -> Record:
-    """The record of an encoder and of the geometry over its views."""
+    """Return the record of an encoder and of the geometry over its views."""
     arrays, document = describe_encoder(encoder)
-    return arrays | nested("centre", geometry.centres), {
-        **document,
-        "weights": dict(geometry.weights),
-    }
+    arrays |= nested("centre", geometry.centres)
+    return arrays, {**document, "weights": dict(geometry.weights)}
 
 
 def restore_space(arrays: Mapping[str, Array], document: Document) -> tuple[Encoder, Geometry]:
-    """The inverse of `describe_space`."""
+    """Rebuild the encoder and the geometry that `describe_space` described."""
     return restore_encoder(arrays, document), Geometry(document["weights"], under("centre", arrays))
+
+
+def _require_own_name(kind: type, name: str) -> None:
+    """Refuse a class that a record, which holds only its name, would bring back as another."""
+    relatives = [base for base in kind.__mro__[1:] if hasattr(base, "transform")]
+    for other in (*BUILT_IN, *relatives):
+        if other is not kind and getattr(other, "name", None) == name:
+            raise InputError(
+                f"The embedding {kind.__name__} has the name {name!r}, which belongs to "
+                f"{other.__name__}, so a saved model would load as that class. Give it a name of "
+                f"its own, with a line such as name = 'my-{name}' in the class."
+            )
 
 
 def _is_json(value: Any) -> bool:
@@ -97,7 +133,7 @@ def _is_json(value: Any) -> bool:
     return isinstance(value, str | int | float | None)
 
 
-def _numbers(embedding: Embedding, key: str, value: Any) -> Array:
+def _numeric(embedding: Embedding, key: str, value: Any) -> Array:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" or not key.isidentifier():
         raise InputError(

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.keys import SHARDS
+from distreg_dask.artifacts.keys import SHARDS, content_key
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import RunError, listing
 from distreg_dask.readers import Schema
-from distreg_storage import DamagedError, Store, fingerprint
+from distreg_storage import DamagedError, Store
 
 SHARD_BYTES = 48 << 20
 _TASK_BAGS = 2048
@@ -26,7 +26,7 @@ class DamagedPoints(RunError):
 
 
 def row_bytes(schema: Schema) -> int:
-    """At most how many bytes a point takes in a shard."""
+    """Return the most bytes that a point takes in a shard."""
     return 8 * (len(schema.numeric) + 1) + 4 * (len(schema.categorical) + len(schema.extras))
 
 
@@ -36,7 +36,7 @@ def cut(sizes: Array, schema: Schema) -> Iterator[slice]:
 
 
 def write(store: Store, bags: BagArray) -> str:
-    """Store bags under the fingerprint of their bytes, unless they are there and sound."""
+    """Store bags as a shard, unless an undamaged copy is there already, and return its key."""
     arrays = {"points": bags.points, "offsets": bags.offsets, "ids": bags.ids}
     if bags.weights is not None:
         arrays["weights"] = bags.weights
@@ -45,7 +45,7 @@ def write(store: Store, bags: BagArray) -> str:
         arrays[f"codes.{index}"] = codes.astype(np.int32)
         arrays[f"levels.{index}"] = column.levels[used]
     attributes = {"columns": list(bags.columns), "categories": list(bags.categories)}
-    key = f"{SHARDS}/{fingerprint(arrays, attributes)}"
+    key = content_key(SHARDS, arrays, attributes)
     if not is_sound(store, key):
         store.put(key, arrays, attributes, durable=True)
     return key
@@ -57,8 +57,9 @@ class Selection:
 
     Attributes
     ----------
-    rows : their places in the shard, which increase
-    places : their places in the catalog
+    rows : the bags' positions in the shard, which increase
+    catalog_rows : their rows in the catalog
+    points : how many points they have in all
     """
 
     key: str
@@ -69,7 +70,7 @@ class Selection:
     points: int
 
     def read(self, store: Store) -> BagArray:
-        """Read only the chunks from the first bag to the last."""
+        """Read the bags, touching only the chunks from the first of them to the last."""
         try:
             offsets = store.get(self.key, ["offsets"])["offsets"][self.rows[0] : self.rows[-1] + 2]
             about = store.attributes(self.key) or {}
@@ -98,10 +99,10 @@ class Selection:
         return replace(chosen, ids=self.ids, covariates=self.covariates)
 
 
-def select(catalog: Catalog, catalog_rows: Array, pieces: int = 1) -> list[Selection]:
-    """Group bags by shard, and split the groups further if that makes fewer than `pieces`."""
+def select(catalog: Catalog, catalog_rows: Array, min_tasks: int = 1) -> list[Selection]:
+    """Group bags by shard, and split the groups further if that makes fewer than `min_tasks`."""
     bags, fields = catalog.bags, catalog.fields
-    limit = max(_TASK_POINTS, int(bags["size"][catalog_rows].sum()) // pieces + 1)
+    limit = max(_TASK_POINTS, int(bags["size"][catalog_rows].sum()) // min_tasks + 1)
     selections = []
     for shard, members in grouped(bags["shard"][catalog_rows]):
         inside = catalog_rows[members][np.argsort(bags["row"][catalog_rows[members]])]
@@ -115,7 +116,7 @@ def select(catalog: Catalog, catalog_rows: Array, pieces: int = 1) -> list[Selec
 
 
 def read(store: Store, catalog: Catalog, catalog_rows: Array) -> BagArray:
-    """Distinct bags from any shards, in the order asked."""
+    """Read distinct bags from any shards, in the order of `catalog_rows`."""
     selections = select(catalog, catalog_rows)
     bags = joined([selection.read(store) for selection in selections])
     found = np.concatenate([selection.catalog_rows for selection in selections])
@@ -134,7 +135,7 @@ def joined(groups: Sequence[BagArray]) -> BagArray:
 
 
 def is_sound(store: Store, key: str) -> bool:
-    """Whether a shard is there, with every byte as it was written."""
+    """Return whether a shard is there, with every byte as it was written."""
     try:
         store.check(key)
     except DamagedError:

@@ -1,37 +1,43 @@
-"""Everything frozen between a bag and its place in the Hilbert space."""
+"""The fitted map from a bag to the Hilbert space: scaling, views, and the views' weights."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.embeddings import Embedding, State
+from distreg_dask.core.embeddings import BUILT_IN, Embedding, State
+from distreg_dask.core.embeddings.code_check import Probe, code_digest
 from distreg_dask.core.hilbert import Embedded, Joint, Vectors
 from distreg_dask.core.labels import as_text
 from distreg_dask.core.scaling import Scaling, covariates_as_points
-from distreg_dask.core.sinkhorn.failures import (
-    catch_unconverged,
-    raise_unconverged,
-)
+from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.subsample import subsample
 from distreg_dask.errors import InputError, listing
+
+_LARGEST_SQUARED_NORM = 1e36  # Past this, a squared distance would overflow a float32 tile.
 
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A fitted embedding."""
+    """An embedding, with the state that its ``fit`` returned.
+
+    For a user's own embedding, `code` and `probe` record the code that it was fitted with.
+    """
 
     embedding: Embedding
     state: State
+    code: str | None = None
+    probe: Probe | None = None
 
     def transform(self, bags: BagArray) -> Embedded:
-        """Embed encoded bags, and hold the result to the protocol."""
+        """Embed encoded bags, and check that the result has a finite row for each."""
         result = self.embedding.transform(bags, self.state)
         name = self.embedding.name
         if len(result) != len(bags) or (isinstance(result, np.ndarray) and result.ndim != 2):
@@ -44,8 +50,7 @@ class View:
             if isinstance(result, np.ndarray)
             else result
         )
-        # Past this, a squared distance would overflow a float32 tile.
-        unusable = ~(embedded.squared_norms() < 1e36)
+        unusable = ~(embedded.squared_norms() < _LARGEST_SQUARED_NORM)
         if unusable.any():
             raise InputError(
                 f"The embedding {name!r} of bags {listing(bags.ids[unusable])} is not finite, or "
@@ -56,9 +61,9 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """The scaling of points and covariates, and the views of a bag by label.
+    """The scaling of points and of covariates, and the views of a bag by name.
 
-    A bag of more than `max_points` points is seen through that many, drawn by `seed`.
+    A bag of more than `max_points` points is subsampled to that many, which are drawn by `seed`.
     """
 
     points: Scaling
@@ -68,42 +73,74 @@ class Encoder:
     seed: int = 0
 
     def subset(self, view_names: Iterable[str]) -> Encoder:
-        """The same encoder with only some of its views."""
-        return replace(self, views={view_name: self.views[view_name] for view_name in view_names})
+        """Return the same encoder with only some of its views."""
+        return replace(self, views={name: self.views[name] for name in view_names})
 
     def encode(self, bags: BagArray) -> BagArray:
-        """Bags as the embeddings see them."""
-        given = self._described(bags)
-        columns = zip(self.covariates.names, self.covariates.encode(given).points.T, strict=True)
+        """Return the bags as embeddings receive them: scaled, and with text one-hot encoded."""
+        covariates = self.covariates.encode(self._covariate_points(bags)).points
+        columns = zip(self.covariates.names, covariates.T, strict=True)
         return replace(self.points.encode(bags), covariates=dict(columns))
 
     def embed(self, bags: BagArray) -> dict[str, Embedded]:
-        """Every view of the bags, unweighted and uncentred."""
+        """Compute every view of the bags, neither weighted nor centred."""
+        self.require_same_code()
         if self.max_points is not None:
             columns = (*self.points.numeric, *self.points.levels)
             bags = subsample(bags, self.max_points, self.seed, columns)
         results = (catch_unconverged(self._embed, batch) for batch in self.points.batches(bags))
         batches = list(raise_unconverged(results))
-        groups = {view_name: [batch[view_name] for batch in batches] for view_name in self.views}
-        return {view_name: type(group[0]).concatenate(group) for view_name, group in groups.items()}
+        groups = {name: [batch[name] for batch in batches] for name in self.views}
+        return {name: type(group[0]).concatenate(group) for name, group in groups.items()}
 
     def unseen(self, bags: BagArray) -> Counter[tuple[str, str]]:
-        """How often each (column, value) that is not known comes up, in points or covariates."""
-        return self.points.unseen(bags) + self.covariates.unseen(self._described(bags))
+        """Count each (column, category) that training never saw, in points and covariates."""
+        return self.points.unseen(bags) + self.covariates.unseen(self._covariate_points(bags))
 
-    def _described(self, bags: BagArray) -> BagArray:
+    def with_code_checks(self, points: Array, weighted: bool) -> Encoder:
+        """Record the code of each view that is not built in, probing it near encoded `points`."""
+        views = dict(self.views)
+        for name, view in self.views.items():
+            if type(view.embedding) not in BUILT_IN:
+                probe = Probe.record(partial(self._embed_probe, view), points, weighted)
+                views[name] = replace(view, code=code_digest(type(view.embedding)), probe=probe)
+        return replace(self, views=views)
+
+    def changed_embeddings(self) -> list[str]:
+        """Return the names of the embeddings that no longer behave as when they were fitted."""
+        return [
+            view.embedding.name
+            for view in self.views.values()
+            if view.probe and not view.probe.matches(partial(self._embed_probe, view))
+        ]
+
+    def require_same_code(self) -> None:
+        """Raise `InputError` if an embedding would now put bags somewhere else."""
+        if changed := self.changed_embeddings():
+            raise InputError(
+                f"The embedding {listing(changed)} does not give the values that it gave when it "
+                "was fitted, so its code has changed. Fit again, or restore that code. On a "
+                "cluster, every worker must run the same code as this process."
+            )
+
+    def _embed_probe(self, view: View, bags: BagArray) -> Array | Embedded:
+        covariates = {name: np.linspace(0, 1, len(bags)) for name in self.covariates.names}
+        encoded = replace(bags, columns=self.points.names, covariates=covariates)
+        return view.embedding.transform(encoded, view.state)
+
+    def _covariate_points(self, bags: BagArray) -> BagArray:
         given = {name: bags.covariates[name] for name in self.covariates.numeric}
         given |= {name: as_text(bags.covariates[name]) for name in self.covariates.levels}
         return covariates_as_points(given, bags.ids)
 
     def _embed(self, bags: BagArray) -> dict[str, Embedded]:
         encoded = self.encode(bags)
-        return {view_name: view.transform(encoded) for view_name, view in self.views.items()}
+        return {name: view.transform(encoded) for name, view in self.views.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """The distance between bags: d² is the sum over views of ``weights[label] · d²``.
+    """The distance between bags: d² is the sum over views of the view's weight times its own d².
 
     `centres` holds the origin of each view that is a vector. Measuring from it keeps float32
     accurate, and it is the origin of the linear kernel.
@@ -114,20 +151,22 @@ class Geometry:
 
     @property
     def width(self) -> int:
-        """The length of the views that are vectors, end to end."""
+        """The total length of the views that are vectors."""
         return sum(len(centre) for centre in self.centres.values())
 
+    @property
+    def all_vectors(self) -> bool:
+        """Whether every view is a vector, so that distances are one matrix product."""
+        return self.centres.keys() >= self.weights.keys()
+
     def join(self, views: Mapping[str, Embedded], dtype: DTypeLike = np.float64) -> Joint:
-        """Centre and weigh what `Encoder.embed` returned."""
-        parts = [
-            centred(views[view_name], self.centres.get(view_name), dtype)
-            for view_name in self.weights
-        ]
+        """Centre and weight the views that `Encoder.embed` returned, and combine them."""
+        parts = [centred(views[name], self.centres.get(name), dtype) for name in self.weights]
         return Joint.of(parts, list(self.weights.values()))
 
 
 def centred(embedded: Embedded, centre: Array | None, dtype: DTypeLike = np.float64) -> Embedded:
-    """Vectors measured from `centre` in float64, then cast. Other embeddings are left alone."""
+    """Subtract `centre` from vectors in float64, and then cast. Other embeddings stay unchanged."""
     if not isinstance(embedded, Vectors) or centre is None:
         return embedded
     out = np.empty(embedded.values.shape, dtype)

@@ -18,7 +18,7 @@ from distreg_dask.core.labels import Labels, Target, as_text, is_given, spans
 from distreg_dask.core.metrics.outcomes import grades
 from distreg_dask.core.table import Table
 from distreg_dask.errors import counted, listing
-from distreg_dask.pipeline.embed.bags import embed, embeddable
+from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
@@ -132,7 +132,7 @@ def _new_places(catalog: Catalog, model: Model, next_ordinal: int) -> Array:
 def _scored(run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Table:
     """Scores from stored embeddings, which the fit that follows finds ready."""
     embedding_index = run.stage(
-        "embed", partial(embed, run, catalog, model.space.encoder, catalog_rows)
+        "embed", partial(embed_in_space, run, catalog, model.space, catalog_rows)
     )
     blocks = embedding_index.blocks(catalog.bag_keys[catalog_rows])
 

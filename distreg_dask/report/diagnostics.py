@@ -12,7 +12,7 @@ from distreg_dask.analysis.splits import make_folds
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.fit.driver import labels_of, settings_of
+from distreg_dask.pipeline.fit.inputs import labels_of, settings_of
 from distreg_dask.pipeline.run import Run
 
 _FOLDS = 5

@@ -52,7 +52,7 @@ def held_out_predictions(model: Model, catalog: Catalog) -> list[HeldOutPredicti
 
     There is an entry for each target for which any of those bags has a label.
     """
-    found = positions(model.held_out["ordinals"], catalog.bag_keys)
+    found = positions(model.held_out["bag_keys"], catalog.bag_keys)
     catalog_rows = in_random_order(catalog, found[found >= 0], 0)
     rows = positions(catalog_rows, found)
     labels, scores = model.held_out["actual"][rows], model.held_out["scores"][rows]

@@ -8,7 +8,7 @@ import scipy.linalg
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
-from distreg_dask.pipeline.embed.bags import embed
+from distreg_dask.pipeline.embed.bags import embed_in_space
 from distreg_dask.pipeline.run import Run
 
 
@@ -23,7 +23,7 @@ def project_bags(
     explained : float
         The share of the model's squared distances between the bags that the plane preserves.
     """
-    embedding_index = embed(run, catalog, model.space.encoder, np.sort(catalog_rows))
+    embedding_index = embed_in_space(run, catalog, model.space, np.sort(catalog_rows))
     bags = model.space.geometry.join(
         embedding_index.block(catalog.bag_keys[catalog_rows]).read(run.store)
     )

@@ -14,10 +14,9 @@ import numpy as np
 
 from distreg_dask.artifacts import embeddings, shards
 from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import is_preferred
 from distreg_dask.core.arrays import Array, batches
-from distreg_dask.core.hilbert import embedded_from_arrays
 from distreg_dask.core.table import Table, grouped
-from distreg_dask.upkeep.contents import is_preferred
 from distreg_storage import DamagedError, ZarrStore
 
 _PIECE_BYTES = 32 << 20
@@ -31,7 +30,7 @@ class Remnant:
 
     Attributes
     ----------
-    members : which bags: places in the catalog for a shard, or rows for a piece
+    members : which bags: catalog rows for a shard, or its own rows for a piece
     size : the object's bytes
     share : the fraction of them that is needed
     """
@@ -53,7 +52,7 @@ class Remnant:
 
 
 def merges(remnants: Sequence[Remnant], limit: int) -> list[list[Remnant]]:
-    """Groups of objects, each to become one of at most `limit` bytes.
+    """Return groups of objects, each of which is to become one of at most `limit` bytes.
 
     A small object is copied only along with half its own bytes of others. So few stay small, and
     a bag is copied only a few times on its way to a full one.
@@ -68,7 +67,7 @@ def merges(remnants: Sequence[Remnant], limit: int) -> list[list[Remnant]]:
 
 
 def shard_merges(store: ZarrStore, catalog: Catalog) -> list[list[Remnant]]:
-    """The groups of a catalog's shards that are worth copying."""
+    """Return the groups of a catalog's shards that are worth copying."""
     remnants = []
     for shard, catalog_rows in grouped(catalog.bags["shard"]):
         key = catalog.shards[shard]
@@ -94,23 +93,26 @@ def merge_shards(store: ZarrStore, catalog: Catalog, group: Sequence[Remnant]) -
 def piece_merges(
     store: ZarrStore, held: Mapping[str, Array], rows: Mapping[str, Array]
 ) -> list[list[Remnant]]:
-    """The groups of one view's pieces that are worth copying. Only like is joined to like."""
+    """Return the groups of a view's pieces that are worth copying, each of a single data type."""
     alike: dict[tuple[object, ...], list[Remnant]] = {}
     for key in sorted(rows, key=lambda key: held[key][0]):
-        layouts = store.layouts(key).values()
-        size, share = sum(layout.nbytes for layout in layouts), len(rows[key]) / len(held[key])
-        kind = (is_preferred(key), *(layout.data_type for layout in layouts))
+        layouts = store.layouts(key)
+        size, share = sum(a.nbytes for a in layouts.values()), len(rows[key]) / len(held[key])
+        kind = (
+            is_preferred(key),
+            *(a.data_type for name, a in layouts.items() if name != embeddings.DIGESTS),
+        )
         alike.setdefault(kind, []).append(Remnant(key, rows[key], size, share))
     return [group for remnants in alike.values() for group in merges(remnants, _PIECE_BYTES)]
 
 
 def merge_pieces(store: ZarrStore, group: Sequence[Remnant]) -> str:
     """Write a group's rows as one piece, and return its key."""
-    parts = [embedded_from_arrays(store.get(r.key))[r.members] for r in group]
-    bag_keys = np.concatenate([embeddings.ordinals_in(store, r.key)[r.members] for r in group])
+    parts = [embeddings.read_piece(store, r.key, r.members) for r in group]
+    bag_keys = np.concatenate([embeddings.bag_keys_in(store, r.key)[r.members] for r in group])
     order = np.argsort(bag_keys)
     embedded = type(parts[0]).concatenate(parts)[order]
     folder, preferred = group[0].key.rpartition("/")[0], is_preferred(group[0].key)
-    return embeddings.write(
+    return embeddings.write_piece(
         store, folder, bag_keys[order], embedded, durable=True, preferred=preferred
     )

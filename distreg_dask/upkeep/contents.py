@@ -19,14 +19,9 @@ NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 
 def entries(store: ZarrStore, folder: str) -> Iterator[str]:
-    """The key of every object or document in one of a study's folders, complete or not."""
+    """Yield the key of every object or document in one of a study's folders, complete or not."""
     for child in store.children(folder):
         yield from store.children(child) if folder in NESTED else [child]
-
-
-def is_preferred(key: str) -> bool:
-    """Whether a piece was gathered so that some bags, such as landmarks, are read together."""
-    return key.rpartition("/")[2].startswith("0-")
 
 
 @dataclass
@@ -38,22 +33,22 @@ class PieceListing:
     _listed: dict[str, dict[str, Array]] = field(default_factory=dict)
 
     def of(self, folder: str) -> dict[str, Array]:
-        """The ordinals in each of a view's pieces, by key."""
+        """Return the bag keys in each of a view's pieces, by the key of the piece."""
         if folder not in self._listed:
             keys = [key for key in self.store.children(folder) if key not in self.without]
-            self._listed[folder] = {key: self._ordinals(key) for key in keys}
+            self._listed[folder] = {key: self._bag_keys(key) for key in keys}
         return self._listed[folder]
 
     def lost(self, model: Model, catalog: Catalog) -> int:
-        """How many of a model's bags have neither embeddings nor points to compute them from."""
+        """Count a model's bags that have neither embeddings nor points to compute them from."""
         gone = np.setdiff1d(model.bag_keys, catalog.bag_keys)
         lost = np.zeros(len(gone), bool)
-        for folder in embeddings.folders(model.space.encoder).values() if len(gone) else ():
+        for folder in model.space.folders.values() if len(gone) else ():
             lost |= ~np.isin(gone, np.concatenate([gone[:0], *self.of(folder).values()]))
         return int(lost.sum())
 
-    def _ordinals(self, key: str) -> Array:
+    def _bag_keys(self, key: str) -> Array:
         try:
-            return embeddings.ordinals_in(self.store, key)
+            return embeddings.bag_keys_in(self.store, key)
         except DamagedError:
             return np.empty(0, np.int64)

@@ -8,26 +8,32 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, embeddings, layouts, models, records
+from distreg_dask.artifacts import catalogs, keys, layouts, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.choices import Space
-from distreg_dask.artifacts.keys import ANALYSES, MODELS, NOTES, SPACES, TILES, TUNINGS
+from distreg_dask.artifacts.keys import (
+    ANALYSES,
+    MODELS,
+    NOTES,
+    SPACES,
+    TUNINGS,
+    is_preferred,
+)
 from distreg_dask.core.arrays import Array
-from distreg_dask.pipeline.gram.tiles import gram_name
 from distreg_dask.pipeline.recovery import find_damage
-from distreg_dask.upkeep.contents import PieceListing, is_preferred
+from distreg_dask.upkeep.contents import PieceListing
 from distreg_storage import DamagedError, Ledger, ZarrStore
 
 
 @dataclass
 class Needs:
-    """Everything that a collection spares.
+    """Everything that garbage collection must keep.
 
     Attributes
     ----------
     models, versions : the numbers of the entries
     keys : the objects and documents
-    ordinals : the bags whose embeddings are needed, by the folder of their view
+    bag_keys : the bags whose embeddings are needed, by the folder of their view
     rows : where those bags are: by folder and by piece, the rows that serve them
     """
 
@@ -37,19 +43,19 @@ class Needs:
     bag_keys: dict[str, Array] = field(default_factory=dict)
     rows: dict[str, dict[str, Array]] = field(default_factory=dict)
 
-    def embed(self, space: Space, *groups: Array) -> None:
-        """Need every view of some more bags."""
-        for folder in embeddings.folders(space.encoder).values():
+    def add_embeddings(self, space: Space, *groups: Array) -> None:
+        """Keep every view of a space for some more groups of bags."""
+        for folder in space.folders.values():
             known = self.bag_keys.get(folder, groups[0])
             self.bag_keys[folder] = np.unique(np.concatenate([known, *groups]))
 
 
 def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing) -> Needs:
-    """The needs of the newest data, of the `keep` newest sound models, and of a pinned one."""
+    """Return the needs of the newest data, of the `keep` newest sound models, and of a pinned one."""
     needs = Needs(versions={catalog.version}, keys=set(catalog.shards))
-    grams = _keep_models(store, catalog, keep, piece_listing, needs)
+    precisions = _keep_models(store, catalog, keep, piece_listing, needs)
     for recipe in store.children(SPACES):
-        _keep_choices(store, catalog, recipe, grams, needs)
+        _keep_choices(store, catalog, recipe, precisions, needs)
     _keep_versions(store, catalog, needs)
     needs.keys.update(key for key in store.children(NOTES) if find_damage(store, key) is None)
     for key in store.children(ANALYSES):
@@ -57,21 +63,21 @@ def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: Piece
             if key.endswith(".json") and (store.read(key) or {}).get("version") in needs.versions:
                 needs.keys.add(key)
     for folder, bag_keys in needs.bag_keys.items():
-        needs.rows[folder] = _serving(piece_listing.of(folder), bag_keys)
+        needs.rows[folder] = _serving_rows(piece_listing.of(folder), bag_keys)
     needs.keys = needs.keys.union(*needs.rows.values()) - piece_listing.without
     return needs
 
 
 def _keep_models(
     store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing, needs: Needs
-) -> set[str]:
-    """Returns the names of the kept models' Gram matrices."""
+) -> dict[str, set[str]]:
+    """Add the kept models to `needs`, and return their tiles' precisions by the name of the space."""
     numbers = Ledger(store, MODELS).numbers()
     try:
         pinned = {models.pinned(store)}
     except DamagedError:
         pinned = set(numbers)  # It could be any of them.
-    grams = set()
+    precisions: dict[str, set[str]] = {}
     for number in reversed(numbers):
         if number in pinned:
             needs.models.add(number)
@@ -85,40 +91,44 @@ def _keep_models(
                 needs.models.add(number)
                 needs.versions.add(entry["version"])
                 needs.keys.add(entry["fit"])
-                needs.embed(model.space, model.bag_keys, catalog.bag_keys)
-                grams.add(gram_name(model.space, entry["settings"]["precision"]))
-    return grams
+                needs.add_embeddings(model.space, model.bag_keys, catalog.bag_keys)
+                precisions.setdefault(model.space.name, set()).add(entry["settings"]["precision"])
+    return precisions
 
 
 def _keep_choices(
-    store: ZarrStore, catalog: Catalog, recipe: str, grams: set[str], needs: Needs
+    store: ZarrStore,
+    catalog: Catalog,
+    recipe: str,
+    precisions: Mapping[str, set[str]],
+    needs: Needs,
 ) -> None:
     """Keep a recipe's newest space that a kept model has, with its tunings and tiles.
 
     Where there is no model, a first fit was interrupted, and its space is kept instead.
     """
     for key in reversed(store.children(recipe)):
-        used = [name for name in grams if name.startswith(key.rpartition("-")[2])]
-        if (used or not grams) and find_damage(store, key, required=True) is None:
-            space = Space(*records.restore_space(store.get(key), store.attributes(key) or {}))
-            tunings = store.children(f"{TUNINGS}/{space.key}")
+        used = precisions.get(key.rpartition("-")[2])
+        if (used or not precisions) and find_damage(store, key, required=True) is None:
+            space = Space.restore(store.get(key), store.attributes(key) or {})
+            tunings = store.children(f"{TUNINGS}/{space.name}")
             needs.keys |= {
                 key,
                 *(tuning for tuning in tunings if find_damage(store, tuning) is None),
             }
-            needs.embed(space, catalog.bag_keys)
-            for name in used or [gram_name(space, dtype) for dtype in ("float32", "float64")]:
-                _keep_tiles(store, space, name, needs)
+            needs.add_embeddings(space, catalog.bag_keys)
+            for dtype in used or ("float32", "float64"):
+                _keep_tiles(store, space, keys.gram_name(space.name, dtype), needs)
             return
 
 
 def _keep_tiles(store: ZarrStore, space: Space, name: str, needs: Needs) -> None:
     with suppress(DamagedError):
-        if (found := layouts.last(store, name)) is not None:
+        if (found := layouts.newest(store, name)) is not None:
             key, layout = found
-            needs.keys |= {key, *(f"{TILES}/{name}/{layout.tile_name(p)}" for p in layout.pairs())}
+            needs.keys |= {key, *(layout.tile_key(name, pair) for pair in layout.pairs())}
             # New bags are tiled against whole blocks, masked members included.
-            needs.embed(space, layout.bag_keys)
+            needs.add_embeddings(space, layout.bag_keys)
 
 
 def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:
@@ -134,17 +144,17 @@ def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:
             needs.versions.remove(version)
 
 
-def _serving(held: Mapping[str, Array], needed: Array) -> dict[str, Array]:
-    """The rows of each piece that serve the `needed` ordinals.
+def _serving_rows(held: Mapping[str, Array], needed: Array) -> dict[str, Array]:
+    """Return the rows of each piece that serve the `needed` bags.
 
     Where several hold a bag, a preferred piece serves it, or else the largest.
     """
     order = sorted(held, key=lambda key: (not is_preferred(key), -len(held[key])))
     wanted, rows = np.ones(len(needed), bool), {}
     for key in order if len(needed) else ():
-        places = np.searchsorted(needed, held[key]).clip(max=len(needed) - 1)
-        useful = np.flatnonzero((needed[places] == held[key]) & wanted[places])
-        wanted[places[useful]] = False
+        found = np.searchsorted(needed, held[key]).clip(max=len(needed) - 1)
+        useful = np.flatnonzero((needed[found] == held[key]) & wanted[found])
+        wanted[found[useful]] = False
         if len(useful):
             rows[key] = useful
     return rows

@@ -146,7 +146,7 @@ def test_a_layout_stays_compact_and_copies_each_bag_a_few_times():
     layout, copied = Layout(256), 0
     for count in range(1, 1500):
         every = np.ones(len(layout.bag_keys), bool)
-        grown = layout.evolved(np.arange(count), every, every)
+        grown = layout.updated(np.arange(count), every, every)
         assert sorted(grown.bag_keys) == list(range(count))
         assert len(grown.blocks) <= count // 256 + 6
         fresh = zip(grown.names, grown.blocks, strict=True)

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from distreg_dask import Bags, DistregWarning, DistributionRegressor, InputError, Study
 from distreg_dask.cli import execute
-from distreg_dask.pipeline.fit import regression
+from distreg_dask.pipeline.fit import holdout
 from tests.examples import gaussian_bags, long_table
 
 BAGS, Y = gaussian_bags(60)
@@ -111,8 +111,8 @@ def test_auto_does_without_a_view_that_overflows():
 
 
 def test_every_target_has_bags_to_calibrate_on(study, monkeypatch):
-    monkeypatch.setattr(regression, "_LEAVE_ONE_OUT_BAGS", 10)
-    monkeypatch.setattr(regression, "_HELD_OUT_BAGS", 4)
+    monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", 10)
+    monkeypatch.setattr(holdout, "_HELD_OUT_BAGS", 4)
     with pytest.warns(DistregWarning, match="45 bags"):
         study.add(
             targets=pd.DataFrame({"bag": BAGS.ids, "rare": np.where(np.arange(60) < 15, Y, np.nan)})

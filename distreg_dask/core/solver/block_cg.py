@@ -5,45 +5,44 @@ Householder QR, so it has full rank even when right-hand sides are zero or depen
 which is where the textbook method breaks down.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.solver.problem import System
+from distreg_dask.core.solver.systems import Solution, StopReason, System
+
+Preconditioner = Callable[[Array], Array]
 
 
 class BlockCG:
-    """One system's iteration, turned inside out so that many can share each pass.
+    """The iteration on one system, by reverse communication so that many can share each pass.
 
-    The caller multiplies `request` by the operator and hands the result to `receive`, until
-    `settled`. The method only ever settles on a residual recomputed from the solution: the one it
-    updates can drift from the truth, and then it restarts.
+    The caller multiplies `request` by the operator and gives the result to `receive`, until there
+    is a `stop_reason`. Unlike the textbook method, this stops only on a residual that it has
+    recomputed from the solution. The one that it updates can drift from the truth, and then it
+    restarts, with the preconditioner that `make_preconditioner` returns at that time.
     """
 
-    def __init__(self, system: System, preconditioner: Callable[[], Callable[[Array], Array]]):
+    def __init__(self, system: System, make_preconditioner: Callable[[], Preconditioner]):
         self.system = system
         self.solution = np.zeros_like(system.targets)
         self.iterations = 0
-        self.settled = False
+        self.stop_reason: StopReason | None = None
         self.fitted = np.zeros((len(system.targets), 0))  # solution @ K over all rows
-        self._preconditioner = preconditioner
+        self._make_preconditioner = make_preconditioner
         self._norms = np.linalg.norm(system.targets, axis=1)
-        self._confirmed = np.inf
-        self._directions: Array | None = None
+        self._last_true_residual = np.inf
+        self._broke_down = False
+        self._directions: Array | None = None  # None while the true residual is to be computed.
         self.residual = self._relative(system.targets)
         if system.start is not None:
             self.solution = system.start * (self._norms > 0)[:, None]
         elif self.residual > 0:
             self._restart(system.targets)
 
-    @property
-    def converged(self) -> bool:
-        """Whether it has settled within the tolerance, not merely stalled."""
-        return self.settled and self.residual <= self.system.tolerance
-
     def request(self) -> Array:
-        """The vectors, over the system's rows, whose product is needed next."""
+        """Return the vectors, over the system's rows, whose product is needed next."""
         return self.solution if self._directions is None else self._directions
 
     def receive(self, product: Array) -> None:
@@ -51,31 +50,39 @@ class BlockCG:
         shifted = product[:, self.system.rows] + self.system.shift * self.request()
         if self._directions is None:
             self.fitted = product
-            self._confirm(self.system.targets - shifted)
+            self._check_true_residual(self.system.targets - shifted)
         else:
             self._step(self._directions, shifted)
 
-    def recompute(self) -> None:
+    def recompute_residual(self) -> None:
         """Make the next pass recompute the residual, and go on from there with a fresh basis."""
         self._directions = None
-        self._confirmed = np.inf
-        self.settled = False
+        self._last_true_residual = np.inf
 
-    def _confirm(self, residuals: Array) -> None:
+    def result(self, coefficients: Array, fitted: Array) -> Solution:
+        """Return the outcome. If the method has not stopped itself, the caller's limit has."""
+        reason = self.stop_reason or StopReason.MAX_ITERATIONS
+        return Solution(coefficients, fitted, self.residual, self.iterations, reason)
+
+    def _check_true_residual(self, residuals: Array) -> None:
         worse_than_zero = ~(np.linalg.norm(residuals, axis=1) <= self._norms)
-        if self.iterations == 0 and worse_than_zero.any():
+        if self.iterations == 0 and worse_than_zero.any():  # The initial guess is of no use.
             self.solution[worse_than_zero] = 0
             residuals[worse_than_zero] = self.system.targets[worse_than_zero]
         self.residual = self._relative(residuals)
-        stalled = not self.residual < self._confirmed / 2
-        self._confirmed = self.residual
-        self.settled = stalled or self.residual <= self.system.tolerance
-        if not self.settled:
+        if self.residual <= self.system.tolerance:
+            self.stop_reason = StopReason.CONVERGED
+        elif self.residual < self._last_true_residual / 2:
+            self._last_true_residual = self.residual
             self._restart(residuals)
+        elif self._broke_down or not np.isfinite(self.residual):
+            self.stop_reason = StopReason.BREAKDOWN
+        else:
+            self.stop_reason = StopReason.STAGNATED
 
     def _restart(self, residuals: Array) -> None:
-        self._precondition = self._preconditioner()
-        self._basis, self._directions, self._weights = self._orthonormalise(residuals)
+        self._precondition, self._broke_down = self._make_preconditioner(), False
+        self._basis, self._directions, self._sigma = self._orthonormalise(residuals)
 
     def _step(self, directions: Array, shifted: Array) -> None:
         self.iterations += 1
@@ -83,16 +90,16 @@ class BlockCG:
             inverse = np.linalg.inv(directions @ shifted.T)
             basis, preconditioned, mixing = self._orthonormalise(self._basis - inverse @ shifted)
         except np.linalg.LinAlgError:  # Rounding has made the matrix look singular.
-            self._directions = None
+            self._directions, self._broke_down = None, True
             return
-        self.solution = self.solution + self._weights @ inverse @ directions
-        self._basis, self._weights = basis, self._weights @ mixing
-        self.residual = self._relative(self._weights @ basis)
-        promising = self.system.tolerance * 0.9 < self.residual < np.inf
-        self._directions = preconditioned + mixing.T @ directions if promising else None
+        self.solution = self.solution + self._sigma @ inverse @ directions
+        self._basis, self._sigma = basis, self._sigma @ mixing
+        self.residual = self._relative(self._sigma @ basis)
+        goes_on = self.system.tolerance * 0.9 < self.residual < np.inf
+        self._directions = preconditioned + mixing.T @ directions if goes_on else None
 
     def _orthonormalise(self, vectors: Array) -> tuple[Array, Array, Array]:
-        """W, M⁻¹W and σ such that vectors = σW and W·M⁻¹·Wᵀ = I."""
+        """Return W, M⁻¹W and σ such that vectors = σW and W·M⁻¹·Wᵀ = I."""
         orthogonal, triangle = np.linalg.qr(vectors.T)
         preconditioned = self._precondition(orthogonal.T)
         lower = np.linalg.cholesky(preconditioned @ orthogonal)
@@ -102,3 +109,7 @@ class BlockCG:
     def _relative(self, residuals: Array) -> float:
         scale = np.where(self._norms > 0, self._norms, np.inf)
         return float(np.max(np.linalg.norm(residuals, axis=1) / scale))
+
+
+# Called after each pass with the iterations, and a function that returns their coefficients so far.
+PassCallback = Callable[[Sequence[BlockCG], Callable[[], list[Array]]], None]

@@ -9,11 +9,12 @@ from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.simd.products import along_columns, along_rows
-from distreg_dask.core.solver.problem import Operator, System
+from distreg_dask.core.solver.systems import Operator, System
 
-Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+# A function like `map`, which may share the work among threads.
+ThreadMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
-_ROUNDS = 4
+_ROUNDS = 4  # Pivots are drawn in this many batches, each of which costs a trip to the workers.
 STRIP = 2048  # Columns of the factor that a thread takes at once.
 
 
@@ -24,13 +25,19 @@ class PivotedCholesky:
     """
 
     def __init__(
-        self, operator: Operator, rows: Array, rng: np.random.Generator, spread: Spread = map
+        self,
+        operator: Operator,
+        rows: Array,
+        rng: np.random.Generator,
+        thread_map:
+        # A function like `map`, which may share the work among threads.
+        ThreadMap = map,
     ) -> None:
-        self._operator, self._rng, self._spread = operator, rng, spread
+        self._operator, self._rng, self._thread_map = operator, rng, thread_map
         diagonal = operator.diagonal()
         self._scale = float(diagonal.max())
-        self._unexplained = np.zeros_like(diagonal)
-        self._unexplained[rows] = diagonal[rows]
+        self._residual_diagonal = np.zeros_like(diagonal)
+        self._residual_diagonal[rows] = diagonal[rows]
         self._factor = np.empty((0, len(diagonal)), operator.dtype)
         self._gram = np.empty((0, 0))
 
@@ -40,15 +47,17 @@ class PivotedCholesky:
         return len(self._factor)
 
     def grow(self, rank: int) -> None:
-        """Draw pivots in proportion to what is unexplained, until `rank` or nothing is."""
+        """Draw pivots in proportion to the residual diagonal, until `rank` or until that is 0."""
         filled = self.rank
         factor = np.empty((rank, self._factor.shape[1]), self._factor.dtype)
         factor[:filled] = self._factor
         batch = max(32, -(-(rank - filled) // _ROUNDS))
-        while filled < rank and (candidates := np.count_nonzero(self._unexplained)):
-            chances = self._unexplained / self._unexplained.sum()
+        while filled < rank and (candidates := np.count_nonzero(self._residual_diagonal)):
+            probabilities = self._residual_diagonal / self._residual_diagonal.sum()
             count = min(batch, rank - filled, int(candidates))
-            pivots = np.sort(self._rng.choice(len(chances), count, replace=False, p=chances))
+            pivots = np.sort(
+                self._rng.choice(len(probabilities), count, replace=False, p=probabilities)
+            )
             columns = self._operator.columns(pivots)
             # A pivot near the columns' own rounding would be divided by noise.
             noise = 100 * np.finfo(columns.dtype).eps * self._scale
@@ -56,38 +65,41 @@ class PivotedCholesky:
             whitener = _whitener(columns[:, pivots] - known.T @ known, noise).astype(factor.dtype)
             grown = factor[: (filled := filled + len(whitener))]
             extend = partial(_extend, grown, known, whitener, columns)
-            self._unexplained -= np.concatenate(list(self._spread(extend, _strips(len(chances)))))
-            self._unexplained[pivots] = 0
-            self._unexplained[self._unexplained < 2 * noise] = 0
+            self._residual_diagonal -= np.concatenate(
+                list(self._thread_map(extend, _strips(len(probabilities))))
+            )
+            self._residual_diagonal[pivots] = 0
+            self._residual_diagonal[self._residual_diagonal < 2 * noise] = 0
         self._factor = factor[:filled]
         self._gram = self._gram_over(np.arange(factor.shape[1]))
 
     def preconditioner(self, system: System) -> Callable[[Array], Array]:
-        """An approximate inverse of a system's matrix, by the Woodbury identity."""
+        """Return an approximate inverse of a system's matrix, by the Woodbury identity."""
         factor, size = self._factor, self._factor.shape[1]
         gram = self._gram - self._gram_over(np.setdiff1d(np.arange(size), system.rows, True))
-        # What F misses acts like more ridge. The floor keeps Woodbury's difference meaningful.
-        shift = system.shift + self._unexplained[system.rows].mean()
+        # The part of K that F misses acts like more ridge. Below the floor, the subtraction in the
+        # Woodbury identity would leave only rounding.
+        shift = system.shift + self._residual_diagonal[system.rows].mean()
         shift = max(shift, 1e-12 * np.trace(self._gram))
         whitener = _whitener(gram + shift * np.eye(len(gram)), 0.0)
 
         def apply(vectors: Array) -> Array:
-            inner = along_rows(factor, system.spread(vectors, size)) @ whitener.T @ whitener
+            inner = along_rows(factor, system.scatter(vectors, size)) @ whitener.T @ whitener
             result: Array = (vectors - along_columns(factor, inner)[:, system.rows]) / shift
             return result
 
         return apply
 
     def _gram_over(self, columns: Array) -> Array:
-        """FFᵀ over some columns, in float64."""
+        """Return FFᵀ over some columns, in float64."""
 
-        def share(strip: slice) -> Array:
+        def strip_product(strip: slice) -> Array:
             part = self._factor.take(columns[strip], axis=1).astype(np.float64, copy=False)
             product: Array = part @ part.T
             return product
 
         gram = np.zeros((self.rank, self.rank))
-        for product in self._spread(share, _strips(len(columns))):
+        for product in self._thread_map(strip_product, _strips(len(columns))):
             gram += product
         return gram
 
@@ -105,7 +117,7 @@ def _extend(factor: Array, known: Array, whitener: Array, columns: Array, strip:
 
 
 def _whitener(matrix: Array, noise: float) -> Array:
-    """W with W·matrix·Wᵀ = I, and as many rows as the matrix has rank above `noise`."""
+    """Return W with W·matrix·Wᵀ = I. It has as many rows as the matrix has rank above `noise`."""
     if not len(matrix) or matrix.diagonal().max() <= noise:
         return np.empty((0, len(matrix)))
     lower, order, rank, _ = lapack.dpstrf(matrix, tol=noise, lower=True)

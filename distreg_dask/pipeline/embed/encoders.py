@@ -1,16 +1,16 @@
-"""The stage that fits the encoder: all that is chosen from the points, and nothing from labels."""
+"""The ``survey`` stage, which fits the encoder to the points. It never looks at a label."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial, reduce
 from operator import add
+from typing import NamedTuple
 
 import numpy as np
 
-from distreg_dask.artifacts import records, shards
+from distreg_dask.artifacts import keys, records, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
-from distreg_dask.artifacts.keys import ENCODERS
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import Covariates, Embedding, Sample
@@ -22,21 +22,27 @@ from distreg_dask.errors import InputError, suggestion
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
 from distreg_dask.settings import EmbeddingSettings
-from distreg_storage import Store, fingerprint
+from distreg_storage import Store
 
 _SAMPLE_POINTS = 4096
 _POOL_NUMBERS = 1 << 23
 
 
+class Columns(NamedTuple):
+    """The names of the columns that a fit uses, by role."""
+
+    numeric: list[str]
+    categorical: list[str]
+    covariates: list[str]
+
+
 def recipe(schema: Schema, settings: EmbeddingSettings) -> str:
-    """A fingerprint of all but the data that an encoder depends on."""
-    embedding = settings.embedding and records.describe_embedding(settings.embedding)
-    others = settings.model_dump(exclude={"embedding", "ignore"})
-    return fingerprint("encoder", 1, embedding, others, *used_columns(schema, settings.ignore))
+    """Return the fingerprint of all that an encoder depends on except the bags."""
+    return keys.recipe(settings, used_columns(schema, settings.ignore))
 
 
-def used_columns(schema: Schema, ignore: Sequence[str]) -> list[list[str]]:
-    """The numeric, categorical and covariate columns that no pattern ignores."""
+def used_columns(schema: Schema, ignore: Sequence[str]) -> Columns:
+    """Return the columns that match none of the patterns to `ignore`."""
     every = [*schema.features, *schema.covariates]
     ignored: set[str] = set()
     for pattern in ignore:
@@ -49,24 +55,24 @@ def used_columns(schema: Schema, ignore: Sequence[str]) -> list[list[str]]:
     if ignored.issuperset(schema.features):
         raise InputError("--ignore leaves the points with no feature. Keep at least one.")
     roles = (schema.numeric, schema.categorical, schema.covariates)
-    return [[name for name in names if name not in ignored] for names in roles]
+    return Columns(*([name for name in names if name not in ignored] for names in roles))
 
 
 def search_sample(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:
-    """The bounded sample of bags on which choices are made, in the catalog's order."""
+    """Return the bounded sample of bags on which choices are made, in the catalog's order."""
     return np.sort(in_random_order(catalog, catalog_rows, seed)[: sample_size(len(catalog_rows))])
 
 
 def fit_encoder(
     run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings
 ) -> Encoder:
-    """The encoder for the bags at `catalog_rows`, with the named view or every candidate."""
-    key = (
-        f"{ENCODERS}/{fingerprint(recipe(catalog.roles, settings), catalog.bag_keys[catalog_rows])}"
-    )
-    document = run.store.attributes(key)
-    if document is not None:
-        return records.restore_encoder(run.store.get(key), document)
+    """Fit and store the encoder of some bags, with the named view or every candidate view."""
+    key = keys.encoder_key(recipe(catalog.roles, settings), catalog.bag_keys[catalog_rows])
+    if (document := run.store.attributes(key)) is not None:
+        stored = records.restore_encoder(run.store.get(key), document)
+        if not stored.changed_embeddings():
+            return stored
+        run.store.delete(key)
     encoder = compute_encoder(run, catalog, catalog_rows, settings, len(catalog_rows))
     run.store.put(key, *records.describe_encoder(encoder))
     return encoder
@@ -75,19 +81,21 @@ def fit_encoder(
 def compute_encoder(
     run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings, n_bags: int
 ) -> Encoder:
-    """An encoder fitted to the bags at `catalog_rows` of a study of `n_bags`, not stored."""
+    """Fit an encoder to some bags of a study of `n_bags`, without storing it."""
     numeric, categorical, covariates = used_columns(catalog.roles, settings.ignore)
     selections = shards.select(catalog, catalog_rows)
-    measure = partial(_measure, run.store, categorical)
-    moments = reduce(add, run.map("Measuring", measure, selections, [s.points for s in selections]))
+    work = partial(_moments, run.store, categorical)
+    moments = reduce(add, run.map("Measuring", work, selections, [s.points for s in selections]))
     scaling = Scaling.of(moments, catalog.roles.numeric, numeric, settings.standardize)
 
     fields = catalog.fields
     given = covariates_as_points(
         {name: fields[name][catalog_rows] for name in covariates}, catalog_rows
     )
-    described = Moments.of(given, list(given.categories))
-    encoder = Encoder(scaling, Scaling.of(described, given.columns, given.columns, True), {})
+    covariate_moments = Moments.of(given, list(given.categories))
+    encoder = Encoder(
+        scaling, Scaling.of(covariate_moments, given.columns, given.columns, True), {}
+    )
 
     chosen = search_sample(catalog, catalog_rows, settings.random_state)
     sample = _sample(run, catalog, chosen, scaling, moments)
@@ -108,17 +116,19 @@ def compute_encoder(
             embedding, {name: np.asarray(value) for name, value in state.items()}
         )
     limit = settings.max_points if isinstance(settings.max_points, int) else None
-    return replace(encoder, views=views, max_points=limit, seed=settings.random_state)
+    encoder = replace(encoder, views=views, max_points=limit, seed=settings.random_state)
+    return encoder.with_code_checks(sample.points, weighted=catalog.roles.weight is not None)
 
 
 def _sample(
     run: Run, catalog: Catalog, chosen: Array, scaling: Scaling, moments: Moments
 ) -> Sample:
-    # As many points from each bag as keep the pool small, and more from each if bags are few.
+    """Pool some encoded points of the `chosen` bags, for the embeddings to be fitted to."""
+    # Each bag gives as many points as keep the pool small, and more if there are few bags.
     affordable = max(4, _POOL_NUMBERS // (len(chosen) * len(scaling.names)))
-    each = min(affordable, max(64, 2 * _SAMPLE_POINTS // len(chosen)))
+    per_bag = min(affordable, max(64, 2 * _SAMPLE_POINTS // len(chosen)))
     selections = shards.select(catalog, chosen)
-    draw = partial(_draw, run.store, scaling, each)
+    draw = partial(_draw, run.store, scaling, per_bag)
     pool = np.concatenate(
         list(run.map("Sampling", draw, selections, [s.points for s in selections]))
     )
@@ -143,10 +153,10 @@ def _sample(
     )
 
 
-def _measure(store: Store, categorical: Sequence[str], selection: shards.Selection) -> Moments:
+def _moments(store: Store, categorical: Sequence[str], selection: shards.Selection) -> Moments:
     return Moments.of(selection.read(store), categorical)
 
 
-def _draw(store: Store, scaling: Scaling, each: int, selection: shards.Selection) -> Array:
+def _draw(store: Store, scaling: Scaling, per_bag: int, selection: shards.Selection) -> Array:
     encoded = map(scaling.encode, scaling.batches(selection.read(store)))
-    return np.concatenate([representatives(bags, each) for bags in encoded])
+    return np.concatenate([representatives(bags, per_bag) for bags in encoded])

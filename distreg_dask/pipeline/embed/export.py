@@ -16,16 +16,16 @@ from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.embed.bags import embed, embeddable
+from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Store
 
-_CHART_BAGS = 2048
+_NYSTROM_BAGS = 2048
 
 
 def as_vectors(views: Mapping[str, Embedded], weights: Mapping[str, float]) -> Array:
-    """Views side by side, uncentred, and scaled so that Euclidean distance is the model's."""
+    """Concatenate the views, uncentred, and scaled so that Euclidean distance is the model's."""
     columns = []
     for view_name, weight in weights.items():
         view = views[view_name]
@@ -47,13 +47,13 @@ class NystromFeatures:
 
     @classmethod
     def of(cls, basis: Embedded) -> NystromFeatures:
-        """Orthonormal coordinates in which the `basis` bags keep their distances."""
+        """Find orthonormal coordinates in which the `basis` bags keep their distances."""
         values, vectors = np.linalg.eigh(_inner_products(basis, basis))
         kept = values > 1e-13 * values[-1]
         return cls(basis, (vectors[:, kept] / np.sqrt(values[kept]))[:, ::-1])
 
     def coordinates(self, bags: Embedded) -> Vectors:
-        """Those of any bags."""
+        """Return the coordinates of any bags."""
         return Vectors(_inner_products(bags, self.basis) @ self.whitener)
 
 
@@ -70,18 +70,16 @@ class StudyEmbeddings:
     geometry: Geometry
     ids: Array
     blocks: list[Block]
-    charts: Mapping[str, NystromFeatures] = field(default_factory=dict)
+    features: Mapping[str, NystromFeatures] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, catalog: Catalog, model: Model) -> StudyEmbeddings:
         """Embed whichever bags are not embedded yet, and check that all can be read."""
-        encoder = model.space.encoder
-        catalog_rows = embeddable(catalog, encoder)
+        catalog_rows = embeddable(catalog, model.space.encoder)
 
         def stored() -> list[Block]:
-            blocks = embed(run, catalog, encoder, catalog_rows).blocks(
-                catalog.bag_keys[catalog_rows]
-            )
+            index = embed_in_space(run, catalog, model.space, catalog_rows)
+            blocks = index.blocks(catalog.bag_keys[catalog_rows])
             for block in blocks:
                 block.read(run.store)
             return blocks
@@ -93,23 +91,23 @@ class StudyEmbeddings:
         )
 
     def charted(self, run: Run) -> StudyEmbeddings:
-        """These embeddings, with coordinates for every view."""
+        """Return these embeddings with Nyström features for the views that have no vectors."""
         lacking = [
             view_name
             for view_name in self.geometry.weights
             if view_name not in self.geometry.centres
         ]
-        step = -(-len(self.ids) // _CHART_BAGS)
+        step = -(-len(self.ids) // _NYSTROM_BAGS)
         if lacking and step > 1:
             run.warn(
                 "The exact views have no vectors, so they are projected on at most "
-                f"{_CHART_BAGS:,} bags. For exact distances use Study.gram()."
+                f"{_NYSTROM_BAGS:,} bags. For exact distances use Study.gram()."
             )
-        charts = {}
+        features = {}
         for view_name in lacking:
             parts = [block.piece_rows[view_name].read(self.store)[::step] for block in self.blocks]
-            charts[view_name] = NystromFeatures.of(type(parts[0]).concatenate(parts))
-        return replace(self, charts=charts)
+            features[view_name] = NystromFeatures.of(type(parts[0]).concatenate(parts))
+        return replace(self, features=features)
 
     @property
     def sizes(self) -> list[int]:
@@ -117,22 +115,22 @@ class StudyEmbeddings:
         return [len(block) for block in self.blocks]
 
     def vectors(self, block: int, _: int = 0) -> Array:
-        """The (bags, D) vectors of a block."""
+        """Return the (bags, D) vectors of a block. The second index of a chunk is always 0."""
         views = self.blocks[block].read(self.store)
         views |= {
-            view_name: chart.coordinates(views[view_name])
-            for view_name, chart in self.charts.items()
+            view_name: nystrom.coordinates(views[view_name])
+            for view_name, nystrom in self.features.items()
         }
         return as_vectors(views, self.geometry.weights)
 
     def tables(self, bag: str) -> Iterator[Table]:
-        """Each block's ids under the name `bag`, and its vectors as ``e1``, ``e2``, …."""
+        """Yield each block's ids under the name `bag`, and its vectors as ``e1``, ``e2``, …."""
         for index, ids in enumerate(np.split(self.ids, np.cumsum(self.sizes)[:-1])):
             columns = enumerate(self.vectors(index).T, 1)
             yield Table({bag: ids, **{f"e{number}": column for number, column in columns}})
 
     def tile(self, kernel: Kernel | None, row: int, column: int) -> Array:
-        """A float64 tile of the kernel matrix, or with no kernel of the squared distances."""
+        """Return a float64 tile of the kernel matrix, or of squared distances if there is none."""
         rows, columns = (self.geometry.join(self.blocks[b].read(self.store)) for b in (row, column))
         tile = rows.squared_distances(rows if row == column else columns, np.float64)
         return kernel.apply(tile, rows.squared_norms(), columns.squared_norms()) if kernel else tile

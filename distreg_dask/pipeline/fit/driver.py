@@ -1,50 +1,55 @@
-"""A whole fit: make or recall the choices, train, and commit a model if it is a new one."""
+"""A whole fit: make or reuse the choices, run the regression, and commit the model if it is new."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from distreg_dask.artifacts import catalogs, models, records, shards
+from distreg_dask.artifacts import catalogs, models, records
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.keys import MODELS, TILES
-from distreg_dask.artifacts.layouts import default_block_size
+from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.metrics.outcomes import grades
-from distreg_dask.errors import InputError, counted, listing, suggestion
-from distreg_dask.pipeline.embed import encoders
-from distreg_dask.pipeline.embed.bags import SMALL_STUDY, has_covariates
-from distreg_dask.pipeline.fit.regression import Trained, train
+from distreg_dask.errors import InputError
+from distreg_dask.pipeline.fit.dry_run import refuse_if_too_large
+from distreg_dask.pipeline.fit.inputs import labels_of, request_of
+from distreg_dask.pipeline.fit.regression import Regression, fit_regression
 from distreg_dask.pipeline.fit.search import Search
-from distreg_dask.pipeline.gram.plan import GramPlan, GramShape, landmark_count
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.budget import bag_bytes, spare_memory
 from distreg_dask.settings import Settings
-from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
+from distreg_storage import DamagedError, Document, Ledger
 
 STAGES = ("survey", "advise", "search", "embed", "gram", "solve")
 
 
 @dataclass(frozen=True)
 class FitResult:
-    """What a fit made, and what that took.
+    """The outcome of a fit, and the work that it took.
 
     Attributes
     ----------
-    model : the model's number
-    created : False if the newest model was this one already
-    n_bags : the labelled bags that it was fitted on
-    settings : as resolved, with nothing left at ``auto``
-    held_out : by target, scores on bags left out of the solve. The settings saw some of those
-        bags, so this flatters a little; `Study.evaluate` does not
-    computed : ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call
-    solver : ``iterations``, ``passes``, ``pass_seconds``, ``residual``, ``converged``,
-        ``history``, and whether the answer is ``approximate``, from landmarks
-    seconds : by stage
+    model : int
+        The model's number.
+    created : bool
+        False if the newest model was already this one.
+    n_bags : int
+        The number of labelled bags that it was fitted on.
+    settings : dict
+        The settings as resolved, with nothing left at ``auto``.
+    held_out : dict
+        By target, the scores on bags that were left out of the solve. The search saw some of those
+        bags, so these scores are slightly optimistic. Those of `Study.evaluate` are not.
+    computed : dict
+        The ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call.
+    solver : dict
+        ``iterations``, ``passes``, ``pass_seconds``, ``residual``, its ``history``, ``converged``,
+        the ``stop_reason``, and whether the answer is ``approximate``, from landmarks.
+    seconds : dict
+        The time of each stage.
+    notes : list of str
+        The decisions that the fit made and reported.
     """
 
     model: int
@@ -58,88 +63,35 @@ class FitResult:
     notes: list[str] = field(default_factory=list)
 
 
-def labels_of(catalog: Catalog, settings: Settings) -> Labels:
-    """The labels that a fit would use. Raises if they, or the bags' covariates, are lacking."""
-    schema, fields = catalog.roles, catalog.fields
-    if not len(catalog):
-        raise InputError("The study has no bags. Add some with `distreg add`.")
-    if not schema.targets:
-        raise InputError(
-            "The study has no targets. Add labels with --targets FILE. If they are a column of the "
-            "points, which was taken for a feature, start a new study with --target COLUMN."
-        )
-    for name in settings.regression.target:
-        if name not in schema.targets:
-            raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
-    names = settings.regression.target or schema.targets
-    labels = Labels.of({name: fields[name] for name in names}, settings.regression.task)
-    covariates = encoders.used_columns(schema, settings.embedding.ignore)[2]
-    lacking = catalog.ids[
-        labels.labelled & ~has_covariates(fields, covariates, schema, len(catalog))
-    ]
-    if len(lacking):
-        raise InputError(
-            f"A covariate is missing for {counted(len(lacking), 'labelled bag')} "
-            f"({listing(lacking)}). Add it with --targets, or leave it out with --ignore."
-        )
-    return labels
-
-
 def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
     """Fit the newest version of the data, doing only what no earlier run has done."""
     catalog = catalogs.load(run.store)
     labels = labels_of(catalog, settings)
-    # What is sure not to fit is refused before any work. The embedding's width is not known yet.
-    stored = shards.row_bytes(catalog.roles)
-    columns = sum(map(len, encoders.used_columns(catalog.roles, settings.embedding.ignore)[:2]))
-    spare_memory(run.executor, bag_bytes(run.executor, catalog.bags["size"], stored, columns))
-    matrix = first_matrix(settings, int(labels.labelled.sum()), width=0)
-    GramPlan.of(run.store, run.executor, matrix, settings.compute.gram, stored_tiles(run))
+    refuse_if_too_large(run, catalog, int(labels.labelled.sum()), settings)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
 
-def first_matrix(settings: Settings, count: int, width: int) -> GramShape:
-    """The Gram matrix that a first fit of `count` labelled bags would start with."""
-    dtype = settings.regression.precision or ("float32" if count > SMALL_STUDY else "float64")
-    block_size = settings.compute.block_size or default_block_size(count)
-    return GramShape(count, width, block_size, dtype, landmark_count(settings.regression, count))
-
-
-def stored_tiles(run: Run) -> float:
-    """`GramPlan`'s ``present`` before the layout is known: if any tile is stored, assume all."""
-    return np.inf if run.store.children(TILES) else 0.0
-
-
-def settings_of(store: Store, model: Model) -> Settings:
-    """The settings that a model was asked for, with ``auto`` where it was left to choose."""
-    asked, views = models.summary(store, model.number)["asked"], model.space.encoder.views
-    name = views["embedding"].embedding if "embedding" in views else "auto"
-    return Settings.from_sections(asked, {"embedding": {"name": name}})
-
-
 def up_to_date(run: Run, settings: Settings) -> FitResult | None:
-    """The result of a fit with nothing to do, if the newest model has these data and settings."""
-    catalog = catalogs.load(run.store)
-    latest, entry = _latest(run)
-    if latest is None or entry["request"] != _request(
-        catalog, labels_of(catalog, settings), settings
-    ):
+    """Return the result of a fit that has nothing to do, or None if there is something to do."""
+    catalog, (latest, entry) = catalogs.load(run.store), _latest(run)
+    if latest is None or latest.space.encoder.changed_embeddings():
         return None
-    return _result(
-        run, latest.number, False, entry, {**entry["solver"], "iterations": 0, "passes": 0}
-    )
+    if entry["request"] != request_of(catalog, labels_of(catalog, settings), settings):
+        return None
+    solver = {**entry["solver"], "iterations": 0, "passes": 0}
+    return _result(run, latest.number, False, entry, solver)
 
 
 def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune: bool) -> FitResult:
     search = Search(run, catalog, labels, settings)
-    space, tuning = search.frozen(retune)
+    space, tuning = search.frozen_choices(retune)
     latest, last_entry = _latest(run)
-    trained = train(run, catalog, labels, settings, space, tuning, latest)
-    if trained.tuning != tuning:
-        search.tunings(space).save(trained.tuning)
+    regression = fit_regression(run, catalog, labels, settings, space, tuning, latest)
+    if regression.tuning != tuning:
+        search.tunings(space).save(regression.tuning)
 
-    model = trained.model
-    if trained.solver["approximate"]:
+    model = regression.model
+    if regression.solver["approximate"]:
         run.note(
             f"The answer is approximate: it rests on {len(model.bag_keys):,} landmarks among "
             f"{len(model.trained):,} bags."
@@ -156,23 +108,23 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
             ),
             "regression": settings.regression.model_dump(mode="json", exclude_defaults=True),
         },
-        "request": _request(catalog, labels, settings),
-        "settings": _resolved(settings, trained),
+        "request": request_of(catalog, labels, settings),
+        "settings": _resolved_settings(settings, regression),
         "held_out": grades(held_out, model.outcomes.calibrated(model.held_out["scores"])),
-        "solver": trained.solver,
+        "solver": regression.solver,
         "seconds": _seconds(run),
     }
-    if latest is not None and latest.space.key == space.key and _same_recipe(last_entry, entry):
-        return _result(run, latest.number, False, entry, trained.solver)
+    if latest is not None and latest.space.name == space.name and _same_fit(last_entry, entry):
+        return _result(run, latest.number, False, entry, regression.solver)
     run.confirm()
     number = Ledger(run.store, MODELS).append({**entry, "fit": models.put(run.store, model)})
     if (pin := models.pinned(run.store)) is not None:
         run.note(f"Model {pin} is pinned, and stays in service until it is unpinned.")
-    return _result(run, number, True, entry, trained.solver)
+    return _result(run, number, True, entry, regression.solver)
 
 
 def _latest(run: Run) -> tuple[Model | None, Document]:
-    """The newest model and its entry, if it can be read."""
+    """Return the newest model and its entry, if it can be read."""
     number = Ledger(run.store, MODELS).head()
     try:
         return models.load(run.store, number), models.summary(run.store, number)
@@ -180,47 +132,31 @@ def _latest(run: Run) -> tuple[Model | None, Document]:
         return None, {}
 
 
-def _request(catalog: Catalog, labels: Labels, settings: Settings) -> str:
-    """A fingerprint of the labelled bags and of every setting that can change the answer."""
-    rows = labels.labelled
-    return fingerprint(
-        catalog.bag_keys[rows],
-        labels.matrix[rows],
-        [(target.name, target.classes) for target in labels.targets],
-        encoders.recipe(catalog.roles, settings.embedding),
-        settings.regression.model_dump(
-            exclude={"max_iterations", "preconditioner_rank"}, exclude_defaults=True
-        ),
-    )
-
-
-def _same_recipe(first: Document, second: Document) -> bool:
+def _same_fit(first: Document, second: Document) -> bool:
     tuned = ("kernel", "length_scale", "ridge")
     return first["request"] == second["request"] and all(
         first["settings"][key] == second["settings"][key] for key in tuned
     )
 
 
-def _resolved(settings: Settings, trained: Trained) -> Document:
-    named, tuning = settings.embedding.embedding, trained.tuning
+def _resolved_settings(settings: Settings, regression: Regression) -> Document:
+    named, model, tuning = settings.embedding.embedding, regression.model, regression.tuning
     return {
         "embedding": "auto" if named is None else named.name,
         "arguments": {} if named is None else records.describe_embedding(named)[1]["arguments"],
-        "views": trained.model.space.weights(),
-        "max_points": trained.model.space.encoder.max_points,
+        "views": model.space.weights(),
+        "max_points": model.space.encoder.max_points,
         "standardize": settings.embedding.standardize,
-        "task": "classify"
-        if all(target.classes for target in trained.model.targets)
-        else "regress",
-        "targets": [target.name for target in trained.model.targets],
+        "task": "classify" if all(target.classes for target in model.targets) else "regress",
+        "targets": [target.name for target in model.targets],
         "kernel": tuning.kernel,
         "length_scale": tuning.length_scale,
         "ridge": tuning.ridge,
         "fit_intercept": settings.regression.fit_intercept,
-        "solver": "landmarks" if trained.solver["approximate"] else "exact",
-        "landmarks": len(trained.model.bag_keys) if trained.solver["approximate"] else None,
-        "gram": trained.gram,
-        "precision": trained.precision,
+        "solver": "landmarks" if regression.solver["approximate"] else "exact",
+        "landmarks": len(model.bag_keys) if regression.solver["approximate"] else None,
+        "gram": regression.gram,
+        "precision": regression.precision,
     }
 
 

@@ -1,4 +1,4 @@
-"""What a fit would take, from the plan and from timing a few bags. Nothing is written."""
+"""The memory, disk and time that a fit would take, from its plan and from timing a few bags."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, choices, layouts, shards
+from distreg_dask.artifacts import catalogs, choices, keys, layouts, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
@@ -20,11 +20,16 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.search import sample_size
 from distreg_dask.core.simd.products import accumulate
 from distreg_dask.pipeline.embed import encoders
-from distreg_dask.pipeline.embed.bags import SMALL_STUDY
-from distreg_dask.pipeline.fit.driver import first_matrix, labels_of
+from distreg_dask.pipeline.embed.bags import NARROW_VIEW, SMALL_STUDY
+from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.precision import default_dtype
 from distreg_dask.pipeline.fit.search import centres_of
-from distreg_dask.pipeline.gram.plan import GramPlan, GramShape
-from distreg_dask.pipeline.gram.tiles import gram_name
+from distreg_dask.pipeline.gram.plan import (
+    DRIVER_BYTES_PER_BAG,
+    GramPlan,
+    GramShape,
+    landmark_count,
+)
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.budget import INTERPRETER_BYTES, SHARD_TASK_BYTES, bag_bytes, spare_memory
 from distreg_dask.runtime.executor import ThreadExecutor, one_blas_thread
@@ -33,7 +38,7 @@ from distreg_dask.settings import Settings
 _TRIAL_BAGS = 64
 _TRIAL_POINTS = 200_000
 _TRIAL_SIDE = 512
-# Typical, where the rest is measured: a solve's passes, a worker's disk, a search's factorisations.
+# These are typical values, since they cannot be measured in a moment.
 _PASSES = 25
 _READ_BYTES_PER_SECOND = 1.5e9
 _WRITE_BYTES_PER_SECOND = 0.5e9
@@ -42,14 +47,20 @@ _SEARCH_STEPS = 60
 
 @dataclass(frozen=True)
 class Forecast:
-    """The plan of a fit.
+    """The plan of a fit that has not been run.
 
     Attributes
     ----------
-    settings : ``solver``, ``landmarks``, ``precision``, ``gram``, ``block_size`` and ``rank``
-    stages : by name, the ``memory`` of all processes together and the new ``disk``, in bytes, and
-        the rough ``seconds``
-    chosen : whether the views are known. If not, the figures are for every candidate at once
+    n_bags : int
+        The number of labelled bags.
+    settings : dict
+        ``solver``, ``landmarks``, ``precision``, ``gram``, ``block_size`` and the preconditioner's
+        ``rank``.
+    stages : dict
+        By stage, the bytes of ``memory`` of all processes together and of new ``disk``, and the
+        rough ``seconds``.
+    chosen : bool
+        Whether the views are known. If not, the figures are for every candidate view at once.
     """
 
     n_bags: int
@@ -59,43 +70,57 @@ class Forecast:
     dry_run: bool = True
 
 
+def refuse_if_too_large(run: Run, catalog: Catalog, n_labelled: int, settings: Settings) -> None:
+    """Refuse, before any work, a fit that would not fit however narrow its embedding is."""
+    used = encoders.used_columns(catalog.roles, settings.embedding.ignore)
+    columns, stored = len(used.numeric) + len(used.categorical), shards.row_bytes(catalog.roles)
+    spare_memory(run.executor, bag_bytes(run.executor, catalog.bags["size"], stored, columns))
+    # The layout is not known yet, so if any tile is stored, all may be.
+    present = np.inf if run.store.children(keys.TILES) else 0.0
+    shape = _initial_shape(settings, n_labelled, width=0)
+    GramPlan.of(run.store, run.executor, shape, settings.compute.gram, present)
+
+
 def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
-    """Plan a fit, and refuse it as the fit would if it cannot be done."""
+    """Plan a fit without writing anything, and refuse it as the fit would if it cannot be done."""
     catalog, executor = catalogs.load(run.store), run.executor
     labelled = np.flatnonzero(labels_of(catalog, settings).labelled)
     trial = in_random_order(catalog, labelled, 0)[:_TRIAL_BAGS]
     trial = np.sort(trial[next(batches(catalog.bags["size"][trial], _TRIAL_POINTS))])
     frozen = choices.frozen_space(run.store, encoders.recipe(catalog.roles, settings.embedding))
     space = None if frozen is None or retune or frozen.outgrown(len(labelled)) else frozen.space
-    here = replace(run, executor=ThreadExecutor(slots=1))
+    in_process = replace(run, executor=ThreadExecutor(slots=1))
     encoder = (
         space.encoder
         if space
-        else encoders.compute_encoder(here, catalog, trial, settings.embedding, len(labelled))
+        else encoders.compute_encoder(in_process, catalog, trial, settings.embedding, len(labelled))
     )
 
     bags = shards.read(run.store, catalog, trial)
     per_point = _seconds(lambda: encoder.embed(bags)) / len(bags.points)
     views = encoder.embed(bags)
     geometry = Geometry(dict.fromkeys(views, 1.0), centres_of(views))
-    matrix = first_matrix(settings, len(labelled), geometry.width)
-    matrix, fresh = _outstanding(run, space, matrix, catalog.bag_keys[labelled])
+    shape = _initial_shape(settings, len(labelled), geometry.width)
+    shape = replace(shape, all_vectors=geometry.all_vectors)
+    shape, new_share = _remaining_work(run, space, shape, catalog.bag_keys[labelled])
     plan = GramPlan.of(
-        run.store, executor, matrix, settings.compute.gram, matrix.tile_bytes * (1 - fresh)
+        run.store, executor, shape, settings.compute.gram, shape.tile_bytes * (1 - new_share)
     )
     sizes = catalog.bags["size"][_unembedded(run, catalog, encoder)]
 
-    joint = geometry.join(views, matrix.dtype)
-    distance, kernel, product, flop = _rates(joint, matrix)
-    kept = min(1.0, plan.tile_memory * executor.processes / max(1, matrix.tile_bytes))
-    fetch = kernel + (matrix.itemsize / _READ_BYTES_PER_SECOND if plan.stored else distance)
-    passes = matrix.entries * (fetch * (kept + (1 - kept) * _PASSES) + product * _PASSES)
-    side = matrix.landmarks or plan.rank
-    factoring = (8 * side**3 if matrix.landmarks else 4 * matrix.count * side**2) * flop
-    new_tiles = matrix.tile_bytes * fresh * plan.stored
-    tiling = new_tiles * (distance / matrix.itemsize + 1 / _WRITE_BYTES_PER_SECOND)
+    joint = geometry.join(views, shape.dtype)
+    distance, kernel, product, flop = _rates(joint, shape)
+    cached_share = min(1.0, plan.tile_memory * executor.processes / max(1, shape.tile_bytes))
+    fetch = kernel + (shape.itemsize / _READ_BYTES_PER_SECOND if plan.stored else distance)
+    passes = shape.entries * (
+        fetch * (cached_share + (1 - cached_share) * _PASSES) + product * _PASSES
+    )
+    side = shape.landmarks or plan.preconditioner.rank
+    factoring = (8 * side**3 if shape.landmarks else 4 * shape.n_bags * side**2) * flop
+    new_tiles = shape.tile_bytes * new_share * plan.stored
+    tiling = new_tiles * (distance / shape.itemsize + 1 / _WRITE_BYTES_PER_SECOND)
     embedded = len(sizes) * sum(view.nbytes for view in views.values()) / len(bags)
-    embedded /= 2 if len(catalog) > SMALL_STUDY and geometry.width > 32 else 1
+    embedded /= 2 if len(catalog) > SMALL_STUDY and geometry.width > NARROW_VIEW else 1
     sampled, points = sample_size(len(labelled)), int(catalog.bags["size"].sum())
 
     def stage(
@@ -114,7 +139,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     threads = executor.slots / executor.processes
     reader, idle = (
         INTERPRETER_BYTES + threads * max(SHARD_TASK_BYTES, largest),
-        INTERPRETER_BYTES + 1000 * len(catalog),
+        INTERPRETER_BYTES + DRIVER_BYTES_PER_BAG * len(catalog),
     )
     stages = {}
     if space is None:
@@ -125,19 +150,19 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
             reader, idle + matrices, 0, 0, _SEARCH_STEPS * 2 * sampled**3 * flop
         )
     stages["embed"] = stage(
-        max(reader, plan.worker_peak - plan.kept), idle, embedded, sizes.sum() * per_point
+        max(reader, plan.worker_peak - plan.cached), idle, embedded, sizes.sum() * per_point
     )
     stages["gram"] = stage(
-        plan.worker_peak - plan.kept + plan.block_memory, idle, new_tiles, tiling
+        plan.worker_peak - plan.cached + plan.block_memory, idle, new_tiles, tiling
     )
     stages["solve"] = stage(plan.worker_peak, plan.driver_peak, 0, passes, factoring)
     resolved = {
-        "solver": "landmarks" if matrix.landmarks else "exact",
-        "landmarks": matrix.landmarks or None,
-        "precision": matrix.dtype,
+        "solver": "landmarks" if shape.landmarks else "exact",
+        "landmarks": shape.landmarks or None,
+        "precision": shape.dtype,
         "gram": plan.source,
-        "block_size": matrix.block_size,
-        "rank": None if matrix.landmarks else plan.rank,
+        "block_size": shape.block_size,
+        "rank": None if shape.landmarks else plan.preconditioner.rank,
     }
     return Forecast(
         len(labelled),
@@ -147,35 +172,44 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     )
 
 
+def _initial_shape(settings: Settings, n_labelled: int, width: int) -> GramShape:
+    """Return the shape of the Gram matrix that a first fit would start with."""
+    dtype = settings.regression.precision or default_dtype(n_labelled)
+    block_size = settings.compute.block_size or layouts.default_block_size(n_labelled)
+    landmarks = landmark_count(settings.regression, n_labelled)
+    return GramShape(n_labelled, width, block_size, dtype, landmarks)
+
+
 def _unembedded(run: Run, catalog: Catalog, encoder: Encoder) -> Array:
-    return np.asarray(~EmbeddingIndex.of(run.store, encoder).holds(catalog.bag_keys))
+    index = EmbeddingIndex.of(run.store, keys.view_folders(encoder))
+    return np.asarray(~index.holds(catalog.bag_keys))
 
 
-def _outstanding(
-    run: Run, space: Space | None, matrix: GramShape, wanted: Array
+def _remaining_work(
+    run: Run, space: Space | None, shape: GramShape, wanted: Array
 ) -> tuple[GramShape, float]:
-    """The matrix as it is stored, if it is, and the share of its entries still to compute."""
+    """Return the shape as stored, if it is, and the share of its entries still to compute."""
     for dtype in ("float64", "float32"):
-        if space and (found := layouts.last(run.store, gram_name(space, dtype))):
+        if space and (found := layouts.newest(run.store, keys.gram_name(space.name, dtype))):
             held = float(np.isin(wanted, found[1].bag_keys).mean())
-            stored = replace(matrix, dtype=dtype, block_size=found[1].block_size)
-            return stored, 1 - held ** (1 if matrix.landmarks else 2)
-    return matrix, 1.0
+            stored = replace(shape, dtype=dtype, block_size=found[1].block_size)
+            return stored, 1 - held ** (1 if shape.landmarks else 2)
+    return shape, 1.0
 
 
-def _rates(joint: Joint, matrix: GramShape) -> tuple[float, float, float, float]:
-    """One thread's seconds per distance, kernel entry, product entry and float64 operation."""
-    side, rng = _TRIAL_SIDE if matrix.width else len(joint), np.random.default_rng(0)
+def _rates(joint: Joint, shape: GramShape) -> tuple[float, float, float, float]:
+    """Measure one thread's seconds per distance, kernel entry, product entry and float64 operation."""
+    side, rng = _TRIAL_SIDE if shape.width else len(joint), np.random.default_rng(0)
     # Random vectors of the same width: the few trial bags, repeated, would all be duplicates.
-    if matrix.width:
+    if shape.width:
         rows, columns = (
-            Vectors(rng.random((side, matrix.width)).astype(matrix.dtype)) for _ in range(2)
+            Vectors(rng.random((side, shape.width)).astype(shape.dtype)) for _ in range(2)
         )
-        distance = _seconds(lambda: rows.squared_distances(columns, matrix.dtype))
+        distance = _seconds(lambda: rows.squared_distances(columns, shape.dtype))
     else:
-        distance = _seconds(lambda: joint.squared_distances(joint[:], matrix.dtype))
+        distance = _seconds(lambda: joint.squared_distances(joint[:], shape.dtype))
     square = rng.random((_TRIAL_SIDE, _TRIAL_SIDE))
-    tile = square.astype(matrix.dtype)
+    tile = square.astype(shape.dtype)
     vectors, first = np.ones((2, 2 * _TRIAL_SIDE)), slice(0, _TRIAL_SIDE)
     kernel = _seconds(lambda: Kernel("laplace", 1.0).apply(tile, vectors[0], vectors[0]))
     product = _seconds(
@@ -186,7 +220,7 @@ def _rates(joint: Joint, matrix: GramShape) -> tuple[float, float, float, float]
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """The time of a second call on one thread: the first loads compiled code."""
+    """Time a second call on one thread, since the first loads compiled code."""
     with one_blas_thread():
         work()
         start = time.perf_counter()

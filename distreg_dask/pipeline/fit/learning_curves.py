@@ -1,4 +1,4 @@
-"""The stage that scores a bounded sample of the study with fewer bags, and with fewer points."""
+"""The ``advise`` stage, which scores a sample of the study with fewer bags and fewer points."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from distreg_dask.artifacts import records, shards
+from distreg_dask.artifacts import keys, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
-from distreg_dask.artifacts.keys import ANALYSES
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder, centred
 from distreg_dask.core.hilbert import Embedded, Vectors
@@ -28,43 +27,35 @@ from distreg_dask.core.sinkhorn.failures import (
 from distreg_dask.core.subsample import subsample, weighty_sizes
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import RegressionSettings, Settings
-from distreg_storage import DamagedError, Store, fingerprint
-
-__all__ = ["Advice", "measure"]
+from distreg_storage import DamagedError, Store
 
 _BUDGET_POINTS = 1 << 24  # Over all the sampled bags, at the largest size.
 _BUDGET_NUMBERS = 1 << 28
 _TASKS_PER_SLOT = 4
-_HEEDED = {"fit_intercept", "kernel", "length_scale", "ridge", "effort"}
+_SEARCH_SETTINGS = {"fit_intercept", "kernel", "length_scale", "ridge", "effort"}
 
-Views = Mapping[str, Embedded]
+_EmbeddedViews = Mapping[str, Embedded]
 
 
-def measure(
+def measure_learning_curves(
     run: Run, catalog: Catalog, labels: Labels, settings: Settings, encoder: Encoder
 ) -> Advice:
-    """The advice on the bags that have `labels`, unless it is stored already.
+    """Measure the learning curves of the bags that have `labels`, and return the advice they give.
 
-    The `encoder` is that of `fit_encoder`. Its own limit on points is ignored.
+    The advice is stored, and reused. The `encoder` is that of `fit_encoder`, and its own limit on
+    points is ignored.
     """
     encoder = replace(encoder, max_points=None)
     labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
     catalog_rows = in_random_order(catalog, labelled, seed)[: sample_size(len(labelled))]
-    recipe = fingerprint(
-        1,
-        *records.describe_encoder(encoder),
-        catalog.bag_keys[catalog_rows],
-        labels.matrix[catalog_rows],
-        [(target.name, target.classes) for target in labels.targets],
-        len(labelled),
-        settings.regression.model_dump(include=_HEEDED),
-    )
-    key, stored = f"{ANALYSES}/advice-{recipe}.json", None
+    relevant = settings.regression.model_dump(include=_SEARCH_SETTINGS)
+    bag_keys, stored = catalog.bag_keys[catalog_rows], None
+    key = keys.advice_key(encoder, bag_keys, labels[catalog_rows], len(labelled), relevant)
     with suppress(DamagedError):
         stored = run.store.read(key)
     if stored is None:
         budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
-        sample = _Sample(run, catalog, catalog_rows)
+        sample = _BagSample(run, catalog, catalog_rows)
         grid = Grid.of(sample.sizes, len(labelled), budget)
         measuring = partial(_measure, sample, grid, labels[catalog_rows], settings.regression)
         _, advice = with_optional_sinkhorn(run.note, measuring, encoder)
@@ -76,7 +67,7 @@ def measure(
 
 
 def _measure(
-    sample: _Sample, grid: Grid, labels: Labels, given: RegressionSettings, encoder: Encoder
+    sample: _BagSample, grid: Grid, labels: Labels, given: RegressionSettings, encoder: Encoder
 ) -> Advice:
     run, scored = sample.run, varying(labels)
     if not scored.targets:
@@ -85,12 +76,12 @@ def _measure(
 
     sizes = np.minimum(sample.sizes, grid.sizes[-1])
     (largest,) = sample.embed(encoder, [sizes])
-    # A named embedding is never tuned away, nor are the covariates beside it.
+    # The search may not drop a named embedding, nor the covariates beside it.
     required = list(encoder.views) if "embedding" in encoder.views else []
     choice = run.call("Choosing", partial(_choose, scored, given, required), largest)
 
     limits = [np.full_like(sizes, size) for size in grid.sizes[:-1]]
-    # One limit for all would spare the small bags, which have the most to gain from more points.
+    # Every bag is also halved, since a common limit leaves the small ones, which gain most, whole.
     halves = [(sizes + 1) // 2] if sizes.max() > 1 else []
     cuts = sample.embed(encoder.subset(choice.weights), halves + limits)
     cuts.append({view_name: largest[view_name] for view_name in choice.weights})
@@ -106,7 +97,7 @@ def _measure(
 
 
 @dataclass(frozen=True, eq=False)
-class _Sample:
+class _BagSample:
     """The bags at `catalog_rows`, which are in a random order."""
 
     run: Run
@@ -115,7 +106,7 @@ class _Sample:
 
     @cached_property
     def sizes(self) -> Array:
-        """Their points of positive weight. Cutting the others away would seem to cost nothing."""
+        """Each bag's number of points of positive weight, which are the only ones that count."""
         bags = self.catalog.bags.take(self.catalog_rows)
         if np.allclose(bags["effective"], bags["size"], rtol=0, atol=0.01):
             return bags["size"]
@@ -124,12 +115,12 @@ class _Sample:
         sizes: Array = counts[np.argsort(np.concatenate(self._ranks))]
         return sizes
 
-    def embed(self, encoder: Encoder, limits: Sequence[Array]) -> list[Views]:
-        """The views under each array of limits on the bags' sizes, from one reading."""
+    def embed(self, encoder: Encoder, limits: Sequence[Array]) -> list[_EmbeddedViews]:
+        """Embed the bags under each array of limits on their sizes, reading them only once."""
         if not limits:
             return []
-        shares = ([limit[ranks] for limit in limits] for ranks in self._ranks)
-        tasks = zip(self._selections, shares, strict=True)
+        per_task = ([limit[ranks] for limit in limits] for ranks in self._ranks)
+        tasks = zip(self._selections, per_task, strict=True)
         work = partial(catch_unconverged, partial(_embed, self.run.store, encoder))
         costs = [part.points for part in self._selections]
         parts = list(raise_unconverged(self.run.map("Embedding samples", work, tasks, costs)))
@@ -156,45 +147,49 @@ def _count(store: Store, selection: shards.Selection) -> Array:
 
 def _embed(
     store: Store, encoder: Encoder, task: tuple[shards.Selection, list[Array]]
-) -> list[Views]:
+) -> list[_EmbeddedViews]:
     selection, limits = task
     bags, columns = selection.read(store), [*encoder.points.numeric, *encoder.points.levels]
     return [encoder.embed(subsample(bags, limit, encoder.seed, columns)) for limit in limits]
 
 
-def _joined(groups: Sequence[Views], order: Array) -> Views:
+def _joined(groups: Sequence[_EmbeddedViews], order: Array) -> _EmbeddedViews:
     return {
         view_name: type(first).concatenate([group[view_name] for group in groups])[order]
         for view_name, first in groups[0].items()
     }
 
 
-def _distances(views: Views) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Each view's squared distances, and its squared norms about the mean."""
+def _distances(views: _EmbeddedViews) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return each view's squared distances, and its squared norms about the mean."""
     distances, norms = {}, {}
     for view_name, view in views.items():
-        about = centred(view, view.values.mean(axis=0) if isinstance(view, Vectors) else None)
-        distances[view_name] = about.squared_distances(about, np.float64)
-        norms[view_name] = about.squared_norms()
+        moved = centred(view, view.values.mean(axis=0) if isinstance(view, Vectors) else None)
+        distances[view_name] = moved.squared_distances(moved, np.float64)
+        norms[view_name] = moved.squared_norms()
     return distances, norms
 
 
 def _choose(
-    labels: Labels, given: RegressionSettings, required: Sequence[str], views: Views
+    labels: Labels, given: RegressionSettings, required: Sequence[str], views: _EmbeddedViews
 ) -> Choice:
     return choose(
         *_distances(views),
         labels.matrix,
         classify=labels.classify,
         required=required,
-        **given.model_dump(include=_HEEDED),
+        **given.model_dump(include=_SEARCH_SETTINGS),
     )
 
 
 def _score(
-    labels: Labels, given: RegressionSettings, choice: Choice, groups: Sequence[int], views: Views
+    labels: Labels,
+    given: RegressionSettings,
+    choice: Choice,
+    groups: Sequence[int],
+    views: _EmbeddedViews,
 ) -> dict[int, Score]:
-    """The score by number of groups, with the length scale and ridge tuned for these views."""
+    """Score fits on 1/k of the bags for each k in `groups`, after tuning for these views."""
     distances, norms = _distances(views)
     tuned = choose(
         distances,
@@ -203,7 +198,7 @@ def _score(
         classify=labels.classify,
         weights=choice.weights,
         kernel=choice.kernel,
-        **given.model_dump(include=_HEEDED - {"kernel"}),
+        **given.model_dump(include=_SEARCH_SETTINGS - {"kernel"}),
     )
     squared, norm = (
         np.sum([weight * values[view_name] for view_name, weight in choice.weights.items()], axis=0)

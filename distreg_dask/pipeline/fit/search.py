@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts import choices
+from distreg_dask.artifacts import choices, keys
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningStore
 from distreg_dask.artifacts.embeddings import Block
@@ -20,15 +20,15 @@ from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.errors import listing
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import embed
-from distreg_dask.pipeline.fit.learning_curves import measure
+from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
-from distreg_storage import Store, fingerprint
+from distreg_storage import Store
 
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """Choices for the bags of a catalog that have `labels`."""
+    """Chooses the space and the tuning for the bags of a catalog that have `labels`."""
 
     run: Run
     catalog: Catalog
@@ -37,17 +37,17 @@ class Search:
 
     @cached_property
     def labelled(self) -> Array:
-        """The places of the labelled bags."""
+        """The catalog rows of the labelled bags."""
         return np.flatnonzero(self.labels.labelled)
 
     @cached_property
     def basis(self) -> str:
-        """A fingerprint of what the choices rest on."""
+        """A fingerprint of the bags and labels that the choices are made from."""
         bag_keys, matrix = self.catalog.bag_keys[self.labelled], self.labels.matrix[self.labelled]
-        return fingerprint(bag_keys, matrix, self.settings.regression.effort)
+        return keys.search_basis(bag_keys, matrix, self.settings.regression.effort)
 
-    def frozen(self, retune: bool) -> tuple[Space, Tuning]:
-        """The frozen choices, which are made now if there are none or they are out of date."""
+    def frozen_choices(self, retune: bool) -> tuple[Space, Tuning]:
+        """Return the frozen choices, making them first if there are none or they are outdated."""
         run, count = self.run, len(self.labelled)
         names = tuple(target.name for target in self.labels.targets)
         recipe = encoders.recipe(self.catalog.roles, self.settings.embedding)
@@ -87,14 +87,14 @@ class Search:
         return space, tuning
 
     def tunings(self, space: Space) -> TuningStore:
-        """Where this search's tunings of a space are frozen."""
+        """Return the store of this search's tunings of a space."""
         return TuningStore(self.run.store, space, self.labels.targets, self.settings.regression)
 
     def choose(self, encoder: Encoder) -> tuple[Space, Tuning]:
         """Choose among an encoder's views, and tune the result. Nothing is frozen."""
         given, named = self.settings.regression, self.settings.embedding.embedding is not None
         if self.settings.embedding.max_points == "auto":
-            encoder = self._limited(encoder)
+            encoder = self._with_point_limit(encoder)
         if not named:
             work = partial(embed, self.run, self.catalog, catalog_rows=self._sample)
             encoder, _ = self.run.stage(
@@ -106,16 +106,14 @@ class Search:
             choice, centres = self._search(encoder, {}, required=list(encoder.views))
         else:
             choice, centres = self._search(encoder, {}, weights=dict.fromkeys(encoder.views, 1.0))
-        weights = {view_name: float(weight) for view_name, weight in choice.weights.items()}
+        weights = {name: float(weight) for name, weight in choice.weights.items()}
         geometry = Geometry(
             weights,
-            {view_name: centres[view_name] for view_name in weights if view_name in centres},
+            {name: centres[name] for name in weights if name in centres},
         )
-        space = Space(encoder.subset(weights), geometry)
-        honoured = given.length_scale in (None, choice.length_scale) and given.ridge in (
-            None,
-            choice.ridge,
-        )
+        space = Space.new(encoder.subset(weights), geometry)
+        honoured = given.length_scale in (None, choice.length_scale)
+        honoured &= given.ridge in (None, choice.ridge)
         return space, self._tuning(choice) if honoured else self.tune(space)
 
     def tune(self, space: Space) -> Tuning:
@@ -133,15 +131,17 @@ class Search:
 
     @cached_property
     def _pilot(self) -> Array | None:
-        """If the sample is not the whole study, the rows of a fair half of it."""
+        """The half of the sample on which the search starts, unless that is the whole study."""
         if len(self._sample) == len(self.labelled):
             return None
         order = in_random_order(self.catalog, self._sample, self.settings.embedding.random_state)
         return np.searchsorted(self._sample, np.sort(order[: len(order) // 2]))
 
-    def _limited(self, encoder: Encoder) -> Encoder:
-        """The encoder, limited to the bag size beyond which the score stops improving."""
-        work = partial(measure, self.run, self.catalog, self.labels, self.settings, encoder)
+    def _with_point_limit(self, encoder: Encoder) -> Encoder:
+        """Return the encoder, limited to the bag size beyond which the score stops improving."""
+        work = partial(
+            measure_learning_curves, self.run, self.catalog, self.labels, self.settings, encoder
+        )
         enough = self.run.stage("advise", work).sufficient_points
         self.run.note(
             f"Embedding at most {enough:,} points of each bag: more do not improve the score."
@@ -151,9 +151,8 @@ class Search:
         return replace(encoder, max_points=enough)
 
     def _tuning(self, choice: Choice) -> Tuning:
-        settled = self.settings.regression.ridge is not None or len(self._sample) == len(
-            self.labelled
-        )
+        saw_all = len(self._sample) == len(self.labelled)
+        settled = saw_all or self.settings.regression.ridge is not None
         return Tuning(
             choice.kernel, float(choice.length_scale), float(choice.ridge), settled, self.basis
         )
@@ -171,19 +170,15 @@ class Search:
             **fixed,
         }
         work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
-        embedding_index = run.stage(
-            "embed", partial(embed, run, self.catalog, encoder, self._sample)
-        )
-        block = embedding_index.block(self.catalog.bag_keys[self._sample])
+        index = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
+        block = index.block(self.catalog.bag_keys[self._sample])
         return run.stage("search", partial(run.call, "Choosing", work, block))
 
 
 def centres_of(views: Mapping[str, Any]) -> dict[str, Array]:
-    """The mean of each view that is a vector."""
-    vectors = {view_name: view for view_name, view in views.items() if isinstance(view, Vectors)}
-    return {
-        view_name: view.values.mean(axis=0, dtype=np.float64) for view_name, view in vectors.items()
-    }
+    """Return the mean of each view that is a vector."""
+    vectors = {name: view for name, view in views.items() if isinstance(view, Vectors)}
+    return {name: view.values.mean(axis=0, dtype=np.float64) for name, view in vectors.items()}
 
 
 def _choose(
@@ -200,9 +195,7 @@ def _choose(
     ):
         fixed = {key: arguments[key] for key in ("weights", "kernel", "length_scale", "ridge")}
         return Choice(**fixed, score=np.nan, evaluations=0), centres
-    views = {view_name: centred(view, centres.get(view_name)) for view_name, view in views.items()}
-    distances = {
-        view_name: view.squared_distances(view, np.float64) for view_name, view in views.items()
-    }
-    norms = {view_name: view.squared_norms() for view_name, view in views.items()}
+    views = {name: centred(view, centres.get(name)) for name, view in views.items()}
+    distances = {name: view.squared_distances(view, np.float64) for name, view in views.items()}
+    norms = {name: view.squared_norms() for name, view in views.items()}
     return choose(distances, norms, targets, **arguments), centres

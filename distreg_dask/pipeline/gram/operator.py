@@ -1,127 +1,86 @@
-"""The kernel matrix as the solver sees it, with the arithmetic done where the tiles are."""
+"""The kernel matrix as a fit sees it. The arithmetic is done on the workers that hold the tiles."""
 
 from __future__ import annotations
 
 import time
-from collections import deque
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from distreg_dask.artifacts.layouts import Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.core.simd.products import accumulate
+from distreg_dask.core.solver import Solution, System
+from distreg_dask.core.solver.block_cg import PassCallback
 from distreg_dask.core.table import grouped
+from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
 from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.cache import WorkerCache
 from distreg_dask.runtime.executor import Item, ThreadExecutor
 
 Result = TypeVar("Result")
 
 
-@dataclass
-class KernelTiles:
-    """Tiles of the kernel matrix on a worker: kept ones, or else read or computed, and kept."""
+class KernelOperator(ABC):
+    """A kernel matrix over the rows of a layout, with the solver that suits it.
 
-    gram: BlockedGram
-    kernel: Kernel
-    norms: Array
-    backwards: bool = False
-    repaired: int = 0
-
-    def ordered(self, items: Sequence[Item]) -> Sequence[Item]:
-        """Passes go to and fro, so that each starts among the tiles that the system has cached."""
-        return items[::-1] if self.backwards else items
-
-    def each(self, pairs: Sequence[Pair]) -> Iterator[Array]:
-        """The tiles in turn. A stored one is read while the one before it is in use."""
-        with ThreadPoolExecutor(1) as reader:
-
-            def fetch(pair: Pair) -> Callable[[], Array]:
-                if not self.gram.plan.stored:
-                    return partial(self._compute, pair)
-                if self._kept.has(pair):
-                    return partial(self._load, pair, partial(self.gram.read, pair))
-                return partial(self._load, pair, reader.submit(self.gram.read, pair).result)
-
-            coming = deque(map(fetch, pairs[:1]))
-            for index, pair in enumerate(pairs, 1):
-                coming.extend(map(fetch, pairs[index : index + 1]))
-                yield self._kept.get(pair, coming.popleft())
-
-    def keep(self, pair: Pair, squared: Array) -> None:
-        """Take over a new tile of squared distances, if there is room, to save reading it back."""
-        if self._kept.admits(squared.nbytes):
-            self._kept.get(pair, partial(self._apply, pair, squared))
-
-    @property
-    def _kept(self) -> WorkerCache:
-        plan = self.gram.plan
-        return WorkerCache(self.gram.stage, f"tiles of {self.kernel}", plan.tile_memory, plan.room)
-
-    def _compute(self, pair: Pair) -> Array:
-        return self.kernel.between(*self.gram.sides(pair), self.gram.dtype)
-
-    def _load(self, pair: Pair, read: Callable[[], tuple[Array, bool]]) -> Array:
-        squared, recomputed = read()
-        self.repaired += recomputed
-        return self._apply(pair, squared)
-
-    def _apply(self, pair: Pair, squared: Array) -> Array:
-        rows, columns = (self.norms[self.gram.layout.rows(block)] for block in pair)
-        return self.kernel.apply(squared, rows, columns, out=squared)
-
-
-class TiledKernel:
-    """An `Operator` over the rows of a layout. A pass is one task per slot.
-
-    `columns` and `probe` reach over the first `support_blocks` blocks: those with coefficients.
+    The exact solve and the one on landmarks differ only in what their subclasses define. The
+    *support* is the bags that have coefficients, and lies in the first `support_blocks` blocks.
     """
 
-    def __init__(self, run: Run, gram: BlockedGram, kernel: Kernel) -> None:
+    approximate: ClassVar[bool]
+    default_tolerance: ClassVar[float]  # The relative residual that a fit must reach.
+
+    def __init__(self, run: Run, gram: BlockedGram, kernel: Kernel, support_blocks: int) -> None:
         self.run, self.gram, self.kernel = run, gram, kernel
         self.size, self.dtype = len(gram.layout.bag_keys), gram.dtype
-        self.support_blocks = len(gram.blocks)
+        self.support_blocks = support_blocks
         self.pass_seconds: list[float] = []
-        cheap = gram.geometry.centres.keys() >= gram.geometry.weights.keys()  # All are vectors.
-        near = gram.plan.near and cheap
-        self._at_blocks = ThreadExecutor(slots=gram.plan.threads) if near else run.executor
+        driver = ThreadExecutor(slots=gram.plan.preconditioner.threads)
+        self._block_executor = driver if gram.plan.driver_has_blocks else run.executor
+
+    @abstractmethod
+    def support(self, rows: Array) -> Array:
+        """Return the rows that have coefficients in a fit to the labels of `rows`."""
+
+    @abstractmethod
+    def solve(
+        self,
+        systems: Sequence[System],
+        max_iterations: int,
+        preconditioner_rank: int | None,
+        on_pass: PassCallback,
+    ) -> list[Solution]:
+        """Solve the systems, whose starts and coefficients are over their `support`."""
+
+    @abstractmethod
+    def blas_threads(self) -> AbstractContextManager[object]:
+        """Set the number of BLAS threads that suits the driver's share of the solve."""
 
     @cached_property
     def tiles(self) -> KernelTiles:
-        """What a worker is sent. Only the linear kernel needs the bags' squared norms."""
+        """What each task of a pass is sent. Only the linear kernel needs the bags' norms."""
         blocks = range(len(self.gram.blocks)) if self.kernel.name == "linear" else ()
-        norms = np.concatenate([np.empty(0), *self._by_block(_norms, None, blocks)])
+        norms = np.concatenate([np.empty(0), *self._map_blocks(_norms, None, blocks)])
         return KernelTiles(self.gram, self.kernel, norms)
 
-    def diagonal(self) -> Array:
-        norms = self.tiles.norms
-        return self.kernel.diagonal(norms) if len(norms) else np.ones(self.size)
-
-    def multiply(self, vectors: Array) -> Array:
-        layout = self.gram.layout
-        pairs = layout.pairs()
-        return reduce(np.add, self.each_pass(_multiply, vectors, pairs, [*map(layout.area, pairs)]))
-
-    def each_pass(
+    def map_tiles(
         self,
         function: Callable[[KernelTiles, Any, Sequence[Item]], Result],
         shared: Any,
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        """One pass over the tiles: ``function(tiles, shared, hand)`` for each slot's items."""
+        """Make one pass, in which each slot runs ``function(tiles, shared, its_items)``."""
         if not self.pass_seconds and not self.gram.plan.stored:
             self.run.computed["tiles"] += len(self.gram.layout.pairs())
         start = time.perf_counter()
-        work = partial(_counting, function)
+        work = partial(_run_pass_task, function)
         common = (replace(self.tiles, backwards=len(self.pass_seconds) % 2 == 0), shared)
         for result, repaired in self.run.executor.map_partitions(work, common, items, costs):
             self.run.computed["tiles"] += repaired
@@ -129,43 +88,44 @@ class TiledKernel:
         self.pass_seconds.append(time.perf_counter() - start)
 
     def columns(self, indices: Array) -> Array:
-        shared = (self.kernel, self.bags(indices))
-        return np.concatenate(
-            list(self._by_block(_columns, shared, range(self.support_blocks))), axis=1
-        )
+        """Return the kernel between the bags of some increasing rows and the support's blocks."""
+        shared = (self.kernel, self._embeddings(indices))
+        parts = self._map_blocks(_columns, shared, range(self.support_blocks))
+        return np.concatenate(list(parts), axis=1)
 
-    def bags(self, indices: Array) -> Joint:
-        """The bags of some rows, in increasing order."""
-        offsets = self.gram.layout.offsets
-        homes = np.searchsorted(offsets, indices, "right") - 1
-        rows = {block: indices[members] - offsets[block] for block, members in grouped(homes)}
-        return Joint.concatenate(list(self._by_block(_bags, rows, list(rows))))
-
-    def probe(self, indices: Array, coefficients: Array, neighbours: Array) -> tuple[Array, Array]:
-        """Look at a few rows in float64, from the embeddings, as a prediction would.
+    def predict_in_float64(
+        self, indices: Array, coefficients: Array, neighbours: Array
+    ) -> tuple[Array, Array]:
+        """Compute a few rows from the embeddings in float64, as a prediction would.
 
         Returns ``K[indices] @ coefficients``, and the squared distance from each of those bags to
         the nearest other one in the mask `neighbours`.
         """
-        shared = (self.kernel, self.bags(indices), indices, coefficients, neighbours)
-        products, nearest = zip(
-            *self._by_block(_probe, shared, range(self.support_blocks)), strict=True
-        )
+        shared = (self.kernel, self._embeddings(indices), indices, coefficients, neighbours)
+        parts = self._map_blocks(_predict_in_float64, shared, range(self.support_blocks))
+        products, nearest = zip(*parts, strict=True)
         return np.sum(products, axis=0), np.min(nearest, axis=0)
 
-    def _by_block(
+    def _embeddings(self, indices: Array) -> Joint:
+        offsets = self.gram.layout.offsets
+        blocks = np.searchsorted(offsets, indices, "right") - 1
+        rows = {block: indices[members] - offsets[block] for block, members in grouped(blocks)}
+        return Joint.concatenate(list(self._map_blocks(_take_rows, rows, list(rows))))
+
+    def _map_blocks(
         self,
         function: Callable[[BlockedGram, Any, int], Result],
         shared: Any,
         blocks: Sequence[int],
     ) -> Iterator[Result]:
+        """Yield ``function(gram, shared, block)`` for each block, from where blocks are cached."""
         sizes = [len(self.gram.blocks[block]) for block in blocks]
-        work = partial(_each_block, function)
-        partition = self._at_blocks.map_partitions(work, (self.gram, shared), blocks, sizes)
-        return (result for hand in partition for result in hand)
+        work = partial(_run_block_task, function)
+        parts = self._block_executor.map_partitions(work, (self.gram, shared), blocks, sizes)
+        return (result for part in parts for result in part)
 
 
-def _each_block(
+def _run_block_task(
     function: Callable[[BlockedGram, Any, int], Result],
     shared: tuple[BlockedGram, Any],
     blocks: Sequence[int],
@@ -173,28 +133,20 @@ def _each_block(
     return [function(*shared, block) for block in blocks]
 
 
-def _counting(
+def _run_pass_task(
     function: Callable[[KernelTiles, Any, Sequence[Item]], Result],
     common: tuple[KernelTiles, Any],
-    hand: Sequence[Item],
+    items: Sequence[Item],
 ) -> tuple[Result, int]:
-    tiles = replace(common[0])
-    return function(tiles, common[1], hand), tiles.repaired
-
-
-def _multiply(tiles: KernelTiles, vectors: Array, pairs: Sequence[Pair]) -> Array:
-    rows, product = tiles.gram.layout.rows, np.zeros_like(vectors)
-    pairs = tiles.ordered(pairs)
-    for pair, tile in zip(pairs, tiles.each(pairs), strict=True):
-        accumulate(tile, rows(pair[0]), rows(pair[1]), vectors, product)
-    return product
+    tiles = replace(common[0])  # Threads must not share the count of repaired tiles.
+    return function(tiles, common[1], items), tiles.repaired
 
 
 def _norms(gram: BlockedGram, _: None, block: int) -> Array:
     return gram.embedded(block).squared_norms()
 
 
-def _bags(gram: BlockedGram, rows: dict[int, Array], block: int) -> Joint:
+def _take_rows(gram: BlockedGram, rows: dict[int, Array], block: int) -> Joint:
     return gram.embedded(block)[rows[block]]
 
 
@@ -203,13 +155,13 @@ def _columns(gram: BlockedGram, shared: tuple[Kernel, Joint], block: int) -> Arr
     return kernel.between(pivots, gram.embedded(block), gram.dtype)
 
 
-def _probe(
+def _predict_in_float64(
     gram: BlockedGram, shared: tuple[Kernel, Joint, Array, Array, Array], block: int
 ) -> tuple[Array, Array]:
-    kernel, probes, indices, coefficients, neighbours = shared
+    kernel, queries, indices, coefficients, neighbours = shared
     rows, bags = gram.layout.rows(block), gram.embedded(block)
-    tile = probes.squared_distances(bags, np.float64)
+    tile = queries.squared_distances(bags, np.float64)
     others = neighbours[rows] & (indices[:, None] != np.arange(rows.start, rows.stop))
     nearest = tile.min(axis=1, where=others, initial=np.inf)
-    kernel.apply(tile, probes.squared_norms(), bags.squared_norms(), out=tile)
+    kernel.apply(tile, queries.squared_norms(), bags.squared_norms(), out=tile)
     return tile @ coefficients[rows], nearest

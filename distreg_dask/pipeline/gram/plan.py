@@ -1,4 +1,4 @@
-"""What is kept in memory, streamed from disk or recomputed, decided before the work starts."""
+"""The plan for a Gram matrix: what is cached, read from disk or recomputed on each pass."""
 
 from __future__ import annotations
 
@@ -15,40 +15,50 @@ from distreg_dask.runtime.memory import cores
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import Store, ZarrStore
 
-# Beyond this many, ``auto`` gives up the exact solve.
+# Beyond this many labelled bags, ``auto`` uses landmarks instead of the exact solve.
 LARGEST_EXACT_STUDY = 150_000
+# What the driver holds for each bag: the catalog, the layout and the solver's vectors.
+DRIVER_BYTES_PER_BAG = 1000
 
 _MAX_RANK = 4096
-_MOST_FACTORING_BYTES = 3e9
-# The solver keeps its own copy of embeddings up to this size, and so saves many trips to workers.
-_NEAR_BYTES = 50_000_000
+_MAX_PRECONDITIONER_BYTES = 3e9
+# The driver caches embeddings of up to this size too, which saves many round trips to the workers.
+_MAX_DRIVER_EMBEDDING_BYTES = 50_000_000
 
 
-def landmark_count(settings: RegressionSettings, count: int) -> int:
-    """How many of `count` labelled bags are landmarks, or 0 for the exact solve."""
-    asked = settings.landmarks is not None or count > LARGEST_EXACT_STUDY
-    if settings.solver == "exact" or (settings.solver == "auto" and not asked):
+def landmark_count(settings: RegressionSettings, n_labelled: int) -> int:
+    """Return how many of the labelled bags are landmarks, or 0 for the exact solve."""
+    wanted = settings.landmarks is not None or n_labelled > LARGEST_EXACT_STUDY
+    if settings.solver == "exact" or (settings.solver == "auto" and not wanted):
         return 0
-    # In steps, so that a growing study keeps its landmarks, and so its tiles.
-    return min(count, settings.landmarks or 4096 * math.ceil(math.sqrt(count) / 1500))
+    # The default grows in steps, so that a growing study keeps its landmarks and their tiles.
+    return min(n_labelled, settings.landmarks or 4096 * math.ceil(math.sqrt(n_labelled) / 1500))
 
 
 @dataclass(frozen=True)
 class GramShape:
-    """The size of a Gram matrix: `count` bags of `width` numbers, and its `landmarks` if any."""
+    """The size of a Gram matrix.
 
-    count: int
+    Attributes
+    ----------
+    width : the total length of a bag's views that are vectors
+    landmarks : their number, or 0 if the whole upper triangle exists
+    all_vectors : whether every view is a vector, so that distances are cheap
+    """
+
+    n_bags: int
     width: int
     block_size: int
     dtype: str
     landmarks: int = 0
+    all_vectors: bool = True
 
     @property
     def entries(self) -> float:
-        """How many entries its tiles have."""
+        """The number of entries in all its tiles."""
         if self.landmarks:
-            return self.landmarks * (self.count - self.landmarks)
-        return self.count * (self.count + min(self.count, self.block_size)) / 2
+            return self.landmarks * (self.n_bags - self.landmarks)
+        return self.n_bags * (self.n_bags + min(self.n_bags, self.block_size)) / 2
 
     @property
     def itemsize(self) -> int:
@@ -56,9 +66,9 @@ class GramShape:
         return np.dtype(self.dtype).itemsize
 
     @property
-    def block_bytes(self) -> int:
+    def embedding_bytes(self) -> int:
         """The bytes of all its bags' vectors."""
-        return self.count * self.width * self.itemsize
+        return self.n_bags * self.width * self.itemsize
 
     @property
     def tile_bytes(self) -> int:
@@ -67,125 +77,144 @@ class GramShape:
 
     @property
     def task_bytes(self) -> int:
-        """What a task works in: two blocks as they are read and joined, and a few tiles."""
-        side = min(self.count, self.block_size)
-        strip = self.landmarks * (side * self.itemsize + 16 * self.landmarks)
-        return side * (self.width * (16 + 2 * self.itemsize) + side * 20) + strip
+        """The working memory of a task: two blocks as they are read and joined, and a few tiles."""
+        side = min(self.n_bags, self.block_size)
+        column = self.landmarks * (side * self.itemsize + 16 * self.landmarks)
+        return side * (self.width * (16 + 2 * self.itemsize) + side * 20) + column
+
+
+@dataclass(frozen=True)
+class PreconditionerPlan:
+    """The preconditioner's first and greatest rank, the threads that build it, and its peak."""
+
+    rank: int
+    max_rank: int
+    threads: int
+    peak_bytes: float
+
+    @classmethod
+    def of(cls, shape: GramShape, budget: float) -> PreconditionerPlan:
+        """Plan the largest preconditioner that fits in `budget` bytes."""
+        count, budget = shape.n_bags, min(budget, _MAX_PRECONDITIONER_BYTES)
+        ranks = np.arange(min(_MAX_RANK, count) + 1)
+        usual = min(len(ranks) - 1, max(128, int(4 * math.sqrt(count))))
+        # All threads share the factor and the columns in flight. Each has a strip and two products.
+        shared = ranks * (1.7 * shape.itemsize * count + 16 * ranks)
+        per_thread = ranks * (12 * min(count, STRIP) + 16 * ranks)
+        threads = int(np.clip(0.2 * budget // max(1, per_thread[usual]), 1, min(cores(), 8)))
+        needs = shared + threads * per_thread
+        max_rank = max(min(32, count), int(np.searchsorted(needs, budget, "right")) - 1)
+        return cls(min(usual, max_rank), max_rank, threads, float(needs[max_rank]))
 
 
 @dataclass(frozen=True)
 class GramPlan:
-    """How one Gram matrix is held.
+    """How one Gram matrix is held. All sizes are bytes per process.
 
     Attributes
     ----------
-    source : ``memory``, ``disk`` or ``recompute``: where the tiles that are not kept come from
+    source : ``memory``, ``disk`` or ``recompute``: where a pass finds the tiles that are not cached
     stored : whether tiles are written to the study
-    tile_memory, block_memory : the bytes of tiles and of embeddings that each process keeps
-    rank, max_rank : of the preconditioner, at first and at most
-    threads : how many may work on the preconditioner
-    near : whether the solver keeps the embeddings too
-    kept : the bytes that a process will in fact keep
-    worker_peak, driver_peak : the most bytes that a worker, and the solver itself, should take
-    room : the bytes that a process can cache, for this run and any others together
+    room : what a process can cache, for this run and any others together
+    tile_memory, block_memory : the most that this run caches of tiles, and of embeddings
+    cached : what it is expected to cache in all
+    driver_has_blocks : whether the driver caches the embeddings too, and works on them itself
+    worker_peak, driver_peak : the most memory that a worker, and the driver, should take
     """
 
     source: str
     stored: bool
+    room: int
     tile_memory: int
     block_memory: int
-    rank: int
-    max_rank: int
-    threads: int
-    near: bool
-    kept: int
+    cached: int
+    preconditioner: PreconditionerPlan
+    driver_has_blocks: bool
     worker_peak: int
     driver_peak: int
-    room: int
 
     @classmethod
     def of(
         cls,
         store: Store | None,
         executor: Executor,
-        matrix: GramShape,
+        shape: GramShape,
         source: str,
         present: float = 0,
     ) -> GramPlan:
-        """Plan for tiles that may go in `store`, which has `present` bytes of them already."""
-        spare, count = spare_memory(executor, matrix.task_bytes), matrix.count
-        # The solver has a budget like a worker's, unless it shares one with the workers' threads.
-        solver_budget = (
-            (executor.memory - INTERPRETER_BYTES) * 0.7 if executor.remote else 0.3 * spare
-        )
-        vectors = 1000 * count  # The catalog, the layout and CG's own.
-        rank, max_rank, threads, factoring = _preconditioner(matrix, solver_budget - vectors)
-        solver = vectors + (64 * matrix.landmarks**2 or factoring)
-        if vectors + 64 * matrix.landmarks**2 > executor.memory - INTERPRETER_BYTES:
-            raise InputError(
-                f"The solver needs an estimated {in_bytes(INTERPRETER_BYTES + solver)} for "
-                f"{count:,} bags, and may use {in_bytes(executor.memory)}. Raise --memory"
-                f"{', or lower regression.landmarks' if matrix.landmarks else ''}."
-            )
+        """Plan for tiles that may go in `store`, which has `present` bytes of them already.
 
-        room = cache_room(executor, spare, solver)
-        block_memory = min(room // 4, matrix.block_bytes or room)
+        `source` is the user's ``--gram``. Raises `InputError` if that cannot be honoured.
+        """
+        spare = spare_memory(executor, shape.task_bytes)
+        preconditioner, solver_bytes = _plan_solver(executor, shape, spare)
+        room = cache_room(executor, spare, solver_bytes)
+        block_memory = min(room // 4, shape.embedding_bytes or room)
         tile_memory = room - block_memory
         capacity = tile_memory * executor.processes
-        free = store.files.free_space() if isinstance(store, ZarrStore) else None
-        storable = free is None or matrix.tile_bytes - present <= 0.8 * free
-        need = f"The tiles of {count:,} bags take an estimated {in_bytes(matrix.tile_bytes)}"
-        if source == "memory" and matrix.tile_bytes > capacity:
-            raise InputError(
-                f"{need}, and the workers can keep {in_bytes(capacity)}. Use --gram disk or auto, "
-                "or raise --memory or --workers."
-            )
-        if source == "disk" and not storable:
-            raise InputError(
-                f"{need}, and the disk has {in_bytes(free or 0)} free. Use --gram recompute, or "
-                "free some space."
-            )
-        storable &= isinstance(store, ZarrStore)
+        storable = _check_source(store, shape, source, capacity, present)
+
         if source in ("disk", "recompute"):
             tile_memory = 0
-        elif matrix.tile_bytes <= capacity:
+        elif shape.tile_bytes <= capacity:
             source = "memory"
         else:
             source = "disk" if storable else "recompute"
-        if source == "recompute":  # Every pass needs every block, so those come first.
-            block_memory = min(room, matrix.block_bytes or room)
+        if source == "recompute":  # Every pass needs every block, so those are cached first.
+            block_memory = min(room, shape.embedding_bytes or room)
             tile_memory = min(tile_memory, room - block_memory)
 
-        kept = block_memory + min(tile_memory, int(1.25 * matrix.tile_bytes / executor.processes))
-        stored = storable and source != "recompute"
-        near = executor.remote and 0 < matrix.block_bytes <= min(block_memory, _NEAR_BYTES)
-        worker_peak = executor.memory - spare + kept
-        driver_peak = INTERPRETER_BYTES + int(solver) + near * matrix.block_bytes
+        cached = block_memory + min(tile_memory, int(1.25 * shape.tile_bytes / executor.processes))
+        small = shape.embedding_bytes <= min(block_memory, _MAX_DRIVER_EMBEDDING_BYTES)
+        driver_has_blocks = executor.remote and shape.all_vectors and small
+        driver_bytes = int(solver_bytes) + driver_has_blocks * shape.embedding_bytes
         return cls(
-            source,
-            stored,
-            tile_memory,
-            block_memory,
-            rank,
-            max_rank,
-            threads,
-            near,
-            kept,
-            worker_peak,
-            driver_peak,
-            room,
+            source=source,
+            stored=storable and source != "recompute",
+            room=room,
+            tile_memory=tile_memory,
+            block_memory=block_memory,
+            cached=cached,
+            preconditioner=preconditioner,
+            driver_has_blocks=driver_has_blocks,
+            worker_peak=executor.memory - spare + cached,
+            driver_peak=INTERPRETER_BYTES + driver_bytes,
         )
 
 
-def _preconditioner(matrix: GramShape, budget: float) -> tuple[int, int, int, float]:
-    """Its first and its greatest rank, the threads that build it, and the most bytes it takes."""
-    count, budget = matrix.count, min(budget, _MOST_FACTORING_BYTES)
-    ranks = np.arange(min(_MAX_RANK, count) + 1)
-    usual = min(len(ranks) - 1, max(128, int(4 * math.sqrt(count))))
-    # The factor with the columns in flight; and for each thread, a strip of it and two products.
-    shared = ranks * (1.7 * matrix.itemsize * count + 16 * ranks)
-    each = ranks * (12 * min(count, STRIP) + 16 * ranks)
-    threads = int(np.clip(0.2 * budget // max(1, each[usual]), 1, min(cores(), 8)))
-    needs = shared + threads * each
-    most = max(min(32, count), int(np.searchsorted(needs, budget, "right")) - 1)
-    return min(usual, most), most, threads, float(needs[most])
+def _plan_solver(
+    executor: Executor, shape: GramShape, spare: int
+) -> tuple[PreconditionerPlan, float]:
+    """Return the preconditioner's plan and the solver's bytes, or refuse if those are too many."""
+    # The driver has a budget like a worker's, unless it shares one with the tasks' threads.
+    budget = (executor.memory - INTERPRETER_BYTES) * 0.7 if executor.remote else 0.3 * spare
+    vectors, landmark_matrices = DRIVER_BYTES_PER_BAG * shape.n_bags, 64 * shape.landmarks**2
+    preconditioner = PreconditionerPlan.of(shape, budget - vectors)
+    solver_bytes = vectors + (landmark_matrices or preconditioner.peak_bytes)
+    if vectors + landmark_matrices > executor.memory - INTERPRETER_BYTES:
+        raise InputError(
+            f"The solver needs an estimated {in_bytes(INTERPRETER_BYTES + solver_bytes)} for "
+            f"{shape.n_bags:,} bags, and may use {in_bytes(executor.memory)}. Raise --memory"
+            f"{', or lower regression.landmarks' if shape.landmarks else ''}."
+        )
+    return preconditioner, solver_bytes
+
+
+def _check_source(
+    store: Store | None, shape: GramShape, source: str, capacity: int, present: float
+) -> bool:
+    """Refuse a `source` that cannot hold the tiles. Returns whether the store can hold them."""
+    free = store.files.free_space() if isinstance(store, ZarrStore) else None
+    fits_on_disk = free is None or shape.tile_bytes - present <= 0.8 * free
+    need = f"The tiles of {shape.n_bags:,} bags take an estimated {in_bytes(shape.tile_bytes)}"
+    if source == "memory" and shape.tile_bytes > capacity:
+        raise InputError(
+            f"{need}, and the workers can keep {in_bytes(capacity)}. Use --gram disk or auto, "
+            "or raise --memory or --workers."
+        )
+    if source == "disk" and not fits_on_disk:
+        raise InputError(
+            f"{need}, and the disk has {in_bytes(free or 0)} free. Use --gram recompute, or "
+            "free some space."
+        )
+    return fits_on_disk and isinstance(store, ZarrStore)

@@ -1,4 +1,4 @@
-"""The blocked matrix of squared distances, and the stage that stores its upper triangle."""
+"""The blocked matrix of squared distances, and the stage that stores its tiles."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from distreg_dask.artifacts import layouts
+from distreg_dask.artifacts import keys, layouts
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
-from distreg_dask.artifacts.keys import TILES
 from distreg_dask.artifacts.layouts import Layout, Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Geometry
@@ -27,26 +26,28 @@ from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, Store
 
 
-def gram_name(space: Space, dtype: str) -> str:
-    """What the tiles and layouts of a space are filed under."""
-    return f"{space.key}-{dtype}"
-
-
 @dataclass(frozen=True, eq=False)
 class GramBags:
-    """The ordinals that a matrix is `wanted` for. Others that are `alive` keep any place they have.
+    """The keys of the bags that a Gram matrix is for.
 
-    With `landmarks`, only the tiles between those and the rest are needed.
+    Attributes
+    ----------
+    wanted : the bags that must have a row
+    live : all the study's bags. One that is not wanted keeps its row, if it has one
+    landmarks : if there are any, only the tiles between these and the rest are needed
     """
 
     wanted: Array
-    alive: Array
+    live: Array
     landmarks: Array
 
 
 @dataclass(frozen=True, eq=False)
 class BlockedGram:
-    """All that a worker needs in order to get any tile. `stage` names its kept data."""
+    """A matrix of squared distances, with all that a worker needs in order to get any tile.
+
+    `run_id` names this fit's share of the workers' cache.
+    """
 
     store: Store
     name: str
@@ -55,140 +56,152 @@ class BlockedGram:
     layout: Layout
     blocks: tuple[Block, ...]
     plan: GramPlan
-    stage: str
+    run_id: str
 
     @classmethod
     def of(
         cls,
         run: Run,
         space: Space,
-        embedding_index: EmbeddingIndex,
-        members: GramBags,
+        index: EmbeddingIndex,
+        bags: GramBags,
         dtype: str,
         compute: ComputeSettings,
-        stage: str,
+        run_id: str,
         scratch: bool,
     ) -> BlockedGram:
-        """Lay the members out. A `scratch` matrix neither uses nor leaves any stored tile."""
-        name = gram_name(space, dtype)
-        found = None if scratch else layouts.last(run.store, name)
-        size = compute.block_size or layouts.default_block_size(len(members.wanted))
-        layout = before = found[1] if found else Layout(size)
+        """Lay out and plan a matrix. A `scratch` one neither uses nor leaves any stored tile."""
+        name, geometry = keys.gram_name(space.name, dtype), space.geometry
+        found = None if scratch else layouts.newest(run.store, name)
+        block_size = compute.block_size or layouts.default_block_size(len(bags.wanted))
+        layout = previous = found[1] if found else Layout(block_size)
 
-        def masks() -> tuple[Array, Array]:
-            return np.isin(layout.bag_keys, members.alive), embedding_index.holds(layout.bag_keys)
+        def live_and_embedded() -> tuple[Array, Array]:
+            return np.isin(layout.bag_keys, bags.live), index.holds(layout.bag_keys)
 
-        layout = layout.led_by(members.landmarks, *masks())
-        if layout.leading and layout is not before:
-            embedding_index = embedding_index.gathering(run.store, space.encoder, layout.blocks)
-        layout = layout.evolved(members.wanted, *masks())
-        landmarks = int(layout.offsets[layout.leading])
-        matrix = GramShape(
-            len(layout.bag_keys), space.geometry.width, layout.block_size, dtype, landmarks
+        layout = layout.with_landmarks(bags.landmarks, *live_and_embedded())
+        if layout.landmark_blocks and layout is not previous:
+            index = index.consolidate(run.store, layout.blocks)  # Every task reads the landmarks.
+        layout = layout.updated(bags.wanted, *live_and_embedded())
+        shape = GramShape(
+            len(layout.bag_keys),
+            geometry.width,
+            layout.block_size,
+            dtype,
+            layout.landmark_rows,
+            geometry.all_vectors,
         )
-        present = sum(map(before.area, before.pairs())) * matrix.itemsize
-        plan = GramPlan.of(
-            None if scratch else run.store, run.executor, matrix, compute.gram, present
-        )
-        blocks = tuple(map(embedding_index.block, layout.blocks))
-        return cls(run.store, name, space.geometry, dtype, layout, blocks, plan, stage)
-
-    def key(self, layout: Layout, pair: Pair) -> str:
-        """Where a tile of this or an earlier layout is stored."""
-        return f"{TILES}/{self.name}/{layout.tile_name(pair)}"
+        present = sum(map(previous.area, previous.pairs())) * shape.itemsize
+        store = None if scratch else run.store
+        plan = GramPlan.of(store, run.executor, shape, compute.gram, present)
+        blocks = tuple(map(index.block, layout.blocks))
+        return cls(run.store, name, geometry, dtype, layout, blocks, plan, run_id)
 
     def embedded(self, block: int) -> Joint:
-        """A block's bags, in the tiles' precision."""
-        return WorkerCache(self.stage, "blocks", self.plan.block_memory, self.plan.room).get(
+        """Return the embeddings of a block's bags, in the tiles' precision."""
+        cache = WorkerCache(self.run_id, "blocks", self.plan.block_memory, self.plan.room)
+        return cache.get(
             block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
         )
 
     def sides(self, pair: Pair) -> tuple[Joint, Joint]:
-        """The bags of a tile's rows and columns, which on the diagonal are one object."""
+        """Return the embeddings of a tile's rows and columns: on the diagonal, the same object."""
         rows = self.embedded(pair[0])
         return rows, rows if pair[0] == pair[1] else self.embedded(pair[1])
 
     def compute(self, pair: Pair) -> Array:
-        """A tile, from the embeddings."""
+        """Compute a tile from the embeddings."""
         rows, columns = self.sides(pair)
         return rows.squared_distances(columns, self.dtype)
 
+    def write(self, pair: Pair, tile: Array) -> None:
+        """Store a tile."""
+        self.store.put(self.layout.tile_key(self.name, pair), {"distances": tile})
+
     def read(self, pair: Pair) -> tuple[Array, bool]:
-        """A stored tile that the caller may overwrite, and whether it had to be recomputed."""
-        key = self.key(self.layout, pair)
+        """Return a stored tile, which the caller may overwrite, and whether it was damaged.
+
+        A damaged tile is computed and stored again.
+        """
         try:
-            return self.store.get(key)["distances"], False
+            return self.store.get(self.layout.tile_key(self.name, pair))["distances"], False
         except DamagedError:
-            tile = self.compute(pair)
-            self.store.put(key, {"distances": tile})
+            self.write(pair, tile := self.compute(pair))
             return tile, True
 
 
-def store_tiles(run: Run, gram: BlockedGram, keep: Callable[[Pair, Array], None]) -> None:
-    """Store every tile that is missing, copying what the last layout's tiles hold of it.
+def store_tiles(run: Run, gram: BlockedGram, cache_tile: Callable[[Pair, Array], None]) -> None:
+    """Store every tile that is missing, copying whatever the previous layout's tiles hold of it.
 
-    Each is made by the process that will multiply by it, and is then given to `keep` there.
+    Each tile is made by the process that will multiply by it, and is given to `cache_tile` there.
     """
     if not gram.plan.stored:
         return
-    found = layouts.last(run.store, gram.name)
-    before = found[1] if found else Layout(gram.layout.block_size)
-    listed = set(run.store.children(f"{TILES}/{gram.name}"))
+    layout, found = gram.layout, layouts.newest(run.store, gram.name)
+    previous = found[1] if found else Layout(layout.block_size)
+    listed = set(run.store.children(f"{keys.TILES}/{gram.name}"))
     missing = {
         pair
-        for pair in gram.layout.pairs()
-        if (key := gram.key(gram.layout, pair)) not in listed or run.store.attributes(key) is None
+        for pair in layout.pairs()
+        if (key := layout.tile_key(gram.name, pair)) not in listed
+        or run.store.attributes(key) is None
     }
-    tasks, affinity = _tasks(gram.layout, missing, run.executor.slots)
-    costs = gram.layout.areas(tasks)
-    results = run.map("Tiling", partial(_store, gram, before, keep), tasks, costs, affinity)
+    tasks, affinity = _tasks(layout, missing, run.executor.slots)
+    work = partial(_store_tiles, gram, previous, cache_tile)
+    results = run.map("Tiling", work, tasks, layout.areas(tasks), affinity)
     for task, computed in zip(tasks, results, strict=True):
         run.computed.update(tiles=computed, tiles_copied=len(task) - computed)
-    if (before.names, before.leading) != (gram.layout.names, gram.layout.leading):
-        layouts.save(run.store, gram.name, gram.layout)
+    if (previous.names, previous.landmark_blocks) != (layout.names, layout.landmark_blocks):
+        layouts.save(run.store, gram.name, layout)
 
 
 def _tasks(layout: Layout, wanted: set[Pair], slots: int) -> tuple[list[list[Pair]], list[int]]:
-    """Runs of tiles, for each slot in turn, and the slot that a pass would give each to."""
-    # A few tasks per slot: each carries the whole layout, and reads a block once for many tiles.
+    """Cut the `wanted` tiles into tasks, and return those with the slot that each should run on.
+
+    That is the slot to which a pass of the solver gives those tiles. The slots take turns.
+    """
+    # Few tasks per slot, since each carries the whole layout and reads a block once for many tiles.
     step = max(1, min(32, len(wanted) // (4 * slots)))
-    groups, queues = layout.groups(), []
-    for seat, hand in enumerate(partition(groups, layout.areas(groups), slots)):
-        pairs = [pair for group in hand for pair in group if pair in wanted]
-        queues.append([(pairs[start : start + step], seat) for start in range(0, len(pairs), step)])
-    seated = [task for turn in zip_longest(*queues) for task in turn if task]
-    return [task for task, _ in seated], [seat for _, seat in seated]
+    groups, queues = layout.tile_groups(), []
+    for slot, part in enumerate(partition(groups, layout.areas(groups), slots)):
+        pairs = [pair for group in part for pair in group if pair in wanted]
+        queues.append([(pairs[start : start + step], slot) for start in range(0, len(pairs), step)])
+    interleaved = [task for turn in zip_longest(*queues) for task in turn if task]
+    return [task for task, _ in interleaved], [slot for _, slot in interleaved]
 
 
-def _store(
-    gram: BlockedGram, before: Layout, keep: Callable[[Pair, Array], None], pairs: Sequence[Pair]
+def _store_tiles(
+    gram: BlockedGram,
+    previous: Layout,
+    cache_tile: Callable[[Pair, Array], None],
+    pairs: Sequence[Pair],
 ) -> int:
-    """Each tile is written while the next is computed. Returns how many were not merely copied."""
+    """Write each tile while computing the next. Returns how many were not merely copied."""
 
     def write(pair: Pair, tile: Array) -> None:
-        gram.store.put(gram.key(gram.layout, pair), {"distances": tile})
-        keep(pair, tile)
+        gram.write(pair, tile)
+        cache_tile(pair, tile)
 
     computed = 0
     with ThreadPoolExecutor(1) as writer:
         writing = writer.submit(lambda: None)
         for pair in pairs:
             try:
-                tile, fresh = _assemble(gram, before, pair)
+                tile, is_new = _assemble(gram, previous, pair)
             except DamagedError as error:
-                if not error.key.startswith(TILES):
+                if not error.key.startswith(keys.TILES):
                     raise
-                tile, fresh = gram.compute(pair), True
+                tile, is_new = gram.compute(pair), True
             writing.result()
             writing = writer.submit(write, pair, tile)
-            computed += fresh
+            computed += is_new
         writing.result()
     return computed
 
 
-def _assemble(gram: BlockedGram, before: Layout, pair: Pair) -> tuple[Array, bool]:
-    """A tile, and whether any of it was computed rather than copied."""
-    rows, columns = (_origins(before, gram.layout.blocks[block]) for block in pair)
+def _assemble(gram: BlockedGram, previous: Layout, pair: Pair) -> tuple[Array, bool]:
+    """Build a tile from the previous layout's. Also returns whether any entry was computed."""
+    rows, columns = (_previous_blocks(previous, gram.layout.blocks[block]) for block in pair)
     new_rows, new_columns = rows.pop(-1, None), columns.pop(-1, None)
     if not rows or not columns:
         return gram.compute(pair), True
@@ -196,7 +209,7 @@ def _assemble(gram: BlockedGram, before: Layout, pair: Pair) -> tuple[Array, boo
     for row_block, (to_rows, from_rows) in rows.items():
         for column_block, (to_columns, from_columns) in columns.items():
             low, high = sorted((row_block, column_block))
-            old = gram.store.get(gram.key(before, (low, high)))["distances"]
+            old = gram.store.get(previous.tile_key(gram.name, (low, high)))["distances"]
             old = old.T if row_block > column_block else old
             tile[np.ix_(to_rows, to_columns)] = old[from_rows][:, from_columns]
     if new_columns is not None:
@@ -210,8 +223,11 @@ def _assemble(gram: BlockedGram, before: Layout, pair: Pair) -> tuple[Array, boo
     return tile, new_rows is not None or new_columns is not None
 
 
-def _origins(before: Layout, block: Array) -> dict[int, tuple[Array, Array]]:
-    """By earlier block, or -1 for none: its bags' rows in `block`, and their rows in it."""
-    rows = positions(block, before.bag_keys)
-    homes = np.searchsorted(before.offsets, rows, "right") - 1
-    return {home: (to, rows[to] - before.offsets[home]) for home, to in grouped(homes)}
+def _previous_blocks(previous: Layout, block: Array) -> dict[int, tuple[Array, Array]]:
+    """Group a block's bags by their block in the previous layout, or -1 if they are new.
+
+    Each group has its bags' rows in `block`, and their rows in the previous one.
+    """
+    rows = positions(block, previous.bag_keys)
+    origins = np.searchsorted(previous.offsets, rows, "right") - 1
+    return {old: (to, rows[to] - previous.offsets[old]) for old, to in grouped(origins)}

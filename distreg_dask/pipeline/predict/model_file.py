@@ -18,9 +18,9 @@ from distreg_storage.root import new_archive, open_archive
 
 def write(run: Run, model: Model, catalog: Catalog, file: IO[bytes]) -> None:
     """Write a model, a block of its bags at a time."""
-    embedding_index = support(run, model, catalog)
+    index = support(run, model, catalog)
     with new_archive(file, "model") as archive:
-        _copy(run.store, embedding_index, model, models.summary(run.store, model.number), archive)
+        _copy(run.store, index, model, models.summary(run.store, model.number), archive)
 
 
 def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
@@ -29,6 +29,7 @@ def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
         with open_archive(file, name, "model") as archive:
             model = models.load(archive)
             validate_model(archive, model)
+            model.space.encoder.require_same_code()
             return detached(archive, model), model
     except FormatError as error:
         raise InputError(str(error)) from None
@@ -47,19 +48,18 @@ def read(file: IO[bytes], name: str | os.PathLike[str]) -> tuple[Store, Model]:
 
 
 def detached(source: Store, model: Model) -> Store:
-    """A store in memory with all that a model needs, and nothing else."""
-    embedding_index, store = EmbeddingIndex.of(source, model.space.encoder), MemoryStore()
-    if not embedding_index.holds(model.bag_keys).all():
+    """Return a store in memory with all that a model needs, and nothing else."""
+    index, store = EmbeddingIndex.of(source, model.space.folders), MemoryStore()
+    if not index.holds(model.bag_keys).all():
         raise ValueError("it lacks the embeddings of some training bags")
-    _copy(source, embedding_index, model, models.summary(source, model.number), store)
+    _copy(source, index, model, models.summary(source, model.number), store)
     return store
 
 
 def _copy(
-    source: Store, embedding_index: EmbeddingIndex, model: Model, summary: Document, target: Store
+    source: Store, index: EmbeddingIndex, model: Model, summary: Document, target: Store
 ) -> None:
-    folders = embeddings.folders(model.space.encoder)
-    for block in embedding_index.blocks(model.bag_keys):
+    for block in index.blocks(model.bag_keys):
         for view_name, embedded in block.read(source).items():
-            embeddings.write(target, folders[view_name], block.bag_keys, embedded)
+            embeddings.write_piece(target, model.space.folders[view_name], block.bag_keys, embedded)
     Ledger(target, MODELS).commit(model.number, {**summary, "fit": models.put(target, model)})

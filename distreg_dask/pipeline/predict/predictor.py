@@ -21,7 +21,7 @@ from distreg_dask.core.labels import spans
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.table import Table, positions
 from distreg_dask.errors import InputError, RunError, counted, listing, suggestion
-from distreg_dask.pipeline.embed.bags import embed, embeddable, warn_of_unseen
+from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable, warn_of_unseen
 from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.predict.scorer import Scored, Scorer
 from distreg_dask.pipeline.recovery import with_recovery
@@ -33,17 +33,16 @@ from distreg_dask.runtime.executor import Executor
 
 
 def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
-    """The embeddings of a model's training bags. Any that were lost are computed again."""
-    encoder = model.space.encoder
-    embedding_index = EmbeddingIndex.of(run.store, encoder)
-    lost = positions(model.bag_keys[~embedding_index.holds(model.bag_keys)], catalog.bag_keys)
+    """Return the index of a model's embeddings, after computing again any that were lost."""
+    index = EmbeddingIndex.of(run.store, model.space.folders)
+    lost = positions(model.bag_keys[~index.holds(model.bag_keys)], catalog.bag_keys)
     if (lost < 0).any():
         raise RunError(
             f"Model {model.number} has lost the embeddings of "
             f"{counted(int((lost < 0).sum()), 'bag')} "
             "whose points are no longer here. Fit again, or use another model."
         )
-    return embed(run, catalog, encoder, lost) if len(lost) else embedding_index
+    return embed_in_space(run, catalog, model.space, lost) if len(lost) else index
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +78,8 @@ class Predictor:
             return self._from_points(scorer, by, selections, costs)
 
         def from_embeddings(scorer: Scorer) -> Table:
-            blocks = embed(self.run, catalog, encoder, catalog_rows).blocks(
-                catalog.bag_keys[catalog_rows]
-            )
+            index = embed_in_space(self.run, catalog, self.model.space, catalog_rows)
+            blocks = index.blocks(catalog.bag_keys[catalog_rows])
             rows = self.run.map("Predicting", scorer.block, blocks, map(len, blocks))
             bags = catalog.bags.take(catalog_rows)
             about = Table(id=bags["id"], n_points=bags["size"], effective=bags["effective"])

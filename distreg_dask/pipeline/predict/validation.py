@@ -1,6 +1,6 @@
-"""Checks on a model that came from outside.
+"""Validation of a model that came from a file.
 
-Checksums show that a file is as its author wrote it, not that the author meant well. Compiled
+Checksums show that a file is as its author wrote it, not that it is safe to use. Compiled
 loops do not check their indices, so every array that reaches one must have the shape it expects.
 """
 
@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from distreg_dask.artifacts import embeddings
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import BUILT_IN, State
@@ -30,19 +29,25 @@ def validate_model(store: Store, model: Model) -> None:
     _require("kernel", model.kernel.name in KERNELS and 0 < model.kernel.length_scale < np.inf)
     _require(
         "views",
-        len(encoder.views) > 0 and encoder.views.keys() == model.space.geometry.weights.keys(),
+        len(encoder.views) > 0
+        and encoder.views.keys()
+        == model.space.geometry.weights.keys()
+        == model.space.folders.keys(),
     )
 
     dim = len(encoder.points.names)
-    for view_name, folder in embeddings.folders(encoder).items():
+    for view_name, folder in model.space.folders.items():
         if type(encoder.views[view_name].embedding) in BUILT_IN:
-            _vet_state(encoder.views[view_name].state, dim)
+            _validate_state(encoder.views[view_name].state, dim)
+        if (probe := encoder.views[view_name].probe) is not None:
+            _require("probe", type(encoder.views[view_name].embedding) not in BUILT_IN)
+            _require("probe", probe.has_shape(dim))
         for key in store.children(folder):
             count = sum(length for _, length in (store.attributes(key) or {})["runs"])
             _require("embeddings", _is_piece(store.get(key), count, dim, centres.get(view_name)))
 
 
-def _vet_state(state: State, dim: int) -> None:
+def _validate_state(state: State, dim: int) -> None:
     def rows(array: Array) -> bool:
         return _is_real(array, len(array), dim) and len(array) > 0
 

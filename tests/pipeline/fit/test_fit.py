@@ -6,7 +6,8 @@ import pytest
 from distreg_dask import ConvergenceError, SlicedWasserstein, Study
 from distreg_dask.core.search import views
 from distreg_dask.core.search.refinement import best_ridge
-from distreg_dask.pipeline.fit import regression
+from distreg_dask.pipeline.fit import holdout
+from distreg_dask.pipeline.fit import precision as precision_check
 from distreg_dask.runtime.monitor import Monitor
 from tests.examples import (
     dense_predictions,
@@ -93,7 +94,7 @@ def test_the_ridge_is_refined_at_full_size_and_then_frozen(
     tmp_path, monkeypatch, leave_one_out_bags
 ):
     monkeypatch.setattr(views, "SAMPLED_BAGS", 30)
-    monkeypatch.setattr(regression, "_LEAVE_ONE_OUT_BAGS", leave_one_out_bags)
+    monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", leave_one_out_bags)
     study = Study(tmp_path / "study")
     study.add(long_table(BAGS, y=Y), target="y")
     first = study.fit(SLICED, kernel="gaussian", length_scale=3.0)
@@ -107,7 +108,7 @@ def test_the_ridge_is_refined_at_full_size_and_then_frozen(
 
 
 def test_float32_gives_way_to_float64_when_it_would_be_wrong(study, monkeypatch):
-    monkeypatch.setattr(regression, "SMALL_STUDY", 10)
+    monkeypatch.setattr(precision_check, "SMALL_STUDY", 10)
     smooth = {"kernel": "gaussian", "length_scale": 10.0}
     assert study.fit(SLICED, ridge=1e-3, **smooth).settings["precision"] == "float32"
     assert study.fit(SLICED, ridge=1e-9, **smooth).settings["precision"] == "float64"
@@ -122,9 +123,9 @@ def test_float32_gives_way_to_float64_when_it_would_be_wrong(study, monkeypatch)
 @pytest.mark.parametrize(("limit", "precision"), [(1e-3, "float32"), (1e-12, "float64")])
 def test_the_ridge_is_refined_once_whatever_the_precision(study, monkeypatch, limit, precision):
     monkeypatch.setattr(views, "SAMPLED_BAGS", 30)
-    monkeypatch.setattr(regression, "SMALL_STUDY", 10)
-    monkeypatch.setattr(regression, "_LEAVE_ONE_OUT_BAGS", 50)
-    monkeypatch.setattr(regression, "_MOST_ROUNDING", limit)
+    monkeypatch.setattr(precision_check, "SMALL_STUDY", 10)
+    monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", 50)
+    monkeypatch.setattr(precision_check, "MAX_ROUNDING", limit)
     titles = []
 
     class Listener(Monitor):

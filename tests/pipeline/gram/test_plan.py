@@ -15,6 +15,7 @@ import pytest
 
 from distreg_dask import Bags, InputError, MeanEmbedding, Sinkhorn, SlicedWasserstein, Study
 from distreg_dask.pipeline.gram import plan
+from distreg_dask.runtime.budget import bag_bytes
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_storage import ZarrStore
 from tests.examples import files_of
@@ -91,7 +92,7 @@ class TestLongBag:
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        allowed = plan.bag_bytes(ThreadExecutor(slots=1), self.SIZES, 8 * (self.DIM + 1), self.DIM)
+        allowed = bag_bytes(ThreadExecutor(slots=1), self.SIZES, 8 * (self.DIM + 1), self.DIM)
         assert allowed / 2 < peak < allowed
 
     def test_it_is_refused_if_it_cannot_fit(self, study):
@@ -120,4 +121,4 @@ def test_neither_rank_nor_cores_take_the_solver_past_its_budget(monkeypatch, cou
     worker = SimpleNamespace(slots=2, processes=2, remote=True, memory=memory)
     planned = plan.GramPlan.of(None, worker, plan.GramShape(count, 512, 2048, "float32"), "auto")
     assert planned.driver_peak < memory
-    assert 32 < planned.rank <= planned.max_rank
+    assert 32 < planned.preconditioner.rank <= planned.preconditioner.max_rank

@@ -1,0 +1,92 @@
+"""What the solvers take and return. Vectors are rows throughout: k of them are a (k, n) array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+
+
+class Operator(Protocol):
+    """A symmetric positive semi-definite (n, n) matrix K, wherever its entries come from."""
+
+    dtype: str
+
+    def multiply(self, vectors: Array) -> Array:
+        """Return ``vectors @ K``, in float64. One call is one pass over the matrix."""
+
+    def diagonal(self) -> Array:
+        """Return the (n,) diagonal."""
+
+    def columns(self, indices: Array) -> Array:
+        """Return ``K[indices]``, of shape (len(indices), n), in the precision `dtype`."""
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """The linear system (K + mλI)α = y on m of the operator's rows, for k right-hand sides.
+
+    Attributes
+    ----------
+    rows : (m,) int array
+    targets : (k, m) array
+    ridge : λ
+    tolerance : the largest ‖y − (K + mλI)α‖ / ‖y‖ that counts as solved
+    start : (k, m) array or None
+        An initial guess at α.
+    """
+
+    rows: Array
+    targets: Array
+    ridge: float
+    tolerance: float
+    start: Array | None = None
+
+    @property
+    def shift(self) -> float:
+        """The amount mλ that is added to the diagonal."""
+        return len(self.rows) * self.ridge
+
+    def scatter(self, vectors: Array, size: int) -> Array:
+        """Extend vectors over `rows` to all `size` rows of the operator, with zeros elsewhere."""
+        full = np.zeros((len(vectors), size))
+        full[:, self.rows] = vectors
+        return full
+
+
+class StopReason(StrEnum):
+    """Why the iteration on a system ended."""
+
+    CONVERGED = "converged"
+    # A restart did not halve the true residual, so rounding keeps it from falling further.
+    STAGNATED = "stagnated"
+    # The same, after a step met a singular or non-finite matrix.
+    BREAKDOWN = "breakdown"
+    MAX_ITERATIONS = "max_iterations"
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Where the iteration on one system ended, converged or not.
+
+    Attributes
+    ----------
+    coefficients : (k, m) array
+    fitted : (k, n) array
+        The coefficients times K, at all the operator's rows, including those outside the system.
+    residual : the largest relative residual, recomputed from the coefficients
+    """
+
+    coefficients: Array
+    fitted: Array
+    residual: float
+    iterations: int
+    stop_reason: StopReason
+
+
+def split_like(stacked: Array, arrays: Sequence[Array]) -> list[Array]:
+    """Undo the concatenation of some `arrays`, on another array that has as many rows."""
+    return np.split(stacked, np.cumsum([len(array) for array in arrays])[:-1])

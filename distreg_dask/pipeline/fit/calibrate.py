@@ -1,0 +1,54 @@
+"""Calibrating a model's intervals, class probabilities and novelty on held-out predictions."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import Labels
+from distreg_dask.core.metrics.outcomes import Outcomes
+from distreg_dask.errors import InputError, suggestion
+from distreg_dask.pipeline.fit.holdout import Holdout
+from distreg_dask.pipeline.fit.solve import RidgeSolution
+from distreg_dask.pipeline.fit.training_set import TrainingSet
+from distreg_dask.settings import RegressionSettings
+
+
+def target_ranges(settings: RegressionSettings, labels: Labels) -> dict[str, tuple[float, float]]:
+    """Check ``regression.range``, and return the limits of each target that it covers."""
+    numeric = [target.name for target in labels.targets if not target.classes]
+    given = settings.range or {}
+    ranges = given if isinstance(given, dict) else dict.fromkeys(numeric, given)
+    for name, (low, high) in ranges.items():
+        if name not in numeric:
+            raise InputError(
+                f"regression.range names {name!r}, which is no numeric target. "
+                f"{suggestion(name, numeric)}"
+            )
+        if not -np.inf < low < high < np.inf:
+            raise InputError(
+                f"regression.range is {low} to {high}. Give two finite numbers, the lower first."
+            )
+    return ranges
+
+
+def calibrate(
+    training: TrainingSet,
+    holdout: Holdout,
+    ridge: float,
+    solutions: Sequence[RidgeSolution],
+    nearest: Array,
+    ranges: Mapping[str, tuple[float, float]],
+) -> tuple[Outcomes, dict[str, Array]]:
+    """Return a model's calibration, and the record that it keeps as `Model.held_out`.
+
+    `solutions` are those of the holdout's problems at this `ridge`. `nearest` has the squared
+    distances from a sample of training bags to their nearest neighbours.
+    """
+    rows, (scores,) = holdout.rows, holdout.predictions([ridge], solutions)
+    labels = training.labels[rows]
+    record = {"bag_keys": training.bag_keys[rows], "actual": labels.matrix, "scores": scores}
+    if solutions:
+        record["coefficients"] = solutions[0].coefficients[training.support]
+    sizes = training.effective_sizes[rows]
+    return Outcomes.fit(labels, scores, sizes, nearest, ranges), record

@@ -1,0 +1,90 @@
+"""Out-of-sample predictions for training bags, on which the ridge is refined and a model calibrated.
+
+A small exact fit predicts every bag by leave-one-out, from one dense factorisation. Any other sets
+some bags aside, and solves for the rest in the same passes as the full fit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.search import leave_one_out
+from distreg_dask.pipeline.fit.solve import RidgeProblem, RidgeSolution
+from distreg_dask.pipeline.fit.training_set import TrainingSet
+
+_LEAVE_ONE_OUT_BAGS = 2048
+_HELD_OUT_BAGS = 2000
+_TOLERANCE = 1e-3
+
+
+class Holdout(Protocol):
+    """A way of predicting the bags at some increasing `rows` without their own labels."""
+
+    @property
+    def rows(self) -> Array: ...
+
+    def problems(self, ridges: Sequence[float], start: Array | None = None) -> list[RidgeProblem]:
+        """Return what must be solved on the operator: a problem for each ridge, or none at all."""
+
+    def predictions(
+        self, ridges: Sequence[float], solutions: Sequence[RidgeSolution]
+    ) -> list[Array]:
+        """Return the (len(rows), width) predictions at each ridge, given the solved problems."""
+
+
+def choose_holdout(training: TrainingSet, fit_intercept: bool) -> Holdout:
+    """Return the way of holding bags out that a fit can afford."""
+    if len(training.rows) <= _LEAVE_ONE_OUT_BAGS and not training.operator.approximate:
+        return LeaveOneOut(training, np.sort(training.rows), fit_intercept)
+    return ValidationSplit(training, _validation_rows(training))
+
+
+@dataclass(frozen=True, eq=False)
+class LeaveOneOut:
+    """A `Holdout` that predicts each bag from all the others."""
+
+    training: TrainingSet
+    rows: Array
+    fit_intercept: bool
+
+    def problems(self, ridges: Sequence[float], start: Array | None = None) -> list[RidgeProblem]:
+        return []
+
+    def predictions(
+        self, ridges: Sequence[float], solutions: Sequence[RidgeSolution]
+    ) -> list[Array]:
+        matrix = self.training.operator.columns(self.rows)[:, self.rows].astype(np.float64)
+        labels = self.training.labels.matrix[self.rows]
+        return [leave_one_out(matrix, labels, ridge, self.fit_intercept) for ridge in ridges]
+
+
+@dataclass(frozen=True, eq=False)
+class ValidationSplit:
+    """A `Holdout` that predicts some bags from a fit to the rest."""
+
+    training: TrainingSet
+    rows: Array
+
+    def problems(self, ridges: Sequence[float], start: Array | None = None) -> list[RidgeProblem]:
+        labels = self.training.labels.hiding(self.rows)
+        return [RidgeProblem(labels, ridge, _TOLERANCE, start) for ridge in ridges]
+
+    def predictions(
+        self, ridges: Sequence[float], solutions: Sequence[RidgeSolution]
+    ) -> list[Array]:
+        return [solution.predictions[self.rows] for solution in solutions]
+
+
+def _validation_rows(training: TrainingSet) -> Array:
+    """Draw a fifth of the bags that have each target, up to a limit."""
+    held = np.zeros(len(training.rows), bool)
+    groups = training.labels[training.rows].groups()
+    for given, _ in sorted(groups, key=lambda group: -len(group[0])):
+        wanted = min(len(given) // 5 + 1, _HELD_OUT_BAGS) - held[given].sum()
+        held[given[~held[given]][: max(0, wanted)]] = True
+    return np.sort(training.rows[held])

@@ -1,0 +1,49 @@
+"""What a fit is given: the labels that it will use, and the settings that a model was asked for."""
+
+from distreg_dask.artifacts import keys, models
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.models import Model
+from distreg_dask.core.labels import Labels
+from distreg_dask.errors import InputError, counted, listing, suggestion
+from distreg_dask.pipeline.embed import encoders
+from distreg_dask.pipeline.embed.bags import has_covariates
+from distreg_dask.settings import Settings
+from distreg_storage import Store
+
+
+def labels_of(catalog: Catalog, settings: Settings) -> Labels:
+    """Return the labels that a fit would use. Raises if they, or the covariates, are missing."""
+    schema, fields = catalog.roles, catalog.fields
+    if not len(catalog):
+        raise InputError("The study has no bags. Add some with `distreg add`.")
+    if not schema.targets:
+        raise InputError(
+            "The study has no targets. Add labels with --targets FILE. If they are a column of the "
+            "points, which was taken for a feature, start a new study with --target COLUMN."
+        )
+    for name in settings.regression.target:
+        if name not in schema.targets:
+            raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
+    names = settings.regression.target or schema.targets
+    labels = Labels.of({name: fields[name] for name in names}, settings.regression.task)
+    covariates = encoders.used_columns(schema, settings.embedding.ignore).covariates
+    complete = has_covariates(fields, covariates, schema, len(catalog))
+    if len(incomplete := catalog.ids[labels.labelled & ~complete]):
+        raise InputError(
+            f"A covariate is missing for {counted(len(incomplete), 'labelled bag')} "
+            f"({listing(incomplete)}). Add it with --targets, or leave it out with --ignore."
+        )
+    return labels
+
+
+def request_of(catalog: Catalog, labels: Labels, settings: Settings) -> str:
+    """Return the fingerprint of a fit's inputs, which a model's entry keeps as ``request``."""
+    rows, recipe = labels.labelled, encoders.recipe(catalog.roles, settings.embedding)
+    return keys.fit_request(recipe, catalog.bag_keys[rows], labels[rows], settings.regression)
+
+
+def settings_of(store: Store, model: Model) -> Settings:
+    """Return the settings that a model was asked for, with ``auto`` where it was left to choose."""
+    asked, views = models.summary(store, model.number)["asked"], model.space.encoder.views
+    name = views["embedding"].embedding if "embedding" in views else "auto"
+    return Settings.from_sections(asked, {"embedding": {"name": name}})
