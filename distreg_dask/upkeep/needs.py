@@ -51,7 +51,7 @@ class Needs:
 
 
 def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing) -> Needs:
-    """Return the needs of the newest data, of the `keep` newest sound models, and of a pinned one."""
+    """Return the needs of the newest data, the `keep` newest sound models and a pinned one."""
     needs = Needs(versions={catalog.version}, keys=set(catalog.shards))
     precisions = _keep_models(store, catalog, keep, piece_listing, needs)
     for recipe in store.children(SPACES):
@@ -71,7 +71,7 @@ def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: Piece
 def _keep_models(
     store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing, needs: Needs
 ) -> dict[str, set[str]]:
-    """Add the kept models to `needs`, and return their tiles' precisions by the name of the space."""
+    """Add the kept models to `needs`, and return their tiles' precisions by the space's name."""
     numbers = Ledger(store, MODELS).numbers()
     try:
         pinned = {models.pinned(store)}

@@ -73,10 +73,11 @@ def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
 
 def up_to_date(run: Run, settings: Settings) -> FitResult | None:
     """Return the result of a fit that has nothing to do, or None if there is something to do."""
-    catalog, (latest, entry) = catalogs.load(run.store), _latest(run)
-    if latest is None or latest.space.encoder.changed_embeddings():
-        return None
-    if entry["request"] != request_of(catalog, labels_of(catalog, settings), settings):
+    catalog = catalogs.load(run.store)
+    # This comes first, so that the model is restored with the embedding's class in `settings`.
+    request = request_of(catalog, labels_of(catalog, settings), settings)
+    latest, entry = _latest(run)
+    if latest is None or entry["request"] != request or latest.space.encoder.changed_embeddings():
         return None
     solver = {**entry["solver"], "iterations": 0, "passes": 0}
     return _result(run, latest.number, False, entry, solver)

@@ -198,7 +198,7 @@ def _remaining_work(
 
 
 def _rates(joint: Joint, shape: GramShape) -> tuple[float, float, float, float]:
-    """Measure one thread's seconds per distance, kernel entry, product entry and float64 operation."""
+    """Time one thread per distance, kernel entry, product entry and float64 operation."""
     side, rng = _TRIAL_SIDE if shape.width else len(joint), np.random.default_rng(0)
     # Random vectors of the same width: the few trial bags, repeated, would all be duplicates.
     if shape.width:

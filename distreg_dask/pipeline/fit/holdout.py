@@ -1,4 +1,4 @@
-"""Out-of-sample predictions for training bags, on which the ridge is refined and a model calibrated.
+"""Out-of-sample predictions for training bags, for refining the ridge and calibrating the model.
 
 A small exact fit predicts every bag by leave-one-out, from one dense factorisation. Any other sets
 some bags aside, and solves for the rest in the same passes as the full fit.

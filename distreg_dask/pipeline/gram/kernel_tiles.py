@@ -1,4 +1,4 @@
-"""Tiles of the kernel matrix on a worker, which come from its cache, the study or the embeddings."""
+"""Tiles of the kernel matrix on a worker, taken from its cache, the study or the embeddings."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from distreg_dask.artifacts.models import Model
 from distreg_dask.artifacts.shards import Selection
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.embeddings.code_check import is_edited
 from distreg_dask.core.labels import spans
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.table import Table, positions
@@ -161,6 +162,7 @@ class Predictor:
     def scorer(self, task_bytes: int = 0) -> Iterator[Scorer]:
         """The model, ready to be sent to workers whose tasks take `task_bytes` besides."""
         run, model = self.run, self.model
+        _warn_of_edited_code(run, model)
         blocks = support(run, model, self.catalog).blocks(model.bag_keys)
         with cache_scope(run.executor) as stage:
             spare = spare_memory(run.executor, task_bytes)
@@ -262,6 +264,19 @@ class Predictor:
                     ]
                     anchored |= given
         return Table(rows, scores=scores, anchored=anchored)
+
+
+def _warn_of_edited_code(run: Run, model: Model) -> None:
+    """Warn of an edit that leaves the probe's values as they were. Any other is an error."""
+    encoder = model.space.encoder
+    for view in encoder.views.values():
+        name = view.embedding.name
+        edited = view.code is not None and is_edited(type(view.embedding), view.code)
+        if edited and name not in encoder.changed_embeddings():
+            run.warn(
+                f"The code of the embedding {name!r} has been edited since this model was fitted. "
+                "If it now gives other values for any bag, fit again."
+            )
 
 
 def _needed(model: Model, covariates: tuple[str, ...], files: Sequence[Source]) -> Schema:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distreg_dask.core.solver import System, solve
+from distreg_dask.core.solver import StopReason, System, solve
 from tests.examples import kernel_matrix
 
 
@@ -84,6 +84,22 @@ def test_the_residual_of_an_unfinished_solve_is_the_true_one():
     gap = Y - solution.coefficients[0] @ (MATRIX + system.shift * np.eye(400))
     assert solution.iterations == 3
     assert solution.residual == pytest.approx(np.linalg.norm(gap) / np.linalg.norm(Y))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "tolerance", "max_iterations", "reason"),
+    [
+        (MATRIX, 1e-8, 500, StopReason.CONVERGED),
+        (MATRIX, 1e-8, 2, StopReason.MAX_ITERATIONS),
+        (MATRIX, 1e-17, 500, StopReason.STAGNATED),
+        (np.where(MATRIX < 1e-3, np.nan, MATRIX), 1e-8, 500, StopReason.BREAKDOWN),
+    ],
+)
+def test_the_solver_says_why_it_stopped(matrix, tolerance, max_iterations, reason):
+    system = System(ALL, Y[None], 1e-3, tolerance)
+    (solution,), _ = run([system], matrix, rank=0, max_rank=0, max_iterations=max_iterations)
+    assert solution.stop_reason is reason
+    assert (solution.residual <= tolerance) == (reason is StopReason.CONVERGED)
 
 
 def test_a_good_start_needs_one_pass_and_a_useless_one_is_dropped():
