@@ -162,7 +162,7 @@ def load(store: Store, version: int | None = None) -> Catalog:
         **tables,
         shards=tuple(manifest["shards"]),
         next_ordinal=manifest["next_ordinal"],
-        digests_from=int(manifest.get("digests_from", manifest["next_ordinal"])),
+        digests_from=manifest["digests_from" if "digests_from" in manifest else "next_ordinal"],
     )
 
 

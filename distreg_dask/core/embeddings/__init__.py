@@ -1,4 +1,4 @@
-"""Maps from bags to a Hilbert space."""
+"""The embeddings: maps from bags to a Hilbert space, built in or from an installed package."""
 
 from importlib.metadata import entry_points
 
@@ -14,6 +14,7 @@ from distreg_dask.errors import InputError, suggestion
 
 __all__ = [
     "BUILT_IN",
+    "BaseEmbedding",
     "Covariates",
     "Embedding",
     "ExactMeanEmbedding",
@@ -27,6 +28,7 @@ __all__ = [
     "SlicedWasserstein",
     "Spread",
     "State",
+    "UnconvergedBags",
     "UnsettledBags",
     "embedding_class",
 ]
@@ -51,7 +53,7 @@ BUILT_IN: tuple[type[Embedding], ...] = (
 
 
 def embedding_class(name: str) -> type[Embedding]:
-    """The built-in embedding of that name, or else the one an installed package registers."""
+    """Return the built-in embedding of that name, or else the one that a package registers."""
     built_in = {embedding.name: embedding for embedding in BUILT_IN}
     if name in built_in:
         return built_in[name]
