@@ -1,8 +1,7 @@
-"""Opening a study for one command: its store, a lease on it, and somewhere to do the work."""
+"""Opening a study for one command: its store, a lease on it, and an executor for the work."""
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,7 +10,12 @@ from typing import Any
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.keys import (
+    EMBEDDINGS,
     FOLDERS,
+    LAYOUTS,
+    SPACES,
+    TILES,
+    TUNINGS,
     VERSIONS,
 )
 from distreg_dask.errors import InputError, RunError
@@ -22,31 +26,52 @@ from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
-from distreg_storage.root import establish, identify
+from distreg_storage.root import read_root_id, upgrade_to_hierarchy, write_root
 
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
 _LARGE_NUMBERS = 500_000_000
-_UNWRITABLE = (errno.EROFS, errno.ENOSPC)
+# These folders hold a subfolder for each recipe, space or view.
+NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Turn the store's errors into those that users expect."""
+    """Turn the storage package's errors into `InputError` and `RunError`, which users expect."""
     try:
         yield
     except FormatError as error:
         raise InputError(str(error)) from None
     except DamagedError as error:
         raise RunError(
-            f"{error}. Run `distreg verify` to see what else is, and what to do."
+            f"{error}. Run `distreg verify` to list all the damage, and how to repair it."
         ) from None
     except StorageError as error:
         raise RunError(str(error)) from None
 
 
+def study_folders(store: ZarrStore) -> Iterator[str]:
+    """Yield each folder of a study that is above its objects and documents, parents first."""
+    for folder in sorted(set(FOLDERS).intersection(store.files.list(""))):
+        yield folder
+        if folder in NESTED:
+            yield from store.children(folder)
+
+
 class Workspace:
-    """A study's store, and a cluster that is started when first needed and kept until `close`."""
+    """A study's store, and a cluster that is started when first needed and kept until `close`.
+
+    A command opens the study with one of four context managers, which yield its `Run`:
+
+    ===========  =====================  ===========================
+    method       lease                  executor
+    ===========  =====================  ===========================
+    `writing`    always                 chosen by the job's size
+    `reading`    if it can be written   chosen by the job's size
+    `looking`    if it can be written   threads of this process
+    `ingesting`  once the study exists  threads of this process
+    ===========  =====================  ===========================
+    """
 
     def __init__(
         self, location: PathOrUrl, compute: ComputeSettings, client: Any, monitor: Monitor
@@ -57,12 +82,12 @@ class Workspace:
         self._executors = ExecutorProvider(compute, client, self.store)
 
     def exists(self) -> bool:
-        """Whether there is a study here. Something else in its place is an error."""
+        """Return whether the study exists. Raise if another Zarr group is in its place."""
         with explained():
-            return identify(self.store, "study") is not None
+            return read_root_id(self.store, "study") is not None
 
     def require(self) -> None:
-        """Raise unless there is a study here."""
+        """Raise `InputError` unless the study exists."""
         if not self.exists():
             raise InputError(
                 f"There is no study at {self.store.files.root}. Check the path, or create one with "
@@ -70,17 +95,19 @@ class Workspace:
             )
 
     def create(self) -> None:
-        """Make the study, unless it is there."""
+        """Create the study, unless it exists."""
         root = self.store.files.root
+        # Another writer makes the root before any folder, so the folders must be listed first.
         taken = set(FOLDERS).intersection(self.store.files.list(""))
         if self.exists():
             return
         if taken:
             raise InputError(
-                f"{root} is no study, and has its own {min(taken)!r}. Choose a new folder."
+                f"{root} is not a study, and already holds {min(taken)!r}, a name that a study "
+                "needs. Choose a new folder."
             )
         try:
-            establish(self.store, "study")
+            write_root(self.store, "study")
         except (NotADirectoryError, FileExistsError):
             raise InputError(
                 f"{root} is a file, and a study is a folder. Name the study first."
@@ -88,32 +115,27 @@ class Workspace:
 
     @contextmanager
     def writing(self, large: bool | None = False) -> Iterator[Run]:
-        """A run on the study, with a lease. `large` is None if the study's size should tell."""
+        """Yield a run that may commit. `large` is as for `executor`."""
         self.require()
-        with explained(), lease.shared(self.store) as confirm:
+        with explained(), self._writer_lease() as confirm:
             yield Run(self.store, self.executor(large), self.monitor, confirm)
 
     @contextmanager
     def reading(self, large: bool | None = False) -> Iterator[Run]:
-        """The same for a run that commits nothing, and so can do without a lease."""
+        """Yield a run that commits nothing. `large` is as for `executor`."""
         with self.looking() as run:
             yield replace(run, executor=self.executor(large))
 
     @contextmanager
     def looking(self) -> Iterator[Run]:
-        """A run in this process, with a lease unless the study cannot be written to."""
+        """Yield a run that commits nothing, and that neither starts nor connects to a cluster."""
         self.require()
-        with explained(), ExitStack() as resources:
-            try:
-                resources.enter_context(lease.shared(self.store))
-            except OSError as error:
-                if not isinstance(error, PermissionError) and error.errno not in _UNWRITABLE:
-                    raise
+        with explained(), lease.shared_if_writable(self.store):
             yield Run(self.store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
     def ingesting(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
-        """A run in this process, and a function to call before it writes.
+        """Yield a run in this process, and a function that it must call before it writes.
 
         Only that function creates the study, so bad input leaves nothing behind.
         """
@@ -123,7 +145,7 @@ class Workspace:
             @cache
             def prepare() -> None:
                 self.create()
-                run.confirm = resources.enter_context(lease.shared(self.store))
+                run.confirm = resources.enter_context(self._writer_lease())
 
             if self.exists() and not dry_run:
                 prepare()
@@ -149,6 +171,13 @@ class Workspace:
     def close(self) -> None:
         """Stop the local cluster, or disconnect from the scheduler. A user's client stays open."""
         self._executors.close()
+
+    @contextmanager
+    def _writer_lease(self) -> Iterator[Callable[[], None]]:
+        """Hold a shared lease, and make an older study a Zarr hierarchy before writing to it."""
+        with lease.shared(self.store) as confirm:
+            upgrade_to_hierarchy(self.store, "study", study_folders(self.store))
+            yield confirm
 
 
 def is_large(bags: int, numbers: int) -> bool:

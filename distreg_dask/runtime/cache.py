@@ -148,7 +148,7 @@ def cache_scope(executor: Executor) -> Iterator[str]:
     finally:
         _release(run_id)  # The driver may have cached data too.
         with suppress(OSError):  # A cluster that has gone holds nothing.
-            executor.everywhere(partial(_release, run_id))
+            executor.run_in_each_process(partial(_release, run_id))
 
 
 def _release(run_id: str) -> None:

@@ -15,11 +15,11 @@ from distreg_dask.errors import RunError, without_secrets
 from distreg_dask.runtime.memory import machine_memory
 
 _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
-# Dask has malloc hand every freed array back to the system, so that the next tile is faulted in
-# page by page. These let a worker reuse a few tiles' worth.
+# Dask tells malloc to return every freed array to the system, so each new tile costs a page fault
+# for every page. These thresholds let a worker reuse the memory of a few tiles.
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
-# What feeds only the dashboard, which is off, would take a tenth of a core from each process.
-_QUIET = {
+# This monitoring serves only the dashboard, which is off, and takes a tenth of a core per process.
+_NO_MONITORING = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.system-monitor.interval": "2s",
@@ -31,12 +31,12 @@ _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 @contextmanager
 def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator[Client]:
-    """A client of the given scheduler, or of a new cluster of processes on loopback."""
+    """Yield a client of `scheduler` or, if that is None, of a new local cluster on loopback."""
     with ExitStack() as stack:
         stack.enter_context(
             dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
         )
-        # Under Prefect's logging, Dask narrates every connection. What fails is raised anyway.
+        # Under Prefect's logging, Dask logs every connection. Failures are raised in any case.
         logger = logging.getLogger("distributed")
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
@@ -59,11 +59,11 @@ def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator
 @contextmanager
 def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        # This is a new worker, running a script that has no main guard. Its parent will say so.
+        # This is a new worker that is running a script with no main guard. The parent reports it.
         raise SystemExit(1)
     before, environment = dict(os.environ), dask.config.get(_WORKER_ENVIRONMENT) | _MALLOC
     try:
-        with dask.config.set({**_QUIET, _WORKER_ENVIRONMENT: environment}):
+        with dask.config.set({**_NO_MONITORING, _WORKER_ENVIRONMENT: environment}):
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
@@ -82,15 +82,15 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
     finally:
         # Dask sets the workers' thread counts by writing them into this process's environment.
         written = {name: before.get(name) for name, _ in os.environ.items() - before.items()}
-        _restore(written)
+        _restore_environment(written)
     try:
         with cluster:
             yield cluster
     finally:
-        _restore(written)  # It does so again whenever it restarts a worker.
+        _restore_environment(written)  # Dask writes them again whenever it restarts a worker.
 
 
-def _restore(variables: Mapping[str, str | None]) -> None:
+def _restore_environment(variables: Mapping[str, str | None]) -> None:
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""The Dask executor, and the only module that imports Dask."""
+"""The Dask executor, which runs tasks on the workers of a `distributed.Client`."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from distreg_dask.errors import InputError, RunError, without_secrets
 from distreg_dask.runtime.executor import Item, Result, Shared, partition
 from distreg_dask.runtime.memory import machine_memory
 from distreg_storage import StorageError, ZarrStore
-from distreg_storage.root import identify
+from distreg_storage.root import read_root_id
 
 _WAIT_SECONDS = 120
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
 class _Task(NamedTuple):
-    """A future and, if it was meant for one worker, what it takes to submit it again."""
+    """A future and, if it was meant for one worker, the pickles needed to submit it again."""
 
     future: Future[Any]
-    packed: tuple[bytes, ...] | None
+    pickled: tuple[bytes, ...] | None
 
 
 class DaskExecutor:
@@ -42,7 +42,7 @@ class DaskExecutor:
         self._client, self._memory = client, memory
         self._store: ZarrStore | None = None
         self._workers: dict[str, Any] = {}
-        self._survey()
+        self._refresh_workers()
 
     @property
     def slots(self) -> int:
@@ -65,16 +65,16 @@ class DaskExecutor:
         items: Iterable[Item],
         affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
-        self._survey()
-        packed, addresses = _pack(function), self._slot_addresses()
-        with _cancelling() as running:
+        self._refresh_workers()
+        pickled, addresses = _pickle(function), self._slot_addresses()
+        with _task_queue() as running:
             for index, item in enumerate(items):
                 address = addresses[affinity[index] % len(addresses)] if affinity else None
-                running.append(self._submit(packed, _pack(item), worker=address))
+                running.append(self._submit(pickled, _pickle(item), worker=address))
                 if len(running) > 2 * self.slots:
-                    yield self._next(running)
+                    yield self._next_result(running)
             while running:
-                yield self._next(running)
+                yield self._next_result(running)
 
     def map_partitions(
         self,
@@ -83,16 +83,18 @@ class DaskExecutor:
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        self._survey()
-        packed, common, affinity = _pack(function), _pack(shared), self._slot_addresses()
-        with _cancelling() as running:
-            for address, hand in zip(affinity, partition(items, costs, len(affinity)), strict=True):
-                if hand:  # If its worker dies, another takes the hand and loads what it needs.
-                    running.append(self._submit(packed, common, _pack(hand), worker=address))
+        self._refresh_workers()
+        pickled, common, addresses = _pickle(function), _pickle(shared), self._slot_addresses()
+        with _task_queue() as running:
+            for address, part in zip(
+                addresses, partition(items, costs, len(addresses)), strict=True
+            ):
+                if part:  # If its worker dies, another takes the partition and loads what it needs.
+                    running.append(self._submit(pickled, common, _pickle(part), worker=address))
             while running:
-                yield self._next(running)
+                yield self._next_result(running)
 
-    def everywhere(self, function: Callable[[], object]) -> None:
+    def run_in_each_process(self, function: Callable[[], object]) -> None:
         if self._client.status == "running":
             self._client.run(function, on_error="ignore")
 
@@ -103,23 +105,27 @@ class DaskExecutor:
         """
         self._store = store
         _require_version("The scheduler", self._client.run_on_scheduler(_version_probe()))
-        self._admit(store, list(self._workers))
+        self._check_workers(store, list(self._workers))
 
     def _slot_addresses(self) -> list[str]:
-        """Each slot's worker. By name, which a restarted one keeps, so that no other moves."""
+        """Return the address of each slot's worker.
+
+        The workers are sorted by name, which a restarted worker keeps, so that a restart does not
+        move the other workers' partitions.
+        """
         by_name = sorted(self._workers, key=lambda address: str(self._workers[address]["name"]))
         return [address for address in by_name for _ in range(self._workers[address]["nthreads"])]
 
-    def _admit(self, store: ZarrStore, addresses: list[str]) -> None:
-        def ask(function: Callable[..., object], *arguments: object) -> dict[str, Any]:
-            """A worker that has just died gives no answer, and needs none."""
+    def _check_workers(self, store: ZarrStore, addresses: list[str]) -> None:
+        def run_on_workers(function: Callable[..., object], *arguments: object) -> dict[str, Any]:
+            """Return each worker's answer, leaving out any worker that has just died."""
             answers = self._client.run(function, *arguments, workers=addresses, on_error="return")
             return {key: value for key, value in answers.items() if not isinstance(value, OSError)}
 
-        for address, theirs in ask(_version_probe()).items():
+        for address, theirs in run_on_workers(_version_probe()).items():
             _require_version(f"The worker at {address}", theirs)
-        ours = identify(store, "study")
-        for address, theirs in ask(_seen, store).items():
+        ours = read_root_id(store, "study")
+        for address, theirs in run_on_workers(_study_id_on_worker, store).items():
             if theirs != ours:
                 raise InputError(
                     f"The worker at {address} cannot see the study at {store.files.root} "
@@ -127,41 +133,44 @@ class DaskExecutor:
                     "for which the workers have credentials."
                 )
 
-    def _submit(self, *packed: bytes, worker: str | None = None) -> _Task:
-        """A task, for a `worker` if that lives, and otherwise for any."""
-        # Dask answers a live key with its old result, whatever the arguments: never reuse one.
+    def _submit(self, *pickled: bytes, worker: str | None = None) -> _Task:
+        """Submit a task. It runs on `worker` if that is alive, and otherwise on any worker."""
+        # Dask returns the old result for a key that it still holds, so every key must be new.
         key = f"distreg-{uuid.uuid4().hex}"
-        place = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        with self._connected():
-            future = self._client.submit(_call, *packed, key=key, **place)
-        return _Task(future, packed if worker else None)
+        placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
+        with self._translate_errors():
+            future = self._client.submit(_call_pickled, *pickled, key=key, **placement)
+        return _Task(future, pickled if worker else None)
 
-    def _next(self, running: deque[_Task]) -> Any:
-        """The oldest task's result, with a look at the cluster now and then.
+    def _next_result(self, running: deque[_Task]) -> Any:
+        """Return the oldest task's result, checking on the cluster while waiting for it.
 
-        Dask alone would wait for ever on a cluster that has lost its workers. Nor does it give a
-        new worker the tasks that were meant for another while there was none.
+        Dask alone would wait for ever on a cluster that has lost all its workers. It also does not
+        give a new worker the tasks that were submitted for a dead one while there were none, so
+        those are submitted again.
         """
-        while not self._settles(running[0].future):
-            self._survey()
-            future, packed = running[0]
-            if packed is not None and not self._is_assigned(future) and not future.done():
+        while not self._wait_briefly(running[0].future):
+            self._refresh_workers()
+            future, pickled = running[0]
+            if pickled is not None and not self._is_assigned(future) and not future.done():
                 future.release()
-                running[0] = self._submit(*packed)
-        with self._connected():
+                running[0] = self._submit(*pickled)
+        with self._translate_errors():
             return running.popleft().future.result()
 
-    def _settles(self, future: Future[Any]) -> bool:
-        with suppress(TimeoutError), self._connected():
-            future.exception(timeout=_LOOK_SECONDS)
+    def _wait_briefly(self, future: Future[Any]) -> bool:
+        """Wait a moment for a task, and return whether it is done."""
+        with suppress(TimeoutError), self._translate_errors():
+            future.exception(timeout=_POLL_SECONDS)
         return bool(future.done())
 
     def _is_assigned(self, future: Future[Any]) -> bool:
-        with self._connected():
+        with self._translate_errors():
             return any(future.key in keys for keys in self._client.processing().values())
 
-    def _survey(self) -> None:
-        with self._connected():
+    def _refresh_workers(self) -> None:
+        """List the workers, waiting if there is none, and check any that have joined."""
+        with self._translate_errors():
             try:
                 while not (workers := self._client.scheduler_info(n_workers=-1)["workers"]):
                     self._client.wait_for_workers(1, timeout=_WAIT_SECONDS)
@@ -172,17 +181,17 @@ class DaskExecutor:
                 ) from None
             joined = [address for address in workers if address not in self._workers]
             if joined and self._store is not None:
-                self._admit(self._store, joined)
+                self._check_workers(self._store, joined)
         self._workers = dict(workers)
 
     @contextmanager
-    def _connected(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         """Turn the ways in which Dask reports a lost worker or scheduler into short errors."""
         try:
             yield
         except KilledWorker:
             raise RunError(
-                "Workers died again and again on one task, most likely for want of memory. Raise "
+                "Workers died repeatedly on one task, most likely for lack of memory. Raise "
                 "--memory, and run the command again: finished work is kept."
             ) from None
         except Exception as error:
@@ -196,8 +205,8 @@ class DaskExecutor:
 
 
 @contextmanager
-def _cancelling() -> Iterator[deque[_Task]]:
-    """A queue of tasks, of which any that are left at the end are cancelled."""
+def _task_queue() -> Iterator[deque[_Task]]:
+    """Yield a queue for tasks, and cancel any that are still in it at the end."""
     running: deque[_Task] = deque()
     try:
         yield running
@@ -207,7 +216,10 @@ def _cancelling() -> Iterator[deque[_Task]]:
 
 
 def _version_probe() -> Callable[[], str]:
-    """A function that is pickled by value, since the other end may lack this module."""
+    """Return a function that gives the installed version of distreg.
+
+    It is a local function so that it is pickled by value: the other process may lack this module.
+    """
 
     def installed() -> str:
         try:
@@ -226,28 +238,28 @@ def _require_version(who: str, theirs: object) -> None:
         )
 
 
-def _pack(value: object) -> bytes:
-    """Dask would walk through every argument in search of futures, and pickle it for each task."""
+def _pickle(value: object) -> bytes:
+    """Pickle a value once. Dask would search it for futures, and pickle it, for every task."""
     return bytes(cloudpickle.dumps(value, protocol=5))
 
 
-def _call(function: bytes, *arguments: bytes) -> Any:
+def _call_pickled(function: bytes, *arguments: bytes) -> Any:
     return pickle.loads(function)(*map(pickle.loads, arguments))
 
 
-def _seen(store: ZarrStore) -> str:
+def _study_id_on_worker(store: ZarrStore) -> str:
     try:
-        return identify(store, "study") or "nothing is there"
+        return read_root_id(store, "study") or "nothing is there"
     except (OSError, StorageError) as error:
         return without_secrets(str(error))
 
 
 def lazy_array(shape_chunks: Sequence[Sequence[int]], dtype: str, chunk: Callable[..., Any]) -> Any:
-    """A Dask array with these chunk sizes per axis, whose chunk (i, j) is ``chunk(i, j)``."""
+    """Return a Dask array whose chunk (i, j) is ``chunk(i, j)``, given each axis's chunk sizes."""
     import dask.array
 
     name = f"distreg-{uuid.uuid4().hex}"
-    packed = _pack(chunk)
-    places = itertools.product(*(range(len(sizes)) for sizes in shape_chunks))
-    graph = {(name, *place): (_call, packed, *map(_pack, place)) for place in places}
+    pickled = _pickle(chunk)
+    indices = itertools.product(*(range(len(sizes)) for sizes in shape_chunks))
+    graph = {(name, *index): (_call_pickled, pickled, *map(_pickle, index)) for index in indices}
     return dask.array.Array(graph, name, tuple(map(tuple, shape_chunks)), dtype=dtype)

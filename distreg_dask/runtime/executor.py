@@ -1,4 +1,4 @@
-"""Where work is done, and the way of doing it in this process."""
+"""The `Executor` protocol, and the executor that uses threads of this process."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,23 +18,23 @@ Result = TypeVar("Result")
 
 
 class Executor(Protocol):
-    """Runs functions that may be pickled, and may run more than once."""
+    """Runs tasks in parallel. A task must be picklable, and safe to run more than once."""
 
     @property
     def slots(self) -> int:
-        """How many tasks run at once."""
+        """The number of tasks that run at once: the threads of all the processes."""
 
     @property
     def processes(self) -> int:
-        """How many processes the slots belong to."""
+        """The number of processes that run tasks."""
 
     @property
     def remote(self) -> bool:
-        """Whether those are other processes than this one."""
+        """Whether tasks run in other processes than this one."""
 
     @property
     def memory(self) -> int:
-        """The bytes that each of those processes may use."""
+        """The bytes that each process may use."""
 
     def map(
         self,
@@ -42,9 +42,10 @@ class Executor(Protocol):
         items: Iterable[Item],
         affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
-        """Yield ``function(item)`` in order, drawing only a few items ahead.
+        """Yield ``function(item)`` in order, taking only a few items in advance.
 
-        With `affinity`, item i goes to the process that gets partition ``affinity[i]``.
+        With `affinity`, item i goes to the process to which `map_partitions` would send partition
+        number ``affinity[i]``.
         """
 
     def map_partitions(
@@ -54,28 +55,28 @@ class Executor(Protocol):
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        """Split items into one hand per slot, and yield ``function(shared, hand)`` for each.
+        """Split items into one partition per slot, and yield ``function(shared, part)`` for each.
 
-        The same items go to the same processes each time, as long as those live, so what a
-        process keeps from one call serves the next.
+        The partitions have about equal `costs`. The same items go to the same process each time,
+        as long as it is alive, so what a process caches in one call serves the next.
         """
 
-    def everywhere(self, function: Callable[[], object]) -> None:
+    def run_in_each_process(self, function: Callable[[], object]) -> None:
         """Call a function once in each process."""
 
 
 def partition(items: Sequence[Item], costs: Sequence[float], count: int) -> list[list[Item]]:
-    """Split items, in order, into `count` runs of about equal cost. Some may be empty."""
-    dealt: list[list[Item]] = [[] for _ in range(count)]
+    """Split items, in order, into `count` lists of about equal cost. Some may be empty."""
+    parts: list[list[Item]] = [[] for _ in range(count)]
     total, spent = float(sum(costs)), 0.0
     for item, cost in zip(items, costs, strict=True):
-        dealt[min(count - 1, int((spent + cost / 2) / total * count))].append(item)
+        parts[min(count - 1, int((spent + cost / 2) / total * count))].append(item)
         spent += cost
-    return dealt
+    return parts
 
 
 class ThreadExecutor:
-    """Threads of this process. The inner loops release the GIL."""
+    """An `Executor` on threads of this process. The inner loops release the GIL."""
 
     processes = 1
     remote = False
@@ -117,15 +118,19 @@ class ThreadExecutor:
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        dealt = [hand for hand in partition(items, costs, self.slots) if hand]
-        return self.map(lambda hand: function(shared, hand), dealt)
+        parts = [part for part in partition(items, costs, self.slots) if part]
+        return self.map(lambda part: function(shared, part), parts)
 
-    def everywhere(self, function: Callable[[], object]) -> None:
+    def run_in_each_process(self, function: Callable[[], object]) -> None:
         function()
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
-    """NumPy's and SciPy's BLAS threads spin between calls, and so starve each other and workers."""
+    """Return a context in which BLAS uses one thread.
+
+    The BLAS threads of NumPy and of SciPy spin between calls, and so take the cores from each other
+    and from the workers.
+    """
     limit: AbstractContextManager[object] = _blas().limit(limits=1, user_api="blas")
     return limit
 

@@ -11,20 +11,34 @@ Result = TypeVar("Result")
 
 
 class Monitor:
-    """Watches a run. This one is silent; subclasses draw progress bars or make Prefect tasks."""
+    """Receives a run's stages, progress, notes and warnings.
+
+    This base class issues the warnings as `DistregWarning`, and ignores the rest. Subclass it to
+    show or record a run, and pass an instance as a study's ``progress``.
+
+    Examples
+    --------
+    >>> class PrintStages(Monitor):
+    ...     def stage(self, name, work):
+    ...         print("starting", name)
+    ...         return work()
+    >>> PrintStages().stage("embed", lambda: 42)
+    starting embed
+    42
+    """
 
     def stage(self, name: str, work: Callable[[], Result]) -> Result:
-        """Run a stage. It may be run again if it fails, since its results are checkpointed."""
+        """Return ``work()``, the stage `name`. It is checkpointed, so it may be retried."""
         return work()
 
     @contextmanager
     def progress(self, title: str, total: float | None) -> Iterator[Callable[[float], None]]:
-        """Yield a function that takes how much of `total` is done so far."""
+        """Yield a callback for the amount done so far. `total` is None if it is unknown."""
         yield lambda done: None
 
     def note(self, text: str) -> None:
-        """Hear of a decision that the run made."""
+        """Receive a note about a decision that the run made."""
 
     def warn(self, text: str) -> None:
-        """Hear of something that the user should know."""
+        """Receive a warning for the user."""
         warnings.warn(text, DistregWarning, stacklevel=4)

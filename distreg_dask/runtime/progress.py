@@ -1,4 +1,4 @@
-"""Progress on stderr: bars with an ETA on a terminal, and a line now and then in a log."""
+"""Progress on stderr: bars with an ETA on a terminal, and occasional lines in a log."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _LINE_SECONDS = 10.0
 
 
 class ConsoleMonitor(Monitor):
-    """Shows a run to a person."""
+    """A `Monitor` that shows progress, notes and warnings on stderr."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
@@ -49,7 +49,7 @@ class ConsoleMonitor(Monitor):
 def progress_lines(
     say: Callable[[str], None], title: str, total: float | None
 ) -> Callable[[float], None]:
-    """A progress callback that says how far a stage has come, every few seconds."""
+    """Return a progress callback that passes a line to `say` at most every ten seconds."""
     start = last = time.monotonic()
 
     def report(done: float) -> None:

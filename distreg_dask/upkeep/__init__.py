@@ -1,4 +1,4 @@
-"""Looking after a study: freeing space, finding damage, and choosing the model in service."""
+"""Maintaining a study: freeing space, finding damage, and choosing the model in service."""
 
 from distreg_dask.upkeep.collection import Collection, collect
 from distreg_dask.upkeep.pinning import pin

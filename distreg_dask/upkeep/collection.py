@@ -1,4 +1,4 @@
-"""Garbage collection: mend what has a copy, free what nothing needs, and compact the rest."""
+"""Garbage collection: delete what nothing needs, repair what has a copy, and compact the rest."""
 
 from __future__ import annotations
 
@@ -21,26 +21,28 @@ from distreg_dask.artifacts.keys import (
 )
 from distreg_dask.artifacts.shards import DamagedPoints
 from distreg_dask.errors import InputError, RunError
-from distreg_dask.upkeep import compaction, mending
+from distreg_dask.upkeep import compaction, repair
 from distreg_dask.upkeep.compaction import Remnant
-from distreg_dask.upkeep.contents import NESTED, PieceListing, entries
+from distreg_dask.upkeep.contents import PieceListing, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
-from distreg_dask.workspace import Workspace, explained
+from distreg_dask.workspace import NESTED, Workspace, explained
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
-_OBJECTS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)
+_COLLECTED_FOLDERS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)
 
 
 @dataclass(frozen=True)
 class Collection:
-    """What a collection did, or with `dry_run` would do.
+    """What garbage collection did or, with `dry_run`, would do.
 
     Attributes
     ----------
-    busy : who was using the study, if that kept the collection from running
-    freed_bytes : the sum of `freed`, which is by folder
+    busy : which process was using the study, if that stopped the collection from running
+    freed_bytes : the total of `freed`
+    freed : the bytes freed in each folder
+    kept_models, freed_models : the numbers of the models
     compacted : how many ``shards`` and pieces of ``embeddings`` were copied into fewer
-    mended : the damaged objects that were restored, or deleted so as to be computed again
+    mended : the damaged keys that were repaired, or deleted so that they are computed again
     """
 
     dry_run: bool = False
@@ -54,11 +56,11 @@ class Collection:
 
 
 def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Collection:
-    """Free what neither the `keep` newest models, a pinned one nor the next fit needs."""
+    """Delete all that is not needed by the `keep` newest models, a pinned one or the next fit."""
     if keep < 1:
         raise InputError(f"--keep is {keep}, but should be at least 1.")
     with explained():
-        root_is_damaged = mending.root_fault(workspace) is not None
+        root_is_damaged = repair.find_root_damage(workspace) is not None
         try:
             with lease.exclusive(workspace.store) as confirm:
                 collector = _Collector(workspace.store, confirm, dry_run)
@@ -68,7 +70,7 @@ def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Colle
 
 
 class _Collector:
-    """One collection, under an exclusive lease."""
+    """One garbage collection, which runs under an exclusive lease."""
 
     def __init__(self, store: ZarrStore, confirm: Callable[[], None], dry_run: bool) -> None:
         self.store, self.dry_run = store, dry_run
@@ -78,17 +80,20 @@ class _Collector:
     def run(self, keep: int, root_is_damaged: bool) -> Collection:
         store = self.store
         catalog, models = catalogs.load(store), Ledger(store, MODELS).numbers()
-        suspects = mending.suspects(store)
-        broken = mending.beyond_repair(store, suspects)
-        piece_listing = PieceListing(store, broken)
+        damaged_keys = repair.load_damage_list(store)
+        unreadable = repair.find_unreadable(store, damaged_keys)
+        piece_listing = PieceListing(store, unreadable)
         needs = needs_of(store, catalog, keep, piece_listing)
 
-        self._free(needs)  # Before any space is taken, since the disk may be nearly full.
-        mended = [] if self.dry_run else mending.mend(store, needs, suspects, root_is_damaged)
+        # Deletion comes before anything is written, since the disk may be nearly full.
+        self._free_unneeded(needs)
+        mended = (
+            [] if self.dry_run else repair.repair_study(store, needs, damaged_keys, root_is_damaged)
+        )
         for folder, rows in needs.rows.items():
             self._compact_pieces(compaction.piece_merges(store, piece_listing.of(folder), rows))
         if self._compact_shards(catalog):
-            self._free(needs_of(store, catalogs.load(store), keep, PieceListing(store)))
+            self._free_unneeded(needs_of(store, catalogs.load(store), keep, PieceListing(store)))
         return Collection(
             dry_run=self.dry_run,
             freed_bytes=sum(self.freed.values()),
@@ -96,18 +101,18 @@ class _Collector:
             kept_models=sorted(needs.models),
             freed_models=[number for number in models if number not in needs.models],
             compacted={kind: self.compacted[kind] for kind in (SHARDS, EMBEDDINGS)},
-            mended=sorted({*mended, *broken}),
+            mended=sorted({*mended, *unreadable}),
         )
 
     def confirm(self) -> None:
-        """A lease that lapses part of the way through is a failure, not a study in use."""
+        """Raise `RunError` if the lease has lapsed, so that it is not reported as a busy study."""
         try:
             self._confirm()
         except lease.BusyError as error:
             raise RunError(str(error)) from None
 
-    def _free(self, needs: Needs) -> None:
-        """Delete entries before what they name, and objects one by one: a kill harms nothing."""
+    def _free_unneeded(self, needs: Needs) -> None:
+        """Delete ledger entries before the objects that they name, so that a kill does no harm."""
         store = self.store
         for ledger, kept in (
             (Ledger(store, MODELS), needs.models),
@@ -116,13 +121,15 @@ class _Collector:
             for number in sorted(set(ledger.numbers()) - kept) if not self.dry_run else ():
                 self.confirm()
                 ledger.retire(number)
-        for folder in _OBJECTS:
+        for folder in _COLLECTED_FOLDERS:
             self._delete(key for key in entries(store, folder) if key not in needs.keys)
         if not self.dry_run:
-            homes = {key.rpartition("/")[0] for key in needs.keys}
-            self._delete(key for top in NESTED for key in store.children(top) if key not in homes)
-            for folder in (VERSIONS, MODELS, *_OBJECTS):
-                self._delete(store.files.partials(folder))
+            needed_folders = {key.rpartition("/")[0] for key in needs.keys}
+            self._delete(
+                key for top in NESTED for key in store.children(top) if key not in needed_folders
+            )
+            for folder in (VERSIONS, MODELS, *_COLLECTED_FOLDERS):
+                self._delete(store.files.partial_files(folder))
 
     def _delete(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -132,23 +139,23 @@ class _Collector:
                 self.store.delete(key)
 
     def _compact_pieces(self, groups: Iterable[Sequence[Remnant]]) -> None:
-        for group in filter(self._affordable, groups):
+        for group in filter(self._fits_on_disk, groups):
             with suppress(DamagedError):
                 copy = None if self.dry_run else compaction.merge_pieces(self.store, group)
-                self._count(EMBEDDINGS, group, copy)
+                self._record_compaction(EMBEDDINGS, group, copy)
                 if copy is not None:
                     self._delete(remnant.key for remnant in group if remnant.key != copy)
 
     def _compact_shards(self, catalog: Catalog) -> bool:
-        """Returns whether it committed a version, to which the originals are garbage."""
+        """Merge shards, and return whether a version was committed that frees the originals."""
         moved = 0
-        for group in filter(self._affordable, compaction.shard_merges(self.store, catalog)):
+        for group in filter(self._fits_on_disk, compaction.shard_merges(self.store, catalog)):
             if self.dry_run:
-                self._count(SHARDS, group, None)
+                self._record_compaction(SHARDS, group, None)
                 continue
-            with suppress(DamagedPoints):  # They stay where they are, until they are added again.
+            with suppress(DamagedPoints):  # Damaged points stay until they are added again.
                 catalog = compaction.merge_shards(self.store, catalog, group)
-                self._count(SHARDS, group, catalog.shards[-1])
+                self._record_compaction(SHARDS, group, catalog.shards[-1])
                 moved += sum(len(remnant.members) for remnant in group)
         if not moved:
             return False
@@ -158,12 +165,12 @@ class _Collector:
         self.freed[CATALOGS] -= self.store.files.size(CATALOGS) - before
         return committed is not None
 
-    def _affordable(self, group: Sequence[Remnant]) -> bool:
+    def _fits_on_disk(self, group: Sequence[Remnant]) -> bool:
         free = self.store.files.free_space()
         return free is None or 2 * sum(remnant.live for remnant in group) < free
 
-    def _count(self, folder: str, group: Sequence[Remnant], copy: str | None) -> None:
-        """Account for a group's `copy`, or in a dry run for what making one would save."""
+    def _record_compaction(self, folder: str, group: Sequence[Remnant], copy: str | None) -> None:
+        """Count the space that a group's merged `copy` takes or, in a dry run, would save."""
         self.compacted[folder] += len(group)
         if copy is None:
             self.freed[folder] += sum(remnant.size - remnant.live for remnant in group)

@@ -9,7 +9,7 @@ from distreg_dask.workspace import Workspace
 
 
 def pin(workspace: Workspace, number: int | None) -> None:
-    """Pin a model, which must be readable. None unpins."""
+    """Pin the model with this number, which must be readable, or unpin if it is None."""
     workspace.require()
     with workspace.ingesting() as (run, _):
         if number is None:

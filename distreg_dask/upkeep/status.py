@@ -1,4 +1,4 @@
-"""What a study holds."""
+"""A summary of a study's data, models and disk use."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,17 @@ from distreg_storage import DamagedError, Document, Ledger, ZarrStore
 
 @dataclass(frozen=True)
 class Status:
-    """A study at a glance.
+    """A summary of a study.
 
     Attributes
     ----------
-    version : of the data
+    n_bags, n_points, n_labelled : the counts in the newest version of the data
+    roles : lines that say what each column is used for
+    version : the number of the newest version of the data
     versions, models : a summary of each that is kept, oldest first
     in_service : the model that predicts: the pinned one, or else the newest
-    disk : bytes by folder, and their ``total``
+    pinned : the number of the pinned model, if there is one
+    disk : the bytes in each folder that is not empty, and their ``total``
     """
 
     n_bags: int
@@ -35,15 +38,15 @@ class Status:
 def status(store: ZarrStore, folders: tuple[str, ...]) -> Status:
     """Describe a study, and the disk that it uses under `folders`."""
     catalog = catalogs.load(store)
-    disk = {folder: size for folder in folders if (size := store.files.size(folder))}
+    disk = {folder: store.files.size(folder) for folder in folders if store.children(folder)}
     return Status(
         len(catalog),
         int(catalog.bags["size"].sum()),
         int(catalog.labelled.sum()),
         catalog.schema.describe() if catalog.schema else [],
         catalog.version,
-        _entries(Ledger(store, VERSIONS), "version", ("created", "n_bags", "n_points", "change")),
-        _entries(
+        _summaries(Ledger(store, VERSIONS), "version", ("created", "n_bags", "n_points", "change")),
+        _summaries(
             Ledger(store, MODELS),
             "model",
             ("created", "version", "n_bags", "settings", "held_out"),
@@ -54,7 +57,7 @@ def status(store: ZarrStore, folders: tuple[str, ...]) -> Status:
     )
 
 
-def _entries(ledger: Ledger, noun: str, keys: tuple[str, ...]) -> list[Document]:
+def _summaries(ledger: Ledger, noun: str, keys: tuple[str, ...]) -> list[Document]:
     entries: list[Document] = []
     for number in ledger.numbers():
         try:

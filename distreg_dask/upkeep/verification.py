@@ -1,4 +1,4 @@
-"""Reading every stored byte, and saying of each fault how it is mended."""
+"""Verification: reading every stored byte, and giving a remedy for each damaged object."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from distreg_dask.errors import counted
 from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import ThreadExecutor
-from distreg_dask.upkeep import mending
+from distreg_dask.upkeep import repair
 from distreg_dask.upkeep.contents import PieceListing, entries
-from distreg_dask.workspace import Workspace, explained
+from distreg_dask.workspace import Workspace, explained, study_folders
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
-_CACHES = (ENCODERS, ANALYSES, NOTES)  # No fit is sure to read these again.
+# The next fit may never read these, so only garbage collection is sure to remove their damage.
+_CACHES = (ENCODERS, ANALYSES, NOTES)
 _REMEDIES = {
     "points": "Add these bags' files again, all in one command; or remove the bags.",
     "derived": "Run `distreg fit` to compute it again, or `distreg gc` to delete it.",
     "cache": "Run `distreg gc` to delete it.",
     "record": "Run `distreg gc` to restore or free it.",
-    "model": "Run `distreg fit` for a sound model, and `distreg gc` to free this one.",
-    "pin": "Run `distreg pin STUDY N` with a sound model, or `distreg pin STUDY --clear`.",
+    "model": "Run `distreg fit` for a new model, and `distreg gc` to free this one.",
+    "pin": "Run `distreg pin STUDY N` with an intact model, or `distreg pin STUDY --clear`.",
     "data": "Both copies are lost. Restore the study from a backup, or add its files to a new one.",
 }
 
@@ -37,7 +38,10 @@ class Damage:
 
     Attributes
     ----------
+    key : its path in the study
     kind : ``points``, ``derived``, ``cache``, ``record``, ``model``, ``pin`` or ``data``
+    reason : what is wrong with it
+    remedy : what the user should do
     bags : for ``points``, the ids of the bags that the shard holds
     """
 
@@ -50,11 +54,13 @@ class Damage:
 
 @dataclass(frozen=True)
 class Verification:
-    """A study's health.
+    """The result of verifying a study.
 
     Attributes
     ----------
+    ok : whether nothing is damaged
     checked : how many objects and documents were read
+    damaged : each damaged object or document
     damaged_bags : the ids of all the bags whose points must be added again
     """
 
@@ -65,52 +71,57 @@ class Verification:
 
 
 def verify(workspace: Workspace) -> Verification:
-    """Check every checksum, but for those of shards that hold no live bag."""
+    """Check every checksum in a study, except in shards that hold no live bag."""
     store = workspace.store
     with explained():
-        root_fault = mending.root_fault(workspace)
+        root_damage = repair.find_root_damage(workspace)
         with lease.shared_if_writable(store):
             run = Run(store, ThreadExecutor(workspace.compute.memory), workspace.monitor)
             verifier = _Verifier(store, run)
-            damaged = [_damage(root_fault, "record")] if root_fault else []
-            damaged += verifier.faults()
-            mending.record_suspects(store, [damage.key for damage in damaged])
+            damaged = [_describe(root_damage, "record")] if root_damage else []
+            damaged += verifier.find_all()
+            repair.save_damage_list(store, [damage.key for damage in damaged])
+            # Garbage collection checks the folders' groups itself, so they are not in that list.
+            groups = store.folder_groups.find_damage(study_folders(store))
+            damaged += [_describe(error, "record") for error in groups]
     bags = [bag for damage in damaged for bag in damage.bags]
     return Verification(not damaged, verifier.checked, damaged, bags)
 
 
-def _damage(error: DamagedError, kind: str, bags: list[str] | None = None) -> Damage:
+def _describe(error: DamagedError, kind: str, bags: list[str] | None = None) -> Damage:
     return Damage(error.key, kind, error.reason, _REMEDIES[kind], bags or [])
 
 
 @dataclass
 class _Verifier:
+    """Reads a study's contents. `checked` counts the objects and documents, with the root."""
+
     store: ZarrStore
     run: Run
     checked: int = 1
 
-    def faults(self) -> Iterator[Damage]:
-        yield from self._versions()
+    def find_all(self) -> Iterator[Damage]:
+        yield from self._check_versions()
         try:
             catalog = catalogs.load(self.store)
         except DamagedError as error:
-            yield _damage(error, "data")
+            yield _describe(error, "data")
             catalog = Catalog()
         ids = {
             catalog.shards[shard]: catalog.ids[catalog_rows].tolist()
             for shard, catalog_rows in grouped(catalog.bags["shard"])
         }
-        for found in self._check("points", list(ids), required=True):
-            yield _damage(found, "points", ids[found.key])
-        broken = []
+        for found in self._check_keys("points", list(ids), required=True):
+            yield _describe(found, "points", ids[found.key])
+        unreadable = []
         for folder in (*DERIVED, NOTES):
-            for found in self._check(folder, list(entries(self.store, folder))):
-                broken.append(found.key)
-                yield _damage(found, "cache" if folder in _CACHES else "derived")
-        piece_listing = PieceListing(self.store, mending.beyond_repair(self.store, broken))
-        yield from self._models(catalog, piece_listing)
+            for found in self._check_keys(folder, list(entries(self.store, folder))):
+                unreadable.append(found.key)
+                yield _describe(found, "cache" if folder in _CACHES else "derived")
+        piece_listing = PieceListing(self.store, repair.find_unreadable(self.store, unreadable))
+        yield from self._check_models(catalog, piece_listing)
 
-    def _check(self, what: str, keys: list[str], required: bool = False) -> list[DamagedError]:
+    def _check_keys(self, what: str, keys: list[str], required: bool = False) -> list[DamagedError]:
         self.checked += len(keys)
         found = self.run.map(
             f"Checking {what}",
@@ -120,17 +131,17 @@ class _Verifier:
         )
         return [error for error in found if error is not None]
 
-    def _versions(self) -> Iterator[Damage]:
+    def _check_versions(self) -> Iterator[Damage]:
         ledger, copies = Ledger(self.store, VERSIONS), set()
         for version in ledger.numbers():
             self.checked += 1
-            yield from (_damage(error, "record") for error in ledger.faults(version))
+            yield from (_describe(error, "record") for error in ledger.find_damage(version))
             with suppress(DamagedError):
                 copies.update(catalogs.read_manifest(self.store, version)["catalogs"])
-        for error in self._check("catalogs", sorted(copies), required=True):
-            yield _damage(error, "record")
+        for error in self._check_keys("catalogs", sorted(copies), required=True):
+            yield _describe(error, "record")
 
-    def _models(self, catalog: Catalog, piece_listing: PieceListing) -> Iterator[Damage]:
+    def _check_models(self, catalog: Catalog, piece_listing: PieceListing) -> Iterator[Damage]:
         store, ledger = self.store, Ledger(self.store, MODELS)
         numbers, pinned = ledger.numbers(), None
         try:
@@ -138,7 +149,7 @@ class _Verifier:
             if pinned is not None and pinned not in numbers:
                 raise DamagedError(PIN, f"there is no model {pinned}")
         except DamagedError as error:
-            yield _damage(error, "pin")
+            yield _describe(error, "pin")
         for number in numbers:
             self.checked += 1
             try:
@@ -148,8 +159,8 @@ class _Verifier:
                     raise DamagedError(ledger.key(number), reason)
             except DamagedError as error:
                 named = DamagedError(error.key, f"model {number}: {error.reason}")
-                yield _damage(named, "pin" if number == pinned else "model")
+                yield _describe(named, "pin" if number == pinned else "model")
                 continue
             content = find_damage(store, models.summary(store, number)["fit"])
-            faults = [*ledger.faults(number), *([content] if content else [])]
-            yield from (_damage(error, "record") for error in faults)
+            faults = [*ledger.find_damage(number), *([content] if content else [])]
+            yield from (_describe(error, "record") for error in faults)

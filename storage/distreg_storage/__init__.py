@@ -1,4 +1,4 @@
-"""Immutable Zarr objects and numbered manifests. Nothing here knows of regression."""
+"""Storage for immutable Zarr objects and numbered JSON documents. It is not tied to regression."""
 
 from distreg_storage.errors import DamagedError, FormatError, StorageError
 from distreg_storage.keys import fingerprint

@@ -1,8 +1,8 @@
 """One Zarr v3 array, chunked along its first axis, with a CRC-32C on every chunk.
 
-Chunks are read straight into the result and written straight from the source. The Zarr library
-copies each several times, which would set the pace of every pass over the tiles, and it reads a
-missing chunk as zeros. The tests open everything written here with that library.
+Chunks are read straight into the result and written straight from the source. The Zarr library is
+not used, because it copies each chunk several times, which would slow every pass over the tiles,
+and because it reads a missing chunk as zeros. The tests check that it reads what is written here.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distreg_storage.errors import DamagedError
-from distreg_storage.files import Files, Pieces
+from distreg_storage.files import Buffers, Files
 
 CHUNK_BYTES = 8 << 20
-_NUMBERS = {"bool", "float32", "float64"} | {
+_NUMERIC_TYPES = {"bool", "float32", "float64"} | {
     f"{u}int{b}" for u in ("", "u") for b in (8, 16, 32, 64)
 }
 
@@ -34,9 +34,13 @@ class ArrayLayout:
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> ArrayLayout:
-        """Even chunks, since Zarr pads the last one to full size. Text takes a single chunk."""
+        """Return the layout in which to store an array.
+
+        The chunks are of nearly equal size, since Zarr pads the last one to full size. An array of
+        text is a single chunk.
+        """
         text = array.dtype.kind in "OUT"
-        if not text and array.dtype.name not in _NUMBERS:
+        if not text and array.dtype.name not in _NUMERIC_TYPES:
             raise TypeError(f"an array of {array.dtype} cannot be stored")
         chunks = 1 if text else max(1, math.ceil(array.nbytes / CHUNK_BYTES))
         rows = max(1, math.ceil(len(np.atleast_1d(array)) / chunks))
@@ -44,12 +48,12 @@ class ArrayLayout:
 
     @property
     def nbytes(self) -> int:
-        """About how many bytes the array takes. A text counts as 16."""
+        """The approximate size of the array. A string counts as 16 bytes."""
         width = 16 if self.data_type == "string" else np.dtype(self.data_type).itemsize
         return width * math.prod(self.shape)
 
     def metadata(self) -> dict[str, Any]:
-        """The array's ``zarr.json``."""
+        """Return the content of the array's ``zarr.json``."""
         chunk = [self.chunk_rows, *(max(1, size) for size in self.shape[1:])][: len(self.shape)]
         if self.data_type == "string":
             fill, codec = "", {"name": "vlen-utf8", "configuration": {}}
@@ -68,14 +72,14 @@ class ArrayLayout:
         }
 
     def chunk_name(self, index: int) -> str:
-        """``c/3/0`` for the fourth chunk of a matrix."""
+        """Return a chunk's path in the array, such as ``c/3/0`` for a matrix's fourth chunk."""
         return "/".join(["c", str(index), *"0" * len(self.shape)][: len(self.shape) + 1])
 
 
 def write_chunks(
     files: Files, path: str, layout: ArrayLayout, array: NDArray[Any], durable: bool
 ) -> None:
-    """Write every chunk of an array."""
+    """Write every chunk of an array under `path`, each followed by its checksum."""
     array = np.atleast_1d(array)
     for index, start in enumerate(range(0, len(array) if array.size else 0, layout.chunk_rows)):
         chunk = array[start : start + layout.chunk_rows]
@@ -84,19 +88,19 @@ def write_chunks(
         else:
             padding = np.zeros((layout.chunk_rows - len(chunk), *chunk.shape[1:]), chunk.dtype)
             little = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
-            payloads = [_bytes_of(little), _bytes_of(padding)]
+            payloads = [_as_bytes(little), _as_bytes(padding)]
         checksum = 0
         for payload in payloads:
             checksum = google_crc32c.extend(checksum, payload)
-        pieces: Pieces = [*(payload.data for payload in payloads), checksum.to_bytes(4, "little")]
-        files.write(f"{path}/{layout.chunk_name(index)}", pieces, durable)
+        buffers: Buffers = [*(payload.data for payload in payloads), checksum.to_bytes(4, "little")]
+        files.write(f"{path}/{layout.chunk_name(index)}", buffers, durable)
 
 
 def read_chunks(
     files: Files, key: str, name: str, layout: ArrayLayout, rows: slice | None
 ) -> NDArray[Any]:
     """Read and check the chunks that hold `rows` of the array `name` in the object `key`."""
-    if layout.data_type != "string" and layout.data_type not in _NUMBERS:
+    if layout.data_type != "string" and layout.data_type not in _NUMERIC_TYPES:
         raise DamagedError(key, f"{name} has the unknown type {layout.data_type!r}")
     text, step = layout.data_type == "string", layout.chunk_rows
     dtype = np.dtype(object) if text else np.dtype(layout.data_type).newbyteorder("<")
@@ -107,7 +111,7 @@ def read_chunks(
 
     indices = range(start // step, math.ceil(stop / step))
     out = np.empty((len(indices), step, *rest), dtype) if not text else None
-    for place, index in enumerate(indices):
+    for position, index in enumerate(indices):
         chunk = f"{name}/{layout.chunk_name(index)}"
         try:
             file: Any = files.open(f"{key}/{chunk}")
@@ -118,7 +122,7 @@ def read_chunks(
                 data = np.frombuffer(file.read(), np.uint8)
                 payload, checksum = data[:-4], data[-4:].tobytes()
             else:
-                payload = _bytes_of(out[place : place + 1])
+                payload = _as_bytes(out[position : position + 1])
                 file.readinto(payload.data)
                 checksum = file.read(5)
         if checksum != google_crc32c.value(payload).to_bytes(4, "little"):
@@ -129,7 +133,7 @@ def read_chunks(
     return result if layout.shape else result.reshape(())
 
 
-def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 

@@ -1,8 +1,8 @@
-"""What can go wrong with stored data, other than the `OSError` of a failed read or write."""
+"""Errors in stored data. A read or a write that fails raises `OSError` instead."""
 
 
 class StorageError(Exception):
-    """The base of this package's errors."""
+    """The base class of this package's errors."""
 
 
 class FormatError(StorageError):
@@ -10,7 +10,7 @@ class FormatError(StorageError):
 
 
 class NewerFormatError(FormatError):
-    """It was written by a later version."""
+    """The study or model file has a newer format than this version can read."""
 
 
 class DamagedError(StorageError):

@@ -1,4 +1,4 @@
-"""Whole files under a root: on a local disk, at a URL, or in a zip archive."""
+"""Reading and writing whole files on a local disk, at a URL, or in a zip archive."""
 
 import io
 import os
@@ -13,45 +13,49 @@ from typing import IO, Any, Protocol, TypeAlias
 
 from distreg_storage.errors import DamagedError, FormatError
 
-Pieces: TypeAlias = Sequence[bytes | memoryview]
-PARTIAL = ".partial"
+Buffers: TypeAlias = Sequence[bytes | memoryview]
+PARTIAL_SUFFIX = ".partial"
 
 
 class Files(Protocol):
-    """Files that appear whole or not at all."""
+    """Files under a `root`. Writes are atomic: a file appears whole or not at all."""
 
     root: str
 
     def open(self, path: str) -> IO[bytes]:
-        """Open for reading. Raises `FileNotFoundError`."""
+        """Open a file for reading, or raise `FileNotFoundError`."""
 
-    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
-        """Write the pieces end to end. If `exclusive`, return False where the file exists."""
+    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
+        """Write the buffers, one after another, as a file, and return whether it was written.
+
+        A `durable` file survives a power cut once this returns. An `exclusive` write leaves an
+        existing file as it is, and returns False.
+        """
 
     def list(self, folder: str) -> Sequence[str]:
-        """The names directly under a folder, which need not exist."""
+        """Return the names directly under a folder, which need not exist."""
 
     def delete(self, path: str) -> None:
         """Remove a file or a folder, if it is there."""
 
     def size(self, folder: str) -> int:
-        """The bytes under a folder, or in a file."""
+        """Return the total bytes of the files under a folder, or the size of a file."""
 
-    def partials(self, folder: str) -> Sequence[str]:
-        """The paths under a folder of writes that are under way, or were cut short."""
+    def partial_files(self, folder: str) -> Sequence[str]:
+        """Return the temporary files under a folder, of writes in progress or interrupted."""
 
     def free_space(self) -> int | None:
-        """The bytes that can still be written, if there is a limit."""
+        """Return the bytes that can still be written, or None if no limit is known."""
 
 
 def files_at(location: str | os.PathLike[str]) -> Files:
-    """The files under a local path or an fsspec URL."""
+    """Return the `Files` at a local path or an fsspec URL."""
     location = os.fspath(location).removeprefix("file://")
     return RemoteFiles(location) if "://" in location else LocalFiles(location)
 
 
 class LocalFiles:
-    """Writes go to a temporary name, and are then renamed or, if exclusive, linked."""
+    """Files on a disk, written under a temporary name and then renamed or, if exclusive, linked."""
 
     def __init__(self, root: str) -> None:
         self.root = os.path.abspath(os.path.expanduser(root))
@@ -62,14 +66,14 @@ class LocalFiles:
         except NotADirectoryError as error:
             raise FileNotFoundError(path) from error
 
-    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
+    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
         final = Path(self.root, path)
         new_folders = [folder for folder in final.parents if not folder.exists()]
         final.parent.mkdir(parents=True, exist_ok=True)
-        partial = final.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+        partial = final.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
         try:
             with partial.open("wb") as file:
-                file.writelines(pieces)
+                file.writelines(buffers)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
@@ -98,26 +102,26 @@ class LocalFiles:
 
     def size(self, folder: str) -> int:
         total = 0
-        for path in self._walk(folder):
+        for path in self._files_under(folder):
             with suppress(FileNotFoundError):
                 total += os.path.getsize(path)
         return total
 
-    def partials(self, folder: str) -> Sequence[str]:
-        found = [path for path in self._walk(folder) if path.endswith(PARTIAL)]
+    def partial_files(self, folder: str) -> Sequence[str]:
+        found = [path for path in self._files_under(folder) if path.endswith(PARTIAL_SUFFIX)]
         return [Path(path).relative_to(self.root).as_posix() for path in found]
 
     def free_space(self) -> int | None:
         return shutil.disk_usage(self.root).free
 
-    def _walk(self, folder: str) -> Sequence[str]:
+    def _files_under(self, folder: str) -> Sequence[str]:
         top = os.path.join(self.root, folder)
         below = [os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names]
         return [top] if os.path.isfile(top) else below
 
 
 def _sync_folders(folders: Iterable[Path]) -> None:
-    """A new name is durable only once its folder is. Windows cannot open a folder."""
+    """Sync folders, so that new names in them survive a power cut. Windows cannot do this."""
     for folder in folders if os.name == "posix" else ():
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -127,7 +131,7 @@ def _sync_folders(folders: Iterable[Path]) -> None:
 
 
 class RemoteFiles:
-    """An object store. Each process takes its credentials from its own environment."""
+    """Files in an object store. Each process takes its credentials from its own environment."""
 
     def __init__(self, root: str) -> None:
         if "@" in root.split("/")[2] or "?" in root:
@@ -141,46 +145,49 @@ class RemoteFiles:
         return RemoteFiles, (self.root,)
 
     @cached_property
-    def _system(self) -> Any:
+    def _filesystem(self) -> Any:
         import fsspec
 
         return fsspec.filesystem(self.root.partition("://")[0], use_listings_cache=False)
 
-    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        """Call the file system, so that its client's own errors all count as I/O faults."""
+    def _request(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+        """Call a method of the file system, and raise any error of its client as `OSError`."""
         try:
-            return getattr(self._system, method)(f"{self.root}/{path}", *arguments, **options)
+            return getattr(self._filesystem, method)(f"{self.root}/{path}", *arguments, **options)
         except OSError:
             raise
         except Exception as error:
             raise OSError(f"{self.root}/{path}: {error}") from error
 
     def open(self, path: str) -> IO[bytes]:
-        return io.BytesIO(self._call("cat_file", path))
+        return io.BytesIO(self._request("cat_file", path))
 
-    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
-        data = b"".join(pieces)
+    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
+        data = b"".join(buffers)
         try:
-            self._call("pipe_file", path, data, mode="create" if exclusive else "overwrite")
+            self._request("pipe_file", path, data, mode="create" if exclusive else "overwrite")
         except FileExistsError:
-            # A request that succeeded but lost its answer is retried, and then meets itself.
+            # If a request succeeds but its response is lost, the client retries it and finds the
+            # file that it wrote itself. That counts as a successful write.
             return self.open(path).read() == data
         return True
 
     def list(self, folder: str) -> Sequence[str]:
         try:
-            return [path.rstrip("/").rpartition("/")[2] for path in self._call("ls", folder, False)]
+            return [
+                path.rstrip("/").rpartition("/")[2] for path in self._request("ls", folder, False)
+            ]
         except FileNotFoundError:
             return []
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self._call("rm", path, recursive=True)
+            self._request("rm", path, recursive=True)
 
     def size(self, folder: str) -> int:
-        return sum(entry["size"] for entry in self._call("find", folder, detail=True).values())
+        return sum(entry["size"] for entry in self._request("find", folder, detail=True).values())
 
-    def partials(self, folder: str) -> Sequence[str]:
+    def partial_files(self, folder: str) -> Sequence[str]:
         return []
 
     def free_space(self) -> int | None:
@@ -196,7 +203,7 @@ class ZipFiles:
 
     def open(self, path: str) -> IO[bytes]:
         try:
-            # Stored members are no larger than the archive, so none can be a bomb.
+            # An uncompressed member is no larger than the archive, so it cannot be a zip bomb.
             if self._archive.getinfo(path).compress_type != zipfile.ZIP_STORED:
                 raise DamagedError(path, "it is compressed")
             return io.BytesIO(self._archive.read(path))
@@ -205,24 +212,24 @@ class ZipFiles:
         except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
             raise DamagedError(path, str(error)) from error
 
-    def write(self, path: str, pieces: Pieces, durable: bool, exclusive: bool = False) -> bool:
-        self._archive.writestr(zipfile.ZipInfo(path), b"".join(pieces))
+    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
+        self._archive.writestr(zipfile.ZipInfo(path), b"".join(buffers))
         return True
 
-    def _below(self, folder: str) -> Sequence[zipfile.ZipInfo]:
+    def _members_under(self, folder: str) -> Sequence[zipfile.ZipInfo]:
         return [file for file in self._archive.filelist if file.filename.startswith(f"{folder}/")]
 
     def list(self, folder: str) -> Sequence[str]:
         depth = folder.count("/") + 1
-        return sorted({file.filename.split("/")[depth] for file in self._below(folder)})
+        return sorted({file.filename.split("/")[depth] for file in self._members_under(folder)})
 
     def delete(self, path: str) -> None:
         raise PermissionError(f"{self.root} is an archive: nothing can be deleted from it")
 
     def size(self, folder: str) -> int:
-        return sum(file.file_size for file in self._below(folder))
+        return sum(file.file_size for file in self._members_under(folder))
 
-    def partials(self, folder: str) -> Sequence[str]:
+    def partial_files(self, folder: str) -> Sequence[str]:
         return []
 
     def free_space(self) -> int | None:

@@ -8,20 +8,20 @@ from zarr.storage import FsspecStore, LocalStore
 
 
 def open_foreign(filesystem: Any, path: str) -> Any:
-    """The group or array at a path of an fsspec file system. Chunks are read on slicing."""
+    """Open the group or array at a path of an fsspec file system. Chunks are read lazily."""
     if "file" in filesystem.protocol:
         return zarr.open(LocalStore(path, read_only=True), mode="r")
     return zarr.open(FsspecStore.from_mapper(filesystem.get_mapper(path), read_only=True), mode="r")
 
 
 def arrays_in(group: Any) -> dict[str, Any]:
-    """A group's arrays and those of its direct subgroups, by path, in order."""
+    """Return the arrays of a group and of its direct subgroups, sorted by path."""
     members = sorted(group.members(max_depth=1), key=lambda member: member[0])
     return {path: node for path, node in members if isinstance(node, zarr.Array)}
 
 
 def count_chunks(array: Any) -> tuple[int, int]:
-    """How many of an array's chunks are stored, and how many it has. The rest read as its fill."""
+    """Return an array's numbers of stored and of all chunks. Others read as the fill value."""
     sizes = zip(array.shape, array.chunks, strict=True)
     expected = math.prod(math.ceil(length / chunk) for length, chunk in sizes)
     return int(array.nchunks_initialized), expected

@@ -1,4 +1,4 @@
-"""Keys that are determined by content."""
+"""Content hashes, from which the keys of stored objects are made."""
 
 import json
 from typing import Any
@@ -8,11 +8,11 @@ import xxhash
 
 
 def fingerprint(*parts: Any) -> str:
-    """32 hex digits that identify JSON values with arrays among them."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=_reduce).encode())
+    """Return a hash, as 32 hex digits, of JSON values that may contain NumPy arrays."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=_to_json).encode())
 
 
-def _reduce(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{type(value).__name__} is neither a JSON value nor an array")
     if value.ndim == 0 or value.dtype.kind in "OUT":

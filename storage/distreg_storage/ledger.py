@@ -1,4 +1,4 @@
-"""Numbered, immutable documents, committed by exclusive create."""
+"""A log of numbered, immutable documents, each committed by creating its file exclusively."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,26 +14,26 @@ class Ledger:
     """The documents ``<folder>/00000001.json``, ``<folder>/00000002.json``, ….
 
     Each has a copy beside it, so that losing one file does not undo a commit. No number is used
-    twice, even after its entry is retired.
+    twice, even after its entry is deleted.
     """
 
     store: Store
     folder: str
 
     def key(self, number: int, suffix: str = _ENTRY) -> str:
-        """Where an entry is kept."""
+        """Return the key of an entry or, with another `suffix`, of a file beside it."""
         return f"{self.folder}/{number:08d}.{suffix}"
 
     def numbers(self) -> list[int]:
-        """The numbers of the entries, in order."""
-        return self._listed(_ENTRY, _COPY)
+        """Return the numbers of the entries, in increasing order."""
+        return self._numbers_with(_ENTRY, _COPY)
 
     def head(self) -> int:
-        """The highest number of an entry, or 0."""
+        """Return the number of the newest entry, or 0 if there is none."""
         return max(self.numbers(), default=0)
 
     def read(self, number: int) -> Document | None:
-        """An entry, or None. Raises `DamagedError` only if its copy cannot stand in."""
+        """Return an entry, or None. Raise `DamagedError` only if its copy is unusable too."""
         try:
             entry = self.store.read(self.key(number))
         except DamagedError:
@@ -42,30 +42,33 @@ class Ledger:
         return self.store.read(self.key(number, _COPY)) if entry is None else entry
 
     def commit(self, number: int, document: Document) -> bool:
-        """Write an entry after all others. Of several writers of one number, one gets True."""
-        # A retired entry leaves a gap, in which exclusive create alone would succeed unseen.
-        if number <= self._last_used() or not self.store.write(self.key(number), document, True):
+        """Write an entry, and return True, unless its number or a higher one has been used.
+
+        If several writers commit the same number at once, exactly one succeeds.
+        """
+        # A deleted entry leaves a gap, where exclusive create alone would let a stale writer in.
+        if number <= self._highest_used() or not self.store.write(self.key(number), document, True):
             return False
-        with suppress(OSError):  # The commit stands, and `mend` makes the copy later.
+        with suppress(OSError):  # The commit stands, and `repair` makes the copy later.
             self.store.write(self.key(number, _COPY), document)
         return True
 
     def append(self, document: Document) -> int:
         """Commit an entry that does not depend on those before it, and return its number."""
-        number = self._last_used() + 1
+        number = self._highest_used() + 1
         while not self.commit(number, document):
             number += 1
         return number
 
     def retire(self, number: int) -> None:
         """Delete an entry. Call this only under an exclusive lease."""
-        if number == self._last_used():
+        if number == self._highest_used():
             self.store.write(self.key(number, _SPENT), {})
         self.store.delete(self.key(number, _COPY))
         self.store.delete(self.key(number))
 
-    def faults(self, number: int) -> list[DamagedError]:
-        """What is wrong with an entry's two files. A crash may leave no copy, which is no fault."""
+    def find_damage(self, number: int) -> list[DamagedError]:
+        """Return the damage to an entry's two files. A copy missing after a crash is not damage."""
         found = []
         for suffix in (_ENTRY, _COPY):
             key = self.key(number, suffix)
@@ -76,9 +79,9 @@ class Ledger:
                 found.append(error)
         return found
 
-    def mend(self, number: int) -> bool:
-        """Write an entry and its copy again, unless both are sound. Returns whether it did."""
-        if not self.faults(number) and self.store.read(self.key(number, _COPY)) is not None:
+    def repair(self, number: int) -> bool:
+        """Rewrite an entry and its copy unless both are intact, and return whether it did."""
+        if not self.find_damage(number) and self.store.read(self.key(number, _COPY)) is not None:
             return False
         entry = self.read(number)
         if entry is None:
@@ -87,9 +90,11 @@ class Ledger:
             self.store.write(self.key(number, suffix), entry)
         return True
 
-    def _last_used(self) -> int:
-        return max(self._listed(_ENTRY, _COPY, _SPENT), default=0)
+    def _highest_used(self) -> int:
+        return max(self._numbers_with(_ENTRY, _COPY, _SPENT), default=0)
 
-    def _listed(self, *suffixes: str) -> list[int]:
+    def _numbers_with(self, *suffixes: str) -> list[int]:
         names = [key.rpartition("/")[2].partition(".") for key in self.store.children(self.folder)]
-        return sorted({int(stem) for stem, _, end in names if stem.isdecimal() and end in suffixes})
+        return sorted(
+            {int(stem) for stem, _, suffix in names if stem.isdecimal() and suffix in suffixes}
+        )

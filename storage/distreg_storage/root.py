@@ -1,36 +1,46 @@
-"""The root group of a study or a model file, which says what it is and in which format."""
+"""The root group of a study or a model file, which records its kind, format and id."""
 
 import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
 from distreg_storage.errors import DamagedError, FormatError, NewerFormatError
-from distreg_storage.files import ZipFiles
-from distreg_storage.zarr_store import RECORD, ZarrStore, group_metadata, seal, unseal
+from distreg_storage.files import Buffers, ZipFiles
+from distreg_storage.hierarchy import DOCUMENT_FOLDER, HIERARCHY_ATTRIBUTE, consolidate
+from distreg_storage.metadata import (
+    METADATA_FILE,
+    add_checksum,
+    encode_json,
+    group_metadata,
+    read_json,
+    strip_checksum,
+)
+from distreg_storage.store import Document
+from distreg_storage.zarr_store import ZarrStore
 
 FORMAT_VERSION = 1
 
 
-def identify(store: ZarrStore, kind: str) -> str | None:
-    """The unique id of the ``study`` or ``model`` at the root, or None if there is no root."""
-    metadata = store.load_json(RECORD, RECORD)
+def read_root_id(store: ZarrStore, kind: str) -> str | None:
+    """Return the unique id of the ``study`` or ``model`` in a store, or None if it has no root."""
+    metadata = read_json(store.files, METADATA_FILE, METADATA_FILE)
     if metadata is None:
         return None
-    mark = metadata.get("attributes")
-    if not isinstance(mark, dict) or mark.get("distreg") != kind:
+    attributes = metadata.get("attributes")
+    if not isinstance(attributes, dict) or attributes.get("distreg") != kind:
         raise FormatError(f"{store.files.root} is not a distreg {kind}.")
-    require_readable(store, kind, mark.get("format"))
-    return str(mark.get("id"))
+    require_supported_format(store, kind, attributes.get("format"))
+    return str(attributes.get("id"))
 
 
-def require_readable(store: ZarrStore, kind: str, version: object) -> None:
+def require_supported_format(store: ZarrStore, kind: str, version: object) -> None:
     """Raise unless `version` is a format that this package reads."""
     if not isinstance(version, int | float) or version < 1:
-        raise DamagedError(RECORD, "it names no format")
+        raise DamagedError(METADATA_FILE, "it names no format")
     if version > FORMAT_VERSION:
         raise NewerFormatError(
             f"{store.files.root} is a {kind} of format {version}, which is newer than this "
@@ -38,46 +48,91 @@ def require_readable(store: ZarrStore, kind: str, version: object) -> None:
         )
 
 
-def check(store: ZarrStore, kind: str) -> None:
-    """Raise `DamagedError` unless the root is as `establish` wrote it, or is of a newer format."""
+def check_root(store: ZarrStore, kind: str) -> None:
+    """Raise `DamagedError` if the root is missing or altered, or `NewerFormatError` if newer."""
     try:
-        identify(store, kind)
+        read_root_id(store, kind)
     except NewerFormatError:
         raise
     except FormatError:
-        raise DamagedError(RECORD, f"it does not describe a {kind}") from None
-    metadata = store.load_json(RECORD, RECORD)
+        raise DamagedError(METADATA_FILE, f"it does not describe a {kind}") from None
+    metadata = read_json(store.files, METADATA_FILE, METADATA_FILE)
     if metadata is None:
-        raise DamagedError(RECORD, "it is missing")
-    if metadata != group_metadata(seal(unseal(RECORD, metadata["attributes"]))):
-        raise DamagedError(RECORD, "it is altered")
+        raise DamagedError(METADATA_FILE, "it is missing")
+    if metadata != group_metadata(
+        add_checksum(strip_checksum(METADATA_FILE, metadata["attributes"]))
+    ):
+        raise DamagedError(METADATA_FILE, "it is altered")
 
 
-def establish(store: ZarrStore, kind: str, replace: bool = False) -> None:
-    """Write the root, unless another writer has and it is not to be replaced."""
-    mark = seal({"distreg": kind, "format": FORMAT_VERSION, "id": uuid.uuid4().hex})
-    store.files.write(RECORD, [json.dumps(group_metadata(mark)).encode()], True, not replace)
+def write_root(store: ZarrStore, kind: str, replace: bool = False) -> None:
+    """Write a root with a new id. Unless `replace`, one that another writer has made is kept."""
+    _write_root(store, kind, uuid.uuid4().hex, exclusive=not replace)
+
+
+def upgrade_to_hierarchy(store: ZarrStore, kind: str, folders: Iterable[str]) -> None:
+    """Make `folders` Zarr groups, unless the root says that all folders already are.
+
+    Release 0.1.0 wrote no folder groups. The root is marked last, so the next writer finishes an
+    upgrade that was interrupted. `folders` is iterated only if there is something to do.
+    """
+    if not store.folder_groups.is_hierarchy() and (root_id := read_root_id(store, kind)):
+        store.folder_groups.repair(folders)
+        _write_root(store, kind, root_id, exclusive=False)
+
+
+def _root_metadata(kind: str, root_id: str, **others: object) -> Document:
+    attributes = {"distreg": kind, "format": FORMAT_VERSION, "id": root_id, **others}
+    return group_metadata(add_checksum(attributes))
+
+
+def _write_root(store: ZarrStore, kind: str, root_id: str, exclusive: bool) -> None:
+    metadata = encode_json(_root_metadata(kind, root_id, **{HIERARCHY_ATTRIBUTE: True}))
+    store.files.write(METADATA_FILE, [metadata], durable=True, exclusive=exclusive)
+    store.folder_groups.forget()
+
+
+class _ArchiveWriter(ZipFiles):
+    """Writes an archive, and collects the Zarr metadata of what it writes, by path."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        super().__init__(archive, "archive")
+        self.nodes: dict[str, Document] = {}
+
+    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
+        folder, _, name = path.rpartition("/")
+        if name == METADATA_FILE:
+            self.nodes[folder] = json.loads(b"".join(buffers))
+        elif folder and name.endswith(".json"):
+            self.nodes.setdefault(folder, DOCUMENT_FOLDER)
+        return super().write(path, buffers, durable, exclusive)
 
 
 @contextmanager
 def new_archive(file: IO[bytes], kind: str) -> Iterator[ZarrStore]:
-    """A store that writes one uncompressed zip file."""
+    """Yield a store that writes one uncompressed zip file.
+
+    The root comes last, and describes the whole hierarchy. The folders get no ``zarr.json`` of
+    their own, which release 0.1.0 would take for a damaged object.
+    """
     with zipfile.ZipFile(file, "w") as archive:
-        store = ZarrStore(ZipFiles(archive, "archive"))
-        establish(store, kind)
-        yield store
+        files = _ArchiveWriter(archive)
+        yield ZarrStore(files)
+        root = _root_metadata(kind, uuid.uuid4().hex)
+        root["consolidated_metadata"] = consolidate(files.nodes)
+        files.write(METADATA_FILE, [encode_json(root)], durable=False)
 
 
 @contextmanager
 def open_archive(file: IO[bytes], name: str | os.PathLike[str], kind: str) -> Iterator[ZarrStore]:
-    """A store that reads what `new_archive` wrote."""
-    wrong = f"{name} is not a distreg {kind} file, or is cut short. Export or copy it again."
+    """Yield a store that reads what `new_archive` wrote."""
+    message = f"{name} is not a distreg {kind} file, or is cut short. Export or copy it again."
     try:
         archive = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, OSError, RuntimeError, ValueError) as error:
-        raise FormatError(wrong) from error
+        raise FormatError(message) from error
     with archive:
         store = ZarrStore(ZipFiles(archive, str(name)))
-        if identify(store, kind) is None:
-            raise FormatError(wrong)
+        if read_root_id(store, kind) is None:
+            raise FormatError(message)
         yield store

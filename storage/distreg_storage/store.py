@@ -1,4 +1,4 @@
-"""What the pipeline needs of a place to keep things, and that place in memory."""
+"""The `Store` protocol, and a store that holds everything in memory."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeAlias
@@ -15,7 +15,8 @@ class Store(Protocol):
     """Objects (named arrays with JSON attributes) and JSON documents, under ``/``-separated keys.
 
     An object appears whole or not at all. Its key must determine its content, since two writers
-    may put it at once. Arrays that are put or got must not be written to afterwards.
+    may put it at once. Do not modify an array after passing it to `put` or receiving it from
+    `get`.
     """
 
     def put(
@@ -24,12 +25,15 @@ class Store(Protocol):
         """Write an object. Only a `durable` one is sure to survive a power cut."""
 
     def attributes(self, key: str) -> Document | None:
-        """The attributes of an object, or None if it is not complete."""
+        """Return the attributes of an object, or None if it is missing or unfinished."""
 
     def get(
         self, key: str, names: Iterable[str] | None = None, rows: slice | None = None
     ) -> dict[str, NDArray[Any]]:
-        """Those of the `names` that an object has, cut to `rows`. Raises `DamagedError`."""
+        """Return an object's arrays, or those among `names`, sliced to `rows`.
+
+        Raises `DamagedError` if the object is missing or fails a checksum.
+        """
 
     def check(self, key: str) -> None:
         """Read every byte of an object, and raise `DamagedError` at the first fault."""
@@ -38,17 +42,17 @@ class Store(Protocol):
         """Write a document durably. If `exclusive`, return False where one exists already."""
 
     def read(self, key: str) -> Document | None:
-        """A document, or None."""
+        """Return a document, or None if it is missing."""
 
     def children(self, folder: str) -> list[str]:
-        """The sorted keys directly under a folder, complete or not."""
+        """Return the sorted keys directly under a folder, including unfinished objects."""
 
     def delete(self, key: str) -> None:
         """Remove an object, a document or a folder, if it is there."""
 
 
 class MemoryStore:
-    """A `Store` that keeps references to what it is given, for one process."""
+    """A `Store` for one process. It keeps references to the arrays, and copies nothing."""
 
     def __init__(self) -> None:
         self._objects: dict[str, tuple[Arrays, Document]] = {}

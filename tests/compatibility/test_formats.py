@@ -90,7 +90,7 @@ def test_plain_zarr_opens_every_object_of_a_study(current):
     store, seen = ZarrStore.at(study), set()
     assert zarr.open_group(study, mode="r").attrs["format"] == FORMAT_VERSION
     for record in study.glob("*/**/zarr.json"):
-        if json.loads(record.read_text())["node_type"] == "group":
+        if "arrays" in json.loads(record.read_text()).get("attributes", {}):
             key = record.parent.relative_to(study).as_posix()
             theirs = {name: a[...] for name, a in zarr.open_group(record.parent, mode="r").arrays()}
             ours = store.get(key)

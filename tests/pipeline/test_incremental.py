@@ -138,7 +138,7 @@ def test_many_tiny_additions_leave_few_tiles(tmp_path):
         world.add([name])
         assert world.fit(block_size=64).computed["bags_embedded"] == 1
     world.study.gc(keep=1)
-    assert len(list(world.path.glob("tiles/*/*"))) <= 6
+    assert len(list(world.path.glob("tiles/*/*/zarr.json"))) <= 6
     world.assert_predicts(world.solved())
 
 

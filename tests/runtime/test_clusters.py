@@ -19,7 +19,7 @@ SLICED = SlicedWasserstein(n_directions=8, n_quantiles=8)
 SETTINGS = {**FIXED, "block_size": 16, "preconditioner_rank": 0, "gram": "memory"}
 
 
-def fitted(location, **compute):
+def fit_and_predict(location, **compute):
     """The predictions of a new study."""
     with Study(location, **compute) as study:
         study.add(long_table(0, 60), target="y")
@@ -29,10 +29,10 @@ def fitted(location, **compute):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    return fitted(tmp_path_factory.mktemp("in-process") / "study", workers=0)
+    return fit_and_predict(tmp_path_factory.mktemp("in-process") / "study", workers=0)
 
 
-class Saboteur(Monitor):
+class FaultInjector(Monitor):
     """Acts once, at the third report of progress from within the solve."""
 
     def __init__(self, act):
@@ -56,7 +56,7 @@ def test_only_a_large_batch_to_predict_starts_a_cluster(tmp_path, monkeypatch, e
     def workers():
         return set(psutil.Process().children()) - before
 
-    fitted(tmp_path / "study", workers=0)
+    fit_and_predict(tmp_path / "study", workers=0)
     monkeypatch.setattr(workspace, "_LARGE_BAGS", 9)
     monkeypatch.setattr(provider, "cores", lambda: 2)
     before = set(psutil.Process().children())
@@ -70,9 +70,11 @@ def test_only_a_large_batch_to_predict_starts_a_cluster(tmp_path, monkeypatch, e
 def test_an_outside_worker_killed_in_the_solve_needs_no_rerun(tmp_path, expected):
     with OutsideCluster(tmp_path) as cluster:
         victim, _ = cluster.add_worker(), cluster.add_worker()
-        saboteur = Saboteur(victim.kill)
-        predicted = fitted(tmp_path / "study", scheduler=cluster.address, progress=saboteur)
-    assert saboteur.reports > 3
+        injector = FaultInjector(victim.kill)
+        predicted = fit_and_predict(
+            tmp_path / "study", scheduler=cluster.address, progress=injector
+        )
+    assert injector.reports > 3
     np.testing.assert_allclose(predicted, expected, atol=1e-4)
 
 
@@ -86,7 +88,7 @@ def test_a_local_cluster_survives_the_death_of_all_its_workers(tmp_path, expecte
                 child.kill()
 
     environment = dict(os.environ)
-    predicted = fitted(tmp_path / "study", workers=2, progress=Saboteur(kill_workers))
+    predicted = fit_and_predict(tmp_path / "study", workers=2, progress=FaultInjector(kill_workers))
     assert len(killed) == 2
     np.testing.assert_allclose(predicted, expected, atol=1e-4)
     assert "Traceback" not in capfd.readouterr().err
@@ -99,9 +101,9 @@ def test_a_lost_scheduler_is_a_short_error_and_the_work_is_kept(tmp_path):
         dask.config.set({"distributed.comm.timeouts.connect": "5s"}),
     ):
         cluster.add_worker()
-        saboteur = Saboteur(cluster.scheduler.kill)
+        injector = FaultInjector(cluster.scheduler.kill)
         with pytest.raises(RunError, match="scheduler went away"):
-            fitted(tmp_path / "study", scheduler=cluster.address, progress=saboteur)
+            fit_and_predict(tmp_path / "study", scheduler=cluster.address, progress=injector)
     result = Study(tmp_path / "study", workers=0).fit(SLICED, **SETTINGS)
     assert (result.computed["bags_embedded"], result.computed["tiles"]) == (0, 0)
 
@@ -149,9 +151,9 @@ def test_tls_comes_from_dasks_own_settings(tmp_path, expected):
     with OutsideCluster(tmp_path, "tls", **variables) as cluster:
         cluster.add_worker()
         with pytest.raises(RunError, match=r"distributed\.comm\.tls"):
-            fitted(tmp_path / "study", scheduler=cluster.address)
+            fit_and_predict(tmp_path / "study", scheduler=cluster.address)
         with dask.config.set({f"distributed.comm.tls.{key}": pem for key in keys}):
-            predicted = fitted(tmp_path / "study", scheduler=cluster.address)
+            predicted = fit_and_predict(tmp_path / "study", scheduler=cluster.address)
     np.testing.assert_allclose(predicted, expected, atol=1e-4)
 
 
@@ -162,7 +164,7 @@ def test_a_scheduler_that_has_stopped_is_named(tmp_path):
         dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
         pytest.raises(RunError, match=f"No Dask scheduler answers at {address}"),
     ):
-        fitted(tmp_path / "study", scheduler=address)
+        fit_and_predict(tmp_path / "study", scheduler=address)
 
 
 def test_a_script_with_no_main_guard_is_told_so_briefly(tmp_path):

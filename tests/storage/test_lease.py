@@ -72,7 +72,7 @@ def test_a_lease_from_another_machine_holds_until_it_expires(store, age, free):
     assert is_free(store) == free
 
 
-def test_a_holder_that_was_out_of_touch_may_not_commit(store, monkeypatch):
+def test_a_holder_whose_lease_has_lapsed_may_not_commit(store, monkeypatch):
     with lease.shared(store) as confirm:
         monkeypatch.setattr(lease, "EXPIRY_SECONDS", -1.0)
         with pytest.raises(lease.BusyError, match="again"):

@@ -35,12 +35,12 @@ def test_either_file_of_an_entry_restores_the_other(ledger, tmp_path):
     files = sorted(tmp_path.glob("log/*"))
     for file in files:
         file.write_text("{}")
-        assert (ledger.read(1), len(ledger.faults(1))) == ({"n": 1}, 1)
-        assert ledger.mend(1)
+        assert (ledger.read(1), len(ledger.find_damage(1))) == ({"n": 1}, 1)
+        assert ledger.repair(1)
         file.unlink()
         assert (ledger.head(), ledger.read(1), ledger.commit(1, {})) == (1, {"n": 1}, False)
-        assert ledger.mend(1)
-        assert not ledger.mend(1)
+        assert ledger.repair(1)
+        assert not ledger.repair(1)
     for file in files:
         file.write_text("{}")
     with pytest.raises(DamagedError):

@@ -13,7 +13,7 @@ from tests.world import World, files_in, names
 
 
 def count(world, pattern):
-    return len(list(world.path.glob(pattern)))
+    return sum(path.name != "zarr.json" for path in world.path.glob(pattern))
 
 
 def test_kept_and_pinned_models_outlive_their_bags(fitted):
@@ -54,7 +54,7 @@ def test_compaction_recomputes_nothing_and_a_second_collection_does_nothing(fitt
     fitted.assert_predicts(fitted.solved())
 
 
-def test_masked_bags_keep_their_blocks_in_use(fitted):
+def test_removed_bags_keep_their_blocks_in_use(fitted):
     fitted.remove(["b000", "b008", "b016"])
     fitted.fit()
     fitted.study.gc(keep=1)
@@ -72,7 +72,7 @@ def test_what_only_a_freed_model_used_is_freed(fitted):
     np.testing.assert_array_equal(fitted.predictions(), before)
 
 
-def test_a_model_of_landmarks_needs_nothing_again(fitted):
+def test_a_model_of_landmarks_recomputes_nothing_after_gc(fitted):
     settings = {"solver": "landmarks", "landmarks": 8}
     fitted.fit(**settings)
     before = fitted.predictions()
@@ -81,7 +81,7 @@ def test_a_model_of_landmarks_needs_nothing_again(fitted):
     np.testing.assert_allclose(fitted.predictions(), before)
 
 
-def test_a_study_at_a_url_with_automatic_choices_needs_nothing_again(fitted, tmp_path):
+def test_a_study_at_a_url_with_automatic_choices_recomputes_nothing_after_gc(fitted, tmp_path):
     study = Study(f"memory://{tmp_path}", workers=0)
     study.add(fitted.frame(fitted.rows, fitted.labels), weight="w", target="y")
     study.fit(effort=0.1)
@@ -115,16 +115,16 @@ def test_orphans_partial_files_and_stale_analyses_are_freed(fitted):
     assert fitted.store.children("analyses") == ["analyses/2.json"]
 
 
-def test_a_dry_run_changes_nothing_and_foretells_the_collection(fitted):
+def test_a_dry_run_changes_nothing_and_predicts_the_collection(fitted):
     fitted.remove(names(0, 10))
     fitted.fit()
-    before, foretold = files_in(fitted.path), fitted.study.gc(keep=1, dry_run=True)
+    before, predicted = files_in(fitted.path), fitted.study.gc(keep=1, dry_run=True)
     assert files_in(fitted.path) == before
     done = fitted.study.gc(keep=1)
-    assert (foretold.freed_models, foretold.compacted) == (done.freed_models, done.compacted)
+    assert (predicted.freed_models, predicted.compacted) == (done.freed_models, done.compacted)
     for folder in ("fits", "encoders", "layouts", "tiles", "solutions"):
-        assert foretold.freed[folder] == done.freed[folder]
-    assert 0 < foretold.freed["shards"] <= done.freed["shards"]
+        assert predicted.freed[folder] == done.freed[folder]
+    assert 0 < predicted.freed["shards"] <= done.freed["shards"]
 
 
 def test_a_study_in_use_is_left_alone(fitted, capsys):

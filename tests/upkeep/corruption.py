@@ -9,10 +9,10 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-def flip(path):
+def flip_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) * 3 // 4] ^= 1
     path.write_bytes(data)
 
 
-HARMS = [delete, truncate, flip]
+CORRUPTIONS = [delete, truncate, flip_bit]
