@@ -84,19 +84,19 @@ def as_seed(random_state: Any) -> Any:
     return random_state
 
 
-def pack_views(encoder: Encoder) -> list[dict[str, Any]]:
-    """Return the embeddings of an encoder's views in a form to pickle, for `register_views`."""
-    return [_pack_embedding(view.embedding) for view in encoder.views.values()]
+def custom_embeddings(encoder: Encoder) -> list[Embedding]:
+    """Return those of an encoder's embeddings that are not built in, to be pickled beside it."""
+    embeddings = (view.embedding for view in encoder.views.values())
+    return [embedding for embedding in embeddings if type(embedding) not in BUILT_IN]
 
 
-def register_views(packed: Iterable[dict[str, Any]]) -> None:
-    """Make the classes of pickled views known to this process.
+def register_embeddings(embeddings: Iterable[Embedding]) -> None:
+    """Make the classes of unpickled embeddings known to this process.
 
     A stored encoder refers to its embeddings by name. A new process, such as one of joblib's
     workers, could not otherwise find a user's class that no package registers.
     """
-    for entry in packed:
-        embedding: Embedding = _unpack_embedding(entry)
+    for embedding in embeddings:
         records.describe_embedding(embedding)
 
 

@@ -15,7 +15,12 @@ from distreg_dask.artifacts import models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
-from distreg_dask.base_estimator import BagEstimator, as_seed, pack_views, register_views
+from distreg_dask.base_estimator import (
+    BagEstimator,
+    as_seed,
+    custom_embeddings,
+    register_embeddings,
+)
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table
@@ -131,13 +136,13 @@ class _KernelEstimator(BagEstimator):
             file = io.BytesIO()
             self._write_model(file)
             state["_model_file"] = file.getvalue()
-            state["_views"] = pack_views(self._model.space.encoder)
+            state["_custom_embeddings"] = custom_embeddings(self._model.space.encoder)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_model_file" in state:
-            register_views(state.pop("_views"))
+            register_embeddings(state.pop("_custom_embeddings"))
             file = io.BytesIO(state.pop("_model_file"))
             state["_store"], state["_model"] = model_file.read(file, "The pickled model")
         super().__setstate__(state)

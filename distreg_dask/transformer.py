@@ -11,7 +11,12 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from distreg_dask.artifacts import records
-from distreg_dask.base_estimator import BagEstimator, as_seed, pack_views, register_views
+from distreg_dask.base_estimator import (
+    BagEstimator,
+    as_seed,
+    custom_embeddings,
+    register_embeddings,
+)
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
@@ -138,13 +143,13 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         if "encoder_" in state:
             state["_schema"] = self._schema.to_json()
             state["_encoder_record"] = records.describe_encoder(state.pop("encoder_"))
-            state["_views"] = pack_views(self.encoder_)
+            state["_custom_embeddings"] = custom_embeddings(self.encoder_)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_encoder_record" in state:
-            register_views(state.pop("_views"))
+            register_embeddings(state.pop("_custom_embeddings"))
             state["_schema"] = Schema.from_json(state["_schema"])
             state["encoder_"] = records.restore_encoder(*state.pop("_encoder_record"))
         super().__setstate__(state)

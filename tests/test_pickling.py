@@ -109,14 +109,22 @@ def test_classes_keep_a_type_that_their_text_does_not_show(classes):
 
 @dataclass(eq=False)
 class Doubled(SlicedWasserstein):
-    """A user's subclass, which inherits the name of the built-in embedding."""
+    name = "scaled"
 
     def transform(self, bags, state):
         return 2 * super().transform(bags, state)
 
 
-def test_a_subclass_and_the_embedding_whose_name_it_inherits_are_not_confused():
-    transformers = [BagTransformer(kind(4, 4)).fit(BAGS) for kind in (Doubled, SlicedWasserstein)]
+@dataclass(eq=False)
+class Tripled(SlicedWasserstein):
+    name = "scaled"
+
+    def transform(self, bags, state):
+        return 3 * super().transform(bags, state)
+
+
+def test_a_pickle_keeps_its_own_class_when_another_has_taken_the_name():
+    transformers = [BagTransformer(kind(4, 4)).fit(BAGS) for kind in (Doubled, Tripled)]
     pickles = [pickle.dumps(transformer) for transformer in transformers]
     for transformer, data in zip(transformers, pickles, strict=True):
         np.testing.assert_array_equal(apply(pickle.loads(data)), apply(transformer))
