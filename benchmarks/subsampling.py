@@ -17,13 +17,13 @@ from distreg_dask import Study
 from distreg_dask.core import simulate
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.metrics.curves import Score, skill
+from distreg_dask.core.metrics.curves import PairedScore, explained_share
 
 DIM, MAX_MODES = 2, 10
 BATCH_POINTS = 10_000_000
 
 
-def fresh_scores(study: Study, models: list[int], count: int, points: int) -> list[Score]:
+def fresh_scores(study: Study, models: list[int], count: int, points: int) -> list[PairedScore]:
     """Each model's explained variance on the same new bags."""
     labels, predicted = [], []
     for run in batches(np.full(count, points), BATCH_POINTS):
@@ -36,10 +36,10 @@ def fresh_scores(study: Study, models: list[int], count: int, points: int) -> li
     return [explained_variance(np.concatenate(labels), row) for row in np.hstack(predicted)]
 
 
-def explained_variance(actual: Array, predicted: Array) -> Score:
+def explained_variance(actual: Array, predicted: Array) -> PairedScore:
     """R² once the mean error is removed."""
     unbiased = predicted + np.mean(actual - predicted)
-    return skill(Labels.of({"y": actual}, "regress"), unbiased[:, None])
+    return explained_share(Labels.of({"y": actual}, "regress"), unbiased[:, None])
 
 
 def warm_up(folder: Path, embedding: str) -> None:

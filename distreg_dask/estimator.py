@@ -32,7 +32,7 @@ from distreg_dask.in_memory import (
     target_names,
     with_distinct_ids,
 )
-from distreg_dask.output import PathOrUrl, replacing
+from distreg_dask.output import PathOrUrl, atomic_write
 from distreg_dask.pipeline.fit.driver import fit
 from distreg_dask.pipeline.fit.inputs import settings_of
 from distreg_dask.pipeline.predict import model_file
@@ -86,7 +86,7 @@ class _KernelEstimator(BagEstimator):
         >>> model.save("model.zip")
         """
         check_is_fitted(self)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             self._write_model(file)
 
     @classmethod
@@ -180,7 +180,7 @@ class _KernelEstimator(BagEstimator):
         check_is_fitted(self)
         predictor = Predictor(Run(self._store, ThreadExecutor()), self._model, Catalog())
         predictor.check(level, None)
-        rows = predictor.new(expand([with_distinct_ids(bags)]), ReadOptions())
+        rows = predictor.score_files(expand([with_distinct_ids(bags)]), ReadOptions())
         return self._model.outcomes.columns(rows["scores"], rows["effective"], level)
 
 

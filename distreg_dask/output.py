@@ -35,7 +35,7 @@ def is_parquet(location: PathOrUrl) -> bool:
 
 
 @contextmanager
-def replacing(location: PathOrUrl) -> Iterator[IO[bytes]]:
+def atomic_write(location: PathOrUrl) -> Iterator[IO[bytes]]:
     """Open a file for writing that appears at its path or URL only once it is complete."""
     name = os.fspath(location)
     if "://" in name:
@@ -67,7 +67,7 @@ def replacing(location: PathOrUrl) -> Iterator[IO[bytes]]:
 def write_tables(tables: Iterable[Table], location: PathOrUrl) -> None:
     """Write tables with the same columns one after another, as CSV or Parquet by extension."""
     as_parquet = is_parquet(location)
-    with replacing(location) as file:
+    with atomic_write(location) as file:
         writer = None
         for table in tables:
             batch = _to_arrow(table if as_parquet else _escape_formulas(table))

@@ -13,7 +13,7 @@ from distreg_dask.artifacts.keys import FOLDERS
 from distreg_dask.core.embeddings import Embedding
 from distreg_dask.errors import InputError
 from distreg_dask.keywords import FitKeywords, ReadKeywords, lists_read_options, lists_settings
-from distreg_dask.output import PathOrUrl, is_parquet, replacing, write_tables
+from distreg_dask.output import PathOrUrl, atomic_write, is_parquet, write_tables
 from distreg_dask.pipeline.embed.export import StudyEmbeddings
 from distreg_dask.pipeline.embed.lazy_array import LazyArray
 from distreg_dask.pipeline.fit.driver import FitResult, fit
@@ -403,7 +403,7 @@ class Study:
         ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual']
         """
         sources = _flatten(files)
-        with self._workspace.reading(large=False if sources else None) as run:
+        with self._workspace.looking() as run:
             loaded, catalog = _load_model(run, model), catalogs.load(run.store)
             predictor = Predictor(run, loaded, catalog, self._workspace.executor_for)
             return predictions(predictor, sources, unlabelled, interval, by, output, **options)
@@ -653,13 +653,15 @@ class Study:
             if embeddings:
                 is_parquet(output)  # Refuse an unknown extension before any work is done.
                 write_tables(
-                    StudyEmbeddings.of(run, catalog, loaded).charted(run).tables(loaded.schema.bag),
+                    StudyEmbeddings.of(run, catalog, loaded)
+                    .with_nystrom_features(run)
+                    .tables(loaded.schema.bag),
                     output,
                 )
                 return loaded.number
 
             def write() -> None:
-                with replacing(output) as file:
+                with atomic_write(output) as file:
                     model_file.write(run, loaded, catalog, file)
 
             with_recovery(run, write)
@@ -691,7 +693,7 @@ class Study:
         with self._workspace.reading() as run:
             stored = StudyEmbeddings.of(
                 run, catalogs.load(run.store), _load_model(run, model)
-            ).charted(run)
+            ).with_nystrom_features(run)
         chunks = [stored.sizes, stored.vectors(0).shape[1:]]
         return LazyArray(stored.ids, lazy_array(chunks, "float64", stored.vectors))
 

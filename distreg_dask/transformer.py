@@ -128,8 +128,8 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         run, options = Run(MemoryStore(), ThreadExecutor()), ReadOptions()
         given = _without_covariates(bags)
         with gather(expand([given]), options, self._schema) as intake:
-            incoming = NewBags.of(intake, self._schema, options, self.encoder_.covariates)
-            batches = incoming.read(incoming.cuts(self._schema, 2 * run.executor.slots), ())
+            new_bags = NewBags.of(intake, self._schema, options, self.encoder_.covariates)
+            batches = new_bags.read(new_bags.batches(self._schema, 2 * run.executor.slots), ())
             views = list(
                 raise_unconverged(
                     run.executor.map(partial(catch_unconverged, self.encoder_.embed), batches)

@@ -10,7 +10,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import Covariates, Location
 from distreg_dask.core.encoder import Encoder, View
-from distreg_dask.core.labels import Labels, spans
+from distreg_dask.core.labels import Labels, target_columns
 from distreg_dask.core.metrics.baseline import linear_baseline
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.run import Run
@@ -48,7 +48,7 @@ def _predict_linear(features: Array, labels: Labels, split: Folds) -> Array:
     """Return the out-of-fold predictions of linear ridge on `features`."""
     predicted = np.full(labels.matrix.shape, np.nan)
     for test in split.test_masks:
-        for target, columns in spans(labels.targets):
+        for target, columns in target_columns(labels.targets):
             predicted[test, columns] = linear_baseline(
                 features[~test], labels.matrix[~test, columns], features[test], bool(target.classes)
             )
@@ -64,7 +64,7 @@ def _predict_constant(labels: Labels, split: Folds) -> Array:
     predicted = np.full(labels.matrix.shape, np.nan)
     ever_trained_on = ~np.all(split.test_masks, axis=0)
     for test in split.test_masks:
-        for target, columns in spans(labels.targets):
+        for target, columns in target_columns(labels.targets):
             rows = ever_trained_on if target.classes else ~test
             predicted[test, columns] = np.nanmean(labels.matrix[rows, columns], axis=0)
     return predicted

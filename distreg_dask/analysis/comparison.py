@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Labels, spans
+from distreg_dask.core.labels import Labels, target_columns
 
 _CONFIDENCE = 0.975  # The quantile for a two-sided test at the 5% level.
 
@@ -18,7 +18,9 @@ _CONFIDENCE = 0.975  # The quantile for a two-sided test at the 5% level.
 def bag_losses(labels: Labels, predicted: Array) -> Array:
     """Return the (n, targets) squared errors, or Brier scores for classes. NaN means no label."""
     squares = (predicted - labels.matrix) ** 2
-    return np.column_stack([squares[:, part].sum(axis=1) for _, part in spans(labels.targets)])
+    return np.column_stack(
+        [squares[:, part].sum(axis=1) for _, part in target_columns(labels.targets)]
+    )
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space, Tuning
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder
-from distreg_dask.core.labels import Labels, spans
+from distreg_dask.core.labels import Labels, target_columns
 from distreg_dask.core.metrics.calibration import Intervals
-from distreg_dask.core.metrics.outcomes import Outcomes, grades
+from distreg_dask.core.metrics.outcomes import OutputCalibration, score_targets
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.core.table import Table
 from distreg_dask.output import PathOrUrl, is_parquet, write_tables
@@ -108,7 +108,7 @@ class _FoldResult:
 
     catalog_rows: Array
     scores: Array
-    outcomes: Outcomes
+    outcomes: OutputCalibration
     choices: dict[str, Any]
     increases: LossIncreases | None
 
@@ -202,7 +202,9 @@ class CrossValidation:
 
         blocks, increases = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
         with Predictor(run, trained.model, catalog).scorer() as scorer:
-            rows = Table.stack(list(run.map("Predicting", scorer.block, blocks, map(len, blocks))))
+            rows = Table.stack(
+                list(run.map("Predicting", scorer.score_block, blocks, map(len, blocks)))
+            )
             if importance:
                 share = len(catalog_rows) / np.sum(self.split.fold >= 0)
                 increases = measure_loss_increases(
@@ -229,7 +231,7 @@ class CrossValidation:
         table = Table({catalog.roles.bag: catalog.ids[catalog_rows]} | Table.stack(parts))
 
         extra = Table()
-        for target, columns in spans(self.labels.targets):
+        for target, columns in target_columns(self.labels.targets):
             actual = self.labels.matrix[catalog_rows, columns]
             names = np.array([*target.classes, ""], object)
             extra[f"{target.name}_actual"] = (
@@ -250,12 +252,12 @@ class CrossValidation:
         # The bags are ordered by content, so the bootstrap does not depend on the input's order.
         rows = in_random_order(self.catalog, held_out, self.seed)
         labels = self.labels[rows]
-        metrics = {name: grades(labels, values[rows]) for name, values in predicted.items()}
+        metrics = {name: score_targets(labels, values[rows]) for name, values in predicted.items()}
         errors = {name: bag_losses(labels, values[rows]) for name, values in predicted.items()}
         increases = [fold.increases for fold in folds if fold.increases is not None]
 
         scores, compared, verdicts, importance = {}, {}, {}, {}
-        for index, (target, columns) in enumerate(spans(labels.targets)):
+        for index, (target, columns) in enumerate(target_columns(labels.targets)):
             name, given = target.name, ~np.isnan(labels.matrix[:, columns.start])
             if not given.any():
                 self.run.warn(f"No held-out bag has a value of {name!r}, so it is not scored.")
@@ -293,7 +295,7 @@ class CrossValidation:
         return entry
 
 
-def has_intervals(outcomes: Outcomes) -> bool:
+def has_intervals(outcomes: OutputCalibration) -> bool:
     """Return whether every numeric target was calibrated on enough bags for `INTERVAL_LEVEL`."""
     counts = [len(each.scores) for each in outcomes.calibrations if isinstance(each, Intervals)]
     return all(count >= round(INTERVAL_LEVEL / (1 - INTERVAL_LEVEL)) for count in counts)
@@ -309,4 +311,4 @@ def _search_fold(
 ) -> tuple[Space, Tuning]:
     """Run one fold's search inside a task, with the labels of the `test` bags hidden."""
     local_run = Run(store, ThreadExecutor(slots=1))
-    return Search(local_run, catalog, labels.hiding(test), settings).choose(encoder)
+    return Search(local_run, catalog, labels.without_labels(test), settings).choose(encoder)

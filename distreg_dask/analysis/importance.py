@@ -174,7 +174,7 @@ class _PermutationScorer:
 
     def losses(self, views: dict[str, Embedded]) -> Array:
         """Return the (n, targets) losses of the model's predictions from these embeddings."""
-        scores = self.scorer.embedded(views)["scores"]
+        scores = self.scorer.score_views(views)["scores"]
         return bag_losses(self.labels, self.scorer.model.outcomes.calibrated(scores))
 
     def permuted_losses(self, permutation: Permutation) -> Array:

@@ -9,7 +9,7 @@ from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Categorical
-from distreg_dask.core.labels import Labels, as_text, spans
+from distreg_dask.core.labels import Labels, as_text, target_columns
 from distreg_dask.core.metrics.folds import assign_folds
 from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline.run import Run
@@ -69,7 +69,7 @@ def make_folds(
     else:
         result = _folds_from_column(read_bag_column(run, catalog, split), split)
     for name, test in zip(result.names, result.test_masks, strict=True):
-        for target, columns in spans(labels.targets):
+        for target, columns in target_columns(labels.targets):
             left = int(np.sum(~np.isnan(labels.matrix[~test, columns.start])))
             if left < 2:
                 raise InputError(
@@ -98,7 +98,7 @@ def _stratified_folds(
 
 def _strata(labels: Labels, folds: int) -> Array:
     """Number the strata: bags that have the same targets, and the first one's class or quantile."""
-    target, columns = next(spans(labels.targets))
+    target, columns = next(target_columns(labels.targets))
     values = labels.matrix[:, columns]
     if target.classes:
         level = np.nan_to_num(values).argmax(axis=1)

@@ -11,11 +11,11 @@ import numpy as np
 
 from distreg_dask.artifacts.keys import CATALOGS, DIGEST_BITS, VERSIONS, content_key, join_bag_keys
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.sampling import shuffled
 from distreg_dask.core.table import Table, blank
 from distreg_dask.readers import Schema
-from distreg_dask.readers.grouping.digests import hash_texts, mixed
+from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
 from distreg_storage.root import FORMAT_VERSION
 
@@ -96,7 +96,7 @@ class Catalog:
             given = is_given(fields[name])  # A covariate that comes later must not change a key.
             values = fields[name][given]
             cells = hash_texts(values)[:, 0] if values.dtype == object else values.view(np.uint64)
-            hashes[given] = mixed(hashes[given], cells ^ hash_texts([name])[0, 0])
+            hashes[given] = combine_hashes(hashes[given], cells ^ hash_texts([name])[0, 0])
         digests = np.maximum(hashes >> np.uint64(64 - DIGEST_BITS), 1)
         return join_bag_keys(self.ordinals, np.where(self.ordinals < self.digests_from, 0, digests))
 
@@ -224,6 +224,6 @@ def _read_tables(store: Store, key: str) -> dict[str, Table]:
 def in_random_order(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:
     """Shuffle rows in an order that the bags' content decides, so any prefix is a fair sample."""
     order: Array = catalog_rows[
-        shuffled(catalog.bags["digest"][catalog_rows, 0], catalog.ids[catalog_rows], seed)
+        order_by_hash(catalog.bags["digest"][catalog_rows, 0], catalog.ids[catalog_rows], seed)
     ]
     return order

@@ -12,7 +12,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Target
 from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
-from distreg_dask.core.metrics.outcomes import Outcomes
+from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.errors import InputError
 from distreg_dask.readers import Schema
 from distreg_storage import Document, Ledger, Store
@@ -47,7 +47,7 @@ class Model:
     bag_keys: Array
     coefficients: Array
     intercept: Array
-    outcomes: Outcomes
+    outcomes: OutputCalibration
     held_out: Mapping[str, Array]
     trained: Array
     number: int = 0
@@ -102,7 +102,7 @@ class Model:
             support,
             arrays["coefficients"],
             arrays["intercept"],
-            Outcomes(targets, calibrations, ranges, novelty),
+            OutputCalibration(targets, calibrations, ranges, novelty),
             {**records.under("held_out", arrays), "bag_keys": held_out},
             trained,
         )

@@ -76,7 +76,7 @@ def _describe_evaluation(result: "Evaluation") -> list[str]:
 
 
 def _describe_scores(target: str, scores: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    from distreg_dask.analysis.wording import METRICS, PREDICTORS, score
+    from distreg_dask.analysis.formatting import METRICS, PREDICTORS, score
 
     model = scores["model"]
     metrics = [key for key in METRICS if key in model]
@@ -91,7 +91,7 @@ def _describe_scores(target: str, scores: Mapping[str, Mapping[str, Any]]) -> li
 
 
 def _describe_importance(entries: Sequence["Importance"]) -> list[str]:
-    from distreg_dask.analysis.wording import estimate
+    from distreg_dask.analysis.formatting import estimate
 
     rows = [["", "", "from another bag", "shuffled in its bag"]]
     for kind in ("column", "covariate", "view"):

@@ -26,7 +26,7 @@ class Target:
         return len(self.classes) or 1
 
 
-def spans(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:
+def target_columns(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:
     """Yield each target with the slice of the label matrix's columns that it takes."""
     bounds = offsets_of(np.array([target.width for target in targets], int))
     for index, target in enumerate(targets):
@@ -98,7 +98,7 @@ class Labels:
     def __getitem__(self, rows: Array) -> Labels:
         return Labels(self.targets, self.matrix[rows])
 
-    def hiding(self, rows: Array) -> Labels:
+    def without_labels(self, rows: Array) -> Labels:
         """Return a copy in which the bags at `rows` have no labels."""
         matrix = self.matrix.copy()
         matrix[rows] = np.nan

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.hashing import GAMMA, scramble
 from distreg_dask.core.jit import compiled
-from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
 
 _LONG_AXIS, _SHORT_AXIS = 1.0, 0.25  # Standard deviations of the Gaussian that `entropy` rotates.

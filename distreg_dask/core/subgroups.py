@@ -9,7 +9,7 @@ from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.labels import as_text
 
 
-def split(bags: BagArray, column: str) -> tuple[BagArray, Array, Array]:
+def split_into_subgroups(bags: BagArray, column: str) -> tuple[BagArray, Array, Array]:
     """Split each bag by `column`, leaving out the subgroups that have no weight.
 
     A subgroup inherits its bag's covariates. Its weights are scaled up to its bag's total, so that

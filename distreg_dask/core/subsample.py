@@ -16,9 +16,12 @@ import xxhash
 
 from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.hashing import GAMMA, scramble
 from distreg_dask.core.jit import compiled
-from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.errors import InputError
+
+_GOLDEN = (5**0.5 - 1) / 2
+_STRIP_NUMBERS = 1 << 20  # This many are projected at a time, so that a long bag is not copied.
 
 
 def subsample(
@@ -48,7 +51,7 @@ def subsample(
     if (bags.sizes <= limits).all():
         return bags
     weights = np.empty(0) if bags.weights is None else np.ascontiguousarray(bags.weights, float)
-    counts = weighty_sizes(bags)
+    counts = count_positive_weights(bags)
     sizes = np.minimum(counts, limits)
     rows = _draw_rows(
         _hash_rows(bags, seed, columns), weights, bags.offsets, counts, offsets_of(sizes)
@@ -58,7 +61,7 @@ def subsample(
     return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
 
 
-def weighty_sizes(bags: BagArray) -> Array:
+def count_positive_weights(bags: BagArray) -> Array:
     """Return the (n,) number of points of positive weight in each bag."""
     if bags.weights is None:
         return bags.sizes
@@ -194,3 +197,24 @@ def _link_rows(keys: Array, lengths: Array, buckets: Array, marked: Array) -> tu
         else:
             links[before], links[row], totals[row] = row, after, lengths[row]
     return links, totals
+
+
+def quantile_points(bags: BagArray, count: int) -> Array:
+    """Pick `count` equally weighted points from each bag, and stack them as (n · count, d).
+
+    The points are evenly spaced quantiles along one fixed oblique direction. Shifting a bag, or
+    repeating a row instead of doubling its weight, therefore picks the same ones.
+    """
+    direction = np.sin(np.arange(1, bags.dim + 1) ** 2 * _GOLDEN)
+    # An irrational offset keeps the levels off the steps of the cumulative weights.
+    levels = (np.arange(count) + _GOLDEN**1.5) / count
+    shares, rows = bags.shares(), []
+    for start, stop in zip(bags.offsets[:-1], bags.offsets[1:], strict=True):
+        strips = np.array_split(
+            bags.points[start:stop], 1 + (stop - start) * bags.dim // _STRIP_NUMBERS
+        )
+        order = np.argsort(np.concatenate([(strip * direction).sum(axis=1) for strip in strips]))
+        order += start
+        rows.append(order[np.searchsorted(np.cumsum(shares[order]), levels)])
+    picked: Array = bags.points[np.concatenate(rows)]
+    return picked

@@ -15,7 +15,7 @@ import pandas as pd
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.experiments import bias, entropy, modes, published, rates
 from distreg_dask.experiments.design import Experiment, ExperimentSummary, JsonRow
-from distreg_dask.output import PathOrUrl, replacing
+from distreg_dask.output import PathOrUrl, atomic_write
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import Executor, ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
@@ -169,10 +169,10 @@ def _write_outputs(
 ) -> tuple[list[str], list[str]]:
     tables = {f"{stem}.csv": rows, f"{stem}-summary.csv": summary.table}
     for location, table in tables.items():
-        with replacing(location) as file:
+        with atomic_write(location) as file:
             table.to_csv(file, index=False)
     figures = {f"{stem}{suffix}.png": figure for suffix, figure in summary.figures.items()}
     for location, figure in figures.items():
-        with replacing(location) as file:
+        with atomic_write(location) as file:
             figure.savefig(file, format="png")
     return list(tables), list(figures)

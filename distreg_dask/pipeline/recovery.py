@@ -1,4 +1,4 @@
-"""Derived data that turns out to be damaged is deleted, and so is computed again."""
+"""Recovery from damaged derived data, which is deleted so that it is computed again."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 def with_recovery(run: Run, work: Callable[[], Result]) -> Result:
-    """Do checkpointed work, again and again for as long as it meets new damage."""
+    """Run checkpointed work, and run it again each time that it meets new damage."""
     seen: set[str] = set()
     while True:
         try:
@@ -31,14 +31,14 @@ def with_recovery(run: Run, work: Callable[[], Result]) -> Result:
                 raise
             seen.add(error.key)
             run.warn(f"{error}. It is being computed again.")
-            # Damage seldom comes alone, and each restart costs a listing of every stage.
+            # Its neighbours are checked too, since each restart costs a listing of every stage.
             for key in run.store.children(error.key.rpartition("/")[0]):
                 if key == error.key or find_damage(run.store, key):
                     run.store.delete(key)
 
 
 def find_damage(store: Store, key: str, required: bool = False) -> DamagedError | None:
-    """Read all of an object or document. An unfinished one is a fault only if `required`."""
+    """Read all of an object or document. An unfinished one is damaged only if `required`."""
     try:
         if key.endswith(".json"):
             store.read(key)

@@ -1,4 +1,4 @@
-"""What every stage is given: a store, an executor, and someone to tell."""
+"""What every stage is given: a store, an executor and a monitor."""
 
 import time
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 @dataclass
 class Run:
-    """One command's resources, and its account of what it did.
+    """One command's resources, and its record of the work that it did.
 
     `confirm` raises if the run's lease on the store has lapsed; it is called before each commit.
     """
@@ -50,7 +50,7 @@ class Run:
         costs: Iterable[float],
         affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
-        """`Executor.map`, with progress measured in `costs`."""
+        """Call `Executor.map`, and report its progress as a share of the items' `costs`."""
         amounts, done = [float(cost) for cost in costs], 0.0
         if not amounts:
             return

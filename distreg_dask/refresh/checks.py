@@ -14,8 +14,8 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.config import Checks
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Labels, Target, as_text, is_given, spans
-from distreg_dask.core.metrics.outcomes import grades
+from distreg_dask.core.labels import Labels, Target, as_text, is_given, target_columns
+from distreg_dask.core.metrics.outcomes import score_targets
 from distreg_dask.core.table import Table
 from distreg_dask.errors import counted, listing
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
@@ -114,7 +114,7 @@ def review(run: Run, workspace: Workspace, catalog: Catalog) -> Review | None:
         model=model.number,
         n_new=len(catalog_rows),
         n_labelled=int(labels.labelled.sum()),
-        scores=grades(labels, predicted),
+        scores=score_targets(labels, predicted),
         distance=float(np.median(novelty.ratio(nearest))),
         unusual=float(flagged.mean()),
         unusual_bags=catalog.ids[catalog_rows[farthest]].tolist(),
@@ -138,7 +138,9 @@ def _scored(run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Ta
 
     def score() -> Table:
         with Predictor(run, model, catalog).scorer() as scorer:
-            return Table.stack(list(run.map("Checking", scorer.block, blocks, map(len, blocks))))
+            return Table.stack(
+                list(run.map("Checking", scorer.score_block, blocks, map(len, blocks)))
+            )
 
     return run.stage("check", score)
 
@@ -148,7 +150,7 @@ def _aligned(
 ) -> tuple[Labels, Array]:
     """Labels and predictions in the same columns. A class that is new to the model has chance 0."""
     widened, actual, predicted = [], [], []
-    for target, columns in spans(targets):
+    for target, columns in target_columns(targets):
         column, given = fields[target.name], is_given(fields[target.name])
         values, wide = column[:, None], target
         if target.classes:

@@ -76,8 +76,6 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
         errors = {
             name: error for name, (stamp, error) in known.items() if stamps.get(name) == stamp
         }
-        executor = workspace.executor(large=False if files else None)
-        predictor = replace(predictor, run=replace(run, executor=executor))
         rows = (
             _of_files(predictor, files, options, asked.by, errors)
             if files
@@ -109,7 +107,7 @@ def _own(predictor: Predictor, asked: PredictSettings) -> Table:
     catalog = predictor.catalog
     wanted = np.flatnonzero(~(catalog.labelled & asked.unlabelled))
     ready = embeddable(catalog, predictor.model.space.encoder)
-    return predictor.own(np.intersect1d(wanted, ready), asked.by)
+    return predictor.score_stored(np.intersect1d(wanted, ready), asked.by)
 
 
 def _of_files(
@@ -123,7 +121,7 @@ def _of_files(
 
     def score(sources: Sequence[Source]) -> Table | None:
         good = [source for source in sources if source.name not in errors]
-        return predictor.new(good, options, by) if good else None
+        return predictor.score_files(good, options, by) if good else None
 
     try:
         return score(files)

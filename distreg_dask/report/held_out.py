@@ -10,7 +10,7 @@ from distreg_dask.analysis.evaluate import INTERVAL_LEVEL, has_intervals
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Target, spans
+from distreg_dask.core.labels import Target, target_columns
 from distreg_dask.core.table import positions
 from distreg_dask.report import plots
 
@@ -61,7 +61,7 @@ def held_out_predictions(model: Model, catalog: Catalog) -> list[HeldOutPredicti
     calibrated = model.outcomes.calibrated(scores)
 
     entries = []
-    for target, columns in spans(model.targets):
+    for target, columns in target_columns(model.targets):
         given = ~np.isnan(labels[:, columns.start])
         actual, predicted = labels[given, columns], calibrated[given, columns]
         if target.classes:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from distreg_dask.analysis import wording
+from distreg_dask.analysis import formatting
 from distreg_dask.analysis.advise import Advice
 from distreg_dask.analysis.evaluate import INTERVAL_LEVEL
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import InputError, counted
-from distreg_dask.output import PathOrUrl, replacing
+from distreg_dask.output import PathOrUrl, atomic_write
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import plots
@@ -48,7 +48,7 @@ def write_report(run: Run, model: Model, output: PathOrUrl) -> None:
     """
     if (suffix := PurePath(output).suffix.lower()) not in ("", ".html", ".htm"):
         raise InputError(f"The report is a web page: end its name in .html, not {suffix}.")
-    with replacing(output) as file:
+    with atomic_write(output) as file:
         content = with_recovery(run, partial(_page_content, run, model))
         file.write(_environment().get_template("page.html").render(content).encode())
 
@@ -66,11 +66,11 @@ def _environment() -> Environment:
         "number": _format_number,
         "percent": "{:z.0%}".format,
         "counted": counted,
-        "estimate": wording.estimate,
-        "score": wording.score,
+        "estimate": formatting.estimate,
+        "score": formatting.score,
         "moment": lambda stamp: f"{stamp[:16].replace('T', ' ')} UTC",
     }
-    environment.globals |= {"METRICS": wording.METRICS, "PREDICTORS": wording.PREDICTORS}
+    environment.globals |= {"METRICS": formatting.METRICS, "PREDICTORS": formatting.PREDICTORS}
     return environment
 
 
@@ -121,10 +121,10 @@ def _page_content(run: Run, model: Model) -> dict[str, Any]:
 
 def _target_section(entry: HeldOutPredictions, catalog: Catalog) -> dict[str, Any]:
     """Return the plot of one target's held-out predictions, and its worst-predicted bags."""
-    classes, decimals = entry.target.classes, wording.decimals_for(entry.errors.max())
+    classes, decimals = entry.target.classes, formatting.decimals_for(entry.errors.max())
 
     def text(value: Any) -> str:
-        return str(classes[value]) if classes else wording.estimate(value, decimals=decimals)
+        return str(classes[value]) if classes else formatting.estimate(value, decimals=decimals)
 
     worst = [
         {

@@ -11,8 +11,8 @@ from distreg_dask import Study
 from distreg_dask.cli import execute
 from distreg_dask.core.embeddings import Sinkhorn
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.metrics.advice import Grid
-from distreg_dask.core.metrics.curves import skill
+from distreg_dask.core.metrics.advice import CurveGrid
+from distreg_dask.core.metrics.curves import explained_share
 from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.pipeline.fit import learning_curves as stage
 
@@ -98,8 +98,8 @@ def test_standard_errors_match_the_spread_over_fresh_samples():
     for _ in range(500):
         y, error, extra = rng.normal(size=(3, 400, 1))
         labels = Labels.of({"y": y[:, 0]}, "regress")
-        scores.append(skill(labels, y + error / 2))
-        differences.append(scores[-1] - skill(labels, y + error / 2 + extra / 10))
+        scores.append(explained_share(labels, y + error / 2))
+        differences.append(scores[-1] - explained_share(labels, y + error / 2 + extra / 10))
     for results in (scores, differences):
         spread = np.std([result.value for result in results])
         assert np.mean([result.se for result in results]) == pytest.approx(spread, rel=0.1)
@@ -144,7 +144,7 @@ def test_sinkhorn_may_fail_only_where_it_was_named(tmp_path, monkeypatch):
 
 
 def test_the_grid_keeps_to_its_budget():
-    grid = Grid.of(np.full(1000, 1_000_000), n_labelled=10**6, budget=1 << 24)
+    grid = CurveGrid.of(np.full(1000, 1_000_000), n_labelled=10**6, budget=1 << 24)
     assert grid.truncated
     assert grid.sizes == (32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 
 from distreg_dask import Bags
-from distreg_dask.core.sampling import shuffled
+from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.scaling import Moments, Scaling
 from tests.examples import gaussian_bags
 
@@ -34,7 +34,7 @@ def test_the_random_order_depends_on_content_and_separates_equal_bags():
     digests = np.repeat(np.arange(10, dtype=np.uint64), 100)
     ids = np.arange(1000).astype(str).astype(object)
     moved = np.random.default_rng(0).permutation(1000)
-    order = shuffled(digests, ids, seed=0)
-    assert ids[order].tolist() == ids[moved][shuffled(digests[moved], ids[moved], 0)].tolist()
+    order = order_by_hash(digests, ids, seed=0)
+    assert ids[order].tolist() == ids[moved][order_by_hash(digests[moved], ids[moved], 0)].tolist()
     assert len(set(digests[order[:100]])) == 10
-    assert order.tolist() != shuffled(digests, ids, seed=1).tolist()
+    assert order.tolist() != order_by_hash(digests, ids, seed=1).tolist()

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distreg_dask import DistributionRegressor, Study
-from distreg_dask.core.search import views
+from distreg_dask.core.search import candidates
 from tests.examples import gaussian_bags, long_table, relative_error
 
 NAMES = st.sampled_from(["sliced", "sinkhorn", "mean", "exact", "auto"])
@@ -69,7 +69,7 @@ def test_splitting_and_shuffling_a_file(tmp_path_factory, name, seed, count):
 
 @pytest.mark.parametrize("name", ["sinkhorn", "auto"])
 def test_the_order_of_bags_when_choices_rest_on_a_sample(name, monkeypatch):
-    monkeypatch.setattr(views, "SAMPLED_BAGS", 40)
+    monkeypatch.setattr(candidates, "SAMPLED_BAGS", 40)
     bags, labels = gaussian_bags(90, weighted=True)
     assert (
         relative_error(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.metrics.curves import Score
+from distreg_dask.core.metrics.curves import PairedScore
 from distreg_dask.errors import counted
 
 TOLERANCE = 0.01  # A loss of score up to this is taken not to matter.
@@ -69,7 +69,7 @@ class Advice:
 
 
 @dataclass(frozen=True)
-class Grid:
+class CurveGrid:
     """The numbers of bags and of points at which a sample of a study's labelled bags is scored.
 
     Attributes
@@ -91,7 +91,7 @@ class Grid:
     truncated: bool
 
     @classmethod
-    def of(cls, sizes: Array, n_labelled: int, budget: int) -> Grid:
+    def of(cls, sizes: Array, n_labelled: int, budget: int) -> CurveGrid:
         """Plan the grid for bags of these `sizes`, keeping at most `budget` points in all."""
         largest = longest = int(sizes.max())
         while largest > 1 and np.minimum(sizes, largest).sum() > budget:
@@ -107,8 +107,11 @@ class Grid:
         return cls(len(sizes), n_labelled, (1, *groups), (*smaller, largest), largest < longest)
 
 
-def conclude(
-    grid: Grid, scores: Mapping[tuple[int, int], Score], halved: Score | None, metric: str
+def make_advice(
+    grid: CurveGrid,
+    scores: Mapping[tuple[int, int], PairedScore],
+    halved: PairedScore | None,
+    metric: str,
 ) -> Advice:
     """Draw the advice from the `scores`, which are keyed by (number of groups, size).
 
@@ -156,27 +159,27 @@ def conclude(
     return Advice(sufficient, curve, metric, sentences, gains)
 
 
-def _gain(score: Score | None) -> dict[str, float] | None:
+def _gain(score: PairedScore | None) -> dict[str, float] | None:
     return None if score is None else {"gain": score.value, "se": score.se}
 
 
-def _format_score(score: Score) -> str:
+def _format_score(score: PairedScore) -> str:
     return f"{round(score.value, 3) + 0.0:.3f} ± {score.se:.3f}"
 
 
-def _is_clear(difference: Score) -> bool:
+def _is_clear(difference: PairedScore) -> bool:
     """Return whether a gain is both statistically clear and large enough to mention."""
     return difference.value > _CLEAR_ERRORS * difference.se and difference.value > TOLERANCE / 10
 
 
-def _describe_score(grid: Grid, full: Score, metric: str) -> str:
+def _describe_score(grid: CurveGrid, full: PairedScore, metric: str) -> str:
     bags = counted(grid.n_labelled, "labelled bag")
     bags = f"{grid.n_bags:,} of the {bags}" if grid.n_labelled > grid.n_bags else bags
     cut = f", cut to {counted(grid.sizes[-1], 'point')} to bound the cost" if grid.truncated else ""
     return f"On {bags}{cut}, held-out {metric} is {_format_score(full)}."
 
 
-def _describe_size(losses: Mapping[int, Score], sufficient: int | None) -> str:
+def _describe_size(losses: Mapping[int, PairedScore], sufficient: int | None) -> str:
     if not losses:
         return "The bags are too small to cut, so no sufficient size can be measured."
     size = sufficient or max(losses)
@@ -188,7 +191,7 @@ def _describe_size(losses: Mapping[int, Score], sufficient: int | None) -> str:
     return f"It is not certain that the score has levelled off: {cost}. Keep every point."
 
 
-def _describe_gains(from_bags: Score, from_points: Score | None) -> list[str]:
+def _describe_gains(from_bags: PairedScore, from_points: PairedScore | None) -> list[str]:
     measured = f"Going from half of the bags to all gains {_format_score(from_bags)}"
     if from_points is None:
         conclusion = "should help" if _is_clear(from_bags) else "bring no clear gain"

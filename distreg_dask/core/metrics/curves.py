@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Labels, spans
+from distreg_dask.core.labels import Labels, target_columns
 from distreg_dask.core.search import leave_one_out
 
 
 @dataclass(frozen=True, eq=False)
-class Score:
+class PairedScore:
     """A score, with each bag's first-order contribution to its sampling error.
 
     The errors of two scores of the same bags are correlated. Subtracting the scores subtracts their
@@ -27,30 +27,30 @@ class Score:
         """The standard error."""
         return float(np.linalg.norm(self.influence))
 
-    def __sub__(self, other: Score) -> Score:
-        return Score(self.value - other.value, self.influence - other.influence)
+    def __sub__(self, other: PairedScore) -> PairedScore:
+        return PairedScore(self.value - other.value, self.influence - other.influence)
 
 
-def varying(labels: Labels) -> Labels:
+def drop_constant_targets(labels: Labels) -> Labels:
     """Keep only the targets that are not constant, since a constant one cannot be scored."""
     kept, columns = [], np.zeros(labels.matrix.shape[1], bool)
-    for target, target_columns in spans(labels.targets):
-        block = labels.matrix[:, target_columns]
+    for target, owned in target_columns(labels.targets):
+        block = labels.matrix[:, owned]
         known = block[~np.isnan(block[:, 0])]
         if (known != known[:1]).any():
             kept.append(target)
-            columns[target_columns] = True
+            columns[owned] = True
     return Labels(tuple(kept), labels.matrix[:, columns])
 
 
-def metric_of(labels: Labels) -> str:
+def metric_name(labels: Labels) -> str:
     """Return the name of the score for these targets, such as ``R²`` or ``Brier skill``."""
     names = {"Brier skill" if target.classes else "R²" for target in labels.targets}
     name = " and ".join(sorted(names, reverse=True))
     return f"mean {name}" if len(labels.targets) > 1 else name
 
 
-def skill(labels: Labels, predicted: Array) -> Score:
+def explained_share(labels: Labels, predicted: Array) -> PairedScore:
     """Compute the share of each target's variance that is explained, averaged over the targets.
 
     That is R² for a number, and the Brier skill score for one-hot classes. Accuracy is not used,
@@ -59,17 +59,15 @@ def skill(labels: Labels, predicted: Array) -> Score:
     errors = (labels.matrix - predicted) ** 2
     deviations = (labels.matrix - np.nanmean(labels.matrix, axis=0)) ** 2
     values, influences = [], []
-    for _, target_columns in spans(labels.targets):
-        error, deviation = (
-            np.nansum(part[:, target_columns], axis=1) for part in (errors, deviations)
-        )
+    for _, owned in target_columns(labels.targets):
+        error, deviation = (np.nansum(part[:, owned], axis=1) for part in (errors, deviations))
         unexplained = error.sum() / deviation.sum()
         values.append(1 - unexplained)
         influences.append((unexplained * deviation - error) / deviation.sum())
-    return Score(float(np.mean(values)), np.mean(influences, axis=0))
+    return PairedScore(float(np.mean(values)), np.mean(influences, axis=0))
 
 
-def within_groups(
+def predict_within_groups(
     kernel_matrix: Array, targets: Array, n_groups: int, ridge: float, fit_intercept: bool
 ) -> Array:
     """Split the bags into groups, and predict each bag from a fit on the rest of its group.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Labels, Target, spans
+from distreg_dask.core.labels import Labels, Target, target_columns
 from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
 from distreg_dask.core.metrics.scores import classification_scores, regression_scores
 from distreg_dask.core.table import Table
@@ -18,7 +18,7 @@ from distreg_dask.errors import InputError, listing
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class OutputCalibration:
     """The calibration that turns a model's (n, width) raw scores into its output columns.
 
     Attributes
@@ -42,13 +42,13 @@ class Outcomes:
         effective_sizes: Array,
         nearest: Array,
         ranges: Mapping[str, tuple[float, float]],
-    ) -> Outcomes:
+    ) -> OutputCalibration:
         """Calibrate on the raw `scores` of held-out bags.
 
         `nearest` holds each one's squared distance to its nearest training bag.
         """
         calibrations: list[Intervals | Probabilities] = []
-        for target, columns in spans(labels.targets):
+        for target, columns in target_columns(labels.targets):
             given = ~np.isnan(labels.matrix[:, columns.start])
             actual, predicted = labels.matrix[given, columns], scores[given, columns]
             if target.classes:
@@ -63,7 +63,7 @@ class Outcomes:
         """Return a column per target, followed by its interval at `level` or its probabilities."""
         named: list[tuple[str, Array]] = []
         for (target, columns), calibration in zip(
-            spans(self.targets), self.calibrations, strict=True
+            target_columns(self.targets), self.calibrations, strict=True
         ):
             name = target.name
             if isinstance(calibration, Probabilities):
@@ -97,10 +97,10 @@ class Outcomes:
         return np.column_stack([table[name] for name in names])
 
 
-def grades(labels: Labels, calibrated: Array) -> dict[str, dict[str, Any]]:
-    """Score the result of `Outcomes.calibrated`, for each target that has any label."""
+def score_targets(labels: Labels, calibrated: Array) -> dict[str, dict[str, Any]]:
+    """Score the result of `OutputCalibration.calibrated`, for each target that has any label."""
     result: dict[str, dict[str, Any]] = {}
-    for target, columns in spans(labels.targets):
+    for target, columns in target_columns(labels.targets):
         given = ~np.isnan(labels.matrix[:, columns.start])
         actual, predicted = labels.matrix[given, columns], calibrated[given, columns]
         if target.classes and given.any():

@@ -4,8 +4,8 @@ A *view* is one embedding of the bags. The squared distance between two bags is 
 their squared distances in each view.
 """
 
+from distreg_dask.core.search.candidates import Profile, candidate_views, sample_size
 from distreg_dask.core.search.choice import Choice, choose
 from distreg_dask.core.search.held_out import leave_one_out
-from distreg_dask.core.search.views import Profile, candidate_views, sample_size
 
 __all__ = ["Choice", "Profile", "candidate_views", "choose", "leave_one_out", "sample_size"]

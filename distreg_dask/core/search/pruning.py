@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.search.candidates import SAMPLED_BAGS, SIZE
 from distreg_dask.core.search.optimiser import Iterate, Optimiser
-from distreg_dask.core.search.views import SAMPLED_BAGS, SIZE
 
 # When the study is larger than the sample, a view that is kept must be computed for the other bags.
 _GAIN_PER_LABEL = 0.002

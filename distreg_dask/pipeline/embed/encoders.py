@@ -15,9 +15,9 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import Covariates, Embedding, Sample
 from distreg_dask.core.encoder import Encoder, View
-from distreg_dask.core.sampling import representatives
 from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
 from distreg_dask.core.search import Profile, candidate_views, sample_size
+from distreg_dask.core.subsample import quantile_points
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
@@ -132,7 +132,7 @@ def _sample(
     pool = np.concatenate(
         list(run.map("Sampling", draw, selections, [s.points for s in selections]))
     )
-    points = representatives(
+    points = quantile_points(
         BagArray(pool, np.array([0, len(pool)]), np.array([""], object)), _SAMPLE_POINTS
     )
 
@@ -159,4 +159,4 @@ def _moments(store: Store, categorical: Sequence[str], selection: shards.Selecti
 
 def _draw(store: Store, scaling: Scaling, per_bag: int, selection: shards.Selection) -> Array:
     encoded = map(scaling.encode, scaling.batches(selection.read(store)))
-    return np.concatenate([representatives(bags, per_bag) for bags in encoded])
+    return np.concatenate([quantile_points(bags, per_bag) for bags in encoded])

@@ -90,7 +90,7 @@ class StudyEmbeddings:
             run.store, model.space.geometry, catalog.ids[catalog_rows], with_recovery(run, stored)
         )
 
-    def charted(self, run: Run) -> StudyEmbeddings:
+    def with_nystrom_features(self, run: Run) -> StudyEmbeddings:
         """Return these embeddings with Nyström features for the views that have no vectors."""
         lacking = [
             view_name

@@ -6,7 +6,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.metrics.outcomes import Outcomes
+from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.pipeline.fit.holdout import Holdout
 from distreg_dask.pipeline.fit.solve import RidgeSolution
@@ -39,7 +39,7 @@ def calibrate(
     solutions: Sequence[RidgeSolution],
     nearest: Array,
     ranges: Mapping[str, tuple[float, float]],
-) -> tuple[Outcomes, dict[str, Array]]:
+) -> tuple[OutputCalibration, dict[str, Array]]:
     """Return a model's calibration, and the record that it keeps as `Model.held_out`.
 
     `solutions` are those of the holdout's problems at this `ridge`. `nearest` has the squared
@@ -51,4 +51,4 @@ def calibrate(
     if solutions:
         record["coefficients"] = solutions[0].coefficients[training.support]
     sizes = training.effective_sizes[rows]
-    return Outcomes.fit(labels, scores, sizes, nearest, ranges), record
+    return OutputCalibration.fit(labels, scores, sizes, nearest, ranges), record

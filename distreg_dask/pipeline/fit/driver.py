@@ -10,7 +10,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.metrics.outcomes import grades
+from distreg_dask.core.metrics.outcomes import score_targets
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.fit.dry_run import refuse_if_too_large
 from distreg_dask.pipeline.fit.inputs import labels_of, request_of
@@ -111,7 +111,7 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
         },
         "request": request_of(catalog, labels, settings),
         "settings": _resolved_settings(settings, regression),
-        "held_out": grades(held_out, model.outcomes.calibrated(model.held_out["scores"])),
+        "held_out": score_targets(held_out, model.outcomes.calibrated(model.held_out["scores"])),
         "solver": regression.solver,
         "seconds": _seconds(run),
     }

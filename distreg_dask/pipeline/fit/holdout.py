@@ -71,7 +71,7 @@ class ValidationSplit:
     rows: Array
 
     def problems(self, ridges: Sequence[float], start: Array | None = None) -> list[RidgeProblem]:
-        labels = self.training.labels.hiding(self.rows)
+        labels = self.training.labels.without_labels(self.rows)
         return [RidgeProblem(labels, ridge, _TOLERANCE, start) for ridge in ridges]
 
     def predictions(

@@ -16,15 +16,21 @@ from distreg_dask.core.encoder import Encoder, centred
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.metrics.advice import Advice, Grid, conclude
-from distreg_dask.core.metrics.curves import Score, metric_of, skill, varying, within_groups
+from distreg_dask.core.metrics.advice import Advice, CurveGrid, make_advice
+from distreg_dask.core.metrics.curves import (
+    PairedScore,
+    drop_constant_targets,
+    explained_share,
+    metric_name,
+    predict_within_groups,
+)
 from distreg_dask.core.search import Choice, choose, sample_size
 from distreg_dask.core.sinkhorn.failures import (
     catch_unconverged,
     raise_unconverged,
     with_optional_sinkhorn,
 )
-from distreg_dask.core.subsample import subsample, weighty_sizes
+from distreg_dask.core.subsample import count_positive_weights, subsample
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import RegressionSettings, Settings
 from distreg_storage import DamagedError, Store
@@ -56,7 +62,7 @@ def measure_learning_curves(
     if stored is None:
         budget = min(_BUDGET_POINTS, _BUDGET_NUMBERS // len(encoder.points.names))
         sample = _BagSample(run, catalog, catalog_rows)
-        grid = Grid.of(sample.sizes, len(labelled), budget)
+        grid = CurveGrid.of(sample.sizes, len(labelled), budget)
         measuring = partial(_measure, sample, grid, labels[catalog_rows], settings.regression)
         _, advice = with_optional_sinkhorn(run.note, measuring, encoder)
     else:
@@ -67,12 +73,12 @@ def measure_learning_curves(
 
 
 def _measure(
-    sample: _BagSample, grid: Grid, labels: Labels, given: RegressionSettings, encoder: Encoder
+    sample: _BagSample, grid: CurveGrid, labels: Labels, given: RegressionSettings, encoder: Encoder
 ) -> Advice:
-    run, scored = sample.run, varying(labels)
+    run, scored = sample.run, drop_constant_targets(labels)
     if not scored.targets:
         sentence = "No target differs between the bags, so there is no score to advise on."
-        return Advice(None, [], metric_of(labels), [sentence], {"bags": None, "points": None})
+        return Advice(None, [], metric_name(labels), [sentence], {"bags": None, "points": None})
 
     sizes = np.minimum(sample.sizes, grid.sizes[-1])
     (largest,) = sample.embed(encoder, [sizes])
@@ -93,7 +99,7 @@ def _measure(
         for size, column in zip(grid.sizes, columns, strict=True)
         for groups in grid.groups
     }
-    return conclude(grid, scores, halved, metric_of(scored))
+    return make_advice(grid, scores, halved, metric_name(scored))
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +148,7 @@ class _BagSample:
 
 
 def _count(store: Store, selection: shards.Selection) -> Array:
-    return weighty_sizes(selection.read(store))
+    return count_positive_weights(selection.read(store))
 
 
 def _embed(
@@ -188,7 +194,7 @@ def _score(
     choice: Choice,
     groups: Sequence[int],
     views: _EmbeddedViews,
-) -> dict[int, Score]:
+) -> dict[int, PairedScore]:
     """Score fits on 1/k of the bags for each k in `groups`, after tuning for these views."""
     distances, norms = _distances(views)
     tuned = choose(
@@ -209,6 +215,6 @@ def _score(
     for count in groups:
         # nλ stands for the labels' noise, which is the same however few the bags.
         ridge = given.ridge or tuned.ridge * count
-        predicted = within_groups(matrix, labels.matrix, count, ridge, given.fit_intercept)
-        scores[count] = skill(labels, predicted)
+        predicted = predict_within_groups(matrix, labels.matrix, count, ridge, given.fit_intercept)
+        scores[count] = explained_share(labels, predicted)
     return scores

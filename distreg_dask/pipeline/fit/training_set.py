@@ -47,7 +47,7 @@ class TrainingSet:
             operator,
             bag_keys,
             catalog.bags["effective"][catalog_rows],
-            labels[catalog_rows].hiding(catalog_rows < 0),
+            labels[catalog_rows].without_labels(catalog_rows < 0),
             rows,
             support[np.argsort(bag_keys[support])],
         )

@@ -13,7 +13,7 @@ from distreg_dask.core.table import Table, positions
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.ingest import known_files
 from distreg_dask.readers import Parts
-from distreg_dask.readers.grouping.digests import mixed
+from distreg_dask.readers.grouping.digests import combine_hashes
 
 Mode: TypeAlias = Literal["add", "replace", "append", "refresh"]
 
@@ -112,7 +112,7 @@ def _total(old: Table, new: Table, column: str, count: int) -> Array:
 def _part_keys(parts: Table) -> Array:
     keys = parts["bag"].astype(np.uint64)
     for lane in parts["digest"].T:
-        keys = mixed(keys, lane.copy())
+        keys = combine_hashes(keys, lane.copy())
     return keys
 
 

@@ -12,7 +12,7 @@ from distreg_dask.artifacts.catalogs import SKETCH, Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table
 from distreg_dask.readers import Intake, Source
-from distreg_dask.readers.grouping.digests import hash_texts, mixed
+from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 
 # A sketch of a file with few rows is filled up with this.
 _PADDING = np.iinfo(np.uint64).max
@@ -23,7 +23,7 @@ def describe(intake: Intake) -> Table:
     parts, records = intake.parts, intake.sources
     hashes = hash_texts(parts.ids)[:, 0].copy()
     for lane in parts.digests.T:
-        hashes = mixed(hashes, lane.copy())
+        hashes = combine_hashes(hashes, lane.copy())
     contents = np.zeros(len(records), np.uint64)
     np.add.at(contents, parts.source, hashes)
     sketches = np.full((len(records), SKETCH), _PADDING)

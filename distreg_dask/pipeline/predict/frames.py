@@ -34,7 +34,7 @@ def predictions(
     output: PathOrUrl | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """See `Study.predict`."""
+    """Predict the bags in `files` or, with none, the study's own. See `Study.predict`."""
     import pandas as pd
 
     sources, reading, catalog = expand(list(files)), ReadOptions.of(**options), predictor.catalog
@@ -46,15 +46,15 @@ def predictions(
             raise InputError(
                 f"{output} is one of the files to predict. Give the output another name."
             )
-    # These files may call the bags and the weights something else than training did.
+    # These files may have other names for the bag and weight columns than the training files had.
     model = predictor.model
     names = {key: name for key in ("bag", "weight") if sources and (name := getattr(reading, key))}
     predictor = replace(predictor, model=replace(model, schema=replace(model.schema, **names)))
     predictor.check(interval, by)
     if sources:
-        rows = predictor.new(sources, reading, by)
+        rows = predictor.score_files(sources, reading, by)
     else:
-        rows = predictor.own(np.flatnonzero(~(catalog.labelled & unlabelled)), by)
+        rows = predictor.score_stored(np.flatnonzero(~(catalog.labelled & unlabelled)), by)
     table = predictor.table(rows, interval, by)
     if output is not None:
         write_tables([table], output)
@@ -64,7 +64,7 @@ def predictions(
 def predict_with_file(
     path: PathOrUrl, files: Sequence[Any], monitor: Monitor, **asked: Any
 ) -> pd.DataFrame:
-    """`predictions` from a model file, in this process."""
+    """Do as `predictions` does with the model in a file, in this process."""
     with opened(path) as file:
         store, model = model_file.read(file, path)
     return predictions(
@@ -73,14 +73,14 @@ def predict_with_file(
 
 
 def is_model_file(location: PathOrUrl) -> bool:
-    """Whether a path or URL is a file, and so not a study."""
+    """Return whether a path or URL is a file, and so not a study."""
     filesystem, path = fsspec.core.url_to_fs(os.fspath(location), use_listings_cache=False)
     return bool(filesystem.isfile(path))
 
 
 @contextmanager
 def opened(path: PathOrUrl) -> Iterator[IO[bytes]]:
-    """A model file at a path or URL."""
+    """Open a model file at a path or URL."""
     if not is_model_file(path):
         raise InputError(
             f"There is no model file at {path}. Check the path, or write one with `distreg export`."

@@ -61,7 +61,7 @@ class NewBags:
                     columns.setdefault(name, blank(values, count))[positions(table.ids, ids)] = (
                         values
                     )
-        # A blank among text is one more value, but a column of nothing else has been left out.
+        # A blank is one more category, but a text column that is all blanks was not given at all.
         absent = any(
             "" not in levels and not is_given(columns[name]).any()
             for name, levels in covariates.levels.items()
@@ -75,16 +75,16 @@ class NewBags:
         bounds = offsets_of(np.bincount(owners, minlength=count))
         return cls(intake, ids, sizes, masses, np.argsort(owners, kind="stable"), bounds, columns)
 
-    def cuts(self, schema: Schema, pieces: int) -> list[slice]:
-        """Batches that are bounded in bytes and in bags, and at least `pieces` if bags allow."""
+    def batches(self, schema: Schema, min_tasks: int) -> list[slice]:
+        """Cut the bags into batches of bounded size, and into `min_tasks` if there are enough."""
         limit = min(
             shards.SHARD_BYTES // shards.row_bytes(schema),
-            max(20_000, self.sizes.sum() // pieces + 1),
+            max(20_000, self.sizes.sum() // min_tasks + 1),
         )
         return list(batches(np.maximum(self.sizes, -(-limit // _BATCH_BAGS)), limit))
 
     def read(self, cuts: Sequence[slice], covariates: Sequence[str]) -> Iterator[BagArray]:
-        """The bags of each batch in turn."""
+        """Yield the bags of each batch in turn."""
         for cut in cuts:
             parts = self.intake.take(self.parts[self.bounds[cut.start] : self.bounds[cut.stop]])
             given = {name: self.fields[name][cut] for name in covariates}

@@ -1,4 +1,4 @@
-"""A model's raw scores for a batch of bags: the work of prediction that is done on workers."""
+"""The part of prediction that runs on the workers: a model's raw scores for a batch of bags."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from distreg_dask.artifacts.models import Model
 from distreg_dask.artifacts.shards import Selection
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded, Joint
-from distreg_dask.core.subgroups import split
+from distreg_dask.core.subgroups import split_into_subgroups
 from distreg_dask.core.table import Table
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_storage import Store
 
 
 @dataclass(frozen=True, eq=False)
-class Scored:
+class ScoredBatch:
     """A row per bag or subgroup, and the count of points with each category that was never seen.
 
     The rows have ``id``, ``scores``, ``nearest`` (the squared distance to a training bag),
@@ -34,24 +34,27 @@ class Scored:
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """A model with its training bags, of which each process keeps what fits."""
+    """A model and the blocks of its support, of which each process caches what fits."""
 
     store: Store
     model: Model
     support: list[Block]
-    kept: WorkerCache
+    cache: WorkerCache
 
-    def embedded(self, views: Mapping[str, Embedded]) -> Table:
-        """``scores`` and ``nearest``. Always in float64, so no bag's depend on its neighbours."""
+    def score_views(self, views: Mapping[str, Embedded]) -> Table:
+        """Return the ``scores`` of embedded bags, and the squared distance to the ``nearest``.
+
+        This is always done in float64, so that a result does not depend on the rest of its batch.
+        """
         model = self.model
         queries = model.space.geometry.join(views)
         scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
         norms, start = queries.squared_norms(), 0
-        room = np.empty(len(queries) * max(map(len, self.support), default=0))
+        buffer = np.empty(len(queries) * max(map(len, self.support), default=0))
         for index in range(len(self.support)):
             bags = self._support(index)
             coefficients = model.coefficients[start : (start := start + len(bags))]
-            tile = room[: len(queries) * len(bags)].reshape(len(queries), len(bags))
+            tile = buffer[: len(queries) * len(bags)].reshape(len(queries), len(bags))
             for strip in queries.fill(bags, tile):
                 squared = tile[strip]
                 nearest[strip] = np.minimum(nearest[strip], squared.min(axis=1))
@@ -59,26 +62,26 @@ class Scorer:
                 scores[strip] += squared @ coefficients
         return Table(scores=scores, nearest=nearest)
 
-    def block(self, block: Block) -> Table:
-        """`embedded`, for bags whose embeddings are stored."""
-        return self.embedded(block.read(self.store))
+    def score_block(self, block: Block) -> Table:
+        """Score bags whose embeddings are stored."""
+        return self.score_views(block.read(self.store))
 
-    def bags(self, by: str | None, bags: BagArray | Selection) -> Scored:
+    def score_bags(self, by: str | None, bags: BagArray | Selection) -> ScoredBatch:
         """Embed and score bags, or their subgroups `by` a column."""
         bags = bags.read(self.store) if isinstance(bags, Selection) else bags
-        rows = self._rows(bags)
+        rows = self._score(bags)
         if by is not None:
-            groups, parents, names = split(bags, by)
+            groups, parents, names = split_into_subgroups(bags, by)
             parts = [
-                self._rows(groups[start : start + 2048]) for start in range(0, len(groups), 2048)
+                self._score(groups[start : start + 2048]) for start in range(0, len(groups), 2048)
             ]
             rows = Table(Table.stack(parts), group=names, whole=rows["scores"][parents])
-        return Scored(rows, self.model.space.encoder.unseen(bags))
+        return ScoredBatch(rows, self.model.space.encoder.unseen(bags))
 
-    def _rows(self, bags: BagArray) -> Table:
-        scored = self.embedded(self.model.space.encoder.embed(bags))
+    def _score(self, bags: BagArray) -> Table:
+        scored = self.score_views(self.model.space.encoder.embed(bags))
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 
     def _support(self, index: int) -> Joint:
         geometry = self.model.space.geometry
-        return self.kept.get(index, lambda: geometry.join(self.support[index].read(self.store)))
+        return self.cache.get(index, lambda: geometry.join(self.support[index].read(self.store)))

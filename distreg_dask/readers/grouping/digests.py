@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.hashing import GAMMA, scramble
 from distreg_dask.core.jit import compiled
-from distreg_dask.core.sampling import GAMMA, scramble
 from distreg_dask.readers import limits
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.table import Column
@@ -64,7 +64,7 @@ def _hash_strings(offsets: Array, characters: Array, hashes: Array) -> None:
 
 
 @compiled
-def mixed(left: Array, right: Array) -> Array:
+def combine_hashes(left: Array, right: Array) -> Array:
     """Combine two arrays of hashes, element by element. The order of the two matters."""
     result = np.empty(len(left), np.uint64)
     for row in range(len(left)):
@@ -110,11 +110,13 @@ def hash_rows(
     _hash_numbers(_read_only(points), _read_only(weights), hashes)
     for column in features:
         for component in (0, 1):
-            hashes[:, component] = mixed(hashes[:, component].copy(), column[:, component].copy())
+            hashes[:, component] = combine_hashes(
+                hashes[:, component].copy(), column[:, component].copy()
+            )
     # Starting from the point's hash ties each extra value to its point.
     chained = hashes[:, 0].copy()
     for column in extras:
-        hashes[:, 2] = chained = mixed(chained, column[:, 0].copy())
+        hashes[:, 2] = chained = combine_hashes(chained, column[:, 0].copy())
     return hashes
 
 
@@ -182,7 +184,7 @@ class MinHash:
 
     def add(self, id_hashes: Array, row_hashes: Array) -> None:
         """Add rows, given the hash of each one's bag id and their (m, 3) hashes."""
-        hashes = mixed(id_hashes, row_hashes[:, 0].copy())
+        hashes = combine_hashes(id_hashes, row_hashes[:, 0].copy())
         if len(self._known):
             self._found |= np.isin(self._known, hashes[hashes <= self._known.max()])
         if len(self.smallest) == SKETCH_SIZE:

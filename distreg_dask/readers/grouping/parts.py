@@ -11,7 +11,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled, compiled_strictly
 from distreg_dask.readers.grouping.codes import grow
-from distreg_dask.readers.grouping.digests import add_by_code, hash_rows, hash_texts, mixed
+from distreg_dask.readers.grouping.digests import add_by_code, combine_hashes, hash_rows, hash_texts
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,15 @@ class Parts:
         """Return a hash of the ids, rows and fields of these parts, whatever their order."""
         hashes = hash_texts(self.ids)[:, 0].copy()
         for name, values in sorted(self.fields.items()):
-            hashes = mixed(hashes, np.repeat(hash_texts([name])[:, 0], len(self)))
+            hashes = combine_hashes(hashes, np.repeat(hash_texts([name])[:, 0], len(self)))
             if values.dtype == object:
-                hashes = mixed(hashes, hash_texts(values)[:, 0].copy())
+                hashes = combine_hashes(hashes, hash_texts(values)[:, 0].copy())
             else:
-                hashes = mixed(hashes, hash_rows(values[:, None], None, [], [])[:, 0].copy())
+                hashes = combine_hashes(
+                    hashes, hash_rows(values[:, None], None, [], [])[:, 0].copy()
+                )
         totals = np.array(
-            [mixed(hashes, component.copy()).sum() for component in self.digests.T], "<u8"
+            [combine_hashes(hashes, component.copy()).sum() for component in self.digests.T], "<u8"
         )
         return hashlib.blake2b(totals.tobytes(), digest_size=16).hexdigest()
 

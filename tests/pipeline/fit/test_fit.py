@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distreg_dask import ConvergenceError, SlicedWasserstein, Study
-from distreg_dask.core.search import views
+from distreg_dask.core.search import candidates
 from distreg_dask.core.search.refinement import best_ridge
 from distreg_dask.pipeline.fit import holdout
 from distreg_dask.pipeline.fit import precision as precision_check
@@ -93,7 +93,7 @@ def test_an_explicit_setting_is_kept_and_costs_no_tile(study, embedding, given):
 def test_the_ridge_is_refined_at_full_size_and_then_frozen(
     tmp_path, monkeypatch, leave_one_out_bags
 ):
-    monkeypatch.setattr(views, "SAMPLED_BAGS", 30)
+    monkeypatch.setattr(candidates, "SAMPLED_BAGS", 30)
     monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", leave_one_out_bags)
     study = Study(tmp_path / "study")
     study.add(long_table(BAGS, y=Y), target="y")
@@ -122,7 +122,7 @@ def test_float32_gives_way_to_float64_when_it_would_be_wrong(study, monkeypatch)
 
 @pytest.mark.parametrize(("limit", "precision"), [(1e-3, "float32"), (1e-12, "float64")])
 def test_the_ridge_is_refined_once_whatever_the_precision(study, monkeypatch, limit, precision):
-    monkeypatch.setattr(views, "SAMPLED_BAGS", 30)
+    monkeypatch.setattr(candidates, "SAMPLED_BAGS", 30)
     monkeypatch.setattr(precision_check, "SMALL_STUDY", 10)
     monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", 50)
     monkeypatch.setattr(precision_check, "MAX_ROUNDING", limit)
