@@ -7,15 +7,16 @@ import os
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.output import PathOrUrl, is_parquet
 from distreg_dask.readers import ReadOptions
-from distreg_dask.settings import Count, Names, Positive, Section, Settings
+from distreg_dask.settings import Count, Duration, Names, Positive, Section, Settings
 
 Sections = dict[str, dict[str, Any]]
 
@@ -28,12 +29,23 @@ Proportion = Annotated[float, Field(ge=0, le=1)]
 class DataSettings(Section):
     """The keys of ``[data]`` that are not reading options.
 
-    They name the study, the glob patterns of its input files, and how many models a run keeps.
+    Attributes
+    ----------
+    study, files
+        The study, and the glob patterns of its input files.
+    keep_models : int
+        How many of the newest models a run keeps.
+    sync : {"inbox", "mirror"}
+        Whether the rows of a deleted file stay in the study, or leave with it.
+    keep_removed : timedelta
+        For how long the points and labels that a run has removed or replaced can be restored.
     """
 
     study: str | None = None
     files: Names = ()
     keep_models: Count = 5
+    sync: Literal["inbox", "mirror"] = "inbox"
+    keep_removed: Duration = timedelta(days=7)
 
 
 class PredictSettings(Section):
@@ -79,6 +91,8 @@ class Checks(Section):
     max_distance : float, optional
         A limit on the median distance from a new bag to its nearest training bag, as a multiple of
         that distance among the training bags.
+    max_removed : float
+        The largest share of the study's bags, or of its points, that one run may remove.
     """
 
     max_skipped_files: Annotated[int, Field(ge=0)] | None = None
@@ -87,6 +101,7 @@ class Checks(Section):
     min_accuracy: Proportion | None = None
     max_unusual: Proportion | None = None
     max_distance: Positive | None = None
+    max_removed: Proportion = 0.2
 
 
 @dataclass(frozen=True)
