@@ -100,7 +100,15 @@ def in_bytes(count: float) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Return the text with the user, password and query removed from every URL in it."""
-    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@", "", text)
+    """Return the text with the user, password and query removed from every URL in it.
+
+    The container in ``abfss://container@account`` is part of the address, and stays.
+    """
+    text = re.sub(
+        r"(\b(?:abfss?|wasbs?|az|oci)://[\w$-]+@)(?![^/\s]*@)"
+        r"|(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@",
+        r"\1",
+        text,
+    )
     text = re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)  # A bare ? is a wildcard.

@@ -1,6 +1,7 @@
 """Writing output files atomically, and tables in a form that is safe to open in a spreadsheet."""
 
 import os
+import posixpath
 import re
 import shutil
 import tempfile
@@ -17,6 +18,7 @@ from pyarrow import csv, parquet
 
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, without_secrets
+from distreg_dask.readers.filesystems import has_buckets, require_bucket
 
 PathOrUrl = str | os.PathLike[str]
 
@@ -39,10 +41,14 @@ def atomic_write(location: PathOrUrl) -> Iterator[IO[bytes]]:
     """Open a file for writing that appears at its path or URL only once it is complete."""
     name = os.fspath(location)
     if "://" in name:
+        filesystem, path = fsspec.core.url_to_fs(name, use_listings_cache=False)
+        require_bucket(filesystem, path)
         with tempfile.TemporaryFile() as file:
             yield file
             file.seek(0)
-            with fsspec.open(name, "wb") as remote:
+            if not has_buckets(filesystem):  # In an object store, this would create the bucket.
+                filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+            with filesystem.open(path, "wb") as remote:
                 shutil.copyfileobj(file, remote)
         return
     final = Path(name)

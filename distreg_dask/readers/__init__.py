@@ -12,8 +12,8 @@ grouping/
     Checks and hashes each row, and sorts the rows by bag, on disk if they exceed the memory budget.
 
 Beside them, `targets` reads tables with a row per bag, and `memory` builds bags from arrays. The
-folders share `sources`, `options`, `table`, `column_lookup`, `cell_parser`, `transforms` and
-`limits`.
+folders share `sources`, `filesystems`, `options`, `table`, `column_lookup`, `cell_parser`,
+`transforms` and `limits`.
 
 Most names here are imported on first use, so that the command line starts without Arrow and Numba.
 """
@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from distreg_dask.readers.grouping.intake import Intake, SourceRecord, gather
     from distreg_dask.readers.grouping.parts import Parts
     from distreg_dask.readers.memory import as_bags
-    from distreg_dask.readers.sources import Source, expand
+    from distreg_dask.readers.sources import Listing, Source, expand, list_sources
     from distreg_dask.readers.targets import TargetTable, read_targets
 
 __all__ = [
     "Intake",
+    "Listing",
     "Parts",
     "ReadOptions",
     "Schema",
@@ -44,11 +45,13 @@ __all__ = [
     "digest_bags",
     "expand",
     "gather",
+    "list_sources",
     "read_targets",
 ]
 
 _MODULES = {
     "Intake": "grouping.intake",
+    "Listing": "sources",
     "Parts": "grouping.parts",
     "Source": "sources",
     "SourceRecord": "grouping.intake",
@@ -57,6 +60,7 @@ _MODULES = {
     "digest_bags": "grouping.digests",
     "expand": "sources",
     "gather": "grouping.intake",
+    "list_sources": "sources",
     "read_targets": "targets",
 }
 

@@ -7,14 +7,30 @@ import hashlib
 import os
 import posixpath
 import re
+import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import takewhile
 from pathlib import PurePosixPath
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal, TypeAlias, cast
 
 import fsspec
 
 from distreg_dask.errors import InputError, without_secrets
+from distreg_dask.readers.filesystems import (
+    Details,
+    files_under,
+    find_matches,
+    fixed_folder,
+    is_local,
+    is_outage,
+    list_folder,
+    require_bucket,
+)
+
+Layout: TypeAlias = Literal["file", "zarr", "partitioned", "memory"]
 
 COMPRESSIONS = {".gz", ".bz2", ".xz"}
 FORMATS = {
@@ -30,7 +46,8 @@ FORMATS = {
     ".zarr": "zarr",
 }
 _ZARR_MARKERS = {"zarr.json", ".zgroup", ".zarray"}
-_STAMP_KEYS = ("size", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
+_STAMP_KEYS = ("size", "ETag", "etag", *_TIME_KEYS)
 
 
 @dataclass(frozen=True)
@@ -63,11 +80,12 @@ class Source:
 
     name: str
     stamp: str
-    layout: Literal["file", "zarr", "partitioned", "memory"] = "file"
+    layout: Layout = "file"
     listed: bool = field(default=False, compare=False)
     filesystem: Any = field(default=None, repr=False, compare=False)
     path: str = field(default="", repr=False, compare=False)
     content: Any = field(default=None, repr=False, compare=False)
+    _modified: float = field(default=0.0, repr=False, compare=False)
 
     @property
     def display_name(self) -> str:
@@ -79,6 +97,76 @@ class Source:
     def open(self) -> IO[bytes]:
         """Open the file for reading bytes."""
         return cast(IO[bytes], self.filesystem.open(self.path, "rb"))
+
+    def modified(self) -> float:
+        """Return when its newest file had last changed at the time of listing.
+
+        Returns
+        -------
+        float
+            Seconds since the epoch, or 0 if the store cannot say.
+        """
+        return self._modified
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What some patterns stand for at one moment, and what of it could not be examined.
+
+    Attributes
+    ----------
+    sources : list of Source
+        Each source once, in the order of the patterns.
+    faults : dict
+        A sentence for each dangling link, entry that cannot be examined and folder that cannot be
+        listed, by the name that a source there would have. Nothing is known of what is at or below
+        such a name. A Zarr store or partitioned folder with a fault inside is a fault as a whole.
+    root : str
+        The deepest folder that holds the fixed part of every pattern, spelled as the sources' names
+        are. It is empty if there is no such folder, as for patterns in two buckets.
+
+    Examples
+    --------
+    >>> list_sources("/no-such-folder/*/*.csv")
+    Listing(sources=[], faults={}, root='/no-such-folder')
+    """
+
+    sources: list[Source]
+    faults: dict[str, str]
+    root: str
+
+
+def list_sources(patterns: Any) -> Listing:
+    """List the sources under some patterns, and go on past any entry that cannot be examined.
+
+    Parameters
+    ----------
+    patterns
+        A path, folder, pattern or URL, or a list of them. One that matches nothing is no fault.
+
+    Returns
+    -------
+    Listing
+        The sources, the faults and the folder that holds them all.
+
+    Raises
+    ------
+    InputError
+        If a pattern is not valid, or its bucket does not exist.
+    ConnectionError
+        If a remote store fails to answer, so that the listing should be tried again.
+
+    Examples
+    --------
+    >>> list_sources(["/no-such-folder/a", "/no-such-folder/b/c.csv"]).root
+    '/no-such-folder'
+    """
+    searches = [_search(os.fspath(pattern)) for pattern in _as_list(patterns)]
+    sources: dict[str, Source] = {}
+    for source in (source for search in searches for source in search.sources):
+        sources.setdefault(source.name, source)
+    faults = {name: text for search in searches for name, text in search.faults.items()}
+    return Listing(list(sources.values()), faults, _common_folder([s.root for s in searches]))
 
 
 def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
@@ -96,24 +184,31 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
     list of Source
         Each source once, in the order given. The matches of a folder or pattern are sorted by name.
 
+    Raises
+    ------
+    InputError
+        If any entry is a dangling link or cannot be examined, or any folder cannot be listed.
+
     Examples
     --------
     >>> expand("no-such-folder/*.csv", allow_empty=True)
     []
     """
-    several = isinstance(patterns, list | tuple | set | Iterator)
     sources: dict[object, Source] = {}
-    for pattern in patterns if several else [patterns]:
+    for pattern in _as_list(patterns):
         if not isinstance(pattern, str | os.PathLike):
             sources[id(pattern)] = Source("", "", "memory", content=pattern)
             continue
         found = _search(os.fspath(pattern))
-        if not found and not allow_empty:
+        if found.faults:
+            first, *others = found.faults.values()
+            raise InputError(first + (f" {len(others):,} more cannot be read." if others else ""))
+        if not found.sources and not allow_empty:
             raise InputError(
                 f"{without_secrets(os.fspath(pattern))}: there is no such file, or no data file in "
                 "that folder or matching that pattern. Check the path."
             )
-        for source in found:
+        for source in found.sources:
             sources.setdefault(source.name, source)
     return list(sources.values())
 
@@ -124,12 +219,16 @@ def as_partitioned(sources: list[Source]) -> Source | None:
         return None
     first = sources[0]
     folder = posixpath.commonpath([source.path for source in sources])
-    files = files_under(first.filesystem, folder)
+    try:
+        files = [folder] if folder == first.path else list(files_under(first.filesystem, folder))
+    except PermissionError:
+        return None
     if sum(not is_hidden(path[len(folder) :]) for path in files) != len(sources):
         return None
     name = first.name.removesuffix(first.path[len(folder) :])
     stamp = " ".join(source.stamp for source in sources)
-    return Source(name, stamp, "partitioned", False, first.filesystem, folder)
+    modified = max(source.modified() for source in sources)
+    return Source(name, stamp, "partitioned", False, first.filesystem, folder, None, modified)
 
 
 def describe_error(error: Exception, address: str) -> str:
@@ -150,11 +249,6 @@ def split_name(path: str) -> tuple[str, str | None]:
     return (file.stem if kind else file.name), kind
 
 
-def files_under(filesystem: Any, folder: str) -> dict[str, Any]:
-    """Return fsspec's details of every file below a folder, sorted by path."""
-    return dict(sorted(filesystem.find(folder, detail=True).items()))
-
-
 def is_hidden(relative_path: str) -> bool:
     """Return whether a path holds no data, but a lock, a marker or a download in progress."""
     return any(
@@ -164,57 +258,140 @@ def is_hidden(relative_path: str) -> bool:
     )
 
 
-def _search(pattern: str) -> list[Source]:
+def _as_list(patterns: Any) -> list[Any]:
+    return list(patterns) if isinstance(patterns, list | tuple | set | Iterator) else [patterns]
+
+
+def _common_folder(folders: list[str]) -> str:
+    columns = zip(*(folder.split("/") for folder in folders), strict=False)
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns)]
+    common = "/".join(shared)
+    if not shared or common.endswith(":/"):  # URLs may have only their scheme in common.
+        return ""
+    return common or "/"
+
+
+def _search(pattern: str) -> _Search:
     try:
-        filesystem, path = fsspec.core.url_to_fs(pattern, use_listings_cache=False)
-        is_web = pattern.startswith(("http://", "https://"))
-        if is_web or filesystem.exists(path):
-            return list(
-                _find_sources(filesystem, path, filesystem.info(path), listed=False, is_file=is_web)
-            )
-        if not glob.has_magic(path):
-            return []
-        matches = sorted(filesystem.glob(path, detail=True).items())
-        return [
-            source
-            for match, details in matches
-            if not is_hidden(PurePosixPath(match).name)
-            for source in _find_sources(filesystem, match, details, listed=True)
-        ]
-    except FileNotFoundError:
-        return []
-    except (ConnectionError, TimeoutError):
+        search = _Search(pattern)
+        search.run()
+    except InputError:
         raise
     except Exception as error:  # Each of fsspec's back ends has exceptions of its own.
-        reason = describe_error(error, pattern)
-        raise InputError(f"{without_secrets(pattern)} cannot be opened ({reason}).") from None
+        name, reason = without_secrets(pattern), describe_error(error, pattern)
+        if is_outage(error):
+            raise ConnectionError(f"{name} could not be listed ({reason})") from None
+        raise InputError(f"{name} cannot be opened ({reason}).") from None
+    return search
 
 
-def _find_sources(
-    filesystem: Any, path: str, details: Mapping[str, Any], listed: bool, is_file: bool = False
-) -> Iterator[Source]:
-    local = "file" in filesystem.protocol
-    name = path if local else without_secrets(filesystem.unstrip_protocol(path))
-    if is_file or not (os.path.isdir(path) if local else details["type"] == "directory"):
-        yield Source(name, _make_stamp(path, details, local), "file", listed, filesystem, path)
-        return
-    entries = {
-        entry["name"].rstrip("/"): entry
-        for entry in filesystem.ls(path, detail=True)
-        if entry["name"].rstrip("/") != path
-    }
-    layout = _detect_layout(path, [PurePosixPath(child).name for child in entries])
-    if layout is not None:
-        files = files_under(filesystem, path).items()
-        stamps = "\n".join(f"{file} {_make_stamp(file, entry, local)}" for file, entry in files)
+class _Search:
+    """The `sources`, `faults` and `root` of one pattern, as `Listing` describes them."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+        self._filesystem, self._path = fsspec.core.url_to_fs(pattern, use_listings_cache=False)
+        self._local = is_local(self._filesystem)
+        self._web = pattern.startswith(("http://", "https://"))
+        self.sources: list[Source] = []
+        self.faults: dict[str, str] = {}
+        self.root = ""
+
+    def run(self) -> None:
+        path, details = self._path, None
+        is_pattern = glob.has_magic(path) and not self._web
+        try:
+            details = self._examine(path, None)
+        except OSError as error:
+            if not is_pattern:
+                self._record_fault(path, error)
+        if details is None and is_pattern:
+            self.root = self._name(fixed_folder(path))
+            matches = find_matches(self._filesystem, path, self._record_fault)
+            for match, entry in matches.items():
+                if not is_hidden(PurePosixPath(match).name):
+                    self._visit(match, entry, listed=True)
+        else:
+            # The name decides where it can, so that the root stays as files come and go.
+            is_file = split_name(path)[1] or (details and not self._is_folder(details))
+            name = self._name(path)
+            self.root = posixpath.dirname(name) if is_file else name
+            if details is not None:
+                self._visit(path, details, listed=False)
+        if not self.sources and not self.faults:
+            require_bucket(self._filesystem, path)
+
+    def _visit(self, path: str, details: Details, listed: bool) -> None:
+        """Add the source at a path, or the sources in the folder there."""
+        try:
+            details = self._examine(path, details)
+            if not self._is_folder(details):
+                self._add(path, _make_stamp(details), "file", listed, _modified_at(details))
+                return
+            entries = list_folder(self._filesystem, path)
+            if layout := _detect_layout(path, [PurePosixPath(child).name for child in entries]):
+                self._add_data_set(path, layout, listed)
+                return
+        except OSError as error:
+            self._record_fault(path, error)
+            return
+        for child in _select_data_entries(entries):
+            self._visit(child, entries[child], listed=True)
+
+    def _add_data_set(self, folder: str, layout: Layout, listed: bool) -> None:
+        """Add a folder that is one source. Raise unless all its files can be examined."""
+        files = {}
+        for path, details in files_under(self._filesystem, folder).items():
+            with suppress(FileNotFoundError):  # A writer has just renamed or deleted it.
+                files[path] = self._examine(path, details)
+        stamps = "\n".join(f"{path} {_make_stamp(details)}" for path, details in files.items())
         stamp = hashlib.blake2b(os.fsencode(stamps), digest_size=16).hexdigest()
-        yield Source(name, stamp, layout, listed, filesystem, path)
-        return
-    for child in _select_data_entries(entries):
-        yield from _find_sources(filesystem, child, entries[child], listed=True)
+        self._add(folder, stamp, layout, listed, max(map(_modified_at, files.values()), default=0))
+
+    def _add(self, path: str, stamp: str, layout: Layout, listed: bool, modified: float) -> None:
+        self.sources.append(
+            Source(self._name(path), stamp, layout, listed, self._filesystem, path, None, modified)
+        )
+
+    def _examine(self, path: str, listed: Details | None) -> Details:
+        """Return the details of a file or folder, given any that its folder's listing has."""
+        if not self._local:
+            return listed or cast(Details, self._filesystem.info(path))
+        try:
+            status = os.stat(path)  # fsspec rounds the time, and describes a link, not its target.
+        except FileNotFoundError as error:
+            raise _dangling_link(path) or error from None
+        kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
+        return {"type": kind, "size": status.st_size, "mtime_ns": status.st_mtime_ns}
+
+    def _record_fault(self, path: str, error: OSError) -> None:
+        """Record why a path cannot be examined, unless it is simply not there."""
+        if not self._local and is_outage(error):
+            raise error
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            if not self._local or (link := _dangling_link(path)) is None:
+                return
+            error = link
+        advice = " Check its permissions." if isinstance(error, PermissionError) else ""
+        name, reason = self._name(path), describe_error(error, self._pattern)
+        self.faults[name] = f"{name} cannot be opened ({reason}).{advice}"
+
+    def _is_folder(self, details: Details) -> bool:
+        return details["type"] == "directory" and not self._web
+
+    def _name(self, path: str) -> str:
+        return path if self._local else without_secrets(self._filesystem.unstrip_protocol(path))
 
 
-def _detect_layout(folder: str, children: list[str]) -> Literal["zarr", "partitioned"] | None:
+def _dangling_link(path: str) -> OSError | None:
+    """Return an error if a local path is missing because it, or a folder above, is a dead link."""
+    for place in (PurePosixPath(path), *PurePosixPath(path).parents):
+        if os.path.islink(place) and not os.path.exists(place):
+            return OSError(f"the link {place.name} leads to nothing: mend it or delete it")
+    return None
+
+
+def _detect_layout(folder: str, children: list[str]) -> Layout | None:
     if _ZARR_MARKERS.intersection(children):
         return "zarr"
     visible = [child for child in children if not is_hidden(child)]
@@ -224,7 +401,7 @@ def _detect_layout(folder: str, children: list[str]) -> Literal["zarr", "partiti
     return None
 
 
-def _select_data_entries(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def _select_data_entries(entries: Mapping[str, Details]) -> list[str]:
     """Return a folder's data files and subfolders.
 
     Tables beside FCS or .npy files are left out, because they describe those files.
@@ -240,8 +417,18 @@ def _select_data_entries(entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return [path for path, kind in kinds.items() if kind]
 
 
-def _make_stamp(path: str, details: Mapping[str, Any], local: bool) -> str:
-    if local:
-        status = os.stat(path)  # fsspec rounds the time, and describes a link, not its target.
-        return f"{status.st_size}:{status.st_mtime_ns}"
-    return ":".join(str(details[key]) for key in _STAMP_KEYS if key in details)
+def _make_stamp(details: Details) -> str:
+    keys = ("size", "mtime_ns") if "mtime_ns" in details else _STAMP_KEYS
+    return ":".join(str(details[key]) for key in keys if key in details)
+
+
+def _modified_at(details: Details) -> float:
+    """Return a file's time in seconds. A store may give it as a number, a date or text."""
+    if "mtime_ns" in details:
+        return float(details["mtime_ns"] / 1e9)
+    time = next((details[key] for key in _TIME_KEYS if details.get(key)), 0)
+    try:
+        time = datetime.fromisoformat(time) if isinstance(time, str) else time
+        return time.timestamp() if isinstance(time, datetime) else float(time)
+    except (TypeError, ValueError):
+        return 0.0

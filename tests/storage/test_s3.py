@@ -1,13 +1,18 @@
+import itertools
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
+from s3fs import S3FileSystem
 
 from distreg_dask import InputError, Study
 from distreg_dask.config import Config
+from distreg_dask.output import atomic_write
+from distreg_dask.readers import expand, list_sources
 from tests.services import (
     ACCESS_KEY,
     PATIENCE,
@@ -106,6 +111,37 @@ def test_a_file_that_s3_fails_to_serve_is_not_taken_for_a_bad_one(tmp_path, s3, 
     s3.interfere = None
     result = refresh(tmp_path, {"workers": 0}, data=data)
     assert (result.add.added, result.skipped_files) == (10, [])
+
+
+@pytest.mark.parametrize("pattern", ["inbox", "inbox/*/*.csv", "inbox/**/*.csv", "in*/day/a*"])
+def test_a_failed_listing_is_neither_bad_input_nor_an_empty_inbox(s3, bucket, pattern):
+    assert list_sources(f"{bucket}/{pattern}").sources == []
+    S3FileSystem().pipe(f"{bucket}/inbox/day/a.csv", b"x\n1\n")
+    listing = list_sources(f"{bucket}/{pattern}")
+    (source,) = listing.sources
+    assert source.name == f"{bucket}/inbox/day/a.csv"
+    assert listing.root == (bucket if pattern.startswith("in*") else f"{bucket}/inbox")
+    assert source.modified() == pytest.approx(time.time(), abs=PATIENCE)
+
+    requests = []
+    s3.interfere = lambda method, path: requests.append(method)
+    list_sources(f"{bucket}/{pattern}")
+    for failing in [index for index, method in enumerate(requests) if method == "GET"]:
+        count = itertools.count()
+        s3.interfere = lambda method, path, count=count, failing=failing: next(count) >= failing
+        with pytest.raises(ConnectionError, match="could not be listed"):
+            list_sources(f"{bucket}/{pattern}")
+
+
+def test_a_mistyped_bucket_is_an_error_and_is_not_created(bucket):
+    mistyped, message = f"{bucket}-x", f"There is no bucket {bucket}-x"
+    for pattern in ("", "/inbox", "/inbox/*.csv", "/**/*.csv", "/a.csv"):
+        for function in (list_sources, expand):
+            with pytest.raises(InputError, match=message):
+                function(mistyped + pattern)
+    with pytest.raises(InputError, match=message), atomic_write(f"{mistyped}/out/a.csv") as file:
+        file.write(b"x")
+    assert not S3FileSystem().exists(mistyped)
 
 
 def test_credentials_in_a_studys_url_are_refused_and_not_repeated(bucket):

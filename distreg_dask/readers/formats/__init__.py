@@ -7,7 +7,6 @@ its extensions in `sources.FORMATS`.
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from typing import IO
 
 from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import DistregError, InputError
+from distreg_dask.readers.filesystems import is_outage
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
@@ -105,7 +105,7 @@ def _translate_errors(source: Source, title: str) -> Iterator[None]:
         reason = describe_error(
             error, "" if local else source.filesystem.unstrip_protocol(source.path)
         )
-        if _is_outage(error):
+        if is_outage(error):
             raise ConnectionError(
                 f"{source.display_name} could not be fetched ({reason})"
             ) from None
@@ -114,11 +114,3 @@ def _translate_errors(source: Source, title: str) -> Iterator[None]:
             f"{source.display_name} cannot be read as {title} ({reason}). "
             + ("Check its permissions." if isinstance(error, PermissionError) else advice)
         ) from None
-
-
-def _is_outage(error: BaseException) -> bool:
-    """Return whether the store or the network failed, in which case the file may be sound."""
-    faulty = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EBUSY, errno.ESTALE)
-    library = type(error.__cause__ or error).__module__.partition(".")[0]
-    refused = isinstance(error, PermissionError | FileNotFoundError)
-    return faulty or (library in ("aiobotocore", "botocore") and not refused)

@@ -13,9 +13,10 @@ import pyarrow.parquet
 
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers import limits
+from distreg_dask.readers.filesystems import files_under
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
-from distreg_dask.readers.sources import files_under, is_hidden
+from distreg_dask.readers.sources import is_hidden
 from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
