@@ -379,7 +379,7 @@ class Study:
         unlabelled : bool, default False
             Predict only those bags of the study that have no label.
         model : int, optional
-            The number of the model to use. By default the pinned model, or else the newest.
+            The number of the model to use. By default the one in service.
         interval : float, optional
             Add conformal intervals at this level, such as 0.9.
         by : str, optional
@@ -495,7 +495,7 @@ class Study:
         output : str or path
             The ``.html`` file to write.
         model : int, optional
-            The number of the model to use. By default the pinned model, or else the newest.
+            The number of the model to use. By default the one in service.
 
         Examples
         --------
@@ -561,7 +561,7 @@ class Study:
         Parameters
         ----------
         keep : int, default 3
-            How many of the newest models to keep, besides a pinned one.
+            How many of the newest models to keep, besides those in service or held.
         dry_run : bool, default False
             Report what would be freed, but change nothing.
 
@@ -588,7 +588,7 @@ class Study:
         Parameters
         ----------
         model : int or None
-            The model's number, or None to unpin, which puts the newest model in service.
+            The model's number, or None to unpin, which lets later models into service.
 
         Examples
         --------
@@ -630,7 +630,7 @@ class Study:
         output : str or path
             The file to write, such as ``model.zip``.
         model : int, optional
-            The number of the model to use. By default the pinned model, or else the newest.
+            The number of the model to use. By default the one in service.
         embeddings : bool, default False
             Write every bag's vector as a ``.csv`` or ``.parquet`` table, instead of the model.
 
@@ -673,7 +673,7 @@ class Study:
         Parameters
         ----------
         model : int, optional
-            The number of the model to use. By default the pinned model, or else the newest.
+            The number of the model to use. By default the one in service.
 
         Returns
         -------
@@ -703,7 +703,7 @@ class Study:
         Parameters
         ----------
         model : int, optional
-            The number of the model to use. By default the pinned model, or else the newest.
+            The number of the model to use. By default the one in service.
         distances : bool, default False
             Return the squared distances between the embedded bags instead.
 

@@ -30,6 +30,8 @@ CATALOGS = "catalogs"
 SHARDS = "shards"
 MODELS = "models"
 FITS = "fits"
+SERVICE = "service"
+HISTORY = "history"
 PIN = "pin.json"
 NOTES = "notes"
 
@@ -44,7 +46,18 @@ ANALYSES = "analyses"
 
 # The folders whose content can be computed again, and all the folders of a study.
 DERIVED = (ENCODERS, SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS, ANALYSES)
-FOLDERS = (VERSIONS, CATALOGS, SHARDS, MODELS, FITS, *DERIVED, NOTES, lease.FOLDER)
+FOLDERS = (
+    VERSIONS,
+    CATALOGS,
+    SHARDS,
+    MODELS,
+    FITS,
+    SERVICE,
+    HISTORY,
+    *DERIVED,
+    NOTES,
+    lease.FOLDER,
+)
 
 DIGEST_BITS = 30
 _PREFERRED = "0-"  # This prefix sorts before every fingerprint.
@@ -87,6 +100,11 @@ def next_in_sequence(store: Store, folder: str, name: str) -> str:
     """
     last = [key.rpartition("/")[2] for key in store.children(folder)[-1:]]
     return f"{folder}/{int(last[0].partition('-')[0]) + 1 if last else 1:08d}-{name}"
+
+
+def history_key(run: int) -> str:
+    """Return the key of a numbered entry in the record of runs."""
+    return f"{HISTORY}/{run:08d}.json"
 
 
 def recipe(settings: EmbeddingSettings, columns: Sequence[Sequence[str]]) -> str:

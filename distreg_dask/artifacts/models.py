@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
-from distreg_dask.artifacts import keys, records
+from distreg_dask.artifacts import keys, records, service
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.keys import FITS, MODELS, PIN
 from distreg_dask.core.arrays import Array
@@ -123,6 +123,8 @@ def summary(store: Store, number: int) -> Document:
     if entry is None:
         known = ledger.numbers()
         newest = ", ".join(map(str, known[:-13:-1]))
+        if known and not number:
+            raise InputError("No model is in service. Run `distreg fit`, or name a model.")
         advice = f"The newest are {newest}." if known else "Run `distreg fit` first."
         raise InputError(f"There is no model{f' {number}' if known else ' yet'}. {advice}")
     return entry
@@ -142,5 +144,5 @@ def pinned(store: Store) -> int | None:
 
 
 def in_service(store: Store) -> int:
-    """Return the number of the pinned model, or else of the newest, or else 0."""
-    return pinned(store) or Ledger(store, MODELS).head()
+    """Return the number of the pinned model, or else of the last one served, or else 0."""
+    return pinned(store) or service.read(store).model

@@ -72,7 +72,7 @@ def predict(
     unlabelled
         Predict only those bags of the study that have no label.
     model
-        The number of the model to use. By default the pinned model, or else the newest.
+        The number of the model to use. By default the one in service.
     interval
         Add conformal intervals at this level, such as 0.9.
     by
@@ -130,7 +130,7 @@ def export(
     embeddings
         Write every bag's vector as a .csv or .parquet table, instead of the model.
     model
-        The number of the model to use. By default the pinned model, or else the newest.
+        The number of the model to use. By default the one in service.
     """
     if has_table_suffix(output) and not embeddings:
         raise InputError(

@@ -22,7 +22,7 @@ def report(
     output
         The .html file to write. It needs no other file, and no network.
     model
-        The number of the model to use. By default the pinned model, or else the newest.
+        The number of the model to use. By default the one in service.
     """
     with compute.open_study(study) as opened:
         opened.report(output, model)

@@ -23,15 +23,18 @@ def status(study: str, /, *, json: JsonFlag = False) -> None:
     """
     state = ComputeFlags().open_study(study).status()
 
+    roles = {
+        state.held: " (held by a breach)",
+        state.in_service: " (pinned)" if state.pinned else " (in service)",
+    }
+
     def describe_version(entry: dict[str, Any]) -> str:
         changes = ", ".join(f"{count:,} {kind}" for kind, count in entry["change"].items() if count)
         return f"{counted(entry['n_bags'], 'bag')} ({changes or 'no bag changed'})"
 
     def describe_model(entry: dict[str, Any]) -> str:
         scores = "; ".join(f"{name}: {describe_scores(s)}" for name, s in entry["held_out"].items())
-        role = " (pinned)" if state.pinned else " (in service)"
-        serving = entry["model"] == state.in_service
-        return f"{counted(entry['n_bags'], 'bag')}, {scores}{role if serving else ''}"
+        return f"{counted(entry['n_bags'], 'bag')}, {scores}{roles.get(entry['model'], '')}"
 
     lines = [
         f"{counted(state.n_bags, 'bag')} ({state.n_labelled:,} labelled), "
@@ -43,9 +46,7 @@ def status(study: str, /, *, json: JsonFlag = False) -> None:
         ("model", state.models, describe_model),
     ):
         shown = [
-            e
-            for e in entries
-            if e in entries[-_MAX_ENTRIES_SHOWN:] or e.get("model", 0) == state.pinned
+            e for e in entries if e in entries[-_MAX_ENTRIES_SHOWN:] or e.get("model", 0) in roles
         ]
         lines.append(f"{counted(len(entries), noun)} kept")
         lines += align_columns(
@@ -96,7 +97,7 @@ def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: JsonFlag = 
     study
         The study's folder or URL.
     keep
-        How many of the newest models to keep, besides a pinned one. By default 3.
+        How many of the newest models to keep, besides those in service or held. By default 3.
     dry_run
         Say what would be freed, but change nothing.
     """
@@ -131,7 +132,7 @@ def pin(
     model
         The model's number, as `distreg status` shows it.
     clear
-        Unpin, so that the newest model is in service.
+        Unpin, so that the last model that passed the checks, or was fitted by hand, is in service.
     """
     if clear == (model is not None):
         raise InputError("Give either a model's number, to pin it, or --clear, to unpin.")

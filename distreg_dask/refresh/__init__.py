@@ -13,7 +13,7 @@ from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
 from distreg_dask.core.labels import is_given
-from distreg_dask.pipeline.fit.driver import FitResult, fit, up_to_date
+from distreg_dask.pipeline.fit.driver import FitResult, fit, serve, up_to_date
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.refresh.arrivals import Skipped, take_in
 from distreg_dask.refresh.checks import Review, review, skipping_breaches
@@ -83,10 +83,12 @@ def _check_and_fit(workspace: Workspace, config: Config, result: Refresh) -> Ref
             )
         elif not _has_labels(catalog, config.settings.regression):
             run.note("There are too few labelled bags to fit a model as yet.")
-        elif not breaches and (fitted := up_to_date(run, config.settings)) is None:
+        elif not breaches and (fitted := up_to_date(run, catalog, config.settings)) is None:
             with workspace.writing(large=None) as writer:
                 account = replace(run, executor=writer.executor, confirm=writer.confirm)
                 fitted = fit(account, config.settings)
+        elif fitted:
+            serve(run, fitted.model, catalog.version)
         number = models.in_service(run.store) or None
     return replace(result, fit=fitted, review=reviewed, breaches=breaches, model=number)
 

@@ -1,6 +1,6 @@
 """Keeping a study's disk use bounded while nobody watches."""
 
-from distreg_dask.artifacts.keys import MODELS, VERSIONS
+from distreg_dask.artifacts.keys import MODELS, SERVICE, VERSIONS
 from distreg_dask.artifacts.models import pinned
 from distreg_dask.config import Config
 from distreg_dask.refresh.run_state import recall, remember
@@ -31,4 +31,5 @@ def _state(store: Store, config: Config) -> Document:
     keep, wanted = config.data.keep_models, config.predict.model
     if wanted is not None and wanted != pin:  # The next run predicts with it too.
         keep = max(keep, sum(number >= wanted for number in numbers))
-    return {"version": Ledger(store, VERSIONS).head(), "models": numbers, "pin": pin, "keep": keep}
+    heads = {"version": Ledger(store, VERSIONS).head(), "service": Ledger(store, SERVICE).head()}
+    return {**heads, "models": numbers, "pin": pin, "keep": keep}

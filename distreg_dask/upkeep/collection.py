@@ -14,8 +14,10 @@ from distreg_dask.artifacts.keys import (
     DERIVED,
     EMBEDDINGS,
     FITS,
+    HISTORY,
     MODELS,
     NOTES,
+    SERVICE,
     SHARDS,
     VERSIONS,
 )
@@ -117,6 +119,7 @@ class _Collector:
         for ledger, kept in (
             (Ledger(store, MODELS), needs.models),
             (Ledger(store, VERSIONS), needs.versions),
+            (Ledger(store, SERVICE), {Ledger(store, SERVICE).head()}),
         ):
             for number in sorted(set(ledger.numbers()) - kept) if not self.dry_run else ():
                 self.confirm()
@@ -128,7 +131,7 @@ class _Collector:
             self._delete(
                 key for top in NESTED for key in store.children(top) if key not in needed_folders
             )
-            for folder in (VERSIONS, MODELS, *_COLLECTED_FOLDERS):
+            for folder in (VERSIONS, MODELS, SERVICE, HISTORY, *_COLLECTED_FOLDERS):
                 self._delete(store.files.partial_files(folder))
 
     def _delete(self, keys: Iterable[str]) -> None:

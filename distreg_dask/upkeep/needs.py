@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, keys, layouts, models
+from distreg_dask.artifacts import catalogs, keys, layouts, models, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.keys import (
@@ -51,7 +51,7 @@ class Needs:
 
 
 def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing) -> Needs:
-    """Return the needs of the newest data, the `keep` newest sound models and a pinned one."""
+    """Return the needs of the newest data, the `keep` newest sound models and those in use."""
     needs = Needs(versions={catalog.version}, keys=set(catalog.shards))
     precisions = _keep_models(store, catalog, keep, piece_listing, needs)
     for recipe in store.children(SPACES):
@@ -74,14 +74,16 @@ def _keep_models(
     """Add the kept models to `needs`, and return their tiles' precisions by the space's name."""
     numbers = Ledger(store, MODELS).numbers()
     try:
-        pinned = {models.pinned(store)}
+        pinned, state = {models.pinned(store)}, service.read(store)
     except DamagedError:
-        pinned = set(numbers)  # It could be any of them.
+        pinned, state = set(numbers), service.Service()  # It could be any of them.
+    # The checks compare the data with the version that was last accepted.
+    needs.versions.add(state.accepted)
     precisions: dict[str, set[str]] = {}
     for number in reversed(numbers):
         if number in pinned:
             needs.models.add(number)
-        elif keep <= 0:
+        elif keep <= 0 and number not in (state.model, state.held):
             continue
         with suppress(DamagedError):
             entry = models.summary(store, number)

@@ -7,7 +7,7 @@ the last verification saved.
 from contextlib import suppress
 
 from distreg_dask.artifacts import catalogs
-from distreg_dask.artifacts.keys import DERIVED, MODELS, VERSIONS
+from distreg_dask.artifacts.keys import DERIVED, HISTORY, MODELS, SERVICE, VERSIONS
 from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.upkeep.needs import Needs
 from distreg_dask.workspace import Workspace, study_folders
@@ -67,7 +67,7 @@ def repair_study(
     Returns the keys that were repaired.
     """
     repaired = _repair_hierarchy(store, root_is_damaged)
-    for folder in (VERSIONS, MODELS):
+    for folder in (VERSIONS, MODELS, SERVICE):
         ledger = Ledger(store, folder)
         for number in ledger.numbers():
             with suppress(DamagedError):
@@ -82,6 +82,10 @@ def repair_study(
         # Only other programs read an array's own zarr.json, and the object's record determines it.
         if find_damage(store, key) and _is_readable(store, key):
             _copy_object(store, key, key)
+            repaired.append(key)
+    for key in keys:
+        if key.startswith(f"{HISTORY}/") and find_damage(store, key):
+            store.delete(key)
             repaired.append(key)
     if keys:
         store.delete(DAMAGE_LIST)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts import catalogs, models, service
 from distreg_dask.artifacts.keys import MODELS, VERSIONS
 from distreg_storage import DamagedError, Document, Ledger, ZarrStore
 
@@ -18,9 +18,10 @@ class Status:
     roles : lines that say what each column is used for
     version : the number of the newest version of the data
     versions, models : a summary of each that is kept, oldest first
-    in_service : the model that predicts: the pinned one, or else the newest
+    in_service : the model that predicts: the pinned one, or else the last that was served
     pinned : the number of the pinned model, if there is one
     disk : the bytes in each folder that is not empty, and their ``total``
+    held : the candidate that a breach keeps out of service, if there is one
     """
 
     n_bags: int
@@ -33,6 +34,7 @@ class Status:
     in_service: int | None
     pinned: int | None
     disk: dict[str, int]
+    held: int | None = None
 
 
 def status(store: ZarrStore, folders: tuple[str, ...]) -> Status:
@@ -54,6 +56,7 @@ def status(store: ZarrStore, folders: tuple[str, ...]) -> Status:
         models.in_service(store) or None,
         models.pinned(store),
         {**disk, "total": sum(disk.values())},
+        service.read(store).held,
     )
 
 

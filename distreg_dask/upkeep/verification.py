@@ -6,9 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts import catalogs, models, service
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.keys import ANALYSES, DERIVED, ENCODERS, MODELS, NOTES, PIN, VERSIONS
+from distreg_dask.artifacts.keys import (
+    ANALYSES,
+    DERIVED,
+    ENCODERS,
+    HISTORY,
+    MODELS,
+    NOTES,
+    PIN,
+    SERVICE,
+    VERSIONS,
+)
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import counted
 from distreg_dask.pipeline.recovery import find_damage
@@ -20,7 +30,7 @@ from distreg_dask.workspace import Workspace, explained, study_folders
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
 # The next fit may never read these, so only garbage collection is sure to remove their damage.
-_CACHES = (ENCODERS, ANALYSES, NOTES)
+_CACHES = (ENCODERS, ANALYSES, NOTES, HISTORY)
 _REMEDIES = {
     "points": "Add these bags' files again, all in one command; or remove the bags.",
     "derived": "Run `distreg fit` to compute it again, or `distreg gc` to delete it.",
@@ -28,6 +38,7 @@ _REMEDIES = {
     "record": "Run `distreg gc` to restore or free it.",
     "model": "Run `distreg fit` for a new model, and `distreg gc` to free this one.",
     "pin": "Run `distreg pin STUDY N` with an intact model, or `distreg pin STUDY --clear`.",
+    "service": "Run `distreg fit`, which puts a model of the present data in service.",
     "data": "Both copies are lost. Restore the study from a backup, or add its files to a new one.",
 }
 
@@ -39,7 +50,8 @@ class Damage:
     Attributes
     ----------
     key : its path in the study
-    kind : ``points``, ``derived``, ``cache``, ``record``, ``model``, ``pin`` or ``data``
+    kind : ``points``, ``derived``, ``cache``, ``record``, ``model``, ``pin``, ``service`` or
+        ``data``
     reason : what is wrong with it
     remedy : what the user should do
     bags : for ``points``, the ids of the bags that the shard holds
@@ -114,12 +126,13 @@ class _Verifier:
         for found in self._check_keys("points", list(ids), required=True):
             yield _describe(found, "points", ids[found.key])
         unreadable = []
-        for folder in (*DERIVED, NOTES):
+        for folder in (*DERIVED, NOTES, HISTORY):
             for found in self._check_keys(folder, list(entries(self.store, folder))):
                 unreadable.append(found.key)
                 yield _describe(found, "cache" if folder in _CACHES else "derived")
         piece_listing = PieceListing(self.store, repair.find_unreadable(self.store, unreadable))
         yield from self._check_models(catalog, piece_listing)
+        yield from self._check_service()
 
     def _check_keys(self, what: str, keys: list[str], required: bool = False) -> list[DamagedError]:
         self.checked += len(keys)
@@ -140,6 +153,18 @@ class _Verifier:
                 copies.update(catalogs.read_manifest(self.store, version)["catalogs"])
         for error in self._check_keys("catalogs", sorted(copies), required=True):
             yield _describe(error, "record")
+
+    def _check_service(self) -> Iterator[Damage]:
+        """Check the newest entry, since no other is ever read."""
+        ledger = Ledger(self.store, SERVICE)
+        for number in ledger.numbers()[-1:]:
+            self.checked += 1
+            try:
+                service.read(self.store)
+            except DamagedError as error:
+                yield _describe(error, "service")
+            else:
+                yield from (_describe(error, "record") for error in ledger.find_damage(number))
 
     def _check_models(self, catalog: Catalog, piece_listing: PieceListing) -> Iterator[Damage]:
         store, ledger = self.store, Ledger(self.store, MODELS)

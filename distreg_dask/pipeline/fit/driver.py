@@ -1,11 +1,12 @@
-"""A whole fit: make or reuse the choices, run the regression, and commit the model if it is new."""
+"""A whole fit: make or reuse the choices, run the regression, commit a new model, and serve it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distreg_dask.artifacts import catalogs, models, records
+from distreg_dask.artifacts import catalogs, models, records, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
@@ -33,7 +34,7 @@ class FitResult:
     model : int
         The model's number.
     created : bool
-        False if the newest model was already this one.
+        False if the study already had this model.
     n_bags : int
         The number of labelled bags that it was fitted on.
     settings : dict
@@ -64,19 +65,37 @@ class FitResult:
 
 
 def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
-    """Fit the newest version of the data, doing only what no earlier run has done."""
+    """Fit the newest version of the data, and serve the model without checking it."""
     catalog = catalogs.load(run.store)
+    result = make_model(run, catalog, settings, retune)
+    serve(run, result.model, catalog.version)
+    return replace(result, notes=list(run.notes))
+
+
+def make_model(run: Run, catalog: Catalog, settings: Settings, retune: bool = False) -> FitResult:
+    """Fit a version of the data, doing only what no earlier run has done, and serve nothing."""
     labels = labels_of(catalog, settings)
     refuse_if_too_large(run, catalog, int(labels.labelled.sum()), settings)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
 
-def up_to_date(run: Run, settings: Settings) -> FitResult | None:
+def serve(run: Run, number: int, version: int) -> None:
+    """Put in service a model that is up to date to a `version`, unless newer data is served."""
+    run.confirm()
+    service.open_ledger(run.store)
+    before = service.read(run.store).model
+    served = service.update(run.store, lambda state: state.serving(number, version)).model
+    if served != number:
+        run.note(f"Model {number} does not enter service, since model {served} has newer data.")
+    elif served != before and (pin := models.pinned(run.store)) not in (None, number):
+        run.note(f"Model {pin} is pinned, and stays in service until it is unpinned.")
+
+
+def up_to_date(run: Run, catalog: Catalog, settings: Settings) -> FitResult | None:
     """Return the result of a fit that has nothing to do, or None if there is something to do."""
-    catalog = catalogs.load(run.store)
     # This comes first, so that the model is restored with the embedding's class in `settings`.
     request = request_of(catalog, labels_of(catalog, settings), settings)
-    latest, entry = _latest(run)
+    latest, entry = _latest(run, request)
     if latest is None or entry["request"] != request or latest.space.encoder.changed_embeddings():
         return None
     solver = {**entry["solver"], "iterations": 0, "passes": 0}
@@ -86,7 +105,8 @@ def up_to_date(run: Run, settings: Settings) -> FitResult | None:
 def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune: bool) -> FitResult:
     search = Search(run, catalog, labels, settings)
     space, tuning = search.frozen_choices(retune)
-    latest, last_entry = _latest(run)
+    request = request_of(catalog, labels, settings)
+    latest, last_entry = _latest(run, request)
     regression = fit_regression(run, catalog, labels, settings, space, tuning, latest)
     if regression.tuning != tuning:
         search.tunings(space).save(regression.tuning)
@@ -109,7 +129,7 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
             ),
             "regression": settings.regression.model_dump(mode="json", exclude_defaults=True),
         },
-        "request": request_of(catalog, labels, settings),
+        "request": request,
         "settings": _resolved_settings(settings, regression),
         "held_out": score_targets(held_out, model.outcomes.calibrated(model.held_out["scores"])),
         "solver": regression.solver,
@@ -118,19 +138,25 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
     if latest is not None and latest.space.name == space.name and _same_fit(last_entry, entry):
         return _result(run, latest.number, False, entry, regression.solver)
     run.confirm()
+    service.open_ledger(run.store)
     number = Ledger(run.store, MODELS).append({**entry, "fit": models.put(run.store, model)})
-    if (pin := models.pinned(run.store)) is not None:
-        run.note(f"Model {pin} is pinned, and stays in service until it is unpinned.")
     return _result(run, number, True, entry, regression.solver)
 
 
-def _latest(run: Run) -> tuple[Model | None, Document]:
-    """Return the newest model and its entry, if it can be read."""
-    number = Ledger(run.store, MODELS).head()
-    try:
-        return models.load(run.store, number), models.summary(run.store, number)
-    except (DamagedError, InputError):
-        return None, {}
+def _latest(run: Run, request: str) -> tuple[Model | None, Document]:
+    """Return the model that a fit may repeat or start from, and its entry, if it can be read.
+
+    That is the newest, if it answers the `request` and awaits service, as after a breach or a kill.
+    Otherwise it is the last one that was served.
+    """
+    with suppress(DamagedError, InputError):
+        state, newest = service.read(run.store), Ledger(run.store, MODELS).head()
+        if newest and newest not in (state.rejected, *state.served):
+            with suppress(DamagedError):
+                if (entry := models.summary(run.store, newest))["request"] == request:
+                    return models.load(run.store, newest), entry
+        return models.load(run.store, state.model), models.summary(run.store, state.model)
+    return None, {}
 
 
 def _same_fit(first: Document, second: Document) -> bool:
