@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -20,33 +21,48 @@ from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
 from distreg_storage.root import FORMAT_VERSION
 
 SKETCH = 64
-_TABLES = ("bags", "parts", "sources")
+
+# The fixed columns of each table, as a type or as a (type, width). ``storage/FORMAT.md`` explains.
+_PART = {"size": np.int64, "mass": float, "content": np.uint64, "digest": (np.uint64, 3)}
+_PROVENANCE = {"origin": np.int64, "since": np.int64}
+_DISPLACEMENT = {"id": object, "by": np.int64, "until": np.int64, "time": float}
+_COLUMNS: dict[str, dict[str, Any]] = {
+    "bags": {
+        "id": object,
+        **dict.fromkeys(("ordinal", "shard", "row", "size"), np.int64),
+        "effective": float,
+        "digest": (np.uint64, 3),
+    },
+    "parts": {"ordinal": np.int64, **_PART, **_PROVENANCE},
+    "sources": {
+        **dict.fromkeys(("name", "stamp", "error"), object),
+        "content": np.uint64,
+        "sketch": (np.uint64, SKETCH),
+    },
+    "files": {
+        **dict.fromkeys(("number", "undo_from"), np.int64),
+        **dict.fromkeys(("kind", "name", "path", "stamp", "digest", "state"), object),
+        **dict.fromkeys(("decision", "subject", "reason"), object),
+        "shares": bool,
+    },
+    "statements": {**dict.fromkeys(("bag", "field", "value"), np.uint64), **_PROVENANCE},
+    "overruled": {"id": object, **_PART, "origin": np.int64},
+    "displaced_parts": {
+        **_DISPLACEMENT,
+        **_PART,
+        **_PROVENANCE,
+        "lost": bool,
+        "key": object,
+        "row": np.int64,
+    },
+    "displaced_fields": {**_DISPLACEMENT, "field": object, "value": object},
+}
 
 
-def _empty_columns(dtype: type, *names: str, width: tuple[int, ...] = ()) -> dict[str, Array]:
-    return {name: np.empty((0, *width), dtype) for name in names}
-
-
-def _no_bags() -> Table:
-    integers = _empty_columns(np.int64, "ordinal", "shard", "row", "size")
-    digest = _empty_columns(np.uint64, "digest", width=(3,))
-    return Table(
-        _empty_columns(object, "id") | integers | _empty_columns(float, "effective") | digest
-    )
-
-
-def _no_parts() -> Table:
-    digests = _empty_columns(np.uint64, "content") | _empty_columns(np.uint64, "digest", width=(3,))
-    return Table(
-        _empty_columns(np.int64, "ordinal", "size") | _empty_columns(float, "mass") | digests
-    )
-
-
-def _no_sources() -> Table:
-    digests = _empty_columns(np.uint64, "content") | _empty_columns(
-        np.uint64, "sketch", width=(SKETCH,)
-    )
-    return Table(_empty_columns(object, "name", "stamp", "error") | digests)
+def zero_table(name: str, rows: int = 0) -> Table:
+    """Return one of a catalog's tables with its fixed columns, filled with zeros."""
+    kinds = {c: kind if isinstance(kind, tuple) else (kind,) for c, kind in _COLUMNS[name].items()}
+    return Table({c: np.zeros((rows, *width), dtype) for c, (dtype, *width) in kinds.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +76,12 @@ class Catalog:
     ----------
     bags : a row per bag, with each target, covariate or other field as ``field:<name>``
     parts : a row per run of a bag's points that came from one file, in stored order
-    sources : a row per file that was read, or skipped
+    sources : a row per file whose rows were taken in, so that ``add --append`` can recognise it
+    files : a row per file that scheduled runs follow. The ``origin`` of a part or a statement is
+        the ``number`` of its file, or 0 if it came by hand
+    statements : what each of those files says of each bag's fields, as hashes
+    overruled : the parts that were removed or replaced by hand, and must not come back
+    displaced_parts, displaced_fields : what scheduled runs removed or replaced, and can restore
     shards : the keys that ``bags["shard"]`` indexes
     next_ordinal : the ordinal that the next new bag gets
     digests_from : the first ordinal whose derived data carries a digest
@@ -68,9 +89,14 @@ class Catalog:
 
     version: int = 0
     schema: Schema | None = None
-    bags: Table = field(default_factory=_no_bags)
-    parts: Table = field(default_factory=_no_parts)
-    sources: Table = field(default_factory=_no_sources)
+    bags: Table = field(default_factory=partial(zero_table, "bags"))
+    parts: Table = field(default_factory=partial(zero_table, "parts"))
+    sources: Table = field(default_factory=partial(zero_table, "sources"))
+    files: Table = field(default_factory=partial(zero_table, "files"))
+    statements: Table = field(default_factory=partial(zero_table, "statements"))
+    overruled: Table = field(default_factory=partial(zero_table, "overruled"))
+    displaced_parts: Table = field(default_factory=partial(zero_table, "displaced_parts"))
+    displaced_fields: Table = field(default_factory=partial(zero_table, "displaced_fields"))
     shards: tuple[str, ...] = ()
     next_ordinal: int = 0
     digests_from: int = 0
@@ -124,6 +150,12 @@ class Catalog:
         owners = np.searchsorted(self.ordinals, self.parts["ordinal"])
         return np.bincount(owners, self.parts["mass"], len(self))
 
+    @property
+    def part_ids(self) -> Array:
+        """The id of the bag that each part belongs to."""
+        ids: Array = self.ids[np.searchsorted(self.ordinals, self.parts["ordinal"])]
+        return ids
+
     def subset(self, rows: Array) -> Catalog:
         """Return the catalog of the bags at some `rows`, which must stay in order."""
         bags = self.bags.take(rows)
@@ -135,13 +167,19 @@ class Catalog:
         shards = np.array(self.shards, object)[self.bags["shard"]]
         return fingerprint(self.roles.to_json(), Table(self.bags, shard=shards))
 
+    def fingerprint(self) -> str:
+        """Fingerprint all that a commit would store."""
+        others = [getattr(self, table) for table in _COLUMNS if table != "bags"]
+        return fingerprint(self.identity(), [t for t in others if len(next(iter(t.values())))])
+
     def _stored(self) -> tuple[dict[str, Array], Document]:
         """Return the arrays and attributes to store. Columns that users name get numbers."""
         arrays, names = {}, {}
-        for table in _TABLES:
+        for table in _COLUMNS:
             for index, (name, column) in enumerate(getattr(self, table).items()):
-                stored = f"{table}.{index if ':' in name else name}"
-                arrays[stored], names[stored] = column, name
+                if len(column) or table in ("bags", "parts"):
+                    stored = f"{table}.{index if ':' in name else name}"
+                    arrays[stored], names[stored] = column, name
         return arrays, {"columns": names}
 
 
@@ -214,11 +252,13 @@ def now() -> str:
 
 
 def _read_tables(store: Store, key: str) -> dict[str, Table]:
+    """Read the tables. One that is not stored is empty, and a column that is not stored is 0."""
     arrays = store.get(key)
-    tables = {table: Table() for table in _TABLES}
+    tables = {table: Table() for table in _COLUMNS}
     for stored, name in (store.attributes(key) or {})["columns"].items():
         tables[stored.partition(".")[0]][name] = arrays[stored]
-    return tables
+    heights = {name: len(next(iter(table.values()), ())) for name, table in tables.items()}
+    return {name: Table(zero_table(name, heights[name]) | tables[name]) for name in tables}
 
 
 def in_random_order(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:

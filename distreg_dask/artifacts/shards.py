@@ -9,9 +9,9 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import SHARDS, content_key
-from distreg_dask.core.arrays import Array, batches
+from distreg_dask.core.arrays import Array, batches, offsets_of
 from distreg_dask.core.bags import BagArray, Categorical
-from distreg_dask.core.table import grouped
+from distreg_dask.core.table import grouped, positions
 from distreg_dask.errors import RunError, listing
 from distreg_dask.readers import Schema
 from distreg_storage import DamagedError, Store
@@ -121,6 +121,18 @@ def read(store: Store, catalog: Catalog, catalog_rows: Array) -> BagArray:
     bags = joined([selection.read(store) for selection in selections])
     found = np.concatenate([selection.catalog_rows for selection in selections])
     return bags[np.argsort(found)[np.argsort(np.argsort(catalog_rows))]]
+
+
+def read_parts(store: Store, catalog: Catalog, parts: Array) -> BagArray:
+    """Read some rows of ``catalog.parts`` in the order asked, each as one bag."""
+    ordinals = catalog.parts["ordinal"]
+    wanted = np.unique(ordinals[parts])
+    siblings = np.flatnonzero(np.isin(ordinals, wanted))
+    siblings = siblings[np.argsort(ordinals[siblings], kind="stable")]
+    bags = read(store, catalog, np.searchsorted(catalog.ordinals, wanted))
+    ids = bags.ids[np.searchsorted(wanted, ordinals[siblings])]
+    offsets = offsets_of(catalog.parts["size"][siblings])
+    return replace(bags, offsets=offsets, ids=ids, covariates={})[positions(parts, siblings)]
 
 
 def joined(groups: Sequence[BagArray]) -> BagArray:

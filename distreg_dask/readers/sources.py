@@ -197,7 +197,8 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
     sources: dict[object, Source] = {}
     for pattern in _as_list(patterns):
         if not isinstance(pattern, str | os.PathLike):
-            sources[id(pattern)] = Source("", "", "memory", content=pattern)
+            listed = isinstance(pattern, Source)
+            sources[id(pattern)] = pattern if listed else Source("", "", "memory", content=pattern)
             continue
         found = _search(os.fspath(pattern))
         if found.faults:

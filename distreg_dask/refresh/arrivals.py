@@ -1,53 +1,42 @@
-"""Taking in the files that are new or changed under a config's patterns."""
+"""The first step of a scheduled run, which takes in what has changed under a config's patterns."""
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from glob import has_magic
 from typing import TypeAlias
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
 from distreg_dask.errors import InputError, counted, listing, without_secrets
-from distreg_dask.pipeline.ingest import add_remove, known_files
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, Source, expand
-from distreg_dask.refresh.run_state import recall, remember
+from distreg_dask.readers import Source
+from distreg_dask.readers.sources import Listing, list_sources
+from distreg_dask.refresh.deliveries.sync import Inbox, synchronise
 from distreg_dask.workspace import Workspace
-from distreg_storage import fingerprint
 
 Skipped: TypeAlias = list[dict[str, str]]
 
 
 def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
-    """What changed, and the files that are present and unusable, whenever they were last tried."""
+    """Update the data, and return what changed and the files that are there but cannot be used."""
     if not config.data.files:
         workspace.require()
 
     def work() -> tuple[AddResult, Skipped]:
         with workspace.ingesting() as (run, prepare):
-            files = present(config.data.files, config)
             head = catalogs.load(run.store)
-            options, absent = _usable_options(run, config.reading, head)
-            if options is None or not (files or len(head)):
-                if not files:
-                    run.warn(f"No file matches data.files ({listing(config.data.files)}) as yet.")
+            inbox, absent = _list_inbox(run, config, head)
+            if inbox is None:
                 return AddResult(version=head.version, n_bags=len(head)), []
-
-            terms = {"options": fingerprint(vars(replace(config.reading, targets=None)))}
-            changed = recall(run.store, "reading") != terms
-            if changed:
-                _forget_refusals(run)
-            added = add_remove.add(run, files, options, "refresh", prepare=prepare)
-            if changed:
-                remember(run.store, "reading", terms)
-            catalog = catalogs.load(run.store)
-            skipped = _still_skipped(catalog, files, added)
-            if skipped and not catalog.next_ordinal:
-                raise InputError(_nothing_read(skipped))
-            return added, skipped + absent
+            added = synchronise(run, inbox, config, prepare)
+            if added.skipped_files and not added.version:
+                raise InputError(_nothing_read(added.skipped_files))
+            return added, added.skipped_files + absent
 
     added, skipped = workspace.monitor.stage("add", work)
     warn_of_skipped(workspace, skipped)
@@ -60,61 +49,57 @@ def warn_of_skipped(workspace: Workspace, skipped: Skipped) -> None:
         workspace.monitor.warn(f"Skipped {entry['file']}: {entry['error']}")
 
 
-def present(patterns: Sequence[str], config: Config) -> list[Source]:
-    """The sources under some patterns, less what the run itself writes."""
+def list_inputs(patterns: Sequence[str], config: Config, others: Sequence[Source] = ()) -> Listing:
+    """List the sources under some patterns, less what the run itself writes and the `others`."""
     own = [
         path.removeprefix("file://") for path in (config.data.study, config.predict.output) if path
     ]
-    return [
-        source
-        for source in expand(list(patterns), allow_empty=True)
-        if not any(f"{source.name}/".startswith(f"{path.rstrip('/')}/") for path in own)
-    ]
-
-
-def _usable_options(
-    run: Run, options: ReadOptions, head: Catalog
-) -> tuple[ReadOptions | None, Skipped]:
-    """The options to read with while the table of targets is not there; None means wait."""
-    if options.targets is None or expand([options.targets], allow_empty=True):
-        return options, []
-    name = without_secrets(str(options.targets))
-    without = replace(options, targets=None, target=(), covariate=())
-    if head.roles.targets:
-        return without, [
-            {"file": name, "error": "It is not there. Put it back, or mend data.targets."}
-        ]
-    # The first files fix the roles for good, and only the table can tell whose a covariate is.
-    waiting = head.schema is None and bool(options.covariate)
-    run.warn(
-        f"There is no {name} as yet, so {'no file is read' if waiting else 'no bag has a label'}."
+    excluded = tuple(f"{path.rstrip('/')}/" for path in (*own, *(other.name for other in others)))
+    found = list_sources(list(patterns))
+    return replace(
+        found,
+        sources=[s for s in found.sources if not f"{s.name}/".startswith(excluded)],
+        faults={n: text for n, text in found.faults.items() if not f"{n}/".startswith(excluded)},
     )
-    return None if waiting else without, []
+
+
+def _list_inbox(run: Run, config: Config, head: Catalog) -> tuple[Inbox | None, Skipped]:
+    """List the files, and say if the table of targets is missing. None means that the run waits."""
+    options, absent = config.reading, []
+    labels = _list_tables(config)
+    points = list_inputs(config.data.files, config, labels.sources)
+    if options.targets is not None and not labels.sources:
+        name = without_secrets(str(options.targets))
+        if not head.roles.targets:
+            # The first files fix the roles for good, and only a table shows whose a covariate is.
+            waiting = head.schema is None and bool(options.covariate)
+            outcome = "no file is read" if waiting else "no bag has a label"
+            run.warn(f"There is no {name} as yet, so {outcome}.")
+            if waiting:
+                return None, []
+        elif not labels.faults and labels.root != name.rstrip("/") and not has_magic(name):
+            absent = [
+                {"file": name, "error": "It is not there. Put it back, or mend data.targets."}
+            ]
+        options = replace(options, targets=None, target=(), covariate=())
+    if not (points.sources or points.faults or head.version):
+        run.warn(f"No file matches data.files ({listing(config.data.files)}) as yet.")
+        return None, []
+    return Inbox(points, labels, options), absent
+
+
+def _list_tables(config: Config) -> Listing:
+    targets = config.reading.targets
+    if targets is None or isinstance(targets, str):
+        return list_inputs([targets] if targets else [], config)
+    # A frame in memory has no time to go by, so it counts as changed on every run.
+    return Listing([Source("data.targets", uuid.uuid4().hex, "memory", content=targets)], {}, "")
 
 
 def _nothing_read(skipped: Skipped) -> str:
-    """Until one file has been read, the fault is more likely in the config than in every file."""
+    """Blame the config: until one file has been read, it is likelier wrong than every file."""
     return (
         f"The study has no bags, and no file under data.files can be read "
         f"({counted(len(skipped), 'file')} tried). {skipped[0]['error']} In a config, the flags of "
         "`distreg add` are keys under [data]."
     )
-
-
-def _forget_refusals(run: Run) -> None:
-    """Have skipped files tried again: other reading options may be just what they needed."""
-    while ((head := catalogs.load(run.store)).sources["error"] != "").any():
-        run.confirm()
-        catalogs.commit(run.store, replace(head, sources=known_files.counted(head)), {})
-
-
-def _still_skipped(catalog: Catalog, files: Sequence[Source], added: AddResult) -> Skipped:
-    stamps = {source.name: source.stamp for source in files}
-    known = catalog.sources
-    errors = {
-        name: error
-        for name, stamp, error in zip(known["name"], known["stamp"], known["error"], strict=True)
-        if error and stamps.get(name) == stamp
-    }
-    errors |= {entry["file"]: entry["error"] for entry in added.skipped_files}
-    return [{"file": name, "error": error} for name, error in sorted(errors.items())]

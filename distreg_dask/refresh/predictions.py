@@ -17,7 +17,7 @@ from distreg_dask.pipeline.embed.bags import embeddable
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.readers import ReadOptions, Source, expand
-from distreg_dask.refresh.arrivals import Skipped, present, warn_of_skipped
+from distreg_dask.refresh.arrivals import Skipped, list_inputs, warn_of_skipped
 from distreg_dask.refresh.run_state import recall, remember
 from distreg_dask.workspace import Workspace
 from distreg_storage import fingerprint
@@ -53,7 +53,7 @@ def score_awaiting(workspace: Workspace, config: Config) -> Scoring | None:
 
 def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
     asked, options = config.predict, config.reading_to_predict
-    files = present(asked.files, config)
+    files = list_inputs(asked.files, config).sources
     if asked.files and not files:
         return None
     with workspace.looking() as run:

@@ -52,7 +52,9 @@ class Needs:
 
 def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing) -> Needs:
     """Return the needs of the newest data, the `keep` newest sound models and those in use."""
-    needs = Needs(versions={catalog.version}, keys=set(catalog.shards))
+    needs = Needs(
+        versions={catalog.version}, keys={*catalog.shards, *catalog.displaced_parts["key"]}
+    )
     precisions = _keep_models(store, catalog, keep, piece_listing, needs)
     for recipe in store.children(SPACES):
         _keep_choices(store, catalog, recipe, precisions, needs)

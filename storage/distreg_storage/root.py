@@ -22,7 +22,7 @@ from distreg_storage.metadata import (
 from distreg_storage.store import Document
 from distreg_storage.zarr_store import ZarrStore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def read_root_id(store: ZarrStore, kind: str) -> str | None:

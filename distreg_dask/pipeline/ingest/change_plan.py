@@ -1,4 +1,4 @@
-"""What new rows do to the bags that a study has. This decides; `ingest` writes."""
+"""What new rows do to the bags that a study has. `shard_writer` carries the plan out."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from distreg_dask.pipeline.ingest import known_files
 from distreg_dask.readers import Parts
 from distreg_dask.readers.grouping.digests import combine_hashes
 
-Mode: TypeAlias = Literal["add", "replace", "append", "refresh"]
+Mode: TypeAlias = Literal["add", "replace", "append"]
 
 
 class FileRefused(InputError):
@@ -28,16 +28,17 @@ class FileRefused(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """The bags that some files touch, and the parts that each will be made of.
+    """The k bags that a change touches, and the parts that each will be made of.
 
     Attributes
     ----------
     ids : (k,) the bags
-    places : (k,) their rows in the catalog, or -1 for new bags
+    catalog_rows : (k,) their rows in the catalog, or -1 for new bags
     same : (k,) whether a bag's points stay as they are
-    digests : (k, 3) of their points afterwards
-    old : their stored parts. ``bag`` indexes `ids`; ``kept`` is whether the part stays
-    new : the parts read. ``used`` is whether the part joins its bag
+    digests : (k, 3) the digests of their points afterwards
+    old : their stored parts. ``bag`` indexes `ids`, ``part`` is the row of ``catalog.parts``, and
+        ``kept`` is whether the part stays
+    new : the parts that were read. ``used`` is whether the part joins its bag
     """
 
     ids: Array
@@ -47,59 +48,105 @@ class Change:
     old: Table
     new: Table
 
+    @classmethod
+    def of(cls, catalog: Catalog, new: Table, dropped: Array) -> Change:
+        """Plan for the ``used`` ones of `new_parts` to join, and the `dropped` parts to leave.
+
+        `dropped` is a mask over ``catalog.parts``.
+        """
+        owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
+        ids = np.array(list(dict.fromkeys([*new["id"], *catalog.ids[owners[dropped]]])), object)
+        catalog_rows = positions(ids, catalog.ids)
+        new = Table(new, bag=positions(new["id"], ids))
+        bags, rows = positions(owners, catalog_rows), np.arange(len(owners))
+        old = Table(catalog.parts, bag=bags, part=rows, kept=~dropped).take(bags >= 0)
+        digests = _total(old, new, "digest", len(ids))
+        same = catalog_rows >= 0
+        same[same] = (digests[same] == catalog.bags["digest"][catalog_rows[same]]).all(axis=1)
+        return cls(ids, catalog_rows, same, digests, old, new)
+
     def total(self, column: str) -> Array:
-        """A column of the parts, summed over those that each bag will be made of."""
+        """Sum a column of the parts over those that each bag will be made of."""
         return _total(self.old, self.new, column, len(self.ids))
 
     def twins(self) -> Array:
-        """For each old part, the new part of the same bag and the same rows, or -1."""
-        return positions(_part_keys(self.old), _part_keys(self.new))
+        """Return, for each old part, the new part of the same bag with the same rows, or -1."""
+        return positions(part_keys(self.old), part_keys(self.new))
+
+    def require_weight(self, names: Array) -> None:
+        """Raise `FileRefused` if a bag would have no weight. `names` are the files' names."""
+        self.refuse(
+            (self.total("size") > 0) & ~(self.total("mass") > 0),
+            names,
+            "every weight is zero in {}. Give each bag a positive weight, or leave it out.",
+        )
+
+    def refuse(self, bags: Array, names: Array, fault: str) -> None:
+        """Raise `FileRefused` for the last file that has one of the masked `bags`, if any."""
+        if bags.any():
+            culprits = self.new["file"][bags[self.new["bag"]]]
+            file = int(culprits[-1]) if len(culprits) else -1
+            where = f"{names[file]}: " if file >= 0 and names[file] else ""
+            which = f"{counted(int(bags.sum()), 'bag')} ({listing(self.ids[bags])})"
+            raise FileRefused(where + fault.format(which), file)
 
 
-def plan(
-    catalog: Catalog, parts: Parts, files: Table, mode: Mode, dropped: Array, refused: Array
-) -> Change:
-    """Work out a change, in which the parts with the `dropped` contents leave their bags.
-
-    ``add`` and ``replace`` take the rows read to be whole bags. ``append`` and ``refresh`` put
-    them with the rows that their bags have. Files whose index is `refused` are left out.
-    """
-    means = catalog.roles.targets if catalog.roles.aggregate else ()
-    new = Table(
-        {f"mean:{name}": parts.fields[name] for name in means if name in parts.fields},
+def new_parts(catalog: Catalog, parts: Parts, files: Table) -> Table:
+    """Return the parts that were read as a table, all ``used``, and as if they came by hand."""
+    aggregated = catalog.roles.targets if catalog.roles.aggregate else ()
+    return Table(
+        {f"mean:{name}": parts.fields[name] for name in aggregated if name in parts.fields},
+        id=parts.ids,
         size=parts.sizes,
         mass=parts.masses,
         content=files["content"][parts.source],
         digest=parts.digests,
+        origin=np.zeros(len(parts), np.int64),
+        since=np.full(len(parts), catalog.version + 1),
         part=np.arange(len(parts)),
         file=parts.source,
-    ).take(~np.isin(parts.source, refused))
-    owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
-    leaving = np.isin(catalog.parts["content"], dropped)
-    named = parts.ids[new["part"]]
-    ids = np.array(list(dict.fromkeys([*named, *catalog.ids[owners[leaving]]])), object)
-    catalog_rows = positions(ids, catalog.ids)
-    new["bag"] = positions(named, ids)
-    old = Table(catalog.parts, bag=positions(owners, catalog_rows), kept=~leaving)
-    old = old.take(old["bag"] >= 0)
+        used=np.ones(len(parts), bool),
+    )
 
-    if mode in ("append", "refresh"):
-        held = np.setdiff1d(known_files.counted(catalog)["content"], dropped)
-        again = np.isin(new["content"], held) & (catalog_rows[new["bag"]] >= 0)
+
+def plan(catalog: Catalog, parts: Parts, files: Table, mode: Mode, outdated: Array) -> Change:
+    """Plan an ``add``, in which the parts with the `outdated` contents leave their bags.
+
+    ``add`` and ``replace`` take the rows read to be whole bags. ``append`` puts them with the rows
+    that their bags have.
+    """
+    new, dropped = new_parts(catalog, parts, files), np.isin(catalog.parts["content"], outdated)
+    change = Change.of(catalog, new, dropped)
+    if mode == "append":
+        held = np.setdiff1d(known_files.taken_in(catalog)["content"], outdated)
+        again = np.isin(new["content"], held) & (change.catalog_rows[change.new["bag"]] >= 0)
         first_copy = new["file"][positions(new["content"], new["content"])]
         new["used"] = ~again & (new["file"] == first_copy)
     else:
         # A file that gave a bag some of its rows says nothing new when it is added again.
-        strange = positions(_part_keys(new), _part_keys(old)) < 0
-        differs = np.isin(np.arange(len(ids)), new["bag"][strange]) | (mode == "replace")
-        old["kept"], new["used"] = ~differs[old["bag"]], differs[new["bag"]]
+        unknown = positions(part_keys(change.new), part_keys(change.old)) < 0
+        differs = np.isin(np.arange(len(change.ids)), change.new["bag"][unknown])
+        differs |= mode == "replace"
+        dropped[change.old["part"]] = differs[change.old["bag"]]
+        new["used"] = differs[change.new["bag"]]
 
-    digests = _total(old, new, "digest", len(ids))
-    same = catalog_rows >= 0
-    same[same] = (digests[same] == catalog.bags["digest"][catalog_rows[same]]).all(axis=1)
-    change = Change(ids, catalog_rows, same, digests, old, new)
-    _check(change, files, mode)
+    change = Change.of(catalog, new, dropped)
+    change.require_weight(files["name"])
+    change.refuse(
+        (change.catalog_rows >= 0) & ~change.same & (mode == "add"),
+        files["name"],
+        "the study has other points for {}. Use --replace to take the new points in their "
+        "place, or --append to add these rows to them.",
+    )
     return change
+
+
+def part_keys(parts: Table) -> Array:
+    """Hash each part's ``bag`` number and ``digest``, so that equal parts of a bag are found."""
+    keys = parts["bag"].astype(np.uint64)
+    for component in parts["digest"].T:
+        keys = combine_hashes(keys, component.copy())
+    return keys
 
 
 def _total(old: Table, new: Table, column: str, count: int) -> Array:
@@ -107,30 +154,3 @@ def _total(old: Table, new: Table, column: str, count: int) -> Array:
     for parts, chosen in ((old, old["kept"]), (new, new["used"])):
         np.add.at(total, parts["bag"][chosen], parts[column][chosen])
     return total
-
-
-def _part_keys(parts: Table) -> Array:
-    keys = parts["bag"].astype(np.uint64)
-    for lane in parts["digest"].T:
-        keys = combine_hashes(keys, lane.copy())
-    return keys
-
-
-def _check(change: Change, files: Table, mode: Mode) -> None:
-    def refuse(bags: Array, fault: str) -> None:
-        if bags.any():
-            culprits = change.new["file"][bags[change.new["bag"]]]
-            file = int(culprits[-1]) if len(culprits) else 0
-            where = f"{files['name'][file]}: " if files["name"][file] else ""
-            which = f"{counted(int(bags.sum()), 'bag')} ({listing(change.ids[bags])})"
-            raise FileRefused(where + fault.format(which), file)
-
-    refuse(
-        (change.total("size") > 0) & ~(change.total("mass") > 0),
-        "every weight is zero in {}. Give each bag a positive weight, or leave it out.",
-    )
-    refuse(
-        (change.catalog_rows >= 0) & ~change.same & (mode == "add"),
-        "the study has other points for {}. Use --replace to take the new points in their "
-        "place, or --append to add these rows to them.",
-    )

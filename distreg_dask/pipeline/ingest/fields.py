@@ -17,7 +17,7 @@ from distreg_dask.readers import Parts, Schema
 def by_bag(
     parts: Parts, chosen: Array, bags: Array, count: int, schema: Schema, names: Array
 ) -> Table:
-    """The one value of each field among the `chosen` parts, which belong to `bags` < `count`.
+    """Return the one value of each field among the `chosen` parts, whose `bags` are < `count`.
 
     `names` are the files' names. Aggregated targets are left to `aggregated`.
     """
@@ -41,7 +41,7 @@ def by_bag(
 
 
 def aggregated(catalog: Catalog) -> Table:
-    """The weighted mean of each aggregated target over each bag's parts."""
+    """Return the weighted mean of each aggregated target over each bag's parts."""
     owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
     masses = catalog.parts["mass"]
     return Table(
@@ -52,7 +52,7 @@ def aggregated(catalog: Catalog) -> Table:
 
 
 def weighted_means(values: Array, masses: Array, owners: Array, count: int) -> Array:
-    """For each of `count` owners, the mean of its values that are not NaN."""
+    """Return, for each of `count` owners, the weighted mean of its values that are not NaN."""
     masses = np.where(np.isnan(values), 0, masses)
     totals = np.bincount(owners, masses, count)
     shares = masses / np.where(totals > 0, totals, 1)[owners]
@@ -66,13 +66,13 @@ def assign(catalog: Catalog, ids: Array, columns: Mapping[str, Array], erase: bo
     for name, values in columns.items():
         rows = (catalog_rows >= 0) & (erase | is_given(values))
         stored = bags.get(f"field:{name}", blank(values, len(catalog)))
-        stored, values = _alike(name, stored, values, name in catalog.roles.fields)
+        stored, values = _to_common_type(name, stored, values, name in catalog.roles.fields)
         bags[f"field:{name}"] = stored.copy()
         bags[f"field:{name}"][catalog_rows[rows]] = values[rows]
     return replace(catalog, bags=bags)
 
 
-def _alike(name: str, stored: Array, values: Array, has_role: bool) -> tuple[Array, Array]:
+def _to_common_type(name: str, stored: Array, values: Array, has_role: bool) -> tuple[Array, Array]:
     if stored.dtype == values.dtype:
         return stored, values
     if not is_given(stored).any():
@@ -87,8 +87,14 @@ def _alike(name: str, stored: Array, values: Array, has_role: bool) -> tuple[Arr
     return as_text(stored), as_text(values)
 
 
+def cells_differ(old: Array, new: Array) -> Array:
+    """Compare two columns of a field cell by cell. Blanks of any type are equal."""
+    differ: Array = (is_given(old) | is_given(new)) & (old.astype(object) != new)
+    return differ
+
+
 def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
-    """The mask of bags in `after` that are in `before` too, with another value of some field."""
+    """Return the mask of the bags of `after` that had another value of some field `before`."""
     catalog_rows = positions(after.ordinals, before.ordinals)
     rows = np.flatnonzero(catalog_rows >= 0)
     old_fields, new_fields = before.fields, after.fields
@@ -96,7 +102,7 @@ def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
     for name in names:
         new = new_fields[name][rows]
         old = old_fields.get(name, blank(new, len(before)))[catalog_rows[rows]]
-        changed[rows] |= (is_given(old) | is_given(new)) & (old.astype(object) != new)
+        changed[rows] |= cells_differ(old, new)
     return changed
 
 

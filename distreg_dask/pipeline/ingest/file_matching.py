@@ -1,6 +1,6 @@
-"""Whether a file under a known name is the old one, grown or corrected, or a new one in its place.
+"""Whether a file that is appended under a known name is a revision of the old one, or a new file.
 
-Appending asks this: a revision takes the place of its earlier rows, and a new file joins them.
+A revision takes the place of its earlier rows, and a new file joins them.
 """
 
 from dataclasses import replace
@@ -19,8 +19,8 @@ _LEAST_DISTINCT = 0.6
 
 
 def revised(run: Run, catalog: Catalog, intake: Intake, files: Table) -> Array:
-    """The mask of `files` that hold most of the rows that their names last had."""
-    known, sketches = known_files.counted(catalog), known_files.sketches(catalog)
+    """Return the mask of `files` that hold most of the rows that their names last had."""
+    known, sketches = known_files.taken_in(catalog), known_files.sketches(catalog)
     contents = dict(zip(known["name"], known["content"], strict=True))
     mask = np.array([record.overlap > 0.5 for record in intake.sources], bool)
     for index in np.flatnonzero(mask):
@@ -40,17 +40,17 @@ def revised(run: Run, catalog: Catalog, intake: Intake, files: Table) -> Array:
 
 
 def _distinct_rows(sketch: Array) -> float:
-    """From how small the smallest hashes are."""
+    """Estimate a file's number of distinct rows from how small its smallest hashes are."""
     return len(sketch) if len(sketch) < SKETCH else (SKETCH - 1) * 2.0**64 / float(sketch.max())
 
 
 def _rows_kept(catalog: Catalog, old: Table, intake: Intake, file: int) -> int:
-    """How many rows lie in those `old` parts with which their bags still begin in a file."""
+    """Count the rows of those `old` parts with which their bags still begin in a file."""
     parts = np.flatnonzero(intake.parts.source == file)
     owners = catalog.ids[np.searchsorted(catalog.ordinals, old["ordinal"])]
-    places = positions(owners, intake.parts.ids[parts])
-    possible = (places >= 0) & (intake.parts.sizes[parts[places]] >= old["size"])
-    old, parts, kept = old.take(possible), parts[places[possible]], 0
+    found = positions(owners, intake.parts.ids[parts])
+    possible = (found >= 0) & (intake.parts.sizes[parts[found]] >= old["size"])
+    old, parts, kept = old.take(possible), parts[found[possible]], 0
     for cut in shards.cut(intake.parts.sizes[parts], catalog.roles):
         bags, sizes = replace(intake.take(parts[cut]), covariates={}), old["size"][cut]
         beginnings = bags.regroup(ranges(bags.offsets[:-1], sizes), sizes, slice(None))

@@ -1,22 +1,25 @@
 """Carry out a `Change`: write the shards that it needs, and return the catalog that results."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.core.arrays import Array, offsets_of, ranges
+from distreg_dask.core.arrays import Array, ranges
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table, grouped
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import Intake
 from distreg_dask.runtime.executor import ThreadExecutor
+
+# Reads the points of new parts, given their ``part`` numbers, as one bag each.
+TakeParts = Callable[[Array], BagArray]
 
 
 def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
-    """The mask of unchanged bags whose stored points are damaged, and which were read whole."""
+    """Return the mask of unchanged bags that are damaged in the store, and were read whole."""
     read = np.zeros_like(change.digests)
     np.add.at(read, change.new["bag"], change.new["digest"])
     whole = np.flatnonzero(change.same & (read == change.digests).all(axis=1))
@@ -26,7 +29,7 @@ def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
     return damaged
 
 
-def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: Array) -> Catalog:
+def apply(run: Run, catalog: Catalog, change: Change, take: TakeParts, repaired: Array) -> Catalog:
     """Write every bag that is new, changed or `repaired`. Only the first two get new ordinals."""
     old, new, twins = Table(change.old), Table(change.new), change.twins()
     old["kept"] = old["kept"] & ~repaired[old["bag"]]
@@ -37,12 +40,12 @@ def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: 
     sizes = change.total("size")
     written = np.flatnonzero(moved & (sizes > 0))
     exists = change.catalog_rows[written] >= 0
-    homes = np.full(len(written), len(catalog.shards))
-    homes[exists] = catalog.bags["shard"][change.catalog_rows[written[exists]]]
-    order = np.argsort(homes, kind="stable")  # So that each old shard is read once.
+    old_shards = np.full(len(written), len(catalog.shards))
+    old_shards[exists] = catalog.bags["shard"][change.catalog_rows[written[exists]]]
+    order = np.argsort(old_shards, kind="stable")  # So that each old shard is read once.
     written, exists = written[order], exists[order]
 
-    keys, placed = _write(run, catalog, replace(change, old=old, new=new), intake, written)
+    keys, placed = _write(run, catalog, replace(change, old=old, new=new), take, written)
     fresh = ~change.same[written]
     ordinals = np.full(len(change.ids), -1)
     ordinals[change.same] = catalog.ordinals[change.catalog_rows[change.same]]
@@ -59,8 +62,13 @@ def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: 
     for name in (name for name in bags if name.startswith("field:")):
         bags[name][len(stays) :][exists] = catalog.bags[name][change.catalog_rows[written[exists]]]
 
-    # A part whose rows were read again takes on the newer file, and its labels.
-    both = Table.stack([_plain(old), _plain(new)])
+    # A part whose rows were read again takes on the newer file and its labels. Reading it by hand
+    # does not take it away from a file that scheduled runs follow.
+    by_hand = np.flatnonzero((twins >= 0) & (np.append(new["origin"], 0)[twins] == 0))
+    for name in ("origin", "since"):
+        new[name] = new[name].copy()
+        new[name][twins[by_hand]] = old[name][by_hand]
+    both = Table.stack([_stored_columns(old), _stored_columns(new)])
     reread = (twins >= 0) & ~(old["kept"] & np.append(new["used"], False)[twins])
     newest = np.where(reread, len(twins) + twins, np.arange(len(twins)))
     surviving = newest[old["kept"] | ~moved[old["bag"]]]
@@ -77,57 +85,53 @@ def apply(run: Run, catalog: Catalog, change: Change, intake: Intake, repaired: 
     )
 
 
-def _plain(parts: Table) -> Table:
-    working = ("ordinal", "kept", "used", "part", "file")
+def _stored_columns(parts: Table) -> Table:
+    working = ("ordinal", "id", "kept", "used", "part", "file")
     return Table({name: column for name, column in parts.items() if name not in working})
 
 
-def placement(bags: BagArray, shard: int) -> Table:
-    """The columns of the catalog that say where the bags of a new shard lie."""
+def shard_columns(bags: BagArray, shard: int) -> Table:
+    """Return the columns of the catalog that say where the bags of a new shard lie."""
     rows = np.arange(len(bags))
     return Table(shard=np.full_like(rows, shard), row=rows, effective=bags.effective_sizes())
 
 
 def _write(
-    run: Run, catalog: Catalog, change: Change, intake: Intake, written: Array
+    run: Run, catalog: Catalog, change: Change, take: TakeParts, written: Array
 ) -> tuple[list[str], Table]:
     sizes = change.total("size")[written]
     cuts = list(shards.cut(sizes, catalog.roles))
 
     def write(index: int) -> tuple[str, Table]:
-        bags = _assemble(run, catalog, change, intake, written[cuts[index]])
-        return shards.write(run.store, bags), placement(bags, len(catalog.shards) + index)
+        bags = _assemble(run, catalog, change, take, written[cuts[index]])
+        return shards.write(run.store, bags), shard_columns(bags, len(catalog.shards) + index)
 
     # The rows lie in this process's temporary files, so this process writes them.
-    here = replace(run, executor=ThreadExecutor(slots=2))
+    in_process = replace(run, executor=ThreadExecutor(slots=2))
     costs = [sizes[cut].sum() for cut in cuts]
-    results = list(here.map("Writing", write, range(len(cuts)), costs))
-    nowhere = Table({name: catalog.bags[name][:0] for name in ("shard", "row", "effective")})
-    return [key for key, _ in results], Table.stack([nowhere, *(table for _, table in results)])
+    results = list(in_process.map("Writing", write, range(len(cuts)), costs))
+    no_rows = Table({name: catalog.bags[name][:0] for name in ("shard", "row", "effective")})
+    return [key for key, _ in results], Table.stack([no_rows, *(table for _, table in results)])
 
 
-def _assemble(run: Run, catalog: Catalog, change: Change, intake: Intake, which: Array) -> BagArray:
-    """Whole bags: the parts that they keep, then the parts that join them."""
+def _assemble(
+    run: Run, catalog: Catalog, change: Change, take: TakeParts, which: Array
+) -> BagArray:
+    """Build whole bags from the parts that they keep, followed by the parts that join them."""
     rank = np.full(len(change.ids), -1)
     rank[which] = np.arange(len(which))
     old, new = change.old, change.new
     new = new.take(new["used"] & (rank[new["bag"]] >= 0))
-    pieces, owners = [], []
-    retained = np.unique(old["bag"][old["kept"] & (rank[old["bag"]] >= 0)])
-    if len(retained):
-        old = old.take(np.isin(old["bag"], retained))
-        old = old.take(np.argsort(old["bag"], kind="stable"))
-        stored = replace(
-            shards.read(run.store, catalog, change.catalog_rows[retained]), covariates={}
-        )
-        split = replace(stored, offsets=offsets_of(old["size"]), ids=change.ids[old["bag"]])
-        pieces.append(split[old["kept"]])
-        owners.append(old["bag"][old["kept"]])
+    groups, owners = [], []
+    kept = old.take(old["kept"] & (rank[old["bag"]] >= 0))
+    if len(kept["part"]):
+        groups.append(shards.read_parts(run.store, catalog, kept["part"]))
+        owners.append(kept["bag"])
     if len(new["part"]):
-        pieces.append(replace(intake.take(new["part"]), covariates={}))
+        groups.append(replace(take(new["part"]), covariates={}))
         owners.append(new["bag"])
 
-    parts, ranks = shards.joined(pieces), rank[np.concatenate(owners)]
+    parts, ranks = shards.joined(groups), rank[np.concatenate(owners)]
     order = np.argsort(ranks, kind="stable")
     sizes = np.bincount(ranks, parts.sizes).astype(np.int64)
     in_order = bool((np.diff(ranks) >= 0).all())

@@ -17,7 +17,7 @@ from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.pipeline.ingest.add_remove import AddResult
-from distreg_dask.pipeline.ingest.shard_writer import placement
+from distreg_dask.pipeline.ingest.shard_writer import shard_columns
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema, digest_bags
 from distreg_storage import Store
@@ -53,11 +53,11 @@ class Simulation:
         return Schema(numeric=numeric, targets=("y",), kinds={"y": "number"})
 
     def cuts(self) -> list[slice]:
-        """Its bags, a shard at a time."""
+        """Cut its bags into shards."""
         return list(shards.cut(np.full(self.bags, self.points), self.schema))
 
     def generate(self, cut: slice) -> tuple[BagArray, Array]:
-        """Some of its bags, and their labels."""
+        """Generate some of its bags, and their labels."""
         indices = np.arange(cut.start, cut.stop)
         if self.name == "entropy":
             return generators.entropy(indices, self.points, self.seed)
@@ -65,7 +65,7 @@ class Simulation:
 
 
 def long_tables(run: Run, simulation: Simulation) -> Iterator[Table]:
-    """The columns ``bag``, ``x1`` … and ``y``, a shard at a time."""
+    """Yield the columns ``bag``, ``x1`` … and ``y``, a shard at a time."""
     cuts = simulation.cuts()
     for bags, labels in run.map("Simulating", simulation.generate, cuts, _counts(cuts)):
         features = dict(zip(bags.columns, bags.points.T, strict=True))
@@ -83,8 +83,9 @@ def into_study(run: Run, simulation: Simulation) -> AddResult:
     work = partial(_write, run.store, simulation)
     keys, tables = zip(*run.map("Simulating", work, enumerate(cuts), _counts(cuts)), strict=True)
     bags = Table.stack(tables)
-    parts = Table({name: bags[name] for name in ("ordinal", "size", "digest")})
-    parts |= {"mass": bags["size"].astype(float), "content": np.zeros(simulation.bags, np.uint64)}
+    parts = catalogs.zero_table("parts", simulation.bags)
+    parts |= {name: bags[name] for name in ("ordinal", "size", "digest")}
+    parts["mass"] = bags["size"].astype(float)
     catalog = replace(
         Catalog(),
         schema=simulation.schema,
@@ -111,7 +112,7 @@ def _write(store: Store, simulation: Simulation, task: tuple[int, slice]) -> tup
     shard, cut = task
     bags, labels = simulation.generate(cut)
     rows = Table(
-        placement(bags, shard),
+        shard_columns(bags, shard),
         id=bags.ids,
         ordinal=np.arange(cut.start, cut.stop),
         size=bags.sizes,

@@ -1,4 +1,4 @@
-"""Which rows count when files come again, grow, or are found by a scheduled run."""
+"""Which rows count when files are added again, or have grown."""
 
 import shutil
 
@@ -8,20 +8,11 @@ import pytest
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.ingest import add_remove
-from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, expand
-from distreg_dask.runtime.executor import ThreadExecutor
 from tests.world import World, files_in, names
 
 
 def grown(rows, more):
     return rows | {n: np.concatenate([rows.get(n, b[:0]), b]) for n, b in more.items()}
-
-
-def refresh(world):
-    files = expand([str(world.path.parent / "*.parquet")], allow_empty=True)
-    return add_remove.add(Run(world.store, ThreadExecutor()), files, ReadOptions(), "refresh")
 
 
 def test_append_counts_a_file_and_its_copies_once(world, tmp_path):
@@ -88,77 +79,6 @@ def test_an_aggregated_target_follows_the_rows(tmp_path):
     world.study.add(first, weight="w", target="y", aggregate="mean")
     world.study.add(pd.DataFrame({"bag": "a", "u": [2.0], "w": 4.0, "y": 7.0}), append=True)
     assert catalogs.load(world.store).fields["y"].tolist() == [5.0]
-
-
-def test_refresh_reads_new_files_and_lets_a_changed_one_replace_its_own_rows(world):
-    first, second = world.draw(["b000", "x", "gone"]), world.draw(["x", "z"])
-    world.file("1.parquet", first)
-    assert refresh(world).added == 2
-    world.file("2.parquet", second)
-    result = refresh(world)
-    assert (result.added, result.replaced, result.unchanged) == (1, 1, 0)
-
-    before = files_in(world.path)
-    assert refresh(world).unchanged == 0
-    assert files_in(world.path) == before
-
-    corrected = world.draw(["x"])
-    world.file("1.parquet", corrected)
-    result = refresh(world)
-    assert (result.replaced, result.removed) == (2, 1)
-    world.gain(grown(corrected, second))
-    world.assert_stored()
-
-
-def test_refresh_keeps_the_rows_of_a_file_that_is_renamed_or_deleted(world):
-    rows = world.draw(["b000", "x"])
-    path = world.file("1.parquet", rows)
-    refresh(world)
-    path = path.rename(path.with_name("2.parquet"))
-    assert refresh(world).unchanged == 2
-    path.unlink()
-    assert refresh(world).n_bags == 25
-    world.gain(rows)
-    world.assert_stored()
-
-
-def test_refresh_skips_a_bad_file_until_it_changes(world):
-    good, late = world.draw(["x"]), world.draw(["z"])
-    world.file("1.parquet", good)
-    half = world.file("2.parquet", late)
-    half.write_bytes(half.read_bytes()[:200])
-    result = refresh(world)
-    assert (result.added, [entry["file"] for entry in result.skipped_files]) == (1, [str(half)])
-    assert refresh(world).version == result.version
-    world.file("2.parquet", late)
-    assert refresh(world).added == 1
-    world.gain(good | late)
-    world.assert_stored()
-
-
-def test_refresh_keeps_the_old_rows_of_a_file_that_turns_bad(world):
-    rows, mended = world.draw(["x"]), world.draw(["x"])
-    path = world.file("1.parquet", rows)
-    refresh(world)
-    path.write_bytes(b"PAR1")
-    assert len(refresh(world).skipped_files) == 1
-    world.rows |= rows
-    world.assert_stored()
-    world.file("1.parquet", mended)
-    assert refresh(world).replaced == 1
-    world.rows |= mended
-    world.assert_stored()
-
-
-def test_refresh_skips_the_file_that_contradicts_another(world):
-    rows = world.draw(["x"])
-    world.file("1.parquet", rows, {"x": 1.0})
-    world.file("2.parquet", world.draw(["x", "z"]), {"x": 2.0, "z": 0.0})
-    (skipped,) = refresh(world).skipped_files
-    assert skipped["file"].endswith("2.parquet")
-    world.rows |= rows
-    world.labels["x"] = 1.0
-    world.assert_stored()
 
 
 BAD = {

@@ -1,0 +1,253 @@
+"""Finding the rows that two parts of a bag have in common, because one file repeats another.
+
+Equal rows are evidence of that only if they are unlikely to be equal by chance. Measurements with
+many digits are, and ratings from 1 to 5 are not. Rows of the second kind count only where whole
+files add up to one another, which their digests show because digests are sums.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distreg_dask.artifacts import shards
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.bags import BagArray
+from distreg_dask.core.table import Table, grouped, positions
+from distreg_dask.pipeline.ingest.change_plan import part_keys
+from distreg_dask.pipeline.ingest.shard_writer import TakeParts
+from distreg_dask.readers.grouping.digests import combine_hashes, hash_bag_rows
+from distreg_storage import Store
+
+_MIN_ROWS = 8  # A part of varied rows is distinctive from this size on, however few their digits.
+_MIN_TWIN_ROWS = 20  # So many rows in equal parts make files alike, if they are nearly all of one.
+_MIN_ROW_ENTROPY = 20.0  # In nats. Rows that carry this much do not recur by chance.
+_MAX_COPIES = 16  # A row is paired with this many of its copies in other files.
+
+# The number of rows that each pair of parts has in common, by their increasing rows in the pool.
+Links = dict[tuple[int, int], int]
+
+
+@dataclass(frozen=True, eq=False)
+class PartPool:
+    """The stored and the newly read parts of the bags that some files touch.
+
+    `table` has each part's ``bag`` (an index into `ids`), ``size``, ``digest`` and ``owner``. The
+    owner of a stored part is its origin, and that of a new one is −1 − the index of its file.
+    ``part`` is its row of ``catalog.parts``, or its number for `take`. Stored parts come first.
+    """
+
+    store: Store
+    catalog: Catalog
+    take: TakeParts
+    ids: Array
+    table: Table
+
+    @classmethod
+    def of(cls, store: Store, catalog: Catalog, new: Table, take: TakeParts) -> PartPool:
+        """Pool a table of `new_parts` with the parts that their bags have."""
+        ids = np.array(list(dict.fromkeys(new["id"])), object)
+        bags, stored = positions(catalog.part_ids, ids), catalog.parts
+        old = Table(stored, bag=bags, owner=stored["origin"], part=np.arange(len(bags)))
+        both = (
+            old.take(bags >= 0),
+            Table(new, bag=positions(new["id"], ids), owner=-1 - new["file"]),
+        )
+        columns = ("bag", "size", "digest", "owner", "part")
+        table = Table({name: np.concatenate([each[name] for each in both]) for name in columns})
+        return cls(store, catalog, take, ids, table)
+
+    @property
+    def is_new(self) -> Array:
+        """The mask of the parts that were just read."""
+        return self.table["owner"] < 0
+
+    def read(self, members: Array) -> BagArray:
+        """Read some parts in the order asked, each as one bag."""
+        parts, is_new = self.table["part"][members], self.is_new[members]
+        groups = []
+        if not is_new.all():
+            groups.append(shards.read_parts(self.store, self.catalog, parts[~is_new]))
+        if is_new.any():
+            groups.append(replace(self.take(parts[is_new]), covariates={}))
+        return shards.joined(groups)[np.argsort(np.argsort(is_new, kind="stable"))]
+
+    def row_hashes(self, bags: BagArray) -> Array:
+        """Hash the features and the weight of each row."""
+        return np.concatenate([h[:, 0] for _, h in hash_bag_rows(bags, self.catalog.roles)])
+
+
+@dataclass(frozen=True, eq=False)
+class Overlap:
+    """The rows that parts share: for `certain`, and `possibly` only by chance.
+
+    The second kind is measured only between new parts and those of files that are leaving.
+    """
+
+    certain: Links
+    possibly: Links
+
+
+def find_overlap(pool: PartPool, leaving: Collection[int], names: dict[int, str]) -> Overlap:
+    """Link each new part to the other parts of its bag that hold some of its rows.
+
+    `leaving` are the owners whose files have just gone or been rewritten, and `names` sort owners.
+    """
+    table = pool.table
+    crowded = np.bincount(table["bag"])[table["bag"]] > 1
+    if not crowded.any():
+        return Overlap({}, {})
+    certain = _twin_links(pool) | _sum_links(pool, crowded, leaving, names)
+    matched = np.zeros(len(crowded), np.int64)
+    for pair, shared in certain.items():
+        matched[list(pair)] += shared
+    # Rows are read only for the bags in which digests leave something to explain.
+    open_bags = table["bag"][pool.is_new & (matched < table["size"])]
+    members = np.flatnonzero(crowded & np.isin(table["bag"], open_bags))
+    possibly: Links = {}
+    groups = [members[group] for _, group in grouped(table["bag"][members])]
+    sizes = np.array([table["size"][group].sum() for group in groups], np.int64)
+    for cut in shards.cut(sizes, pool.catalog.roles):
+        for pair, shared, is_certain in _row_links(pool, np.concatenate(groups[cut]), leaving):
+            (certain if is_certain else possibly).setdefault(pair, shared)
+    return Overlap(certain, possibly)
+
+
+def file_sizes(pool: PartPool) -> Counter[int]:
+    """Count the rows of each owner, in all the bags and not only those of the pool."""
+    sizes, new = Counter[int](), pool.table.take(pool.is_new)
+    for owners, counts in (
+        (pool.catalog.parts["origin"], pool.catalog.parts["size"]),
+        (new["owner"], new["size"]),
+    ):
+        sizes.update({owner: int(counts[rows].sum()) for owner, rows in grouped(owners)})
+    return sizes
+
+
+def _twin_links(pool: PartPool) -> Links:
+    """Link equal parts, if those make up nearly all of one of their two files."""
+    table, sizes = pool.table, file_sizes(pool)
+    by_files: dict[tuple[int, int], Links] = {}
+    for first, second in _equal_pairs(part_keys(table), pool.is_new).T.tolist():
+        owners = (int(table["owner"][first]), int(table["owner"][second]))
+        by_files.setdefault(owners, {})[first, second] = int(table["size"][first])
+    links: Links = {}
+    for owners, twins in by_files.items():
+        shared, (smaller, larger) = sum(twins.values()), sorted(sizes[owner] for owner in owners)
+        if shared == larger or (shared >= 0.9 * smaller and shared >= _MIN_TWIN_ROWS):
+            links |= twins
+    return links
+
+
+def _sum_links(
+    pool: PartPool, crowded: Array, leaving: Collection[int], names: dict[int, str]
+) -> Links:
+    """Link files that add up to others: a run of them compacted, split, or divided anew."""
+    table = pool.table
+    parts = dict(grouped(table["owner"]))
+    owners = sorted(set(table["owner"][crowded].tolist()), key=lambda owner: names.get(owner, ""))
+    new, old = [o for o in owners if o < 0], [o for o in owners if o > 0]
+    gone = [owner for owner in old if owner in leaving]
+    totals = {owner: table["digest"][parts[owner], 0].sum() for owner in owners}
+
+    def runs(candidates: list[int], wholes: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+        sums = np.cumsum([np.uint64(0), *(totals[owner] for owner in candidates)], dtype=np.uint64)
+        for whole in wholes if len(candidates) > 1 else ():
+            ends = positions(sums + totals[whole], sums)
+            for start in np.flatnonzero(ends > np.arange(len(sums)) + 1):
+                yield [whole], candidates[start : ends[start]]
+
+    links: Links = {}
+    for one, other in (*runs(old, new), *runs(gone, new), *runs(new, owners), (gone, new)):
+        if one and other and not set(one) & set(other):
+            sides = (np.concatenate([parts[owner] for owner in side]) for side in (one, other))
+            links |= _links_if_equal(table, *sides)
+    return links
+
+
+def _links_if_equal(table: Table, first: Array, second: Array) -> Links:
+    """Link two sets of parts if, bag by bag, they hold the same rows. Rows are dealt in order."""
+    first, second = (
+        side[np.argsort(table["bag"][side], kind="stable")] for side in (first, second)
+    )
+    sums = np.zeros((2, table["bag"].max() + 1), np.uint64)
+    for row, side in zip(sums, (first, second), strict=True):
+        np.add.at(row, table["bag"][side], table["digest"][side, 0])
+    if (sums[0] != sums[1]).any():
+        return {}
+    ends = [offsets_of(table["size"][side])[1:] for side in (first, second)]
+    bounds = np.union1d(*ends)
+    one, other = first[np.searchsorted(ends[0], bounds)], second[np.searchsorted(ends[1], bounds)]
+    pairs = zip(np.minimum(one, other).tolist(), np.maximum(one, other).tolist(), strict=True)
+    return dict(zip(pairs, np.diff(bounds, prepend=0).tolist(), strict=True))
+
+
+def _row_links(
+    pool: PartPool, members: Array, leaving: Collection[int]
+) -> Iterator[tuple[tuple[int, int], int, bool]]:
+    """Yield each pair of these parts with equal rows, their number, and whether that is certain."""
+    table, bags = pool.table.take(members), pool.read(members)
+    part, hashes = np.repeat(np.arange(len(members)), table["size"]), pool.row_hashes(bags)
+    in_bag = combine_hashes(hashes, table["bag"][part].astype(np.uint64))
+    copy, copies = _number_copies(combine_hashes(hashes, part.astype(np.uint64)))
+    varied = np.bincount(part, copy == 0) >= np.maximum(0.9 * table["size"], _MIN_ROWS)
+    rare = (
+        is_precise(bags) & (copies == 1) & (_number_copies(hashes)[1] == _number_copies(in_bag)[1])
+    )
+
+    is_new, is_leaving = pool.is_new[members], np.isin(table["owner"], list(leaving))
+    beside_leaving = is_new & np.isin(table["bag"], table["bag"][is_leaving])
+    rows = np.flatnonzero(rare | (varied | is_leaving | beside_leaving)[part])
+    keys = combine_hashes(in_bag[rows], copy[rows].astype(np.uint64))
+    first, second = rows[_equal_pairs(keys, is_new[part[rows]])]
+    pairs, index = np.unique(part[first] * len(members) + part[second], return_inverse=True)
+    counts, telling = np.bincount(index), np.bincount(index, rare[first] & rare[second])
+    for pair, shared, n_rare in zip(pairs.tolist(), counts.tolist(), telling, strict=True):
+        both = list(divmod(pair, len(members)))
+        most = varied[both].all() and shared >= max(_MIN_ROWS, table["size"][both].min() / 2)
+        low, high = sorted(members[both].tolist())
+        yield (low, high), shared, bool(n_rare or most)
+
+
+def is_precise(bags: BagArray) -> Array:
+    """Return the mask of rows that have too many digits or columns to recur by chance."""
+    step = max(1, len(bags.points) // 4096)
+    columns = [*bags.points[::step].T, *(c.codes[::step] for c in bags.categories.values())]
+    shares = (np.unique(column, return_counts=True)[1] / len(column) for column in columns)
+    if sum(-np.log(np.sum(share**2)) for share in shares) >= _MIN_ROW_ENTROPY:
+        return np.ones(len(bags.points), bool)
+    return np.asarray(has_many_digits(bags.points).any(axis=1))
+
+
+def has_many_digits(values: Array) -> Array:
+    """Return the mask of numbers that have more than three decimals, also if they are float32."""
+    with np.errstate(invalid="ignore"):
+        many: Array = np.abs(values - np.round(values, 3)) > 3e-7 * np.abs(values)
+    return many
+
+
+def _number_copies(keys: Array) -> tuple[Array, Array]:
+    """Return how many equal keys come before each key, and how many there are in all."""
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.concatenate([[True], keys[order][1:] != keys[order][:-1]]))
+    counts = np.diff(starts, append=len(keys))
+    before, total = np.empty((2, len(keys)), np.int64)
+    before[order] = np.arange(len(keys)) - np.repeat(starts, counts)
+    total[order] = np.repeat(counts, counts)
+    return before, total
+
+
+def _equal_pairs(keys: Array, is_new: Array) -> Array:
+    """Return the (2, pairs) increasing positions of equal keys, of which at least one is new."""
+    order, found = np.argsort(keys, kind="stable"), [np.empty((2, 0), np.int64)]
+    for distance in range(1, _MAX_COPIES + 1):
+        pairs = np.stack([order[:-distance], order[distance:]])
+        pairs = pairs[:, keys[pairs[0]] == keys[pairs[1]]]
+        if not pairs.size:
+            break
+        found.append(pairs[:, is_new[pairs].any(axis=0)])
+    return np.concatenate(found, axis=1)

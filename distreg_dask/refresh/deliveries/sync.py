@@ -1,0 +1,216 @@
+"""One run's update of the data: read what has changed, apply it, and commit one version."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distreg_dask.artifacts import catalogs, service
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.config import Config
+from distreg_dask.core.arrays import Array
+from distreg_dask.errors import InputError
+from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, read_sources, settle_fields
+from distreg_dask.pipeline.ingest.statements import in_force
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import Intake, ReadOptions, Source
+from distreg_dask.readers.sources import Listing
+from distreg_dask.readers.targets import read_target_names
+from distreg_dask.refresh.deliveries import labels
+from distreg_dask.refresh.deliveries.label_files import LabelTables, read_label_files
+from distreg_dask.refresh.deliveries.labels import StatedFields
+from distreg_dask.refresh.deliveries.points import PointsPlanner, PointsUpdate
+from distreg_dask.refresh.deliveries.tracking import FileTracker
+from distreg_storage import DamagedError
+
+
+@dataclass(frozen=True, eq=False)
+class Inbox:
+    """The files of points and the tables of targets that are there, and how to read them."""
+
+    points: Listing
+    labels: Listing
+    options: ReadOptions
+
+
+def synchronise(run: Run, inbox: Inbox, config: Config, prepare: Callable[[], None]) -> AddResult:
+    """Bring the study's data up to date with an inbox.
+
+    `prepare` is called before anything is written. The result's ``skipped_files`` has every file
+    that is there and cannot be used, each of which is tried again by the next run.
+    """
+    while True:
+        result, catalog = _Update(run, catalogs.load(run.store), inbox, config).make(prepare)
+        if catalog is None:
+            return result
+        if committed := commit(run, catalog, result):
+            return committed
+
+
+class _Update:
+    """An attempt at the version that follows `head`."""
+
+    def __init__(self, run: Run, head: Catalog, inbox: Inbox, config: Config) -> None:
+        self.run, self.stored, self.inbox, self.config = run, head, inbox, config
+        self.mirror = config.data.sync == "mirror"
+        self.tracker = FileTracker(head)
+        self.head = self.tracker.adopt(head, inbox.points, config.data.files)
+        self.points = self.tracker.compare("points", inbox.points)
+        self.labels = self.tracker.compare("labels", inbox.labels)
+        self.errors = inbox.points.faults | inbox.labels.faults
+
+    def make(self, prepare: Callable[[], None]) -> tuple[AddResult, Catalog | None]:
+        """Return the result, and the catalog to commit if anything has changed."""
+        head, run = self.head, self.run
+        with read_sources(run, self._to_read(), self._options(), head.schema, True) as intake:
+            self.errors |= {source.name: reason for source, reason in intake.skipped}
+            catalog = replace(head, schema=intake.schema or head.schema)
+            planner = PointsPlanner(run, catalog, intake, self.tracker, self.points, self.mirror)
+            plan = planner.plan(self.config.checks.max_removed)
+            change = plan.change
+            untouched = np.delete(head.ids, change.catalog_rows[change.catalog_rows >= 0])
+            ids = np.concatenate([untouched, change.ids[change.total("size") > 0]])
+            tables = self._read_labels(catalog, ids, bool((change.catalog_rows < 0).any()))
+            if not head.version and not len(ids):
+                return AddResult(skipped_files=self._skipped()), None
+            prepare()
+            update = planner.apply(plan)
+
+        catalog = replace(update.catalog, schema=tables.schema)
+        catalog = self._with_fields(catalog, intake, update, tables)
+        catalog, relabelled = settle_fields(head, catalog)
+        result = AddResult.of(head, change, catalog.schema)
+        result = replace(
+            result, relabelled=relabelled, repaired=update.repaired, skipped_files=self._skipped()
+        )
+        catalog = self.tracker.store(self._expire(catalog, served_version=0))
+        # A study that has not followed files before starts to do so when one of them changes.
+        is_idle = not len(self.stored.files["number"]) and not (intake.sources or plan.deleted)
+        is_idle &= not any(file.decision for file in self.tracker)
+        if (
+            catalog.identity() == head.identity()
+            if is_idle
+            else catalog.fingerprint() == self.stored.fingerprint()
+        ):
+            return result, None
+        return result, self.tracker.store(self._expire(catalog, self._served_version()))
+
+    def _to_read(self) -> list[Source]:
+        """Return the changed files and, if rows may leave, the files that have copies of rows."""
+        changed = self.points.changed
+        names = {source.name for source, _ in changed}
+        rows_may_leave = any(file for _, file in changed) or (self.mirror and self.points.missing)
+        return [
+            source
+            for source, file in self.points.listed
+            if source.name in names or (rows_may_leave and file is not None and file.shares)
+        ]
+
+    def _options(self) -> ReadOptions:
+        """Return the options for points, which look at a table only to learn its targets' names."""
+        options, tables = self.inbox.options, self.inbox.labels.sources
+        for index, source in enumerate(tables):
+            options = replace(options, targets=source)
+            try:
+                if self.head.schema is None:
+                    read_target_names(options)
+                break
+            except InputError:
+                if index == len(tables) - 1:
+                    raise
+        return options
+
+    def _read_labels(self, catalog: Catalog, ids: Array, has_new_bags: bool) -> LabelTables:
+        differences, options = self.labels, self.inbox.options
+        is_stale = (
+            has_new_bags
+            or differences.changed
+            or differences.just_left
+            or (self.mirror and differences.missing)
+        )
+        if not (differences.listed and len(ids) and is_stale):
+            return LabelTables(catalog.roles)
+        if self.errors or any(
+            file.decision in ("held", "refused", "rejected") for file in self.tracker
+        ):
+            options = replace(options, unmatched="skip")  # Their bags may be in those files.
+        tables = read_label_files(
+            self.run, self.head, catalog.roles, ids, options, self.tracker, differences
+        )
+        if tables.errors and not tables.schema.targets:  # The fault is likely to be in the config.
+            raise InputError(next(iter(tables.errors.values())))
+        self.errors |= tables.errors
+        return tables
+
+    def _with_fields(
+        self, catalog: Catalog, intake: Intake, update: PointsUpdate, tables: LabelTables
+    ) -> Catalog:
+        head, parts, roles = self.head, intake.parts, catalog.roles
+        catalog = labels.keep_fields_of_removed(head, catalog, update.removed_by)
+        catalog = labels.apply_aggregates(head, catalog, update.change.ids)
+        taken = update.origins > 0
+        aggregated = roles.targets if roles.aggregate else ()
+        columns = {
+            name: column[taken] for name, column in parts.fields.items() if name not in aggregated
+        }
+        stated = [StatedFields(parts.ids[taken], update.origins[taken], columns, is_table=False)]
+        if not (update.taken or tables.read or tables.deleted):
+            return catalog
+        catalog = labels.apply_fields(
+            head,
+            catalog,
+            stated + tables.stated,
+            read=update.taken | tables.read,
+            related=update.related | tables.copied,
+            retracting=tables.read | tables.deleted if self.mirror else (),
+            tables=[f.number for f in self.tracker if f.kind == "labels" and f.state == "present"],
+        )
+        # What a deleted file said is remembered only for as long as it stands.
+        statements = catalog.statements
+        gone = np.isin(statements["origin"], [f.number for f in self.tracker if f.state == "gone"])
+        gone[gone] = in_force(catalog, statements.take(gone)) < 0
+        return replace(catalog, statements=statements.take(~gone))
+
+    def _skipped(self) -> list[dict[str, str]]:
+        refused = {
+            f.name: f.reason
+            for f in self.tracker
+            if (f.decision, f.state) == ("refused", "present")
+        }
+        return [
+            {"file": name, "error": text} for name, text in sorted((refused | self.errors).items())
+        ]
+
+    def _expire(self, catalog: Catalog, served_version: int) -> Catalog:
+        """Let go of what was displaced too long ago, and of copies of rows that the study has.
+
+        Such copies only serve to withdraw a delivery, so they go once a model of it is in service.
+        """
+        oldest = time.time() - self.config.data.keep_removed.total_seconds()
+        parts, values = catalog.displaced_parts, catalog.displaced_fields
+        spent = ~parts["lost"] & (parts["until"] <= served_version)
+        expired = []
+        for table, mask in ((parts, spent), (values, False)):
+            expired.append(
+                ((table["time"] < oldest) | mask) & (table["until"] <= self.head.version)
+            )
+            pairs = zip(
+                table["by"][expired[-1]].tolist(), table["until"][expired[-1]].tolist(), strict=True
+            )
+            for number, until in set(pairs):
+                self.tracker[number].undo_from = max(self.tracker[number].undo_from, until + 1)
+        return replace(
+            catalog,
+            displaced_parts=parts.take(~expired[0]),
+            displaced_fields=values.take(~expired[1]),
+        )
+
+    def _served_version(self) -> int:
+        """Return the version of the data that the model in service is up to date with, or 0."""
+        try:
+            return service.read(self.run.store).version
+        except DamagedError:
+            return 0
