@@ -136,7 +136,10 @@ class Config:
 
     @classmethod
     def load(
-        cls, path: PathOrUrl | None, overrides: Mapping[str, Mapping[str, Any]] = {}
+        cls,
+        path: PathOrUrl | None,
+        overrides: Mapping[str, Mapping[str, Any]] = {},
+        like: Settings | None = None,
     ) -> Config:
         """Read and validate a config file.
 
@@ -147,6 +150,8 @@ class Config:
         overrides : mapping, optional
             Values that override the file's, as ``{section: {key: value}}``. Paths among them are
             relative to the working directory.
+        like : Settings, optional
+            Settings that the file and the overrides start from, such as `Study.settings` returns.
 
         Returns
         -------
@@ -181,7 +186,8 @@ class Config:
             DataSettings.of("data", data),
             ReadOptions.of(**reading),
             Settings.from_sections(
-                *({s: v for s, v in layer.items() if s in _FIT_SECTIONS} for layer in layers)
+                like.given() if like else {},
+                *({s: v for s, v in layer.items() if s in _FIT_SECTIONS} for layer in layers),
             ),
             PredictSettings.of("predict", predict),
             Checks.of("checks", checks),

@@ -103,7 +103,8 @@ class EmbeddingSettings(Section):
         arguments = {key: value for key, value in values.items() if key not in {*own, "name"}}
         known = [key for key in cls.model_fields if key != "embedding"]
         embedding = _build_embedding(values.get("name", "auto"), arguments, ["name", *known])
-        return super().of(section, {**own, "embedding": embedding})
+        own.pop("embedding", None)
+        return super().of(section, own | ({"embedding": embedding} if "name" in values else {}))
 
 
 def _build_embedding(
@@ -153,6 +154,8 @@ class RegressionSettings(Section):
     tolerance: Annotated[Annotated[Positive, Field(lt=1)] | None, Auto] = None
     max_iterations: Annotated[Count, Auto] = 1000
     preconditioner_rank: Annotated[Annotated[int, Field(ge=0)] | None, Auto] = None
+    # This says when to choose and not what, so no fingerprint and no model's entry holds it.
+    retune: Duration | None = Field(default=None, exclude=True)
 
 
 class ComputeSettings(Section):
@@ -187,7 +190,11 @@ class Settings(Section):
         merged: dict[str, dict[str, Any]] = {name: {} for name in cls.model_fields}
         for layer in layers:
             name = layer.get("embedding", {}).get("name")
-            if name is not None and name != merged["embedding"].get("name", name):
+            earlier = merged["embedding"].get("name", name)
+            if isinstance(name, str) and name == getattr(earlier, "name", None):
+                # Naming the same embedding again keeps the arguments of the earlier object.
+                layer = {**layer, "embedding": {**layer["embedding"], "name": earlier}}
+            elif name is not None and name != earlier:
                 # This layer names another embedding, so the earlier one's arguments are dropped.
                 common = EmbeddingSettings.model_fields
                 merged["embedding"] = {k: v for k, v in merged["embedding"].items() if k in common}
@@ -207,11 +214,26 @@ class Settings(Section):
     @classmethod
     def from_keywords(cls, embedding: Any = "auto", **keywords: Any) -> Settings:
         """Sort flat keywords into sections. Any that no section has is the embedding's argument."""
-        section_of = {
-            **dict.fromkeys(RegressionSettings.model_fields, "regression"),
-            **dict.fromkeys(ComputeSettings.model_fields, "compute"),
+        return cls.from_sections(sections_of({"name": embedding, **keywords}))
+
+    def given(self) -> dict[str, dict[str, Any]]:
+        """Return the settings that were given, in the form that `from_sections` takes."""
+        sections = {
+            name: {key: getattr(section, key) for key in section.model_fields_set}
+            for name, section in self
         }
-        sections: dict[str, dict[str, Any]] = {"embedding": {"name": embedding}}
-        for key, value in keywords.items():
-            sections.setdefault(section_of.get(key, "embedding"), {})[key] = value
-        return cls.from_sections(sections)
+        if "embedding" in sections["embedding"]:
+            sections["embedding"]["name"] = sections["embedding"].pop("embedding") or "auto"
+        return sections
+
+
+def sections_of(keywords: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Sort flat keywords into sections. Any that no other section has goes to ``embedding``."""
+    section_of = {
+        **dict.fromkeys(RegressionSettings.model_fields, "regression"),
+        **dict.fromkeys(ComputeSettings.model_fields, "compute"),
+    }
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in keywords.items():
+        sections.setdefault(section_of.get(key, "embedding"), {})[key] = value
+    return sections

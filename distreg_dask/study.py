@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -18,6 +19,7 @@ from distreg_dask.pipeline.embed.export import StudyEmbeddings
 from distreg_dask.pipeline.embed.lazy_array import LazyArray
 from distreg_dask.pipeline.fit.driver import FitResult, fit
 from distreg_dask.pipeline.fit.dry_run import Forecast, forecast
+from distreg_dask.pipeline.fit.inputs import settings_of
 from distreg_dask.pipeline.ingest import add_remove
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.ingest.change_plan import Mode
@@ -29,7 +31,7 @@ from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.runtime.monitor import Monitor
-from distreg_dask.settings import ComputeSettings, Settings
+from distreg_dask.settings import ComputeSettings, Settings, sections_of
 from distreg_dask.upkeep.status import Status, status
 from distreg_dask.workspace import Workspace, is_large
 
@@ -41,6 +43,13 @@ if TYPE_CHECKING:
     from distreg_dask.config import Config
     from distreg_dask.refresh import Refresh
     from distreg_dask.upkeep import Collection, Verification
+
+
+class _Default(str):
+    """A default that can be told from the same text when a caller gives it."""
+
+
+_AUTO = _Default("auto")
 
 
 class Study:
@@ -250,23 +259,27 @@ class Study:
     @lists_settings
     def fit(
         self,
-        embedding: str | Embedding | Settings = "auto",
+        embedding: str | Embedding | Settings = _AUTO,
         *,
-        retune: bool = False,
+        like: int | None = None,
+        retune: bool | str | timedelta = False,
         **settings: Unpack[FitKeywords],
     ) -> FitResult:
         """Fit a model to the labelled bags, reusing the work of earlier fits.
 
         The settings are the keys of a config file. One that is ``"auto"`` or None is chosen from
-        the data, and later fits keep that choice until the labelled bags have doubled.
+        the data, and later fits keep that choice until the data has changed materially.
 
         Parameters
         ----------
         embedding : str, Embedding or Settings, default "auto"
             An embedding or its name, or ``"auto"`` to choose a weighted set of them. It may also be
             a config's ``settings``, which leaves no other setting to give.
-        retune : bool, default False
-            Choose the automatic settings again, instead of keeping those of earlier fits.
+        like : int, optional
+            Reuse the settings that this model was asked for. Those given here override them.
+        retune : bool, str or timedelta, default False
+            Choose the automatic settings again, instead of keeping those of earlier fits. A time
+            such as ``"30d"`` does so only if they are that old and the data has changed since.
         standardize : bool, default True
             Z-score the numeric columns, with every bag weighing the same.
         ignore : str or list of str
@@ -324,23 +337,24 @@ class Study:
         >>> result.model, result.settings["kernel"]
         (1, 'laplace')
         """
-        checked = _make_settings(embedding, settings)
+        checked, at_once = self._fit_arguments(embedding, settings, like, retune)
         with self._workspace.writing(large=None) as run:
-            return fit(run, checked, retune)
+            return fit(run, checked, at_once)
 
     @lists_settings
     def plan(
         self,
-        embedding: str | Embedding | Settings = "auto",
+        embedding: str | Embedding | Settings = _AUTO,
         *,
-        retune: bool = False,
+        like: int | None = None,
+        retune: bool | str | timedelta = False,
         **settings: Unpack[FitKeywords],
     ) -> Forecast:
         """Estimate the memory, disk and time that a fit would take, without fitting.
 
         Parameters
         ----------
-        embedding, retune, **settings
+        embedding, like, retune, **settings
             As for `fit`.
 
         Returns
@@ -355,9 +369,43 @@ class Study:
         >>> study.plan("sliced").stages["solve"]["memory"] < 10**9
         True
         """
-        checked = _make_settings(embedding, settings)
+        checked, at_once = self._fit_arguments(embedding, settings, like, retune)
         with self._workspace.reading(large=None) as run:
-            return forecast(run, checked, retune)
+            return forecast(run, checked, at_once)
+
+    def settings(self, model: int | None = None) -> Settings:
+        """Return the settings that a model was asked for, with None where it was left to choose.
+
+        Parameters
+        ----------
+        model : int, optional
+            The number of the model. By default the one in service.
+
+        Returns
+        -------
+        Settings
+            `fit`, `plan`, `evaluate` and `advise` accept it.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced", ridge=0.1)
+        >>> study.settings(1).regression.ridge, study.settings(1).regression.kernel
+        (0.1, None)
+        """
+        with self._workspace.looking() as run:
+            return settings_of(run.store, _load_model(run, model))
+
+    def _fit_arguments(
+        self, embedding: Any, keywords: Mapping[str, Any], like: int | None, retune: Any
+    ) -> tuple[Settings, bool]:
+        """Return the settings of `fit` or `plan`, and whether to choose again at once."""
+        layers = [] if like is None else [self.settings(like).given()]
+        layers.append(_given_settings(embedding, keywords))
+        if isinstance(retune, str | timedelta):
+            return Settings.from_sections(*layers, {"regression": {"retune": retune}}), False
+        return Settings.from_sections(*layers), bool(retune)
 
     @lists_read_options
     def predict(
@@ -762,8 +810,13 @@ def _flatten(items: Iterable[Any]) -> list[Any]:
 
 def _make_settings(embedding: Any, keywords: Mapping[str, Any]) -> Settings:
     """Check the arguments that `fit`, `plan`, `evaluate` and `advise` share."""
+    return Settings.from_sections(_given_settings(embedding, keywords))
+
+
+def _given_settings(embedding: Any, keywords: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return, by section, the settings that a caller has given."""
     if isinstance(embedding, Settings) and not keywords:
-        return embedding
+        return embedding.given()
     for key in keywords.keys() & {"workers", "scheduler", "memory"}:
         raise InputError(f"{key} belongs to the study, not to one fit: give it to Study(...).")
-    return Settings.from_keywords(embedding, **keywords)
+    return sections_of(keywords if embedding is _AUTO else {"name": embedding, **keywords})

@@ -14,17 +14,17 @@ from distreg_dask.readers import ReadOptions
 from distreg_dask.settings import ComputeSettings, EmbeddingSettings, RegressionSettings, Settings
 from tests.examples import gaussian_bags, long_table
 
-# The embedding is a parameter of its own, and the cluster is a parameter of `Study`.
+# The embedding and `retune` are parameters of their own, and the cluster is a parameter of `Study`.
 SETTINGS = {
     name: field
     for section in (EmbeddingSettings, RegressionSettings, ComputeSettings)
     for name, field in section.model_fields.items()
-    if name not in ("embedding", "workers", "scheduler", "memory")
+    if name not in ("embedding", "retune", "workers", "scheduler", "memory")
 }
 READ_OPTIONS = {field.name: field.default for field in fields(ReadOptions)}
 FITTING_METHODS = {
-    "fit": {"retune"},
-    "plan": {"retune"},
+    "fit": {"like", "retune"},
+    "plan": {"like", "retune"},
     "evaluate": {"folds", "group", "split", "seed", "importance", "output"},
     "advise": set(),
 }

@@ -1,9 +1,8 @@
 """The choices that a fit makes from the data, which are frozen so that old work stays valid.
 
 There are two layers. A `Space` (the encoder, its views and their weights) decides the embeddings
-and the tiles. It is chosen again only on request, or when the labelled bags have doubled. A
-`Tuning` (kernel, length scale and ridge) belongs to a space and a set of targets, and changing it
-costs no tile.
+and the tiles. A `Tuning` (kernel, length scale and ridge) belongs to a space and a set of targets,
+and changing it costs no tile. `pipeline.fit.freshness` decides when each is chosen again.
 """
 
 from __future__ import annotations

@@ -38,6 +38,7 @@ NOTES = "notes"
 ENCODERS = "encoders"
 SPACES = "spaces"
 TUNINGS = "tunings"
+EVIDENCE = "evidence"
 EMBEDDINGS = "embeddings"
 LAYOUTS = "layouts"
 TILES = "tiles"
@@ -45,7 +46,7 @@ SOLUTIONS = "solutions"
 ANALYSES = "analyses"
 
 # The folders whose content can be computed again, and all the folders of a study.
-DERIVED = (ENCODERS, SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS, ANALYSES)
+DERIVED = (ENCODERS, SPACES, TUNINGS, EVIDENCE, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS, ANALYSES)
 FOLDERS = (
     VERSIONS,
     CATALOGS,
@@ -164,6 +165,32 @@ def tuning_key(
     """Return the key of a tuning, for the kernel, length scale and ridge that the user `fixed`."""
     kinds = [(target.name, bool(target.classes)) for target in targets]
     return f"{TUNINGS}/{space}/{fingerprint(kinds, fit_intercept, fixed)}.json"
+
+
+def evidence_prefix(space: str, basis: str) -> str:
+    """Return how the keys begin of the evidence for the choices that were made on a `basis`."""
+    return f"{EVIDENCE}/{fingerprint(space, basis)}"
+
+
+def seen_key(prefix: str, targets: Sequence[str]) -> str:
+    """Return the key, under an `evidence_prefix`, of the record of the bags that had `targets`."""
+    return f"{prefix}-bags-{fingerprint(list(targets))}"
+
+
+def seen_keys(store: Store, prefix: str) -> list[str]:
+    """Return the keys of the records of labelled bags under an `evidence_prefix`."""
+    return [key for key in store.children(EVIDENCE) if key.startswith(f"{prefix}-bags-")]
+
+
+def columns_keys(store: Store, prefix: str) -> list[str]:
+    """Return the keys of the records of columns under an `evidence_prefix`, the newest last."""
+    return [key for key in store.children(EVIDENCE) if key.startswith(f"{prefix}-columns-")]
+
+
+def next_columns_key(store: Store, prefix: str, arrays: Mapping[str, Array]) -> str:
+    """Return the key that makes some arrays the newest record of columns under a prefix."""
+    numbers = [int(key.split("-")[-2]) for key in columns_keys(store, prefix)]
+    return f"{prefix}-columns-{max(numbers, default=0) + 1:08d}-{fingerprint(arrays)}"
 
 
 def advice_key(

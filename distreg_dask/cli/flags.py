@@ -11,6 +11,7 @@ from distreg_dask.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from distreg_dask.config import Config
+    from distreg_dask.settings import Settings
     from distreg_dask.study import Study
 
 JsonFlag = Annotated[bool, Parameter(help="Print the result as JSON.")]
@@ -87,8 +88,8 @@ class ModelFlags:
     gram: Literal["auto", "memory", "disk", "recompute"] | None = None
     set: tuple[str, ...] = ()
 
-    def load_config(self, compute: ComputeFlags) -> "Config":
-        """Load the config file, if there is one, and override its keys with the flags."""
+    def load_config(self, compute: ComputeFlags, like: "Settings | None" = None) -> "Config":
+        """Start from `like`, and override it with the config file and then with the flags."""
         from distreg_dask.config import Config, compute_overrides, parse_assignments
 
         flags: dict[str, dict[str, Any]] = {
@@ -107,7 +108,7 @@ class ModelFlags:
             given = {key: value for key, value in values.items() if value not in (None, ())}
             sections.setdefault(section, {}).update(given)
         sections["compute"] |= compute_overrides(compute.workers, compute.scheduler, compute.memory)
-        return Config.load(self.config, sections)
+        return Config.load(self.config, sections, like)
 
 
 def open_from_config(location: str, config: "Config") -> "Study":

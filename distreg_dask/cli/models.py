@@ -20,6 +20,7 @@ def fit(
     /,
     *,
     model_flags: ModelFlags = ModelFlags(),
+    like: int | None = None,
     retune: bool = False,
     dry_run: bool = False,
     compute: ComputeFlags = ComputeFlags(),
@@ -31,12 +32,18 @@ def fit(
     ----------
     study
         The study's folder or URL.
+    like
+        Reuse the settings that this model was asked for. Other flags override them.
     retune
         Choose the automatic settings again, instead of keeping those of earlier fits.
     dry_run
         Print the memory, disk and rough time of each stage, and fit nothing.
     """
-    config = model_flags.load_config(compute)
+    earlier = None
+    if like is not None:
+        with compute.open_study(study) as opened:
+            earlier = opened.settings(like)
+    config = model_flags.load_config(compute, earlier)
     with open_from_config(study, config) as opened:
         if dry_run:
             plan = opened.plan(config.settings, retune=retune)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -55,6 +56,24 @@ class Moments:
         variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
         levels = {name: masses + other.levels[name] for name, masses in self.levels.items()}
         return Moments(mass, self.mean + share * gap, variance, levels)
+
+
+def moments_by_bag(bags: BagArray) -> tuple[Array, Array]:
+    """Return the (n, d) means and variances of each bag. The mean of no values is NaN."""
+    shares, moments = bags.shares(), np.empty((3, len(bags), bags.dim))
+    for index, (start, stop) in enumerate(pairwise(bags.offsets.tolist())):
+        moments[:, index] = _moments(bags.points[start:stop], shares[start:stop])
+    mass, mean, variance = moments
+    return np.where(mass > 0, mean, np.nan), variance
+
+
+def unknown_shares(bags: BagArray, levels: Mapping[str, tuple[str, ...]]) -> Array:
+    """Return the share of each bag, for each text column, that is none of its known `levels`."""
+    shares, unknown = bags.shares(), np.zeros((len(bags), len(levels)))
+    for index, (name, known) in enumerate(levels.items() if len(bags) else ()):
+        outside = _level_indices(bags.categories[name], known) < 0
+        unknown[:, index] = np.add.reduceat(shares * outside, bags.offsets[:-1])
+    return unknown
 
 
 @compiled

@@ -11,6 +11,7 @@ import numpy as np
 from distreg_dask.artifacts import catalogs, keys, layouts, models, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.choices import Space
+from distreg_dask.artifacts.evidence import needed_evidence
 from distreg_dask.artifacts.keys import (
     ANALYSES,
     MODELS,
@@ -107,19 +108,22 @@ def _keep_choices(
     precisions: Mapping[str, set[str]],
     needs: Needs,
 ) -> None:
-    """Keep a recipe's newest space that a kept model has, with its tunings and tiles.
+    """Keep a recipe's newest space that a kept model has, with its tunings, evidence and tiles.
 
     Where there is no model, a first fit was interrupted, and its space is kept instead.
     """
+
+    def is_sound(key: str) -> bool:
+        return find_damage(store, key, required=True) is None
+
     for key in reversed(store.children(recipe)):
         used = precisions.get(key.rpartition("-")[2])
-        if (used or not precisions) and find_damage(store, key, required=True) is None:
-            space = Space.restore(store.get(key), store.attributes(key) or {})
-            tunings = store.children(f"{TUNINGS}/{space.name}")
-            needs.keys |= {
-                key,
-                *(tuning for tuning in tunings if find_damage(store, tuning) is None),
-            }
+        if (used or not precisions) and is_sound(key):
+            about = store.attributes(key) or {}
+            space = Space.restore(store.get(key), about)
+            tunings = list(filter(is_sound, store.children(f"{TUNINGS}/{space.name}")))
+            bases = [about["basis"], *((store.read(tuning) or {})["basis"] for tuning in tunings)]
+            needs.keys |= {key, *tunings, *needed_evidence(store, space.name, bases, is_sound)}
             needs.add_embeddings(space, catalog.bag_keys)
             for dtype in used or ("float32", "float64"):
                 _keep_tiles(store, space, keys.gram_name(space.name, dtype), needs)

@@ -56,13 +56,15 @@ def test_a_text_covariate_must_be_given_and_new_values_are_counted(study):
         study.predict(FRAME, targets=table.assign(region="east"))
 
 
-def test_a_refit_says_when_the_frozen_encoder_may_no_longer_suit(tmp_path):
+def test_a_rare_new_category_is_warned_of_and_a_common_one_is_learnt(tmp_path):
     study = Study(tmp_path / "study")
     study.add(FRAME.assign(kind="old"), target="y")
     study.fit("sliced")
-    study.add(FRAME.assign(kind="new"), replace=True)
+    study.add(FRAME[FRAME["bag"] == "b0"].assign(kind="new"), replace=True)
     with pytest.warns(DistregWarning, match=r"kind=new.*--retune"):
-        assert "Most bags have changed" in study.fit("sliced").notes[0]
+        assert study.fit("sliced").computed["bags_embedded"] == 1
+    study.add(FRAME[FRAME["bag"].isin(BAGS.ids[:10])].assign(kind="new"), replace=True)
+    assert "'kind' has new categories, which make up 17%" in study.fit("sliced").notes[0]
 
 
 def test_retuning_under_a_new_setting_is_as_fitting_afresh(study):

@@ -15,9 +15,9 @@ from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.errors import counted, listing
+from distreg_dask.pipeline.embed.encoders import require_memory
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
-from distreg_dask.runtime.budget import bag_bytes, spare_memory
 from distreg_storage import Store
 
 # Up to this many bags, a study can afford float64 throughout.
@@ -46,8 +46,7 @@ def _embed_missing(
         return index
 
     missing = catalog_rows[~index.holds(bag_keys)]
-    sizes, stored = catalog.bags["size"][missing], shards.row_bytes(catalog.roles)
-    spare_memory(run.executor, bag_bytes(run.executor, sizes, stored, len(encoder.points.names)))
+    require_memory(run, catalog, missing, encoder.points)
     selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
     tasks = [(selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections]
     large = len(catalog) > SMALL_STUDY

@@ -1,11 +1,11 @@
 """The ``survey`` stage, which fits the encoder to the points. It never looks at a label."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial, reduce
 from operator import add
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,19 +13,23 @@ from distreg_dask.artifacts import keys, records, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
+from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.embeddings import Covariates, Embedding, Sample
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
 from distreg_dask.core.search import Profile, candidate_views, sample_size
 from distreg_dask.core.subsample import quantile_points
 from distreg_dask.errors import InputError, suggestion
-from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.run import Result, Run
 from distreg_dask.readers import Schema
+from distreg_dask.runtime.budget import bag_bytes, spare_memory
 from distreg_dask.settings import EmbeddingSettings
 from distreg_storage import Store
 
 _SAMPLE_POINTS = 4096
 _POOL_NUMBERS = 1 << 23
+
+_Task: TypeAlias = tuple[shards.Selection, Array]  # Some bags of one shard, and their keys.
 
 
 class Columns(NamedTuple):
@@ -67,26 +71,61 @@ def fit_encoder(
     run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings
 ) -> Encoder:
     """Fit and store the encoder of some bags, with the named view or every candidate view."""
+    return survey(run, catalog, catalog_rows, settings)[0]
+
+
+def survey(
+    run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings
+) -> tuple[Encoder, BagStatistics | None]:
+    """Do as `fit_encoder` does, and also return the bags' statistics if it had to read them."""
     key = keys.encoder_key(recipe(catalog.roles, settings), catalog.bag_keys[catalog_rows])
     if (document := run.store.attributes(key)) is not None:
         stored = records.restore_encoder(run.store.get(key), document)
         if not stored.changed_embeddings():
-            return stored
+            require_memory(run, catalog, catalog_rows, stored.points)
+            return stored, None
         run.store.delete(key)
-    encoder = compute_encoder(run, catalog, catalog_rows, settings, len(catalog_rows))
+    encoder, statistics = compute_encoder(run, catalog, catalog_rows, settings, len(catalog_rows))
     run.store.put(key, *records.describe_encoder(encoder))
-    return encoder
+    return encoder, statistics
+
+
+def measure_bags(
+    run: Run, catalog: Catalog, scaling: Scaling, catalog_rows: Array
+) -> BagStatistics:
+    """Read some bags, and return the statistics of the columns that a scaling uses."""
+    work = partial(_statistics, run.store, scaling)
+    return reduce(add, _measure(run, catalog, catalog_rows, work))
+
+
+def require_memory(run: Run, catalog: Catalog, catalog_rows: Array, scaling: Scaling) -> None:
+    """Raise `InputError` unless the workers can hold the largest of some bags, once encoded."""
+    sizes, stored = catalog.bags["size"][catalog_rows], shards.row_bytes(catalog.roles)
+    try:
+        spare_memory(run.executor, bag_bytes(run.executor, sizes, stored, len(scaling.names)))
+    except InputError as error:
+        widest = max(scaling.levels, key=lambda name: len(scaling.levels[name]), default=None)
+        if widest is None or 2 * len(scaling.levels[widest]) < len(scaling.names):
+            raise
+        raise InputError(
+            f"{error} Or leave out {widest!r} with --ignore: each of its "
+            f"{len(scaling.levels[widest]):,} categories is a column, and bag "
+            f"{catalog.ids[catalog_rows[sizes.argmax()]]!r} has {sizes.max():,} points."
+        ) from None
 
 
 def compute_encoder(
     run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings, n_bags: int
-) -> Encoder:
-    """Fit an encoder to some bags of a study of `n_bags`, without storing it."""
+) -> tuple[Encoder, BagStatistics]:
+    """Fit an encoder to some bags of a study of `n_bags`, without storing it, and measure them."""
     numeric, categorical, covariates = used_columns(catalog.roles, settings.ignore)
-    selections = shards.select(catalog, catalog_rows)
-    work = partial(_moments, run.store, categorical)
-    moments = reduce(add, run.map("Measuring", work, selections, [s.points for s in selections]))
+    work = partial(_moments, run.store, numeric, categorical)
+    moments, statistics = reduce(
+        lambda total, part: (total[0] + part[0], total[1] + part[1]),
+        _measure(run, catalog, catalog_rows, work),
+    )
     scaling = Scaling.of(moments, catalog.roles.numeric, numeric, settings.standardize)
+    require_memory(run, catalog, catalog_rows, scaling)
 
     fields = catalog.fields
     given = covariates_as_points(
@@ -117,7 +156,8 @@ def compute_encoder(
         )
     limit = settings.max_points if isinstance(settings.max_points, int) else None
     encoder = replace(encoder, views=views, max_points=limit, seed=settings.random_state)
-    return encoder.with_code_checks(sample.points, weighted=catalog.roles.weight is not None)
+    weighted = catalog.roles.weight is not None
+    return encoder.with_code_checks(sample.points, weighted), statistics
 
 
 def _sample(
@@ -153,8 +193,25 @@ def _sample(
     )
 
 
-def _moments(store: Store, categorical: Sequence[str], selection: shards.Selection) -> Moments:
-    return Moments.of(selection.read(store), categorical)
+def _measure(
+    run: Run, catalog: Catalog, catalog_rows: Array, work: Callable[[_Task], Result]
+) -> Iterator[Result]:
+    selections = shards.select(catalog, catalog_rows)
+    tasks = [(selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections]
+    return run.map("Measuring", work, tasks, [selection.points for selection in selections])
+
+
+def _moments(
+    store: Store, numeric: Sequence[str], categorical: Sequence[str], task: _Task
+) -> tuple[Moments, BagStatistics]:
+    bags = task[0].read(store)
+    moments = Moments.of(bags, categorical)
+    levels = {name: tuple(masses) for name, masses in moments.levels.items()}
+    return moments, BagStatistics.of(bags, task[1], numeric, levels)
+
+
+def _statistics(store: Store, scaling: Scaling, task: _Task) -> BagStatistics:
+    return BagStatistics.of(task[0].read(store), task[1], scaling.numeric, scaling.levels)
 
 
 def _draw(store: Store, scaling: Scaling, per_bag: int, selection: shards.Selection) -> Array:

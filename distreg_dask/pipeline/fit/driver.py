@@ -14,7 +14,8 @@ from distreg_dask.core.labels import Labels
 from distreg_dask.core.metrics.outcomes import score_targets
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.fit.dry_run import refuse_if_too_large
-from distreg_dask.pipeline.fit.inputs import labels_of, request_of
+from distreg_dask.pipeline.fit.freshness import Freshness
+from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind, request_of
 from distreg_dask.pipeline.fit.regression import Regression, fit_regression
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.recovery import with_recovery
@@ -76,6 +77,7 @@ def make_model(run: Run, catalog: Catalog, settings: Settings, retune: bool = Fa
     """Fit a version of the data, doing only what no earlier run has done, and serve nothing."""
     labels = labels_of(catalog, settings)
     refuse_if_too_large(run, catalog, int(labels.labelled.sum()), settings)
+    note_change_of_kind(run, settings)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
 
@@ -94,9 +96,12 @@ def serve(run: Run, number: int, version: int) -> None:
 def up_to_date(run: Run, catalog: Catalog, settings: Settings) -> FitResult | None:
     """Return the result of a fit that has nothing to do, or None if there is something to do."""
     # This comes first, so that the model is restored with the embedding's class in `settings`.
-    request = request_of(catalog, labels_of(catalog, settings), settings)
+    labels = labels_of(catalog, settings)
+    request = request_of(catalog, labels, settings)
     latest, entry = _latest(run, request)
     if latest is None or entry["request"] != request or latest.space.encoder.changed_embeddings():
+        return None
+    if not Freshness(run, catalog, labels, settings).holds():
         return None
     solver = {**entry["solver"], "iterations": 0, "passes": 0}
     return _result(run, latest.number, False, entry, solver)

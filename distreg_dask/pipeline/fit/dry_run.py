@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, choices, keys, layouts, shards
+from distreg_dask.artifacts import catalogs, keys, layouts, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
@@ -21,7 +21,8 @@ from distreg_dask.core.search import sample_size
 from distreg_dask.core.simd.products import accumulate
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import NARROW_VIEW, SMALL_STUDY
-from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.freshness import Freshness
+from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind
 from distreg_dask.pipeline.fit.precision import default_dtype
 from distreg_dask.pipeline.fit.search import centres_of
 from distreg_dask.pipeline.gram.plan import (
@@ -61,6 +62,8 @@ class Forecast:
         rough ``seconds``.
     chosen : bool
         Whether the views are known. If not, the figures are for every candidate view at once.
+    notes : list of str
+        What the fit would say of its choices, such as why it makes them again.
     """
 
     n_bags: int
@@ -68,6 +71,7 @@ class Forecast:
     stages: dict[str, dict[str, float]]
     chosen: bool
     dry_run: bool = True
+    notes: list[str] = field(default_factory=list)
 
 
 def refuse_if_too_large(run: Run, catalog: Catalog, n_labelled: int, settings: Settings) -> None:
@@ -84,17 +88,22 @@ def refuse_if_too_large(run: Run, catalog: Catalog, n_labelled: int, settings: S
 def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     """Plan a fit without writing anything, and refuse it as the fit would if it cannot be done."""
     catalog, executor = catalogs.load(run.store), run.executor
-    labelled = np.flatnonzero(labels_of(catalog, settings).labelled)
+    labels = labels_of(catalog, settings)
+    labelled = np.flatnonzero(labels.labelled)
+    refuse_if_too_large(run, catalog, len(labelled), settings)
+    note_change_of_kind(run, settings)
+    decision = Freshness(run, catalog, labels, settings).decide(retune)
+    for note in decision.notes:
+        run.note(note)
     trial = in_random_order(catalog, labelled, 0)[:_TRIAL_BAGS]
     trial = np.sort(trial[next(batches(catalog.bags["size"][trial], _TRIAL_POINTS))])
-    frozen = choices.frozen_space(run.store, encoders.recipe(catalog.roles, settings.embedding))
-    space = None if frozen is None or retune or frozen.outgrown(len(labelled)) else frozen.space
-    in_process = replace(run, executor=ThreadExecutor(slots=1))
-    encoder = (
-        space.encoder
-        if space
-        else encoders.compute_encoder(in_process, catalog, trial, settings.embedding, len(labelled))
-    )
+    if (space := decision.space) is None:
+        here = replace(run, executor=ThreadExecutor(executor.memory, slots=1))
+        asked = settings.embedding
+        encoder, _ = encoders.compute_encoder(here, catalog, trial, asked, len(labelled))
+    else:
+        encoder = space.encoder
+    encoders.require_memory(run, catalog, np.arange(len(catalog)), encoder.points)
 
     bags = shards.read(run.store, catalog, trial)
     per_point = _seconds(lambda: encoder.embed(bags)) / len(bags.points)
@@ -135,7 +144,6 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
 
     row_bytes = shards.row_bytes(catalog.roles)
     largest = bag_bytes(executor, catalog.bags["size"], row_bytes, len(encoder.points.names))
-    spare_memory(executor, largest)
     threads = executor.slots / executor.processes
     reader, idle = (
         INTERPRETER_BYTES + threads * max(SHARD_TASK_BYTES, largest),
@@ -145,6 +153,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     if space is None:
         reading = 2 * points * row_bytes / _READ_BYTES_PER_SECOND
         stages["survey"] = stage(reader, idle, 0, reading)
+    if decision.tuning is None:
         matrices = 8 * sampled * (sampled * (2 * len(views) + 8) + 3 * geometry.width)
         stages["search"] = stage(
             reader, idle + matrices, 0, 0, _SEARCH_STEPS * 2 * sampled**3 * flop
@@ -169,6 +178,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
         resolved,
         stages,
         space is not None or settings.embedding.embedding is not None,
+        notes=list(run.notes),
     )
 
 

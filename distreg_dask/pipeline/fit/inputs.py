@@ -7,8 +7,12 @@ from distreg_dask.core.labels import Labels
 from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import has_covariates
+from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
-from distreg_storage import Store
+from distreg_storage import DamagedError, Ledger, Store
+
+# These settings say how a model is reached, and not what it is.
+_SAME_KIND = {"max_iterations", "preconditioner_rank", "tolerance", "precision", "retune"}
 
 
 def labels_of(catalog: Catalog, settings: Settings) -> Labels:
@@ -40,6 +44,25 @@ def request_of(catalog: Catalog, labels: Labels, settings: Settings) -> str:
     """Return the fingerprint of a fit's inputs, which a model's entry keeps as ``request``."""
     rows, recipe = labels.labelled, encoders.recipe(catalog.roles, settings.embedding)
     return keys.fit_request(recipe, catalog.bag_keys[rows], labels[rows], settings.regression)
+
+
+def note_change_of_kind(run: Run, settings: Settings) -> None:
+    """Offer ``--like`` if a fit is given no settings, and the newest model was given some."""
+    given, number = settings.given(), Ledger(run.store, keys.MODELS).head()
+    if given["embedding"] or given["regression"].keys() - _SAME_KIND or not number:
+        return
+    try:
+        entry = models.summary(run.store, number)
+    except (DamagedError, InputError):
+        return
+    named = entry["settings"]["embedding"]
+    asked = {} if named == "auto" else {"embedding": named}
+    asked |= entry["asked"]["embedding"] | entry["asked"]["regression"]
+    if terms := [f"{key} = {value}" for key, value in asked.items() if key not in _SAME_KIND]:
+        run.note(
+            f"Model {number} was fitted with {', '.join(terms)}. This fit was given no settings, "
+            f"so the model changes kind. To keep those settings, fit with --like {number}."
+        )
 
 
 def settings_of(store: Store, model: Model) -> Settings:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts import choices, keys
+from distreg_dask.artifacts import choices
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningStore
 from distreg_dask.artifacts.embeddings import Block
@@ -17,9 +17,9 @@ from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
-from distreg_dask.errors import listing
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import embed
+from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
@@ -41,49 +41,40 @@ class Search:
         return np.flatnonzero(self.labels.labelled)
 
     @cached_property
-    def basis(self) -> str:
-        """A fingerprint of the bags and labels that the choices are made from."""
-        bag_keys, matrix = self.catalog.bag_keys[self.labelled], self.labels.matrix[self.labelled]
-        return keys.search_basis(bag_keys, matrix, self.settings.regression.effort)
+    def freshness(self) -> Freshness:
+        """The comparison of these bags and labels with those of the frozen choices."""
+        return Freshness(self.run, self.catalog, self.labels, self.settings)
 
     def frozen_choices(self, retune: bool) -> tuple[Space, Tuning]:
-        """Return the frozen choices, making them first if there are none or they are outdated."""
-        run, count = self.run, len(self.labelled)
-        names = tuple(target.name for target in self.labels.targets)
-        recipe = encoders.recipe(self.catalog.roles, self.settings.embedding)
-        frozen = choices.frozen_space(run.store, recipe)
-        if frozen is not None and frozen.outgrown(count):
-            run.note(
-                f"The labelled bags have doubled, from {frozen.n_bags:,} to {count:,}, since the "
-                "settings were chosen: choosing them again."
-            )
-        elif frozen is not None and not (retune and frozen.basis != self.basis):
-            if self.settings.embedding.embedding is None and set(names) - set(frozen.targets):
-                run.note(
-                    f"The views were chosen for {listing(frozen.targets)}. Use --retune to choose "
-                    f"them for {listing(names)}."
-                )
-            if np.mean(self.catalog.ordinals[self.labelled] >= frozen.next_ordinal) > 0.75:
-                run.note(
-                    "Most bags have changed since the settings were chosen. If they are now of "
-                    "another kind, use --retune."
-                )
-            tunings = self.tunings(frozen.space)
-            tuning = tunings.find(strictly=retune)
-            if tuning is None or (retune and tuning.basis != self.basis):
-                tunings.save(tuning := self.tune(frozen.space))
-            return frozen.space, tuning
+        """Return the frozen choices, making first those that are missing or stale."""
+        decision = self.freshness.decide(retune)
+        for note in decision.notes:
+            self.run.note(note)
+        if (space := decision.space) is None:
+            return self._freeze_space()
+        self.freshness.save()
+        if (tuning := decision.tuning) is None:
+            tuning = self.tune(space)
+            self.freshness.record(space)
+            self.tunings(space).save(tuning)
+        return space, tuning
 
-        fitting = partial(
-            encoders.fit_encoder, run, self.catalog, self.labelled, self.settings.embedding
+    def _freeze_space(self) -> tuple[Space, Tuning]:
+        run, catalog, rows, asked = self.run, self.catalog, self.labelled, self.settings.embedding
+        encoder, statistics = run.stage(
+            "survey", partial(encoders.survey, run, catalog, rows, asked)
         )
-        space, tuning = self.choose(run.stage("survey", fitting))
+        if statistics is None:
+            statistics = run.stage(
+                "survey", partial(encoders.measure_bags, run, catalog, encoder.points, rows)
+            )
+        space, tuning = self.choose(encoder)
+        # The evidence comes first, so that a kill leaves no choice without it.
+        self.freshness.record(space, statistics)
         self.tunings(space).save(tuning)
-        choices.freeze_space(
-            run.store,
-            recipe,
-            FrozenSpace(space, names, count, self.catalog.next_ordinal, self.basis),
-        )
+        chosen_on = (self.freshness.targets, len(rows), catalog.next_ordinal, tuning.basis)
+        recipe = encoders.recipe(catalog.roles, asked)
+        choices.freeze_space(run.store, recipe, FrozenSpace(space, *chosen_on))
         return space, tuning
 
     def tunings(self, space: Space) -> TuningStore:
@@ -153,9 +144,8 @@ class Search:
     def _tuning(self, choice: Choice) -> Tuning:
         saw_all = len(self._sample) == len(self.labelled)
         settled = saw_all or self.settings.regression.ridge is not None
-        return Tuning(
-            choice.kernel, float(choice.length_scale), float(choice.ridge), settled, self.basis
-        )
+        scale, ridge = float(choice.length_scale), float(choice.ridge)
+        return Tuning(choice.kernel, scale, ridge, settled, self.freshness.basis)
 
     def _search(
         self, encoder: Encoder, centres: Mapping[str, Array], **fixed: Any
