@@ -23,10 +23,12 @@ from distreg_storage.store import Document
 from distreg_storage.zarr_store import ZarrStore
 
 FORMAT_VERSION = 2
+# Every archive has this id, so that equal content gives equal bytes. Only a study needs its own.
+_ARCHIVE_ID = "0" * 32
 
 
 def read_root_id(store: ZarrStore, kind: str) -> str | None:
-    """Return the unique id of the ``study`` or ``model`` in a store, or None if it has no root."""
+    """Return the id of the ``study`` or ``model`` in a store, or None if it has no root."""
     metadata = read_json(store.files, METADATA_FILE, METADATA_FILE)
     if metadata is None:
         return None
@@ -118,7 +120,7 @@ def new_archive(file: IO[bytes], kind: str) -> Iterator[ZarrStore]:
     with zipfile.ZipFile(file, "w") as archive:
         files = _ArchiveWriter(archive)
         yield ZarrStore(files)
-        root = _root_metadata(kind, uuid.uuid4().hex)
+        root = _root_metadata(kind, _ARCHIVE_ID)
         root["consolidated_metadata"] = consolidate(files.nodes)
         files.write(METADATA_FILE, [encode_json(root)], durable=False)
 
