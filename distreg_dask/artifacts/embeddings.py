@@ -104,12 +104,24 @@ class ViewIndex:
     @classmethod
     def of(cls, store: Store, folder: str) -> ViewIndex:
         """List a view's folder. Where pieces overlap, the one whose key sorts first is used."""
-        piece_keys = store.children(folder)
-        held = [bag_keys_in(store, key) for key in piece_keys]
-        sizes = np.array([len(bag_keys) for bag_keys in held], np.int64)
-        bag_keys, first = np.unique(np.concatenate([sizes[:0], *held]), return_index=True)
-        pieces = np.repeat(np.arange(len(piece_keys)), sizes)[first]
-        return cls(folder, piece_keys, bag_keys, pieces, ranges(0 * sizes, sizes)[first])
+        nothing = np.empty(0, np.int64)
+        held = {key: bag_keys_in(store, key) for key in store.children(folder)}
+        return cls(folder, [], nothing, nothing, nothing).with_pieces(held)
+
+    def with_pieces(self, held: Mapping[str, Array]) -> ViewIndex:
+        """Return the index with more pieces, given the bag keys that each holds, by its key."""
+        piece_keys = sorted({*self.piece_keys, *held})
+        rank = {key: position for position, key in enumerate(piece_keys)}
+        known, added = (
+            np.array([rank[key] for key in group], np.int64) for group in (self.piece_keys, held)
+        )
+        sizes = np.array([len(bag_keys) for bag_keys in held.values()], np.int64)
+        bag_keys = np.concatenate([self.bag_keys, *held.values()])
+        pieces = np.concatenate([known[self.pieces], np.repeat(added, sizes)])
+        rows = np.concatenate([self.rows, ranges(0 * sizes, sizes)])
+        by_piece = np.argsort(pieces, kind="stable")
+        first = by_piece[np.unique(bag_keys[by_piece], return_index=True)[1]]
+        return ViewIndex(self.folder, piece_keys, bag_keys[first], pieces[first], rows[first])
 
     def locate(self, bag_keys: Array) -> PieceRows:
         """Return where to read some bags, all of which this view must hold."""
@@ -139,6 +151,21 @@ class EmbeddingIndex:
         """List the folder of each view."""
         return cls({name: ViewIndex.of(store, folder) for name, folder in folders.items()})
 
+    def with_pieces(self, held: Mapping[str, Array]) -> EmbeddingIndex:
+        """Return the index with pieces that were just written, given their bag keys by piece key.
+
+        Listing the folders again would not do: on a network disk, a listing may not yet show what
+        another machine has written.
+        """
+        return EmbeddingIndex(
+            {
+                name: view.with_pieces(
+                    {key: held[key] for key in held if key.startswith(f"{view.folder}/")}
+                )
+                for name, view in self.views.items()
+            }
+        )
+
     def missing(self, bag_keys: Array) -> dict[str, Array]:
         """Return, for each view, the mask of the bags that it does not hold."""
         return {name: positions(bag_keys, view.bag_keys) < 0 for name, view in self.views.items()}
@@ -160,8 +187,9 @@ class EmbeddingIndex:
 
     def consolidate(self, store: Store, groups: Iterable[Array]) -> EmbeddingIndex:
         """Copy each group of scattered bags into pieces of its own, and return the new index."""
-        folders = {name: view.folder for name, view in self.views.items()}
+        written = {}
         for bag_keys in groups:
             for view_name, embedded in self.block(bag_keys).read(store).items():
-                write_piece(store, folders[view_name], bag_keys, embedded, preferred=True)
-        return EmbeddingIndex.of(store, folders)
+                folder = self.views[view_name].folder
+                written[write_piece(store, folder, bag_keys, embedded, preferred=True)] = bag_keys
+        return self.with_pieces(written)

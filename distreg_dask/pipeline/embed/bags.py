@@ -54,11 +54,13 @@ def _embed_missing(
     costs = [selection.points for selection in selections]
     unseen = Counter[tuple[str, str]]()
     results = run.map("Embedding", partial(catch_unconverged, work), tasks, costs)
-    for embedded_keys, categories in raise_unconverged(results):
+    written: dict[str, Array] = {}
+    for embedded_keys, piece_keys, categories in raise_unconverged(results):
+        written |= dict.fromkeys(piece_keys, embedded_keys)
         run.embedded.update(embedded_keys.tolist())
         unseen += categories
     warn_of_unseen(run, unseen, " To learn from them, fit with --retune.")
-    return EmbeddingIndex.of(run.store, folders)
+    return index.with_pieces(written)
 
 
 def warn_of_unseen(run: Run, unseen: Counter[tuple[str, str]], remedy: str = "") -> None:
@@ -77,13 +79,14 @@ def _embed_selection(
     folders: Mapping[str, str],
     try_float32: bool,
     task: tuple[shards.Selection, Array],
-) -> tuple[Array, Counter[tuple[str, str]]]:
+) -> tuple[Array, list[str], Counter[tuple[str, str]]]:
+    """Store some bags' views. Return the bag keys, the pieces' keys and any new categories."""
     selection, bag_keys = task
-    bags = selection.read(store)
+    bags, piece_keys = selection.read(store), []
     for view_name, embedded in encoder.embed(bags).items():
         stored = _float32_if_safe(embedded) if try_float32 else embedded
-        embeddings.write_piece(store, folders[view_name], bag_keys, stored)
-    return bag_keys, encoder.unseen(bags)
+        piece_keys.append(embeddings.write_piece(store, folders[view_name], bag_keys, stored))
+    return bag_keys, piece_keys, encoder.unseen(bags)
 
 
 def _float32_if_safe(embedded: Embedded) -> Embedded:
