@@ -503,7 +503,7 @@ class Study:
         from distreg_dask.analysis.evaluate import evaluate
 
         checked = _make_settings(embedding, settings)
-        with self._workspace.writing(large=None) as run:
+        with self._workspace.analysing() as run:
             return evaluate(run, checked, folds, group, split, seed, importance, output)
 
     @lists_settings
@@ -532,7 +532,7 @@ class Study:
         from distreg_dask.analysis.advise import advise
 
         checked = _make_settings(embedding, settings)
-        with self._workspace.writing(large=None) as run:
+        with self._workspace.analysing() as run:
             return advise(run, checked)
 
     def report(self, output: PathOrUrl, model: int | None = None) -> None:
@@ -554,7 +554,7 @@ class Study:
         """
         from distreg_dask.report import write_report
 
-        with self._workspace.writing(large=None) as run:
+        with self._workspace.analysing() as run:
             write_report(run, _load_model(run, model), output)
 
     def refresh(self, config: Config | PathOrUrl) -> Refresh:

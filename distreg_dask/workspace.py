@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,6 +13,7 @@ from distreg_dask.artifacts.keys import (
     EMBEDDINGS,
     FOLDERS,
     LAYOUTS,
+    NOTES,
     SPACES,
     TILES,
     TUNINGS,
@@ -26,6 +27,8 @@ from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
+from distreg_storage.overlay import OverlayFiles
+from distreg_storage.probe import probe, probe_once
 from distreg_storage.root import read_root_id, upgrade_to_hierarchy, write_root
 
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
@@ -61,16 +64,19 @@ def study_folders(store: ZarrStore) -> Iterator[str]:
 class Workspace:
     """A study's store, and a cluster that is started when first needed and kept until `close`.
 
-    A command opens the study with one of four context managers, which yield its `Run`:
+    A command opens the study with one of five context managers, which yield its `Run`:
 
     ===========  =====================  ===========================
     method       lease                  executor
     ===========  =====================  ===========================
     `writing`    always                 chosen by the job's size
     `reading`    if it can be written   chosen by the job's size
+    `analysing`  if it can be written   chosen by the study's size
     `looking`    if it can be written   threads of this process
     `ingesting`  once the study exists  threads of this process
     ===========  =====================  ===========================
+
+    Where no lease can be written, the run's checkpoints go to a temporary folder.
     """
 
     def __init__(
@@ -79,6 +85,8 @@ class Workspace:
         with explained():
             self.store = ZarrStore.at(location)
         self.compute, self.monitor = compute, monitor
+        self._has_outside_cluster = client is not None or bool(compute.scheduler)
+        self._probed = False
         self._executors = ExecutorProvider(compute, client, self.store)
 
     def exists(self) -> bool:
@@ -107,7 +115,9 @@ class Workspace:
                 "needs. Choose a new folder."
             )
         try:
-            write_root(self.store, "study")
+            with explained():
+                probe(self.store.files)
+                write_root(self.store, "study")
         except (NotADirectoryError, FileExistsError):
             raise InputError(
                 f"{root} is a file, and a study is a folder. Name the study first."
@@ -127,11 +137,27 @@ class Workspace:
             yield replace(run, executor=self.executor(large))
 
     @contextmanager
+    def analysing(self) -> Iterator[Run]:
+        """Yield a run that commits nothing, but whose workers write checkpoints."""
+        with self.looking() as run:
+            if run.is_read_only and self._has_outside_cluster:
+                run.note(
+                    "The study cannot be written, and the cluster's workers may not see this "
+                    "machine's temporary folder, so the work is done in this process."
+                )
+                yield run
+            else:
+                yield replace(run, executor=self.executor(large=None))
+
+    @contextmanager
     def looking(self) -> Iterator[Run]:
         """Yield a run that commits nothing, and that neither starts nor connects to a cluster."""
         self.require()
-        with explained(), lease.shared_if_writable(self.store):
-            yield Run(self.store, ThreadExecutor(self.compute.memory), self.monitor)
+        with explained(), lease.shared_if_writable(self.store, self.monitor.warn) as writable:
+            store = self.store
+            with suppress(OSError):  # Many commands write nothing, and need no temporary folder.
+                store = store if writable else ZarrStore(OverlayFiles.of(store.files))
+            yield Run(store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
     def ingesting(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
@@ -150,6 +176,12 @@ class Workspace:
             if self.exists() and not dry_run:
                 prepare()
             yield run, prepare
+
+    def require_exclusive_create(self) -> None:
+        """Raise unless the store can keep two writers from committing the same number."""
+        if not self._probed:
+            probe_once(self.store, NOTES)
+            self._probed = True
 
     def executor_for(self, bags: int, numbers: int) -> Executor:
         """Return the executor for a job on `bags` bags whose points hold `numbers` values."""
@@ -175,7 +207,8 @@ class Workspace:
     @contextmanager
     def _writer_lease(self) -> Iterator[Callable[[], None]]:
         """Hold a shared lease, and make an older study a Zarr hierarchy before writing to it."""
-        with lease.shared(self.store) as confirm:
+        with lease.shared(self.store, self.monitor.warn) as confirm:
+            self.require_exclusive_create()
             upgrade_to_hierarchy(self.store, "study", study_folders(self.store))
             yield confirm
 

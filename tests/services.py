@@ -3,12 +3,14 @@
 import json
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ import pandas as pd
 import psutil
 import pytest
 
-from deploy.up import stop_with_children
+from deploy.up import is_reachable, stop_with_children
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 300
@@ -133,6 +135,8 @@ class S3:
     """Moto behind a wrapper that checks the access key, and can be made to fail or to stall.
 
     `interfere` is called with each request's method and path; a true result makes it a 500.
+    `imitate` is called with each WSGI request, which it may alter, to imitate another server. It
+    may return the status and the body of an answer to give instead of Moto's.
     """
 
     def __init__(self):
@@ -142,37 +146,18 @@ class S3:
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._one_at_a_time = threading.Lock()  # Moto's conditional PUT is not atomic; S3's is.
-        self.interfere = None
+        self.interfere = self.imitate = None
         self.server = make_server("127.0.0.1", 0, self._answer, threaded=True)
-        self.environment = {
-            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server.port}",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_MAX_ATTEMPTS": "1",
-        }
+        self.environment = _s3_environment(self.server.port)
 
     @contextmanager
     def bucket(self):
         """Yield the URL of a new bucket, with this process's environment pointing at the server."""
-        from s3fs import S3FileSystem
-
-        name = f"bucket-{os.urandom(4).hex()}"
-        with pytest.MonkeyPatch.context() as patch:
-            for variable in [key for key in os.environ if key.startswith("AWS_")]:
-                patch.delenv(variable)
-            for variable, value in self.environment.items():
-                patch.setenv(variable, value)
-            S3FileSystem.clear_instance_cache()
-            S3FileSystem().mkdir(name)
-            try:
-                yield f"s3://{name}"
-            finally:
-                self.interfere = None
-                S3FileSystem.clear_instance_cache()
+        try:
+            with _new_bucket(self.environment) as url:
+                yield url
+        finally:
+            self.interfere = self.imitate = None
 
     def contents(self, url):
         """Return every object of a bucket, read from the server's own memory."""
@@ -184,17 +169,86 @@ class S3:
 
     def _answer(self, request, respond):
         if ACCESS_KEY not in request.get("HTTP_AUTHORIZATION", ""):
-            return _refusal(request, respond, "403 Forbidden", "InvalidAccessKeyId")
+            return _reply(request, respond, *s3_error(403, "InvalidAccessKeyId"))
         if self.interfere and self.interfere(request["REQUEST_METHOD"], request["PATH_INFO"]):
-            return _refusal(request, respond, "500 Internal Server Error", "InternalError")
+            return _reply(request, respond, *s3_error(500, "InternalError"))
+        if self.imitate and (answer := self.imitate(request)):
+            return _reply(request, respond, *answer)
         with self._one_at_a_time:
             return list(self._moto(request, respond))
 
 
-def _refusal(request, respond, status, code):
+def s3_error(status, code):
+    """Return the status and the body of an S3 server's refusal."""
+    return status, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+
+
+def _reply(request, respond, status, body):
     request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
-    respond(status, [("Content-Type", "application/xml")])
-    return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+    respond(f"{status} {HTTPStatus(status).phrase}", [("Content-Type", "application/xml")])
+    return [body.encode()]
+
+
+def _s3_environment(port):
+    return {
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_MAX_ATTEMPTS": "1",
+    }
+
+
+@contextmanager
+def _new_bucket(environment):
+    from s3fs import S3FileSystem
+
+    name = f"bucket-{os.urandom(4).hex()}"
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in [key for key in os.environ if key.startswith("AWS_")]:
+            patch.delenv(variable)
+        for variable, value in environment.items():
+            patch.setenv(variable, value)
+        S3FileSystem.clear_instance_cache()
+        S3FileSystem().mkdir(name)
+        try:
+            yield f"s3://{name}"
+        finally:
+            S3FileSystem.clear_instance_cache()
+
+
+@contextmanager
+def minio_bucket(folder):
+    """Start MinIO, and yield the URL of a bucket there. Skip the test if it is not installed."""
+    if (program := shutil.which("minio")) is None:
+        pytest.skip("put MinIO's `minio` on the PATH; .ci/run does so if micromamba is installed")
+    port = free_port()
+    settings = {
+        "HOME": str(folder),
+        "MINIO_ROOT_USER": ACCESS_KEY,
+        "MINIO_ROOT_PASSWORD": SECRET_KEY,
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_CI_CD": "on",  # It then reserves little memory.
+    }
+    command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "minio"]
+    with open(folder / "minio.log", "wb") as log:
+        server = psutil.Popen(command, env=settings, stdout=log, stderr=log)
+
+    def is_ready():
+        assert server.poll() is None, (folder / "minio.log").read_text()
+        return is_reachable(f"http://127.0.0.1:{port}/minio/health/cluster")
+
+    try:
+        eventually(is_ready)
+        with _new_bucket(_s3_environment(port)) as url:
+            yield url
+    finally:
+        stop_with_children(server, grace_seconds=10)
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def verify(study: str, /, *, json: JsonFlag = False) -> int:
     return 0 if result.ok else 1
 
 
-def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: JsonFlag = False) -> None:
+def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: JsonFlag = False) -> int:
     """Compact a study, and delete what its kept models do not need. A study in use is skipped.
 
     Parameters
@@ -107,12 +107,14 @@ def gc(study: str, /, *, keep: int = 3, dry_run: bool = False, json: JsonFlag = 
         ("models freed", ", ".join(map(str, result.freed_models))),
         ("compacted", ", ".join(f"{n:,} in {kind}" for kind, n in result.compacted.items() if n)),
         ("repaired", listing(result.mended)),
+        ("not deleted", listing(result.refused)),
     ]
     lines = [
         f"{'Would free about' if dry_run else 'Freed'} {in_bytes(max(0, result.freed_bytes))}.",
         *align_columns([row for row in rows if row[1]]),
     ]
     show(result, [f"Nothing was freed: {result.busy}."] if result.busy else lines, json)
+    return 1 if result.refused else 0
 
 
 def pin(

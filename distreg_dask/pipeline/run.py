@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from distreg_dask.runtime.executor import Executor, Item
 from distreg_dask.runtime.monitor import Monitor
-from distreg_storage import Store
+from distreg_storage import Store, ZarrStore
+from distreg_storage.overlay import OverlayFiles
 
 Result = TypeVar("Result")
 
@@ -29,6 +30,11 @@ class Run:
     embedded: set[int] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether the study cannot be written, so that checkpoints go to a temporary folder."""
+        return isinstance(self.store, ZarrStore) and isinstance(self.store.files, OverlayFiles)
 
     def stage(self, name: str, work: Callable[[], Result]) -> Result:
         """Run a stage under the monitor, and time it."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from distreg_dask.artifacts import catalogs
@@ -22,13 +22,14 @@ from distreg_dask.artifacts.keys import (
     VERSIONS,
 )
 from distreg_dask.artifacts.shards import DamagedPoints
-from distreg_dask.errors import InputError, RunError
+from distreg_dask.errors import InputError, RunError, counted
 from distreg_dask.upkeep import compaction, repair
 from distreg_dask.upkeep.compaction import Remnant
 from distreg_dask.upkeep.contents import PieceListing, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
 from distreg_dask.workspace import NESTED, Workspace, explained
-from distreg_storage import DamagedError, Ledger, ZarrStore, lease
+from distreg_storage import DamagedError, Ledger, lease
+from distreg_storage.files import DISK_FULL
 
 _COLLECTED_FOLDERS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)
 
@@ -45,6 +46,7 @@ class Collection:
     kept_models, freed_models : the numbers of the models
     compacted : how many ``shards`` and pieces of ``embeddings`` were copied into fewer
     mended : the damaged keys that were repaired, or deleted so that they are computed again
+    refused : the store's reason for each key that it would not delete
     """
 
     dry_run: bool = False
@@ -55,6 +57,7 @@ class Collection:
     freed_models: list[int] = field(default_factory=list)
     compacted: dict[str, int] = field(default_factory=dict)
     mended: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
 
 
 def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Collection:
@@ -63,19 +66,27 @@ def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Colle
         raise InputError(f"--keep is {keep}, but should be at least 1.")
     with explained():
         root_is_damaged = repair.find_root_damage(workspace) is not None
+        exclusive = lease.exclusive_if_writable if dry_run else lease.exclusive
         try:
-            with lease.exclusive(workspace.store) as confirm:
-                collector = _Collector(workspace.store, confirm, dry_run)
-                return collector.run(keep, root_is_damaged)
+            with exclusive(workspace.store) as confirm:
+                result = _Collector(workspace, confirm, dry_run).run(keep, root_is_damaged)
         except lease.BusyError as error:
             return Collection(dry_run, busy=str(error))
+    if result.refused:
+        key, reason = next(iter(result.refused.items()))
+        workspace.monitor.warn(
+            f"{counted(len(result.refused), 'object')} could not be deleted, such as {key} "
+            f"({reason}). Allow deletion in the study, and run `distreg gc` again."
+        )
+    return result
 
 
 class _Collector:
     """One garbage collection, which runs under an exclusive lease."""
 
-    def __init__(self, store: ZarrStore, confirm: Callable[[], None], dry_run: bool) -> None:
-        self.store, self.dry_run = store, dry_run
+    def __init__(self, workspace: Workspace, confirm: Callable[[], None], dry_run: bool) -> None:
+        self.workspace, self.store, self.dry_run = workspace, workspace.store, dry_run
+        self.refused: dict[str, str] = {}
         self._confirm = confirm
         self.freed, self.compacted = Counter[str](), Counter[str]()
 
@@ -89,21 +100,26 @@ class _Collector:
 
         # Deletion comes before anything is written, since the disk may be nearly full.
         self._free_unneeded(needs)
-        mended = (
-            [] if self.dry_run else repair.repair_study(store, needs, damaged_keys, root_is_damaged)
-        )
-        for folder, rows in needs.rows.items():
-            self._compact_pieces(compaction.piece_merges(store, piece_listing.of(folder), rows))
-        if self._compact_shards(catalog):
-            self._free_unneeded(needs_of(store, catalogs.load(store), keep, PieceListing(store)))
+        mended: list[str] = []
+        with self._until_disk_is_full():
+            if not self.dry_run:
+                mended = repair.repair_study(store, needs, damaged_keys, root_is_damaged)
+            # A copy saves no space if its originals cannot be deleted.
+            for folder, rows in needs.rows.items() if not self.refused else ():
+                self._compact_pieces(compaction.piece_merges(store, piece_listing.of(folder), rows))
+            if not self.refused and self._compact_shards(catalog):
+                latest = catalogs.load(store)
+                self._free_unneeded(needs_of(store, latest, keep, PieceListing(store)))
+        kept = needs.models if self.dry_run else set(Ledger(store, MODELS).numbers())
         return Collection(
             dry_run=self.dry_run,
             freed_bytes=sum(self.freed.values()),
             freed={folder: size for folder, size in self.freed.items() if size},
-            kept_models=sorted(needs.models),
-            freed_models=[number for number in models if number not in needs.models],
+            kept_models=sorted(kept),
+            freed_models=[number for number in models if number not in kept],
             compacted={kind: self.compacted[kind] for kind in (SHARDS, EMBEDDINGS)},
-            mended=sorted({*mended, *unreadable}),
+            mended=sorted({*mended, *unreadable} - set(self.refused)),
+            refused=self.refused,
         )
 
     def confirm(self) -> None:
@@ -122,8 +138,10 @@ class _Collector:
             (Ledger(store, SERVICE), {Ledger(store, SERVICE).head()}),
         ):
             for number in sorted(set(ledger.numbers()) - kept) if not self.dry_run else ():
-                self.confirm()
-                ledger.retire(number)
+                with self._deleting(ledger.key(number)):
+                    ledger.retire(number)
+        if self.refused:  # An entry that stays still needs its objects.
+            return
         for folder in _COLLECTED_FOLDERS:
             self._delete(key for key in entries(store, folder) if key not in needs.keys)
         if not self.dry_run:
@@ -136,10 +154,34 @@ class _Collector:
 
     def _delete(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self.freed[key.partition("/")[0]] += self.store.files.size(key)
+            size = self.store.files.size(key)
             if not self.dry_run:
-                self.confirm()
-                self.store.delete(key)
+                with self._deleting(key):
+                    self.store.delete(key)
+            left = self.store.files.size(key) if key in self.refused else 0
+            self.freed[key.partition("/")[0]] += size - left
+
+    @contextmanager
+    def _deleting(self, key: str) -> Iterator[None]:
+        """Confirm the lease before a deletion, and record it if the store refuses."""
+        self.confirm()
+        try:
+            yield
+        except PermissionError as error:
+            self.refused[key] = error.strerror or str(error)
+
+    @contextmanager
+    def _until_disk_is_full(self) -> Iterator[None]:
+        """End the block with a warning if a write finds no room. What was freed stays freed."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            self.workspace.monitor.warn(
+                "The disk is too full for repairs and merging. Free more space, and run "
+                "`distreg gc` again."
+            )
 
     def _compact_pieces(self, groups: Iterable[Sequence[Remnant]]) -> None:
         for group in filter(self._fits_on_disk, groups):
@@ -156,6 +198,7 @@ class _Collector:
             if self.dry_run:
                 self._record_compaction(SHARDS, group, None)
                 continue
+            self.workspace.require_exclusive_create()
             with suppress(DamagedPoints):  # Damaged points stay until they are added again.
                 catalog = compaction.merge_shards(self.store, catalog, group)
                 self._record_compaction(SHARDS, group, catalog.shards[-1])

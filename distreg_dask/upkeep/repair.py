@@ -88,7 +88,8 @@ def repair_study(
             store.delete(key)
             repaired.append(key)
     if keys:
-        store.delete(DAMAGE_LIST)
+        with suppress(PermissionError):  # A list that stays only has its keys checked again.
+            store.delete(DAMAGE_LIST)
     return repaired
 
 

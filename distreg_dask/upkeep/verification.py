@@ -87,7 +87,7 @@ def verify(workspace: Workspace) -> Verification:
     store = workspace.store
     with explained():
         root_damage = repair.find_root_damage(workspace)
-        with lease.shared_if_writable(store):
+        with lease.shared_if_writable(store, workspace.monitor.warn):
             run = Run(store, ThreadExecutor(workspace.compute.memory), workspace.monitor)
             verifier = _Verifier(store, run)
             damaged = [_describe(root_damage, "record")] if root_damage else []

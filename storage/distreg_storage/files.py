@@ -1,20 +1,32 @@
 """Reading and writing whole files on a local disk, at a URL, or in a zip archive."""
 
+import errno
 import io
 import os
+import re
 import shutil
+import time
 import uuid
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
-from typing import IO, Any, Protocol, TypeAlias
+from typing import IO, Any, Protocol, TypeAlias, TypeVar
 
-from distreg_storage.errors import DamagedError, FormatError
+from distreg_storage.errors import DamagedError, FormatError, UnsafeStoreError
 
 Buffers: TypeAlias = Sequence[bytes | memoryview]
+Result = TypeVar("Result")
 PARTIAL_SUFFIX = ".partial"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK)
+_CONFLICT_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+# In ``abfss://container@account``, what comes before the @ is part of the address.
+_CONTAINER = re.compile(r"^(abfss?|wasbs?|az|oci)://[\w$-]+@")
+_CREDENTIALS = re.compile(r"://([^/]*|[^/:]*:(?!\d+/)[^@]*)@|\?")
 
 
 class Files(Protocol):
@@ -36,7 +48,7 @@ class Files(Protocol):
         """Return the names directly under a folder, which need not exist."""
 
     def delete(self, path: str) -> None:
-        """Remove a file or a folder, if it is there."""
+        """Remove a file or a folder, if it is there. Raise `OSError` if that is refused."""
 
     def size(self, folder: str) -> int:
         """Return the total bytes of the files under a folder, or the size of a file."""
@@ -62,7 +74,7 @@ class LocalFiles:
 
     def open(self, path: str) -> IO[bytes]:
         try:
-            return open(os.path.join(self.root, path), "rb")
+            return self._look_up(path, lambda found: open(found, "rb"))
         except NotADirectoryError as error:
             raise FileNotFoundError(path) from error
 
@@ -77,9 +89,10 @@ class LocalFiles:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            (os.link if exclusive else os.replace)(partial, final)
-        except FileExistsError:
-            return False
+            if not exclusive:
+                os.replace(partial, final)
+            elif not self._link(partial, final):
+                return False
         finally:
             partial.unlink(missing_ok=True)
         if durable:
@@ -88,17 +101,22 @@ class LocalFiles:
 
     def list(self, folder: str) -> Sequence[str]:
         try:
-            return os.listdir(os.path.join(self.root, folder))
+            return self._look_up(folder, os.listdir)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def delete(self, path: str) -> None:
         target = Path(self.root, path)
-        if target.is_dir():
-            shutil.rmtree(target, ignore_errors=True)
-        else:
-            with suppress(FileNotFoundError, NotADirectoryError):
+        try:
+            if target.is_dir():
+                shutil.rmtree(target, ignore_errors=True)  # Another process may be deleting it too.
+                shutil.rmtree(target)  # If anything is left, this says why.
+            else:
                 target.unlink()
+        except OSError as error:
+            # A folder is not empty if a writer has just come back to it.
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY):
+                raise
 
     def size(self, folder: str) -> int:
         total = 0
@@ -113,6 +131,33 @@ class LocalFiles:
 
     def free_space(self) -> int | None:
         return shutil.disk_usage(self.root).free
+
+    def _link(self, partial: Path, final: Path) -> bool:
+        """Give a file its final name, and return True, unless that name is taken."""
+        try:
+            os.link(partial, final)
+        except FileExistsError:
+            # If its reply is lost, NFS repeats the request and finds the link that it has made.
+            return partial.stat().st_nlink == 2
+        except OSError as error:
+            if error.errno in _NO_HARD_LINKS:
+                reason = f"the disk cannot make hard links ({error.strerror})"
+                raise UnsafeStoreError(self.root, reason) from None
+            raise
+        return True
+
+    def _look_up(self, path: str, read: Callable[[str], Result]) -> Result:
+        """Read a file or folder, even one that another machine has created since the last attempt.
+
+        NFS remembers for up to a minute that a name was missing. Opening the folders above it makes
+        the client ask the server again.
+        """
+        with suppress(FileNotFoundError):
+            return read(os.path.join(self.root, path))
+        with suppress(OSError):
+            for folder in reversed(Path(path).parents):
+                os.scandir(self.root / folder).close()
+        return read(os.path.join(self.root, path))
 
     def _files_under(self, folder: str) -> Sequence[str]:
         top = os.path.join(self.root, folder)
@@ -134,7 +179,7 @@ class RemoteFiles:
     """Files in an object store. Each process takes its credentials from its own environment."""
 
     def __init__(self, root: str) -> None:
-        if "@" in root.split("/")[2] or "?" in root:
+        if _CREDENTIALS.search(_CONTAINER.sub("://", root)):
             raise FormatError(
                 "A study's URL must not hold credentials or a query, since it is logged. "
                 "Put them in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -148,7 +193,12 @@ class RemoteFiles:
     def _filesystem(self) -> Any:
         import fsspec
 
-        return fsspec.filesystem(self.root.partition("://")[0], use_listings_cache=False)
+        return fsspec.core.url_to_fs(self.root, use_listings_cache=False)[0]
+
+    def server(self) -> str:
+        """Return the address of the S3 server, which its URLs leave out, or else an empty one."""
+        client = getattr(self._filesystem, "s3", None)
+        return "" if client is None else str(client.meta.endpoint_url)
 
     def _request(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
         """Call a method of the file system, and raise any error of its client as `OSError`."""
@@ -165,12 +215,40 @@ class RemoteFiles:
     def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
         data = b"".join(buffers)
         try:
-            self._request("pipe_file", path, data, mode="create" if exclusive else "overwrite")
-        except FileExistsError:
-            # If a request succeeds but its response is lost, the client retries it and finds the
-            # file that it wrote itself. That counts as a successful write.
-            return self.open(path).read() == data
+            if exclusive:
+                return self._create(path, data)
+            self._request("pipe_file", path, data, mode="overwrite")
+        except FileNotFoundError as error:
+            if _s3_response(error).get("Error", {}).get("Code") != "NoSuchBucket":
+                raise
+            bucket = "/".join(self.root.split("/")[:3])
+            raise FormatError(
+                f"There is no bucket {bucket}. Check its name, or create it first."
+            ) from None
         return True
+
+    def _create(self, path: str, data: bytes) -> bool:
+        """Write a file, and return True, unless another writer has created it."""
+        for pause in _CONFLICT_PAUSES:
+            try:
+                self._request("pipe_file", path, data, mode="create")
+            except OSError as error:
+                # s3fs recognizes only some servers' refusals, so the HTTP status decides.
+                status = _s3_response(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
+                if status == HTTPStatus.NOT_IMPLEMENTED:
+                    reason = "the store refuses conditional writes (If-None-Match)"
+                    raise UnsafeStoreError(self.root, reason) from None
+                if isinstance(error, FileExistsError) or status == HTTPStatus.PRECONDITION_FAILED:
+                    # If a request succeeds but its response is lost, the client retries it and
+                    # finds the file that it wrote itself. That counts as a successful write.
+                    with suppress(FileNotFoundError):
+                        return self.open(path).read() == data
+                elif status != HTTPStatus.CONFLICT:
+                    raise
+                time.sleep(pause)  # Another write of this file is under way, and may yet fail.
+            else:
+                return True
+        raise OSError(errno.EBUSY, f"{self.root}/{path} keeps conflicting with another write")
 
     def list(self, folder: str) -> Sequence[str]:
         try:
@@ -183,6 +261,9 @@ class RemoteFiles:
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self._request("rm", path, recursive=True)
+            # s3fs drops the errors of a bulk deletion, but reports that of a single one.
+            for left in self._request("find", path):
+                self._filesystem.rm_file(left)
 
     def size(self, folder: str) -> int:
         return sum(entry["size"] for entry in self._request("find", folder, detail=True).values())
@@ -192,6 +273,12 @@ class RemoteFiles:
 
     def free_space(self) -> int | None:
         return None
+
+
+def _s3_response(error: OSError) -> Mapping[str, Any]:
+    """Return the server's response that s3fs turned into this error, or else an empty one."""
+    response = getattr(error.__cause__, "response", None)
+    return response if isinstance(response, Mapping) else {}
 
 
 class ZipFiles:

@@ -48,7 +48,7 @@ class Store(Protocol):
         """Return the sorted keys directly under a folder, including unfinished objects."""
 
     def delete(self, key: str) -> None:
-        """Remove an object, a document or a folder, if it is there."""
+        """Remove an object, a document or a folder, if it is there, or raise `OSError`."""
 
 
 class MemoryStore:

@@ -82,7 +82,8 @@ class ZarrStore:
     def delete(self, key: str) -> None:
         self.folder_groups.forget()
         # The record goes first, so that a half-deleted object is not taken for a complete one.
-        self.files.delete(f"{key}/{METADATA_FILE}")
+        if not key.endswith(".json"):
+            self.files.delete(f"{key}/{METADATA_FILE}")
         self.files.delete(key)
 
     def check(self, key: str) -> None:

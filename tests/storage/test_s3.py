@@ -21,21 +21,8 @@ from tests.services import (
     deliver,
     distreg,
     long_table,
-    s3_server,
     write_config,
 )
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as server:
-        yield server
-
-
-@pytest.fixture
-def bucket(s3):
-    with s3.bucket() as url:
-        yield url
 
 
 def refresh(folder, compute, **sections):
@@ -141,6 +128,8 @@ def test_a_mistyped_bucket_is_an_error_and_is_not_created(bucket):
                 function(mistyped + pattern)
     with pytest.raises(InputError, match=message), atomic_write(f"{mistyped}/out/a.csv") as file:
         file.write(b"x")
+    with pytest.raises(InputError, match=message):
+        Study(f"{mistyped}/study").add(long_table(0, 2), target="y")
     assert not S3FileSystem().exists(mistyped)
 
 

@@ -1,9 +1,12 @@
 import io
 import json
+from importlib import import_module
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 import zarr
+from fsspec.implementations.memory import MemoryFileSystem
 
 from distreg_storage import DamagedError, FormatError, MemoryStore, ZarrStore, chunks, fingerprint
 from distreg_storage.root import new_archive, open_archive
@@ -125,9 +128,44 @@ def test_an_archive_holds_objects_and_says_what_it_is():
             pass
 
 
-def test_a_url_with_credentials_is_refused_without_repeating_them():
-    with pytest.raises(FormatError) as refusal:
-        ZarrStore.at("memory://user:hunter2@bucket/study")
+def test_archives_of_equal_content_are_equal():
+    files = io.BytesIO(), io.BytesIO()
+    for file in files:
+        with new_archive(file, "model") as archive:
+            archive.put("a/b", ARRAYS)
+    assert files[0].getvalue() == files[1].getvalue()
+
+
+def test_an_azure_container_is_not_taken_for_credentials(monkeypatch):
+    class Lake(MemoryFileSystem):
+        """Like Azure's file system, it learns the account from the URL."""
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"host": urlsplit(url).hostname}
+
+        def ls(self, path, detail):
+            return [self.storage_options["host"]]
+
+    monkeypatch.setitem(import_module("fsspec.registry")._registry, "abfss", Lake)
+    files = ZarrStore.at("abfss://data@lake.dfs.invalid/study").files
+    assert files.root == "abfss://data@lake.dfs.invalid/study"
+    assert files.list("") == ["lake.dfs.invalid"]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "memory://user:hunter2@bucket/study",
+        "memory://hunter2@bucket/study",
+        "memory://user:a/hunter2@bucket/study",
+        "abfss://user:hunter2@lake.dfs.invalid/study",
+        "abfss://data@lake.dfs.invalid/study?sig=hunter2",
+    ],
+)
+def test_a_url_with_credentials_is_refused_without_repeating_them(url):
+    with pytest.raises(FormatError, match="credentials") as refusal:
+        ZarrStore.at(url)
     assert "hunter2" not in str(refusal.value)
 
 

@@ -3,11 +3,15 @@
 import errno
 import os
 import shutil
+import subprocess
+import warnings
+from contextlib import ExitStack
 
 import pytest
 
-from distreg_dask import InputError, Study
+from distreg_dask import DistregWarning, InputError, Study
 from distreg_dask.runtime.budget import INTERPRETER_BYTES, SHARD_TASK_BYTES
+from distreg_storage import lease
 from tests.world import World, files_in, names
 
 
@@ -66,14 +70,58 @@ def test_gc_deletes_but_makes_no_copy(fitted, nearly_full):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
-def test_without_room_for_a_lease_only_readers_go_on(fitted, monkeypatch, code):
+def test_without_room_for_a_lease_readers_and_gc_go_on(fitted, monkeypatch, code):
     fitted.fit(ridge=0.1)
     before, oracle = files_in(fitted.path), fitted.solved(ridge=0.1)
     fill_disk(monkeypatch, code)
-    assert "too full" in fitted.study.gc(keep=1).busy
     with pytest.raises(OSError, match=os.strerror(code)):
         fitted.study.remove("b000")
     assert fitted.study.verify().ok
     assert fitted.study.status().in_service == 2
     fitted.assert_predicts(oracle)
     assert files_in(fitted.path) == before
+
+    with pytest.warns(DistregWarning, match="too full for repairs and merging"):
+        result = fitted.study.gc(keep=1)
+    assert (result.busy, result.freed_models) == (None, [1])
+    assert files_in(fitted.path).keys() < before.keys()
+    assert fitted.study.verify().ok
+    fitted.assert_predicts(oracle)
+
+
+def test_the_lease_of_gc_on_a_full_disk_keeps_others_away(fitted, monkeypatch):
+    with monkeypatch.context() as patch, ExitStack() as gc:
+        fill_disk(patch, errno.ENOSPC)
+        gc.enter_context(lease.exclusive(fitted.store))
+        assert f"process {os.getpid()} " in fitted.study.gc().busy
+        patch.undo()
+        writer = lease.Lease(fitted.store, exclusive=False)
+        assert [other["process"] for other in writer.conflicts()] == [os.getpid()]
+        writer.release()
+    assert fitted.store.children("leases") == []
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("this user may not mount a small disk")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_gc_frees_space_on_a_disk_that_is_really_full(fitted, small_disk):
+    fitted.fit(ridge=0.1)
+    oracle = fitted.solved(ridge=0.1)
+    shutil.copytree(fitted.path, small_disk / "study")
+    with pytest.raises(OSError, match="No space left"):
+        (small_disk / "filler").write_bytes(bytes(2 << 20))
+    assert shutil.disk_usage(small_disk).free == 0
+    fitted.study = Study(small_disk / "study", 0)
+    with warnings.catch_warnings(action="ignore", category=DistregWarning):
+        assert fitted.study.gc(keep=1).freed_models == [1]
+    assert shutil.disk_usage(small_disk).free > 0
+    assert fitted.study.verify().ok
+    fitted.assert_predicts(oracle)

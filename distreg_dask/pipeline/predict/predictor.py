@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -32,6 +32,7 @@ from distreg_dask.readers import ReadOptions, Schema, Source, gather
 from distreg_dask.runtime.budget import bag_bytes, cache_room, spare_memory
 from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
+from distreg_storage import DamagedError
 
 
 def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
@@ -92,8 +93,16 @@ class Predictor:
             about = Table(id=bags["id"], n_points=bags["size"], effective=bags["effective"])
             return Table(self._concatenate(map(ScoredBatch, rows)) | about)
 
+        def cannot_store_embeddings() -> bool:
+            if not self.run.is_read_only:
+                return False
+            with suppress(DamagedError):
+                index = EmbeddingIndex.of(self.run.store, self.model.space.folders)
+                return not index.holds(catalog.bag_keys[catalog_rows]).all()
+            return True
+
         # Only the points show which categories are new to the model.
-        if by or encoder.points.levels or encoder.covariates.levels:
+        if by or encoder.points.levels or encoder.covariates.levels or cannot_store_embeddings():
             stored = shards.row_bytes(catalog.roles) * (2 if by else 1)
             rows = self._with_scorer(
                 from_points, self._bag_bytes(catalog.bags["size"][catalog_rows], stored)
