@@ -37,9 +37,9 @@ class Disk:
                 self._contents.add(_content(status))
 
         def cutting_link(source, target):
-            """Only a ledger's entry, and the root, are made by a link."""
+            """Only a ledger's entry, the root and a probe are made by a link."""
             link(source, target)
-            if Path(target).parent.name in ("versions", "models"):
+            if Path(target).parent.name in ("versions", "models", "service"):
                 self.at_commits.append(self.cut(lucky=Path(target)))
 
         monkeypatch.setattr(os, "fsync", recording_fsync)
@@ -106,8 +106,9 @@ def test_a_model_survives_with_its_frozen_choices(disk):
     disk.at_commits.clear()
     disk.world.fit()
     oracle = disk.world.solved()
-    at_commit, at_end = disk.survivors()
-    at_commit.assert_predicts(oracle)
+    at_commit, at_entry_into_service, at_end = disk.survivors()
+    at_commit.assert_predicts(oracle, 1)
+    at_entry_into_service.assert_predicts(oracle)
     at_end.assert_predicts(oracle)
     # Choices that were made again, from more bags, would scale the points differently.
     disk.world.add(names(16, 20))
