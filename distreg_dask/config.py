@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -23,6 +24,8 @@ Sections = dict[str, dict[str, Any]]
 _FIT_SECTIONS = tuple(Settings.model_fields)
 _SECTIONS = ("data", *_FIT_SECTIONS, "predict", "checks")
 _PATH_KEYS = {"data": ("study", "files", "targets"), "predict": ("files", "output", "targets")}
+# What `predict.output` may hold in braces, with a regular expression for each one's values.
+_PLACEHOLDERS = {"date": r"\d{4}-\d\d-\d\d", "run": r"\d+", "model": r"\d+"}
 Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -59,6 +62,20 @@ class PredictSettings(Section):
     interval: Annotated[float, Field(gt=0, lt=1)] | None = None
     by: str | None = None
 
+    def output_name(self, **placeholders: object) -> str:
+        """Return `output` with its ``{date}``, ``{run}`` and ``{model}`` filled in."""
+        name = self.output or ""
+        for key, value in placeholders.items():
+            name = name.replace(f"{{{key}}}", str(value))
+        return name
+
+    def is_output(self, name: str) -> bool:
+        """Return whether some run may have written its predictions to this path or URL."""
+        pattern = re.escape((self.output or "").removeprefix("file://"))
+        for key, values in _PLACEHOLDERS.items():
+            pattern = pattern.replace(re.escape(f"{{{key}}}"), values)
+        return re.fullmatch(pattern, name) is not None
+
     def check(self) -> None:
         """Refuse keys that conflict, so that a run does not find out only after its fit."""
         if self.output is not None:
@@ -85,12 +102,16 @@ class Checks(Section):
     max_skipped_files : int, optional
         How many of the input files that are present may be unreadable.
     max_rmse, min_r2, min_accuracy : float, optional
-        Limits on the scores of the model in service, on the bags labelled since it was fitted.
+        Limits on the scores of the model in service, on the labels of each delivery.
     max_unusual : float, optional
-        The largest share of the new bags that may be unlike any training bag.
+        The largest share of a delivery's bags that may be unlike any training bag.
     max_distance : float, optional
         A limit on the median distance from a new bag to its nearest training bag, as a multiple of
         that distance among the training bags.
+    max_prediction_shift : float, optional
+        How far a new model may move the predictions, in the target's standard deviations.
+    max_degradation : float, optional
+        A limit on a new model's error over that of the one in service, on held-out bags.
     max_removed : float
         The largest share of the study's bags, or of its points, that one run may remove.
     """
@@ -101,6 +122,8 @@ class Checks(Section):
     min_accuracy: Proportion | None = None
     max_unusual: Proportion | None = None
     max_distance: Positive | None = None
+    max_prediction_shift: Positive | None = None
+    max_degradation: Positive | None = None
     max_removed: Proportion = 0.2
 
 

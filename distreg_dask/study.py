@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts import catalogs, history, models
+from distreg_dask.artifacts.history import History
 from distreg_dask.artifacts.keys import FOLDERS
 from distreg_dask.core.embeddings import Embedding
 from distreg_dask.errors import InputError
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
     from distreg_dask.analysis.advise import Advice
     from distreg_dask.analysis.evaluate import Evaluation
     from distreg_dask.config import Config
-    from distreg_dask.refresh import Refresh
+    from distreg_dask.refresh import Decision, Refresh
     from distreg_dask.upkeep import Collection, Verification
 
 
@@ -583,6 +585,83 @@ class Study:
 
         loaded = config if isinstance(config, Config) else Config.load(config)
         return refresh(self._workspace, loaded)
+
+    def accept(self) -> Decision:
+        """Let go the breaches that the last scheduled run found.
+
+        A held model enters service, the deliveries in breach are no longer checked, and the next
+        run takes in the files that were held. What has changed since that run is still checked.
+
+        Returns
+        -------
+        Decision
+            The ``breaches`` that were settled, their ``files``, and the ``model`` in service.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.accept().changed
+        False
+        """
+        from distreg_dask.refresh import accept
+
+        return accept(self._workspace)
+
+    def reject(self, *files: PathOrUrl | Iterable[PathOrUrl]) -> Decision:
+        """Withdraw the deliveries that are in breach, and restore what they displaced.
+
+        A held model never enters service. Later runs do not take the same content in again.
+
+        Parameters
+        ----------
+        *files : str, path, or list of those
+            Withdraw the latest delivery under each of these names instead, in breach or not.
+
+        Returns
+        -------
+        Decision
+            The ``files`` that were withdrawn, and in ``add`` what that did to the bags.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> _ = Path("bags.csv").write_text("bag,x,y\\na,0.5,1\\na,1.5,1\\n")
+        >>> _ = Path("config.toml").write_text('[data]\\nfiles = "*.csv"\\ntarget = "y"')
+        >>> _ = Study("study").refresh("config.toml")
+        >>> Study("study").reject("bags.csv").add.removed
+        1
+        """
+        from distreg_dask.refresh import reject
+
+        return reject(self._workspace, [os.fspath(name) for name in _flatten(files)])
+
+    def history(self, last: int | None = None) -> History:
+        """Return the record of the scheduled runs, and of each `accept` and `reject`.
+
+        Parameters
+        ----------
+        last : int, optional
+            Return only this many of the newest entries.
+
+        Returns
+        -------
+        History
+            Its ``runs``, oldest first, say what came in, the scores, the breaches and the model.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> _ = Path("bags.csv").write_text("bag,x,y\\na,0.5,1\\na,1.5,1\\n")
+        >>> _ = Path("config.toml").write_text('[data]\\nfiles = "*.csv"\\ntarget = "y"')
+        >>> _ = Study("study").refresh("config.toml")
+        >>> [(entry.run, entry.outcome, entry.n_bags) for entry in Study("study").history().runs]
+        [(1, 'ok', 1)]
+        """
+        if last is not None and last < 1:
+            raise InputError(f"--last is {last}, but should be at least 1.")
+        with self._workspace.looking() as run:
+            return history.read(run.store, last)
 
     def verify(self) -> Verification:
         """Check every stored byte against its checksum.

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from distreg_dask.errors import counted, in_bytes
+from distreg_dask.errors import counted, in_bytes, listing
 
 if TYPE_CHECKING:  # Importing these at run time would slow down every command's `--help`.
+    from distreg_dask.artifacts.history import Entry, History
     from distreg_dask.pipeline.fit.driver import FitResult
     from distreg_dask.pipeline.fit.dry_run import Forecast
     from distreg_dask.pipeline.ingest.add_remove import AddResult
-    from distreg_dask.refresh import Refresh, Review, Scoring
+    from distreg_dask.refresh import Candidate, Decision, Refresh, Review, Scoring
 
 
 def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -89,11 +91,66 @@ def describe_refresh(result: Refresh) -> list[str]:
     lines = [line for line in describe_addition(result.add) if not line.startswith("Skipped ")]
     lines += _describe_skipped_files(result.skipped_files)
     lines += _describe_review(result.review) if result.review else []
-    lines += [f"Check failed: {breach}" for breach in result.breaches]
     lines += describe_fit(result.fit) if result.fit else ["No model was fitted."]
+    lines += _describe_candidate(result.candidate) if result.candidate else []
+    lines += [f"Check failed: {breach}" for breach in result.breaches]
     if result.model and (result.fit is None or result.fit.model != result.model):
         lines.append(f"Model {result.model} stays in service.")
     return lines + (_describe_scoring(result.predict) if result.predict else [])
+
+
+def describe_decision(decision: Decision, accepted: bool) -> list[str]:
+    """Describe what `accept` or `reject` did, or that it had nothing to do."""
+    if not decision.changed:
+        nothing = f"There is nothing to {'accept' if accepted else 'withdraw'}."
+        return [nothing, *(decision.notes or ["No breach stands from the last run."])]
+    lines = [f"{'Accepted' if accepted else 'Rejected'}: {text}" for text in decision.breaches]
+    if decision.files:
+        lines.append(f"{'Accepted' if accepted else 'Withdrew'} {listing(decision.files, 20)}.")
+    lines += describe_addition(decision.add) if decision.add else []
+    if decision.candidate and not accepted:
+        lines.append(f"Model {decision.candidate} will never enter service.")
+    lines += [f"Model {decision.model} is in service."] if decision.model else []
+    return lines + decision.notes
+
+
+def describe_history(history: History) -> list[str]:
+    """Describe each run on a line, with its breaches and its output below."""
+    if not history.runs:
+        return ["No run is recorded. `distreg run` leaves an entry each time."]
+    header = ("run", "time (UTC)", "outcome", "in service", "live scores", "came in")
+    title, *rows = align_columns([header, *map(_history_row, history.runs)])
+    lines = [title]
+    for row, entry in zip(rows, history.runs, strict=True):
+        details = [*entry.breaches, entry.error, entry.output and f"Wrote {entry.output}."]
+        repeated = entry.idle and entry is not history.runs[0]
+        lines += [row, *(f"      {text}" for text in details if text and not repeated)]
+    return lines
+
+
+def _history_row(entry: Entry) -> tuple[str, ...]:
+    scores = (entry.review or {}).get("scores", {})
+    changes = ", ".join(f"{count:,} {kind}" for kind, count in entry.changes.items() if count)
+    files = [*map(os.path.basename, entry.files), *[""] * (entry.n_files - len(entry.files))]
+    held = f" (not {entry.fitted})" if entry.fitted not in (None, entry.model) else ""
+    return (
+        str(entry.run),
+        entry.time[:16].replace("T", " "),
+        entry.outcome if entry.command == "run" else entry.command,
+        f"{entry.model or 'none'}{held}",
+        "; ".join(f"{name}: {describe_scores(values)}" for name, values in scores.items()),
+        ": ".join(filter(None, [listing(files, 3), changes])) or "nothing",
+    )
+
+
+def _describe_candidate(candidate: Candidate) -> list[str]:
+    shifts, ratios = candidate.prediction_shift.items(), candidate.degradation.items()
+    rows = [
+        *(("shift", f"{name}: {shift:.3g} standard deviations") for name, shift in shifts),
+        *(("error", f"{name}: {ratio:.3g} × as large") for name, ratio in ratios),
+    ]
+    subject = f"Model {candidate.model}{', which is held,' if candidate.held else ''}"
+    return [f"{subject} against model {candidate.against}:", *align_columns(rows)]
 
 
 def _describe_skipped_files(entries: Iterable[Mapping[str, str]]) -> list[str]:

@@ -16,6 +16,7 @@ from distreg_storage import DamagedError, Store
 
 # An idle run's entry is deleted once this many entries have followed it.
 IDLE_ENTRIES_KEPT = 100
+RECORDED_SCORES = ("rmse", "r2", "accuracy", "auc")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def read(store: Store, last: int | None = None) -> History:
 
 
 def _repeats(entry: Entry, before: Entry) -> bool:
-    findings = ("command", "outcome", "version", "model", "n_skipped_files", "breaches", "error")
+    findings = ("command", "outcome", "n_bags", "model", "n_skipped_files", "breaches", "error")
     return not (entry.n_files or entry.fitted or entry.output) and all(
         getattr(entry, name) == getattr(before, name) for name in findings
     )

@@ -1,28 +1,27 @@
-"""One unattended run: take in what has arrived, check it, fit, predict and tidy up.
+"""One unattended run: take in what has arrived, check it, fit, serve, predict and tidy up.
 
 Each step first looks whether it has anything to do, so a run with nothing new starts no cluster.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
-import numpy as np
-
-from distreg_dask.artifacts import catalogs, models
-from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
-from distreg_dask.core.labels import is_given
-from distreg_dask.pipeline.fit.driver import FitResult, fit, serve, up_to_date
+from distreg_dask.pipeline.fit.driver import FitResult
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.refresh.arrivals import Skipped, take_in
-from distreg_dask.refresh.checks import Review, review, skipping_breaches
+from distreg_dask.refresh.candidates import Candidate
+from distreg_dask.refresh.checks import Review
+from distreg_dask.refresh.decisions import Decision, accept, reject
+from distreg_dask.refresh.gate import check_and_serve
 from distreg_dask.refresh.predictions import Scoring, score_awaiting
+from distreg_dask.refresh.recording import Recorder, figures_of
+from distreg_dask.refresh.skipping import record_skipped, skipping_breaches
 from distreg_dask.refresh.tidying import tidy
-from distreg_dask.settings import RegressionSettings
 from distreg_dask.workspace import Workspace
 
-__all__ = ["Refresh", "Review", "Scoring", "refresh"]
+__all__ = ["Candidate", "Decision", "Refresh", "Review", "Scoring", "accept", "refresh", "reject"]
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,14 @@ class Refresh:
 
     Attributes
     ----------
-    fit : None if a check was breached, or if there are too few labels as yet
+    fit : None if a breach came before it, or if there are too few labels as yet
     skipped_files : the ``file`` and the ``error`` of each that is present and cannot be used
     review : how the model that was in service does on what has come since it was fitted
     breaches : a sentence for each limit of ``[checks]`` that was passed
     predict : None if there is no output, no model or nothing to score
     model : the number of the model in service afterwards, if there is one
+    candidate : how the new model compares with the one that was in service, if a limit asks for it
+    run : the run's number in the study's history, unless there is no study as yet
     """
 
     add: AddResult
@@ -46,61 +47,37 @@ class Refresh:
     breaches: list[str] = field(default_factory=list)
     predict: Scoring | None = None
     model: int | None = None
+    candidate: Candidate | None = None
+    run: int | None = None
 
 
 def refresh(workspace: Workspace, config: Config) -> Refresh:
     """Bring a study and its predictions up to date. A breach is reported, and not raised."""
-    added, skipped = take_in(workspace, config)
-    breaches = skipping_breaches(config.checks, skipped)
-    result = Refresh(added, skipped_files=skipped, breaches=breaches)
-    if not workspace.exists():
-        return result
+    recorder = Recorder(workspace)
+    with recorder.recording():
+        added, skipped = take_in(workspace, config)
+        recorder.note_arrivals(added)
+        result = Refresh(added, skipped_files=skipped, run=recorder.entry.run or None)
+        if not workspace.exists():
+            return replace(result, breaches=skipping_breaches(workspace, config.checks, skipped))
 
-    result = _check_and_fit(workspace, config, result)
-    if result.model and (scoring := score_awaiting(workspace, config)):
-        skipped = [*skipped, *scoring.skipped_files]
-        others = [breach for breach in result.breaches if breach not in breaches]
-        breaches = [*skipping_breaches(config.checks, skipped), *others]
-        result = replace(result, predict=scoring, skipped_files=skipped, breaches=breaches)
-    tidy(workspace, config)
-    return result
+        may_fit = not skipping_breaches(workspace, config.checks, skipped)
+        result = replace(result, **vars(check_and_serve(workspace, config, may_fit)))
+        recorder.note(
+            review=result.review and figures_of(result.review),
+            candidate=result.candidate and asdict(result.candidate),
+            breaches=result.breaches,
+            fitted=result.fit.model if result.fit and result.fit.created else None,
+        )
 
-
-def _check_and_fit(workspace: Workspace, config: Config, result: Refresh) -> Refresh:
-    """The check and the fit share an account, since the first embeds bags for the second."""
-    with workspace.looking() as run:
-        catalog = catalogs.load(run.store)
-        reviewed = review(run, workspace, catalog)
-        breaches = result.breaches + (reviewed.breaches(config.checks) if reviewed else [])
-        for key in reviewed.idle(config.checks) if reviewed else ():
-            run.warn(f"checks.{key} limits nothing, since no target has that score.")
-
-        fitted = None
-        if len(catalog) and not catalog.roles.targets and config.reading.targets is None:
-            run.warn(
-                "The study has no target, so no model is fitted. Set data.targets to a table of "
-                "labels. If they are a column of the points, set data.target and start a new study."
-            )
-        elif not _has_labels(catalog, config.settings.regression):
-            run.note("There are too few labelled bags to fit a model as yet.")
-        elif not breaches and (fitted := up_to_date(run, catalog, config.settings)) is None:
-            with workspace.writing(large=None) as writer:
-                account = replace(run, executor=writer.executor, confirm=writer.confirm)
-                fitted = fit(account, config.settings)
-        elif fitted:
-            serve(run, fitted.model, catalog.version)
-        number = models.in_service(run.store) or None
-    return replace(result, fit=fitted, review=reviewed, breaches=breaches, model=number)
-
-
-def _has_labels(catalog: Catalog, settings: RegressionSettings) -> bool:
-    """Whether each target has two numbers, or two classes. A misspelt name is left to `fit`."""
-
-    def enough(name: str) -> bool:
-        column = catalog.fields[name]
-        given = column[is_given(column)]
-        classes = column.dtype == object or settings.task == "classify"
-        return len(np.unique(given) if classes else given) >= 2
-
-    known = catalog.roles.targets
-    return bool(known) and all(enough(name) for name in settings.target or known if name in known)
+        scoring = score_awaiting(workspace, config, recorder.entry) if result.model else None
+        skipped = [*skipped, *(scoring.skipped_files if scoring else [])]
+        breaches = [*skipping_breaches(workspace, config.checks, skipped), *result.breaches]
+        record_skipped(workspace, config.checks, skipped)
+        recorder.note(
+            n_skipped_files=len(skipped),
+            breaches=breaches,
+            output=scoring.output if scoring and scoring.written else None,
+        )
+        tidy(workspace, config)
+        return replace(result, predict=scoring, skipped_files=skipped, breaches=breaches)

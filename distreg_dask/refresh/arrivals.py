@@ -51,15 +51,17 @@ def warn_of_skipped(workspace: Workspace, skipped: Skipped) -> None:
 
 def list_inputs(patterns: Sequence[str], config: Config, others: Sequence[Source] = ()) -> Listing:
     """List the sources under some patterns, less what the run itself writes and the `others`."""
-    own = [
-        path.removeprefix("file://") for path in (config.data.study, config.predict.output) if path
-    ]
+    own = [config.data.study.removeprefix("file://")] if config.data.study else []
     excluded = tuple(f"{path.rstrip('/')}/" for path in (*own, *(other.name for other in others)))
+
+    def is_input(name: str) -> bool:
+        return not (f"{name}/".startswith(excluded) or config.predict.is_output(name))
+
     found = list_sources(list(patterns))
     return replace(
         found,
-        sources=[s for s in found.sources if not f"{s.name}/".startswith(excluded)],
-        faults={n: text for n, text in found.faults.items() if not f"{n}/".startswith(excluded)},
+        sources=[source for source in found.sources if is_input(source.name)],
+        faults={name: text for name, text in found.faults.items() if is_input(name)},
     )
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts import models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.config import Checks
@@ -22,8 +21,7 @@ from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
-from distreg_dask.refresh.arrivals import Skipped
-from distreg_dask.workspace import Workspace
+from distreg_dask.refresh.changes import Batch
 
 _SCORES = {"max_rmse": "rmse", "min_r2": "r2", "min_accuracy": "accuracy"}
 _NAMED_BAGS = 20
@@ -50,87 +48,107 @@ class Review:
     unusual: float
     unusual_bags: list[str]
 
-    def breaches(self, checks: Checks) -> list[str]:
-        """A sentence for each limit that is passed."""
-        found = []
-        for key, subject, value in self._measures():
-            limit = getattr(checks, key)
-            if None not in (limit, value) and (value > limit if "max" in key else value < limit):
-                found.append(f"{subject} is {value:.3g}, and checks.{key} is {limit:g}.")
-        return found
-
     def idle(self, checks: Checks) -> list[str]:
-        """The limits on scores that no target has, such as accuracy for numbers."""
-        measured = {key for key, _, _ in self._measures()}
+        """Return the limits on scores that no target has, such as accuracy for numbers."""
+        measured = {name for scores in self.scores.values() for name in scores}
         limited = [key for key in _SCORES if getattr(checks, key) is not None]
-        return [key for key in limited if self.scores and key not in measured]
-
-    def _measures(self) -> Iterator[tuple[str, str, Any]]:
-        labelled, new = (
-            counted(self.n_labelled, "newly labelled bag"),
-            counted(self.n_new, "new bag"),
-        )
-        for target, scores in self.scores.items():
-            for key, name in _SCORES.items():
-                if name in scores:
-                    subject = f"The {name} of model {self.model} for {target!r} on {labelled}"
-                    yield key, subject, scores[name]
-        yield "max_distance", f"The median distance of {new} from the training bags", self.distance
-        examples = listing(self.unusual_bags[:3])
-        yield "max_unusual", f"The share of {new} that is unusual ({examples})", self.unusual
+        return [key for key in limited if self.scores and _SCORES[key] not in measured]
 
 
-def skipping_breaches(checks: Checks, skipped: Skipped) -> list[str]:
-    """The sentence on skipped files, if there are too many."""
-    limit = checks.max_skipped_files
-    if limit is None or len(skipped) <= limit:
-        return []
-    names = listing(entry["file"] for entry in skipped)
-    return [
-        f"The run skips {counted(len(skipped), 'file')} ({names}), and checks.max_skipped_files "
-        f"is {limit}."
-    ]
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A model's predictions for the bags at some increasing `catalog_rows`.
+
+    Attributes
+    ----------
+    predicted : (n, width) numbers and class probabilities
+    nearest : each bag's squared distance to the nearest training bag
+    """
+
+    catalog: Catalog
+    model: Model
+    catalog_rows: Array
+    predicted: Array
+    nearest: Array
+
+    @classmethod
+    def of(cls, run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Trial:
+        """Predict from stored embeddings, which the fit that follows finds ready."""
+        rows = with_recovery(run, partial(_scored, run, catalog, model, catalog_rows))
+        predicted = model.outcomes.calibrated(rows["scores"])
+        return cls(catalog, model, catalog_rows, predicted, rows["nearest"])
+
+    def review(self) -> Review:
+        """Return the figures on all the bags together."""
+        n_labelled, scores = self._scores(self.catalog_rows)
+        novelty = self._novelty(self.catalog_rows)
+        return Review(self.model.number, len(self.catalog_rows), n_labelled, scores, *novelty)
+
+    def failures(self, batches: Sequence[Batch], checks: Checks) -> Iterator[tuple[Batch, str]]:
+        """Yield a batch and a sentence for each limit that it passes.
+
+        A batch that is too small to be judged alone is measured together with those of its version
+        that have passed, and takes the blame alone.
+        """
+        passed: list[Batch] = []
+        for batch in batches:
+            others = [other for other in passed if other.version == batch.version]
+            measured = Batch.pooled([batch, *others]) if batch.is_small else batch
+            sentences = [
+                f"{subject} is {value:.3g}, and checks.{key} is {limit:g}."
+                for key, subject, value in self._measures(measured, checks)
+                if (limit := getattr(checks, key)) is not None and value is not None
+                if (value > limit if key.startswith("max") else value < limit)
+            ]
+            yield from ((batch, f"In {batch.name}: {sentence}") for sentence in sentences)
+            passed += [] if sentences else [batch]
+
+    def _measures(self, batch: Batch, checks: Checks) -> Iterator[tuple[str, str, Any]]:
+        if any(getattr(checks, key) is not None for key in _SCORES):
+            n_labelled, by_target = self._scores(batch.label_rows)
+            bags = counted(n_labelled, "newly labelled bag")
+            for target, scores in by_target.items():
+                for key, name in _SCORES.items():
+                    subject = f"the {name} of model {self.model.number} for {target!r} on {bags}"
+                    yield key, subject, scores.get(name)
+        if len(batch.point_rows):
+            distance, unusual, farthest = self._novelty(batch.point_rows)
+            bags, examples = counted(len(batch.point_rows), "new bag"), listing(farthest[:3])
+            yield "max_distance", f"the median distance of {bags} from the training bags", distance
+            yield "max_unusual", f"the share of {bags} that is unusual ({examples})", unusual
+
+    def _scores(self, catalog_rows: Array) -> tuple[int, dict[str, dict[str, Any]]]:
+        """Return how many of some bags have a label, and the scores on those."""
+        targets, predicted = self.model.targets, self.predicted[self._places(catalog_rows)]
+        fields = {target.name: self.catalog.fields[target.name][catalog_rows] for target in targets}
+        labels, predicted = _aligned(targets, fields, predicted)
+        return int(labels.labelled.sum()), score_targets(labels, predicted)
+
+    def _novelty(self, catalog_rows: Array) -> tuple[float, float, list[str]]:
+        """Return a `Review`'s ``distance``, ``unusual`` and ``unusual_bags`` for some bags."""
+        novelty, nearest = self.model.outcomes.novelty, self.nearest[self._places(catalog_rows)]
+        flagged = novelty.flag(nearest)
+        farthest = np.argsort(-nearest)[: min(_NAMED_BAGS, int(flagged.sum()))]
+        ids = self.catalog.ids[catalog_rows[farthest]].tolist()
+        return float(np.median(novelty.ratio(nearest))), float(flagged.mean()), ids
+
+    def _places(self, catalog_rows: Array) -> Array:
+        places: Array = np.searchsorted(self.catalog_rows, catalog_rows)
+        return places
 
 
-def review(run: Run, workspace: Workspace, catalog: Catalog) -> Review | None:
-    """Try the model in service on the bags that are new to it, if there are both."""
-    if not models.in_service(run.store):
-        return None
-    model = with_recovery(run, partial(models.load, run.store))
-    catalog_rows = _new_places(
-        catalog, model, models.summary(run.store, model.number)["next_ordinal"]
-    )
-    if not len(catalog_rows):
-        return None
+def new_rows(catalog: Catalog, model: Model, next_ordinal: int, relabelled: Array) -> Array:
+    """Return the rows of the bags that a model can predict, and has not seen as they are now.
 
-    run = replace(run, executor=workspace.executor(large=None))
-    rows = with_recovery(run, partial(_scored, run, catalog, model, catalog_rows))
-    fields = {target.name: catalog.fields[target.name][catalog_rows] for target in model.targets}
-    labels, predicted = _aligned(model.targets, fields, model.outcomes.calibrated(rows["scores"]))
-    novelty, nearest = model.outcomes.novelty, rows["nearest"]
-    flagged = novelty.flag(nearest)
-    farthest = np.argsort(-nearest)[: min(_NAMED_BAGS, int(flagged.sum()))]
-    return Review(
-        model=model.number,
-        n_new=len(catalog_rows),
-        n_labelled=int(labels.labelled.sum()),
-        scores=score_targets(labels, predicted),
-        distance=float(np.median(novelty.ratio(nearest))),
-        unusual=float(flagged.mean()),
-        unusual_bags=catalog.ids[catalog_rows[farthest]].tolist(),
-    )
-
-
-def _new_places(catalog: Catalog, model: Model, next_ordinal: int) -> Array:
-    """A bag that was there at the fit, and still has no label, was accepted by that fit."""
+    A bag that was there at the fit, and still has no label, was accepted by that fit.
+    """
     labelled = np.any([is_given(catalog.fields[target.name]) for target in model.targets], axis=0)
-    unseen = labelled & ~np.isin(catalog.bag_keys, model.trained)
+    unseen = labelled & (relabelled | ~np.isin(catalog.bag_keys, model.trained))
     new = np.flatnonzero(unseen | (catalog.ordinals >= next_ordinal))
     return np.intersect1d(new, embeddable(catalog, model.space.encoder))
 
 
 def _scored(run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Table:
-    """Scores from stored embeddings, which the fit that follows finds ready."""
     embedding_index = run.stage(
         "embed", partial(embed_in_space, run, catalog, model.space, catalog_rows)
     )
@@ -148,7 +166,7 @@ def _scored(run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Ta
 def _aligned(
     targets: tuple[Target, ...], fields: Mapping[str, Array], calibrated: Array
 ) -> tuple[Labels, Array]:
-    """Labels and predictions in the same columns. A class that is new to the model has chance 0."""
+    """Return labels and predictions in the same columns. A class new to the model has chance 0."""
     widened, actual, predicted = [], [], []
     for target, columns in target_columns(targets):
         column, given = fields[target.name], is_given(fields[target.name])

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts.history import Entry
 from distreg_dask.config import Config, PredictSettings
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, without_secrets
@@ -29,6 +30,7 @@ class Scoring:
 
     Attributes
     ----------
+    output : the file that holds them, with ``{date}``, ``{run}`` and ``{model}`` filled in
     written : False if the output was up to date, or if no file could be scored
     n_flagged : the rows that are unlike anything in training
     """
@@ -41,17 +43,19 @@ class Scoring:
     skipped_files: Skipped = field(default_factory=list)
 
 
-def score_awaiting(workspace: Workspace, config: Config) -> Scoring | None:
-    """Write ``predict.output`` for ``predict.files``, or for the study's own bags."""
-    output = config.predict.output
-    if output is None:
+def score_awaiting(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None:
+    """Write ``predict.output`` for ``predict.files``, or for the study's own bags.
+
+    The run's `entry` in the history gives the output its date and number.
+    """
+    if config.predict.output is None:
         return None
-    scoring = workspace.monitor.stage("predict", partial(_score, workspace, config, output))
+    scoring = workspace.monitor.stage("predict", partial(_score, workspace, config, entry))
     warn_of_skipped(workspace, scoring.skipped_files if scoring else [])
     return scoring
 
 
-def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
+def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None:
     asked, options = config.predict, config.reading_to_predict
     files = list_inputs(asked.files, config).sources
     if asked.files and not files:
@@ -67,10 +71,16 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
         terms = fingerprint(vars(options), asked.by, _stamps(asked.targets), model.space.name)
         bags = [catalog.bag_keys, catalog.fields] if asked.by or not files else None
         request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
-        topic = f"predict-{fingerprint(output)}"
+        topic = f"predict-{fingerprint(asked.output)}"
         last = recall(run.store, topic)
-        if last.get("request") == request and last["output"] == _stamps(output):
-            return replace(Scoring(**last["scoring"]), written=False)
+        if last.get("request") == request:
+            # A dated output stays up to date under the name that it was given at the time.
+            output = asked.output_name(**last.get("placeholders", {}))
+            if last["output"] == _stamps(output):
+                return replace(Scoring(**last["scoring"]), written=False)
+
+        placeholders = {"date": entry.time[:10], "run": entry.run, "model": model.number}
+        output = asked.output_name(**placeholders)
 
         known = last["errors"] if last.get("terms") == terms else {}
         errors = {
@@ -94,6 +104,7 @@ def _score(workspace: Workspace, config: Config, output: str) -> Scoring | None:
         note = {
             "terms": terms,
             "request": request,
+            "placeholders": placeholders,
             "output": _stamps(output),
             "errors": {name: [stamps[name], error] for name, error in errors.items()},
             "scoring": asdict(scoring),

@@ -26,6 +26,7 @@ from distreg_dask.report.diagnostics import run_diagnostics
 from distreg_dask.report.headlines import MAX_TARGETS
 from distreg_dask.report.held_out import HeldOutPredictions, held_out_predictions
 from distreg_dask.report.projection import project_bags
+from distreg_dask.report.runs import runs_section
 from distreg_dask.upkeep.status import status
 from distreg_storage import ZarrStore
 
@@ -116,6 +117,7 @@ def _page_content(run: Run, model: Model) -> dict[str, Any]:
         "map": _map_section(run, catalog, model, entries),
         "convergence": plots.convergence(history) if history else None,
         "history": [e for e in state.models if e in recent or e["model"] == model.number][::-1],
+        "runs": runs_section(store),
     }
 
 

@@ -3,10 +3,12 @@
 import io
 import warnings
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -101,6 +103,25 @@ def convergence(history: Sequence[float]) -> bytes:
     axes.semilogy(passes, residuals, color=ACCENT, marker=marker, markersize=4)
     axes.set(xlim=(0, len(history) + 1), ylim=(residuals.min() / 10, 3 * max(1, residuals.max())))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _to_png(axes)
+
+
+def over_time(
+    times: Sequence[datetime], values: Array, breached: Array, served: Sequence[datetime], name: str
+) -> bytes:
+    """Draw a figure of each run, with its breaches marked, and a tick for each model `served`."""
+    axes, moments = _new_axes("Time (UTC)", name, height=2.5), np.array(times)
+    axes.plot(moments, values, color=ACCENT, linewidth=1, marker="o", markersize=3)
+    axes.plot(moments[breached], values[breached], "X", color=WARNING, markersize=7)
+    floor = axes.get_xaxis_transform()
+    axes.plot(np.array(served), np.zeros(len(served)), "|", color=MUTED, transform=floor, ms=12)
+    first, last = min(times), max([*times, *served])
+    margin = max((last - first) / 20, timedelta(seconds=5))
+    axes.set(xlim=(first - margin, last + margin))
+    locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
+    axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    axes.xaxis.get_offset_text().set(color=MUTED, size=8)
     return _to_png(axes)
 
 

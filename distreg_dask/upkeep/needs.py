@@ -80,8 +80,8 @@ def _keep_models(
         pinned, state = {models.pinned(store)}, service.read(store)
     except DamagedError:
         pinned, state = set(numbers), service.Service()  # It could be any of them.
-    # The checks compare the data with the version that was last accepted.
-    needs.versions.add(state.accepted)
+    # The checks compare the data with the version that was last accepted, or that may be next.
+    needs.versions |= {state.accepted, *(breach.version for breach in state.breaches)}
     precisions: dict[str, set[str]] = {}
     for number in reversed(numbers):
         if number in pinned:

@@ -12,6 +12,7 @@ import fsspec
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 
 from distreg_dask.artifacts import models
+from distreg_dask.artifacts.history import RECORDED_SCORES
 from distreg_dask.errors import without_secrets
 from distreg_dask.experiments import ExperimentResult
 from distreg_dask.refresh import Refresh
@@ -20,12 +21,17 @@ from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
 from distreg_dask.summaries import describe_refresh
 from distreg_dask.workspace import Workspace
+from distreg_flows.naming import study_slug
 
 
-def publish_refresh(result: Refresh) -> None:
-    """Publish a scheduled run's summary, and a table of numbers to compare between runs."""
-    publish_text("distreg-summary", describe_refresh(result))
-    create_table_artifact([_key_figures(result)], key="distreg-figures")
+def publish_refresh(result: Refresh, study: str) -> None:
+    """Publish a scheduled run's summary, and a table of numbers to compare between runs.
+
+    Each goes under a key of the study's own, and under one that all studies share.
+    """
+    for suffix in (f"-{study_slug(study)}", ""):
+        publish_text(f"distreg-summary{suffix}", describe_refresh(result))
+        create_table_artifact([_key_figures(result)], key=f"distreg-figures{suffix}")
 
 
 def publish_text(key: str, lines: Iterable[str]) -> None:
@@ -58,8 +64,19 @@ def _publish_plots(plots: Mapping[str, bytes]) -> None:
 
 def _key_figures(result: Refresh) -> dict[str, Any]:
     added, fit, review = result.add, result.fit, result.review
+    by_target = {
+        f"{name}:{target}": scores[name]
+        for target, scores in (review.scores if review else {}).items()
+        for name in RECORDED_SCORES
+        if name in scores
+    }
+    for name in ("prediction_shift", "degradation") if result.candidate else ():
+        values = getattr(result.candidate, name)
+        by_target |= {f"{name}:{target}": value for target, value in values.items()}
     return {
+        "run": result.run,
         "model": result.model,
+        "fitted": fit.model if fit and fit.created else None,
         "bags": added.n_bags,
         "added": added.added,
         "replaced": added.replaced,
@@ -73,4 +90,5 @@ def _key_figures(result: Refresh) -> dict[str, Any]:
         "unusual": review and review.unusual,
         "breaches": len(result.breaches),
         "predictions": result.predict and result.predict.n_predictions,
+        **by_target,
     }

@@ -178,14 +178,11 @@ def _refresh(config: Config, on_result: Callable[[Refresh], None]) -> Refresh:
     with redact_errors(), Study.from_config(config, progress=PrefectMonitor()) as study:
         result = study.refresh(config)
         on_result(result)
-        publish_refresh(result)
+        publish_refresh(result, study.location)
         if result.fit and result.fit.created:
             publish_model(study.location, result.fit.model)
     if result.breaches:
-        raise ChecksFailed(
-            f"{' '.join(result.breaches)} Correct the data, change the limit, or accept the new "
-            "bags with `distreg fit`."
-        )
+        raise ChecksFailed(" ".join(result.breaches))
     return result
 
 

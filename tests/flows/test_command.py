@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from distreg_dask import DistributionRegressor, InputError, SlicedWasserstein
+from distreg_dask import DistributionRegressor, InputError, SlicedWasserstein, Study
 from distreg_flows.environment import NO_TELEMETRY
+from distreg_flows.naming import study_slug
 from tests.services import FIXED, PATIENCE, ROOT, deliver, distreg, long_table, write_config
 
 shares_the_server = pytest.mark.xdist_group("prefect")
@@ -60,6 +61,14 @@ def test_the_flow_agrees_with_the_commands_and_the_estimator_until_a_breach(stac
         "checks.max_distance"
         in stack.runs(state={"type": {"any_": ["FAILED"]}})[-1]["state"]["message"]
     )
+
+    failed = stack.runs(state={"type": {"any_": ["FAILED"]}})[-1]
+    artifacts = {artifact["key"]: artifact for artifact in stack.of_run("artifacts", failed)}
+    slug = study_slug(tmp_path / "study")
+    assert {"distreg-summary", "distreg-figures", f"distreg-summary-{slug}"} <= artifacts.keys()
+    (figures,) = json.loads(artifacts[f"distreg-figures-{slug}"]["data"])
+    entry = Study(tmp_path / "study").history().runs[-1]
+    assert (figures["run"], figures["rmse:y"]) == (2, entry.review["scores"]["y"]["rmse"])
 
 
 @shares_the_server
