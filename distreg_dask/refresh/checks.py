@@ -48,11 +48,30 @@ class Review:
     unusual: float
     unusual_bags: list[str]
 
+    def breaches(self, checks: Checks) -> list[str]:
+        """Return a sentence for each limit that these figures pass."""
+        found = []
+        for key, subject, value in self._measures():
+            limit = getattr(checks, key)
+            if None not in (limit, value) and (value > limit if "max" in key else value < limit):
+                found.append(f"{subject} is {value:.3g}, and checks.{key} is {limit:g}.")
+        return found
+
     def idle(self, checks: Checks) -> list[str]:
         """Return the limits on scores that no target has, such as accuracy for numbers."""
         measured = {name for scores in self.scores.values() for name in scores}
         limited = [key for key in _SCORES if getattr(checks, key) is not None]
         return [key for key in limited if self.scores and _SCORES[key] not in measured]
+
+    def _measures(self) -> Iterator[tuple[str, str, Any]]:
+        labelled = counted(self.n_labelled, "newly labelled bag")
+        for target, scores in self.scores.items():
+            for key, name in _SCORES.items():
+                subject = f"The {name} of model {self.model} for {target!r} on {labelled}"
+                yield key, subject, scores.get(name)
+        new, examples = counted(self.n_new, "new bag"), listing(self.unusual_bags[:3])
+        yield "max_distance", f"The median distance of {new} from the training bags", self.distance
+        yield "max_unusual", f"The share of {new} that is unusual ({examples})", self.unusual
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +97,12 @@ class Trial:
         predicted = model.outcomes.calibrated(rows["scores"])
         return cls(catalog, model, catalog_rows, predicted, rows["nearest"])
 
-    def review(self) -> Review:
-        """Return the figures on all the bags together."""
-        n_labelled, scores = self._scores(self.catalog_rows)
-        novelty = self._novelty(self.catalog_rows)
-        return Review(self.model.number, len(self.catalog_rows), n_labelled, scores, *novelty)
+    def review(self, batch: Batch | None = None) -> Review:
+        """Return the figures on one batch, or on all the bags together."""
+        batch = batch or Batch([], self.catalog_rows, self.catalog_rows)
+        n_labelled, scores = self._scores(batch.label_rows)
+        novelty = self._novelty(batch.point_rows) if len(batch.point_rows) else (0.0, 0.0, [])
+        return Review(self.model.number, len(batch.point_rows), n_labelled, scores, *novelty)
 
     def failures(self, batches: Sequence[Batch], checks: Checks) -> Iterator[tuple[Batch, str]]:
         """Yield a batch and a sentence for each limit that it passes.
@@ -90,32 +110,16 @@ class Trial:
         A batch that is too small to be judged alone is measured together with those of its version
         that have passed, and takes the blame alone.
         """
+        if all(getattr(checks, key) is None for key in (*_SCORES, "max_distance", "max_unusual")):
+            return
         passed: list[Batch] = []
         for batch in batches:
             others = [other for other in passed if other.version == batch.version]
             measured = Batch.pooled([batch, *others]) if batch.is_small else batch
-            sentences = [
-                f"{subject} is {value:.3g}, and checks.{key} is {limit:g}."
-                for key, subject, value in self._measures(measured, checks)
-                if (limit := getattr(checks, key)) is not None and value is not None
-                if (value > limit if key.startswith("max") else value < limit)
-            ]
-            yield from ((batch, f"In {batch.name}: {sentence}") for sentence in sentences)
+            sentences = self.review(measured).breaches(checks)
+            for sentence in sentences:
+                yield batch, f"In {batch.name}: {sentence[0].lower()}{sentence[1:]}"
             passed += [] if sentences else [batch]
-
-    def _measures(self, batch: Batch, checks: Checks) -> Iterator[tuple[str, str, Any]]:
-        if any(getattr(checks, key) is not None for key in _SCORES):
-            n_labelled, by_target = self._scores(batch.label_rows)
-            bags = counted(n_labelled, "newly labelled bag")
-            for target, scores in by_target.items():
-                for key, name in _SCORES.items():
-                    subject = f"the {name} of model {self.model.number} for {target!r} on {bags}"
-                    yield key, subject, scores.get(name)
-        if len(batch.point_rows):
-            distance, unusual, farthest = self._novelty(batch.point_rows)
-            bags, examples = counted(len(batch.point_rows), "new bag"), listing(farthest[:3])
-            yield "max_distance", f"the median distance of {bags} from the training bags", distance
-            yield "max_unusual", f"the share of {bags} that is unusual ({examples})", unusual
 
     def _scores(self, catalog_rows: Array) -> tuple[int, dict[str, dict[str, Any]]]:
         """Return how many of some bags have a label, and the scores on those."""

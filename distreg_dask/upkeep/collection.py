@@ -61,7 +61,7 @@ class Collection:
 
 
 def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Collection:
-    """Delete all that is not needed by the `keep` newest models, a pinned one or the next fit."""
+    """Delete all that is not needed by the `keep` newest models, those in use or the next fit."""
     if keep < 1:
         raise InputError(f"--keep is {keep}, but should be at least 1.")
     with explained():

@@ -77,7 +77,7 @@ def score(
     output : str
         The ``.csv`` or ``.parquet`` file to write, as a URL or a path from the config's folder.
     model : int, optional
-        The number of the model to use. By default the pinned model, or else the newest.
+        The number of the model to use. By default the one in service.
     interval : float, optional
         Add conformal intervals at this level, such as 0.9.
     scheduler : str, optional
