@@ -33,6 +33,7 @@ from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 _CACHES = (ENCODERS, ANALYSES, NOTES, HISTORY)
 _REMEDIES = {
     "points": "Add these bags' files again, all in one command; or remove the bags.",
+    "displaced": 'They serve only `distreg reject`. Run once with data.keep_removed = "0s".',
     "derived": "Run `distreg fit` to compute it again, or `distreg gc` to delete it.",
     "cache": "Run `distreg gc` to delete it.",
     "record": "Run `distreg gc` to restore or free it.",
@@ -50,8 +51,8 @@ class Damage:
     Attributes
     ----------
     key : its path in the study
-    kind : ``points``, ``derived``, ``cache``, ``record``, ``model``, ``pin``, ``service`` or
-        ``data``
+    kind : ``points``, ``displaced``, ``derived``, ``cache``, ``record``, ``model``, ``pin``,
+        ``service`` or ``data``
     reason : what is wrong with it
     remedy : what the user should do
     bags : for ``points``, the ids of the bags that the shard holds
@@ -125,6 +126,9 @@ class _Verifier:
         }
         for found in self._check_keys("points", list(ids), required=True):
             yield _describe(found, "points", ids[found.key])
+        displaced = sorted(set(catalog.displaced_parts["key"]))
+        for found in self._check_keys("displaced points", displaced, required=True):
+            yield _describe(found, "displaced")
         unreadable = []
         for folder in (*DERIVED, NOTES, HISTORY):
             for found in self._check_keys(folder, list(entries(self.store, folder))):

@@ -199,7 +199,7 @@ def traces(file):
     """Yield what names a machine or its user in an archive, and in the archives within it."""
     signs = (
         rb"/(tmp|work|home|root|Users|var|private|opt|usr|mnt|srv)/|[A-Z]:\\+Users|file://"
-        rb'|site-packages|"(host|hostname|user|username|pid)"\s*:|leases/'
+        rb'|site-packages|"(host|hostname|user|username|pid)"\s*:|leases/(?!zarr\.json)'
     )
     # A short or common name could be a word of the format, or turn up among the numbers.
     if len(host := socket.gethostname()) >= 12:

@@ -14,7 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.labels import is_given
 from distreg_dask.core.table import Table, positions
-from distreg_storage import Store
+from distreg_storage import DamagedError, Store
 
 
 def keep_parts(store: Store, head: Catalog, parts: Array, by: Array, lost: Array) -> Table:
@@ -62,12 +62,42 @@ def erase(store: Store, catalog: Catalog, ids: Array) -> Catalog:
     parts = catalog.displaced_parts
     parts = parts.take(positions(parts["id"], ids) < 0)
     for key in dict.fromkeys(parts["key"]):
-        if (positions(store.get(key, ["ids"])["ids"], ids) >= 0).any():
-            others = np.flatnonzero(parts["key"] == key)
-            _write(store, parts, others, read(store, parts.take(others)))
+        others = np.flatnonzero(parts["key"] == key)
+        try:
+            if (positions(store.get(key, ["ids"])["ids"], ids) >= 0).any():
+                _write(store, parts, others, read(store, parts.take(others)))
+        except (DamagedError, shards.DamagedPoints):
+            catalog = past_withdrawal(catalog, parts.take(others))
+            parts = parts.take(parts["key"] != key)
     fields = catalog.displaced_fields
     fields = fields.take(positions(fields["id"], ids) < 0)
     return replace(catalog, displaced_parts=parts, displaced_fields=fields)
+
+
+def past_withdrawal(catalog: Catalog, given_up: Table) -> Catalog:
+    """Record that the deliveries which displaced some parts or fields can no longer be undone."""
+    undo_from = catalog.files["undo_from"].copy()
+    rows = positions(given_up["by"], catalog.files["number"])
+    np.maximum.at(undo_from, rows, given_up["until"] + 1)
+    return replace(catalog, files=Table(catalog.files, undo_from=undo_from))
+
+
+def expire(catalog: Catalog, before: float, served_version: int) -> Catalog:
+    """Let go of what committed versions displaced `before` a time, and of spent copies.
+
+    A part that is not lost is only a copy of rows that the study has. It serves to withdraw a
+    delivery, so it is spent once a model of that delivery is in service.
+    """
+    parts, values = catalog.displaced_parts, catalog.displaced_fields
+    old_parts, old_values = (
+        (table["time"] < before) & (table["until"] <= catalog.version) for table in (parts, values)
+    )
+    old_parts |= ~parts["lost"] & (parts["until"] <= served_version)
+    for given_up in (parts.take(old_parts), values.take(old_values)):
+        catalog = past_withdrawal(catalog, given_up)
+    return replace(
+        catalog, displaced_parts=parts.take(~old_parts), displaced_fields=values.take(~old_values)
+    )
 
 
 def _displacement(head: Catalog, by: Array) -> dict[str, Array]:

@@ -13,6 +13,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
+from distreg_dask.pipeline.ingest import displaced
 from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, read_sources, settle_fields
 from distreg_dask.pipeline.ingest.statements import in_force
 from distreg_dask.pipeline.run import Run
@@ -86,7 +87,11 @@ class _Update:
         result = replace(
             result, relabelled=relabelled, repaired=update.repaired, skipped_files=self._skipped()
         )
-        catalog = self.tracker.store(self._expire(catalog, served_version=0))
+        state = self._service()
+        # While a breach stands, `distreg reject` may need all that was displaced.
+        keep_seconds = self.config.data.keep_removed.total_seconds()
+        oldest = 0 if state.breaches else time.time() - keep_seconds
+        catalog = displaced.expire(self.tracker.store(catalog), oldest, served_version=0)
         # A study that has not followed files before starts to do so when one of them changes.
         is_idle = not len(self.stored.files["number"]) and not (intake.sources or plan.deleted)
         is_idle &= not any(file.decision for file in self.tracker)
@@ -96,7 +101,8 @@ class _Update:
             else catalog.fingerprint() == self.stored.fingerprint()
         ):
             return result, None
-        return result, self.tracker.store(self._expire(catalog, self._served_version()))
+        # Spent copies are not worth a version of their own.
+        return result, displaced.expire(catalog, oldest, state.version)
 
     def _to_read(self) -> list[Source]:
         """Return the changed files and, if rows may leave, the files that have copies of rows."""
@@ -184,33 +190,8 @@ class _Update:
             {"file": name, "error": text} for name, text in sorted((refused | self.errors).items())
         ]
 
-    def _expire(self, catalog: Catalog, served_version: int) -> Catalog:
-        """Let go of what was displaced too long ago, and of copies of rows that the study has.
-
-        Such copies only serve to withdraw a delivery, so they go once a model of it is in service.
-        """
-        oldest = time.time() - self.config.data.keep_removed.total_seconds()
-        parts, values = catalog.displaced_parts, catalog.displaced_fields
-        spent = ~parts["lost"] & (parts["until"] <= served_version)
-        expired = []
-        for table, mask in ((parts, spent), (values, False)):
-            expired.append(
-                ((table["time"] < oldest) | mask) & (table["until"] <= self.head.version)
-            )
-            pairs = zip(
-                table["by"][expired[-1]].tolist(), table["until"][expired[-1]].tolist(), strict=True
-            )
-            for number, until in set(pairs):
-                self.tracker[number].undo_from = max(self.tracker[number].undo_from, until + 1)
-        return replace(
-            catalog,
-            displaced_parts=parts.take(~expired[0]),
-            displaced_fields=values.take(~expired[1]),
-        )
-
-    def _served_version(self) -> int:
-        """Return the version of the data that the model in service is up to date with, or 0."""
+    def _service(self) -> service.Service:
         try:
-            return service.read(self.run.store).version
+            return service.read(self.run.store)
         except DamagedError:
-            return 0
+            return service.Service()

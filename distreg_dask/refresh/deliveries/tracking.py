@@ -181,9 +181,16 @@ class FileTracker:
 
 
 def find_renamed(candidates: Iterable[TrackedFile]) -> dict[str, TrackedFile]:
-    """Index missing files by the digests under which they would be recognised if they came back."""
-    ordered = sorted(candidates, key=lambda file: file.state == "present")
-    return {digest: f for f in ordered for digest in (f.digest, f.subject) if digest}
+    """Index missing files by the digests under which they would be recognised if they came back.
+
+    A content that is held is left out, since a new name is how a person says that it is new.
+    """
+    return {
+        digest: file
+        for file in sorted(candidates, key=lambda file: file.state == "present")
+        for digest in (file.digest, "" if file.decision == "held" else file.subject)
+        if digest
+    }
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
