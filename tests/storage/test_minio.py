@@ -1,7 +1,7 @@
 """Writers race on MinIO, whose answers differ from Moto's, and whose locking is its own."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -22,6 +22,16 @@ def minio(tmp_path_factory):
         yield url
 
 
+def run_writers(write, barrier):
+    """Return each writer's result. If one fails, the others stop waiting for it."""
+    with ThreadPoolExecutor(len(WRITERS)) as pool:
+        futures = [pool.submit(write, writer) for writer in WRITERS]
+        try:
+            return [future.result() for future in as_completed(futures)]
+        finally:
+            barrier.abort()
+
+
 def test_each_number_of_a_ledger_has_one_winner(minio):
     store, together = ZarrStore.at(f"{minio}/ledger"), threading.Barrier(len(WRITERS))
     ledger, numbers = Ledger(store, "log"), range(1, 21)
@@ -34,8 +44,7 @@ def test_each_number_of_a_ledger_has_one_winner(minio):
                 won[number] = writer
         return won.items()
 
-    with ThreadPoolExecutor(len(WRITERS)) as pool:
-        wins = sorted(win for won in pool.map(race, WRITERS) for win in won)
+    wins = sorted(win for won in run_writers(race, together) for win in won)
     assert wins == [(number, ledger.read(number)["writer"]) for number in numbers]
 
 
@@ -60,16 +69,11 @@ def test_three_writers_lose_nothing(minio, monkeypatch):
             together.wait(PATIENCE)
             has_collided.value = False
             table = long_table(2 * (rounds * writer + index), 2)
-            try:
-                versions.append(Study(url, 0).add(table, target="y").version)
-            except BaseException:
-                together.abort()
-                raise
+            versions.append(Study(url, 0).add(table, target="y").version)
         return versions
 
     monkeypatch.setattr(RemoteFiles, "write", colliding_write)
-    with ThreadPoolExecutor(len(WRITERS)) as pool:
-        versions = sorted(number for own in pool.map(add_all, WRITERS) for number in own)
+    versions = sorted(number for own in run_writers(add_all, together) for number in own)
     monkeypatch.undo()
     assert versions == list(range(1, 10))
     assert outcomes.count(False) >= 2 * rounds

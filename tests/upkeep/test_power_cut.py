@@ -106,7 +106,8 @@ def test_a_model_survives_with_its_frozen_choices(disk):
     disk.at_commits.clear()
     disk.world.fit()
     oracle = disk.world.solved()
-    at_commit, at_entry_into_service, at_end = disk.survivors()
+    at_opening_of_service, at_commit, at_entry_into_service, at_end = disk.survivors()
+    assert at_opening_of_service.study.status().models == []
     at_commit.assert_predicts(oracle, 1)
     at_entry_into_service.assert_predicts(oracle)
     at_end.assert_predicts(oracle)
