@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
@@ -18,7 +18,8 @@ import pandas as pd
 import psutil
 import pytest
 
-from deploy.up import is_reachable, stop_with_children
+from deploy.up import is_reachable
+from distreg_flows.processes import stop_with_children
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 300
@@ -87,6 +88,23 @@ def eventually(condition):
     return value
 
 
+def open_under(folder):
+    """List the files in a folder that this process has open, even those that have no name."""
+    paths = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    return [path for path in paths if Path(path).is_relative_to(folder)]
+
+
+def have_ended(processes):
+    """An orphan stays a zombie where no process collects it, as in many containers."""
+
+    def has_ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(has_ended, processes))
+
+
 @contextmanager
 def background(log, *arguments, **environment):
     """Run Python until the block ends, and then end it and its children."""
@@ -108,24 +126,25 @@ class OutsideCluster(ExitStack):
 
     _LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
-    def __init__(self, folder, protocol="tcp", **environment):
+    def __init__(self, folder, protocol="tcp", preload=None, **environment):
         super().__init__()
         port = free_port()
         self.address = f"{protocol}://127.0.0.1:{port}"
         self._folder, self._protocol, self._environment = folder, protocol, environment
         self._workers = 0
-        self.scheduler = self._start("scheduler", "scheduler", "--port", port)
+        self.scheduler = self._start("scheduler", "scheduler", "--port", port, preload=preload)
 
-    def add_worker(self, **environment):
+    def add_worker(self, preload=None, **environment):
         """Start a worker of one process, and return once it has joined."""
         self._workers += 1
         name = f"worker-{self._workers}"
         arguments = ("worker", self.address, "--nthreads", 1, "--no-nanny", "--name", name)
-        worker = self._start(name, *arguments, **environment)
+        worker = self._start(name, *arguments, preload=preload, **environment)
         eventually(lambda: "Registered to" in (self._folder / f"{name}.log").read_text())
         return worker
 
-    def _start(self, name, *arguments, **environment):
+    def _start(self, name, *arguments, preload, **environment):
+        arguments += ("--preload", preload) if preload else ()
         command = ("-m", "dask", *arguments, "--protocol", self._protocol, *self._LOOPBACK)
         log = self._folder / f"{name}.log"
         return self.enter_context(background(log, *command, **self._environment, **environment))

@@ -1,6 +1,7 @@
 """The ``distreg`` command. Its modules import the rest of the package only when a command runs."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -58,7 +59,8 @@ for _order, (_name, (_module, _line)) in enumerate(_COMMANDS.items()):
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status.
 
-    The status is 0 for success, 1 for a failed run, 2 for bad input or usage, and 130 after Ctrl-C.
+    The status is 0 for success, 1 for a failed run, 2 for bad input or usage, and 130 after Ctrl-C
+    or SIGTERM.
     """
     try:
         return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)
@@ -102,4 +104,6 @@ def _fail(message: str, status: int) -> int:
 
 def main() -> NoReturn:
     """Run the command line of this process and exit. This is the ``distreg`` console script."""
+    # By default SIGTERM would skip the clean-up of leases, partial files, workers and servers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(execute(sys.argv[1:]))

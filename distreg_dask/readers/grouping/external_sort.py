@@ -1,14 +1,16 @@
 """An external sort that groups rows by an integer code.
 
 Rows are buffered until they fill the memory budget, counting-sorted by code into a *run*, and
-written to a temporary folder. The rows of any code are then one contiguous range of each run.
+written to a temporary file. The rows of any code are then one contiguous range of each run. The
+file has no name, so the system frees it however the process ends.
 """
 
 from __future__ import annotations
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -16,22 +18,46 @@ from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.jit import compiled
 from distreg_dask.errors import RunError
 
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class _SpilledArray:
+    """The place of an array in the temporary file."""
+
+    file: IO[bytes]
+    offset: int
+    dtype: np.dtype[np.generic]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def write(cls, file: IO[bytes], array: Array) -> _SpilledArray:
+        """Append an array to the file."""
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        spilled = cls(file, file.tell(), array.dtype, array.shape)
+        file.write(array.data)
+        file.flush()
+        return spilled
+
+    def read(self) -> Array:
+        """Map the array afresh, so that its pages do not stay in our memory after their use."""
+        return np.asarray(np.memmap(self.file, self.dtype, "c", self.offset, self.shape))
+
 
 @dataclass(frozen=True)
 class _SortedRun:
     """Sorted rows: code c is at ``offsets[c - first]:offsets[c - first + 1]``.
 
-    `arrays` holds the offsets and the columns, each in memory or as the path of a .npy file.
+    `arrays` holds the offsets and the columns, each in memory or in the temporary file.
     """
 
     first: int
     last: int
-    arrays: dict[str, Array | Path]
+    arrays: dict[str, Array | _SpilledArray]
 
     def __getitem__(self, name: str) -> Array:
-        # The file is mapped afresh for each use, so that its pages do not stay in our memory.
         array = self.arrays[name]
-        return np.asarray(np.load(array, mmap_mode="c")) if isinstance(array, Path) else array
+        return array.read() if isinstance(array, _SpilledArray) else array
 
 
 class ExternalSorter:
@@ -47,7 +73,7 @@ class ExternalSorter:
         self._buffer: list[tuple[Array, dict[str, Array]]] = []
         self._buffer_bytes = 0
         self._runs: list[_SortedRun] = []
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._file: IO[bytes] | None = None
 
     def add(self, codes: Array, columns: dict[str, Array]) -> None:
         """Add rows. Batches may differ in precision, and a column that one lacks is all ones."""
@@ -79,11 +105,12 @@ class ExternalSorter:
             cursors[inside] += stops - starts
 
     def close(self) -> None:
-        """Drop every row, and delete the temporary folder."""
+        """Drop every row, and free the temporary file."""
         self._buffer, self._buffer_bytes, self._runs = [], 0, []
-        if self._folder is not None:
-            self._folder.cleanup()
-            self._folder = None
+        if self._file is not None:
+            with suppress(OSError):  # After a failed write, closing tries to write again.
+                self._file.close()
+            self._file = None
 
     def _sort_buffer(self) -> _SortedRun:
         batches, self._buffer, self._buffer_bytes = self._buffer, [], 0
@@ -91,7 +118,7 @@ class ExternalSorter:
         first, last = int(codes.min()), int(codes.max())
         codes -= first
         offsets = offsets_of(np.bincount(codes))
-        arrays: dict[str, Array | Path] = {"offsets": offsets}
+        arrays: dict[str, Array | _SpilledArray] = {"offsets": offsets}
         for name in {name for _, columns in batches for name in columns}:
             present = [columns[name] for _, columns in batches if name in columns]
             dtype = np.result_type(*{column.dtype for column in present})
@@ -107,19 +134,18 @@ class ExternalSorter:
 
     def _spill(self, run: _SortedRun) -> _SortedRun:
         try:
-            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="distreg-rows-")
-            paths = {
-                name: Path(self._folder.name, f"{len(self._runs)}-{name}.npy")
+            self._file = self._file or tempfile.TemporaryFile(prefix="distreg-rows-")  # noqa: SIM115
+            spilled = {
+                name: _SpilledArray.write(self._file, run[name])
                 for name in run.arrays
+                if run[name].size  # An empty array cannot be mapped.
             }
-            for name, path in paths.items():
-                np.save(path, run[name])
         except OSError as error:
             raise RunError(
                 f"Rows could not be written to {tempfile.gettempdir()} to be sorted: {error}. "
                 "Set TMPDIR to a folder with room for the points."
             ) from error
-        return _SortedRun(run.first, run.last, dict(paths))
+        return _SortedRun(run.first, run.last, run.arrays | spilled)
 
 
 @compiled

@@ -131,7 +131,7 @@ def gather(
     known_sketches : mapping
         The sketches of sources that were read earlier, by name.
     memory : int
-        The bytes of rows to hold in memory. The rest are written to a temporary folder.
+        The bytes of rows to hold in memory. The rest are written to a temporary file.
     progress : callable, optional
         Called with the number of rows in each batch.
 

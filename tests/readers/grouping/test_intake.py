@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from distreg_dask import Bags
 from distreg_dask.errors import InputError
 from distreg_dask.readers import ReadOptions, digest_bags, expand, gather, limits
+from tests.services import open_under
 
 ROLES = {"weight": "w", "target": "y", "aggregate": "mean", "ignore": "site"}
 
@@ -42,12 +43,13 @@ def test_grouping_agrees_with_pandas_in_and_out_of_core(monkeypatch, tmp_path, m
     groups = dict(iter(frame.groupby("bag", sort=False)))
     options = ReadOptions.of(**ROLES)
     with gather(expand(frame), options, None, memory=memory, progress=seen.append) as intake:
-        assert any(tmp_path.iterdir()) == (memory < 10**8)
+        assert bool(open_under(tmp_path)) == (memory < 10**8)
         assert intake.parts.ids.tolist() == list(groups)
         orders = np.array_split(np.random.default_rng(1).permutation(len(groups)), 4)
         with ThreadPoolExecutor(4) as pool:
             taken = Bags.concatenate(list(pool.map(intake.take, orders)))
     assert not any(tmp_path.iterdir())
+    assert not open_under(tmp_path)
     assert sum(seen) == len(frame)
     order = np.concatenate(orders)
     expected = pd.concat([groups[bag] for bag in intake.parts.ids[order]])
