@@ -87,7 +87,7 @@ class Workspace:
         self.compute, self.monitor = compute, monitor
         self._has_outside_cluster = client is not None or bool(compute.scheduler)
         self._probed = False
-        self._executors = ExecutorProvider(compute, client, self.store)
+        self._executors = ExecutorProvider(compute, client, self.store, monitor)
 
     def exists(self) -> bool:
         """Return whether the study exists. Raise if another Zarr group is in its place."""
@@ -185,7 +185,7 @@ class Workspace:
 
     def executor_for(self, bags: int, numbers: int) -> Executor:
         """Return the executor for a job on `bags` bags whose points hold `numbers` values."""
-        return self._executors.get(is_large(bags, numbers))
+        return self._executors.get(is_large(bags, numbers), bags)
 
     def executor(self, large: bool | None) -> Executor:
         """Return the executor for a job. If `large` is None, the job is the whole study."""

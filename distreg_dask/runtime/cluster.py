@@ -12,7 +12,7 @@ import dask
 from distributed import Client, LocalCluster
 
 from distreg_dask.errors import RunError, without_secrets
-from distreg_dask.runtime.memory import machine_memory
+from distreg_dask.runtime.memory import worker_memory
 
 _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 # Dask tells malloc to return every freed array to the system, so each new tile costs a page fault
@@ -67,7 +67,7 @@ def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
-                memory_limit=memory or machine_memory() // (workers + 1),
+                memory_limit=memory or worker_memory(workers),
                 host="127.0.0.1",
                 dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
                 scheduler_kwargs={"dashboard": False},

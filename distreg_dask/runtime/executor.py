@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from distreg_dask.runtime.memory import cores, machine_memory
+from distreg_dask.runtime.memory import affordable_threads, machine_memory
 
 Item = TypeVar("Item")
 Shared = TypeVar("Shared")
@@ -83,7 +83,7 @@ class ThreadExecutor:
 
     def __init__(self, memory: int | None = None, slots: int | None = None) -> None:
         self.memory = memory or machine_memory()
-        self.slots = slots or max(1, min(cores(), self.memory >> 28))
+        self.slots = slots or affordable_threads(self.memory)
 
     def map(
         self,

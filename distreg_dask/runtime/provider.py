@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from distreg_dask.errors import InputError
 from distreg_dask.runtime.executor import Executor, ThreadExecutor
-from distreg_dask.runtime.memory import cores
+from distreg_dask.runtime.memory import affordable_workers
+from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import ZarrStore
 
@@ -23,30 +24,39 @@ class ExecutorProvider:
         A `distributed.Client` to use. The provider never closes it.
     store
         The study that the tasks will use, if any. Every worker must be able to see it.
+    monitor
+        What is told when the work waits for the cluster.
     """
 
     def __init__(
-        self, compute: ComputeSettings, client: Any = None, store: ZarrStore | None = None
+        self,
+        compute: ComputeSettings,
+        client: Any = None,
+        store: ZarrStore | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
         if compute.workers is not None and (compute.scheduler or client is not None):
             raise InputError(
                 "Give --workers for a local cluster or --scheduler for another, not both."
             )
         self._compute, self._client, self._store = compute, client, store
+        self._monitor = monitor or Monitor()
         self._cluster: Executor | None = None
         self._resources = ExitStack()
 
-    def get(self, large: bool) -> Executor:
+    def get(self, large: bool, bags: int = 0) -> Executor:
         """Return the executor for a job.
 
         A cluster that the user asked for, or that is already connected, runs every job. If the
-        user has not chosen, a `large` job starts a local cluster and a small one runs on threads.
+        user has not chosen, a `large` job starts a local cluster, provided that the machine has
+        room for two workers on a job of that many `bags`. Any other job runs on threads.
         """
         compute = self._compute
-        requested = self._client is not None or compute.scheduler or compute.workers
-        worthwhile = compute.workers is None and large and cores() > 1
-        if self._cluster is None and (requested or worthwhile):
-            self._cluster = self._connect()
+        if self._cluster is None:
+            workers = compute.workers or affordable_workers(compute.memory, bags)
+            requested = self._client is not None or compute.scheduler or compute.workers
+            if requested or (compute.workers is None and large and workers > 1):
+                self._cluster = self._connect(workers)
         return self._cluster or ThreadExecutor(compute.memory)
 
     def close(self) -> None:
@@ -60,7 +70,7 @@ class ExecutorProvider:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _connect(self) -> Executor:
+    def _connect(self, workers: int) -> Executor:
         # Dask is slow to import, and small jobs never need it.
         from distreg_dask.runtime.cluster import connect
         from distreg_dask.runtime.dask_executor import DaskExecutor
@@ -69,9 +79,10 @@ class ExecutorProvider:
         with ExitStack() as resources:
             if client is None:
                 client = resources.enter_context(
-                    connect(compute.workers or cores(), compute.scheduler, compute.memory)
+                    connect(workers, compute.scheduler, compute.memory)
                 )
-            executor = DaskExecutor(client, compute.memory)
+            executor = DaskExecutor(client, compute.memory, self._monitor)
+            resources.enter_context(closing(executor))
             if self._store is not None:
                 executor.check(self._store)
             self._resources = resources.pop_all()

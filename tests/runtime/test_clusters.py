@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from distreg_dask import InputError, RunError, SlicedWasserstein, Study, workspace
-from distreg_dask.runtime import provider
+from distreg_dask.runtime import memory
 from distreg_dask.runtime.monitor import Monitor
 from tests.services import FIXED, PATIENCE, OutsideCluster, long_table
 
@@ -58,7 +58,7 @@ def test_only_a_large_batch_to_predict_starts_a_cluster(tmp_path, monkeypatch, e
 
     fit_and_predict(tmp_path / "study", workers=0)
     monkeypatch.setattr(workspace, "_LARGE_BAGS", 9)
-    monkeypatch.setattr(provider, "cores", lambda: 2)
+    monkeypatch.setattr(memory, "cores", lambda: 2)
     before = set(psutil.Process().children())
     with Study(tmp_path / "study") as study:
         study.predict(long_table(100, 9))

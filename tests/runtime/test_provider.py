@@ -1,7 +1,7 @@
 import pytest
 
 from distreg_dask import InputError
-from distreg_dask.runtime import provider
+from distreg_dask.runtime import memory
 from distreg_dask.runtime.cluster import connect
 from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
@@ -11,7 +11,7 @@ from distreg_dask.settings import ComputeSettings
     ("workers", "cores", "large"), [(0, 2, True), (None, 2, False), (None, 1, True)]
 )
 def test_threads_are_used_unless_a_cluster_is_asked_for_or_pays(monkeypatch, workers, cores, large):
-    monkeypatch.setattr(provider, "cores", lambda: cores)
+    monkeypatch.setattr(memory, "cores", lambda: cores)
     with ExecutorProvider(ComputeSettings(workers=workers, memory="1GB")) as executors:
         executor = executors.get(large)
     assert (executor.remote, executor.memory) == (False, 10**9)
