@@ -16,6 +16,7 @@ x-service: &service
     DISTREG_CONFIG: /data/config.toml
     DISTREG_SCHEDULER: tcp://dask-scheduler:8786
     # Passed on from the caller's environment, if they are set there.
+    DISTREG_DEADLINE:
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:
     AWS_SESSION_TOKEN:
@@ -29,6 +30,8 @@ services:
     environment:
       PREFECT_UI_API_URL: http://127.0.0.1:4200/api
       PREFECT_UI_STATIC_DIRECTORY: /state/ui
+      # Runs keep their deployment's slot through a restart of the server.
+      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
     ports: ["127.0.0.1:4200:4200"]
     volumes: ["prefect:/state"]
     healthcheck:

@@ -3,7 +3,9 @@
 #     kubectl create configmap distreg-config --from-file=config.toml
 #     kubectl create secret generic distreg-s3 --from-env-file=s3.env
 #     kubectl apply -f deploy/kubernetes.yaml
+#     kubectl create job distreg-first-run --from=cronjob/distreg-refresh
 #
+# For a second study, copy the CronJob and the config map, and name both after it.
 # `distreg` stands for the image of deploy/Dockerfile, in a registry that the cluster can reach.
 apiVersion: apps/v1
 kind: Deployment
@@ -52,8 +54,11 @@ metadata: {name: distreg-refresh}
 spec:
   schedule: "0 * * * *"
   concurrencyPolicy: Forbid
+  startingDeadlineSeconds: 1800
   jobTemplate:
     spec:
+      # A job that hung would hold back all later ones. The flow's own deadline comes first.
+      activeDeadlineSeconds: 22200
       backoffLimit: 0  # The flow retries I/O faults itself, and a breached check would only recur.
       template:
         metadata:
@@ -64,6 +69,7 @@ spec:
             - name: refresh
               image: distreg
               command: [distreg, run, /config/config.toml, --scheduler, "tcp://distreg-scheduler:8786"]
+              env: [{name: DISTREG_DEADLINE, value: 6h}]
               envFrom: [{secretRef: {name: distreg-s3}}]
               volumeMounts: [{name: config, mountPath: /config}]
           volumes: [{name: config, configMap: {name: distreg-config}}]

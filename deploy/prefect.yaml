@@ -1,4 +1,5 @@
-# The deployments. `python deploy/up.py CONFIG` registers them; for a server of your own:
+# The deployments. `python deploy/up.py CONFIG` registers them; for a server of your own, run this
+# once for each study:
 #
 #     DISTREG_CONFIG=/absolute/path/config.toml DISTREG_SCHEDULER=tcp://host:8786 \
 #         prefect --no-prompt deploy --all --prefect-file deploy/prefect.yaml
@@ -7,6 +8,7 @@
 name: distreg
 pull: []  # The flows come with the installed package.
 
+# `refresh` and `score` run on request, for the study that was deployed last.
 deployments:
   - name: refresh
     description: Add new files, check the model in service, fit and predict.
@@ -14,16 +16,19 @@ deployments:
     parameters: &study
       config: "{{ $DISTREG_CONFIG }}"
       scheduler: "{{ $DISTREG_SCHEDULER }}"
-    schedules:
-      - interval: 3600
-    # A run that overlaps another is dropped, since the next run will find the same files.
     concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
     work_pool: {name: distreg}
+    # This step registers both flows under the study's own name too, schedules that refresh, and
+    # starts its first run.
+    push:
+      - distreg_flows.deployments.register:
+          <<: *study
+          work_pool: distreg
+          interval: 3600  # Or, for example, cron: "0 4 * * *"
 
   - name: score
     description: Predict the bags in some files. Give it `files` and `output`.
     entrypoint: distreg_flows.flows.score
     parameters: *study
-    # Each run has files of its own, so it waits its turn.
     concurrency_limit: {limit: 1, collision_strategy: ENQUEUE}
     work_pool: {name: distreg}

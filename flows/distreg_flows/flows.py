@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from prefect import flow
+from prefect.flow_engine import FlowRunTimeoutError
 
 from distreg_dask.config import Config, compute_overrides
 from distreg_dask.errors import InputError, RunError, counted, without_secrets
@@ -17,14 +18,18 @@ from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 from distreg_dask.study import Study
 from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
-from distreg_flows.monitor import PrefectMonitor, redact_errors
+from distreg_flows.environment import DEADLINE, deadline_seconds
+from distreg_flows.monitor import PrefectMonitor, redact_errors, wait_for_server
+
+# A run that hung would otherwise hold its deployment's slot, and every later run would be dropped.
+DEADLINE_SECONDS = deadline_seconds()
 
 
 class ChecksFailed(RunError):
     """A scheduled run breached a limit in the ``[checks]`` section of its config."""
 
 
-@flow(name="distreg-refresh", persist_result=False)
+@flow(name="distreg-refresh", persist_result=False, timeout_seconds=DEADLINE_SECONDS)
 def refresh(config: str, scheduler: str | None = None) -> dict[str, Any]:
     """Add new files to a study, check the model in service, fit and predict.
 
@@ -57,7 +62,7 @@ def refresh(config: str, scheduler: str | None = None) -> dict[str, Any]:
     return asdict(_refresh(_load_config(config, scheduler), lambda result: None))
 
 
-@flow(name="distreg-score", persist_result=False)
+@flow(name="distreg-score", persist_result=False, timeout_seconds=DEADLINE_SECONDS)
 def score(
     config: str,
     files: list[str],
@@ -116,11 +121,12 @@ def score(
         )
     flagged = int(frame.iloc[:, -1].sum())  # The last column is `unusual`.
     count = counted(len(frame), "prediction")
+    wait_for_server()
     publish_text("distreg-scored", [f"Wrote {count} ({flagged:,} unusual) to {output}."])
     return {"n_predictions": len(frame), "n_flagged": flagged}
 
 
-@flow(name="distreg-count-modes", persist_result=False)
+@flow(name="distreg-count-modes", persist_result=False, timeout_seconds=DEADLINE_SECONDS)
 def count_modes(
     output: str, quick: bool = False, workers: int | None = None, scheduler: str | None = None
 ) -> dict[str, Any]:
@@ -151,11 +157,12 @@ def count_modes(
     'modes'
     """
     if "://" not in output:
-        _require_absolute("output", output)
+        require_absolute("output", output)
     compute = ComputeSettings.of("compute", {"workers": workers, "scheduler": scheduler or None})
     with redact_errors(), ExecutorProvider(compute) as executors:
         executor = executors.get(large=not quick)
         result = run_experiment("modes", output, quick, executor, PrefectMonitor())
+        wait_for_server()
         publish_experiment(result)
     return asdict(result)
 
@@ -167,17 +174,24 @@ def run_refresh_flow(config: Config, on_result: Callable[[Refresh], None]) -> No
     Prefect stores them and a config may hold credentials.
     """
 
-    @flow(name=refresh.name, persist_result=False)
+    @flow(name=refresh.name, persist_result=False, timeout_seconds=DEADLINE_SECONDS)
     def run() -> None:
         _refresh(config, on_result)
 
-    run()
+    try:
+        run()
+    except FlowRunTimeoutError:
+        raise RunError(
+            f"The run passed its deadline of {DEADLINE_SECONDS:,g} s. Finished work is kept: run "
+            f"it again, or allow more time with {DEADLINE}."
+        ) from None
 
 
 def _refresh(config: Config, on_result: Callable[[Refresh], None]) -> Refresh:
     with redact_errors(), Study.from_config(config, progress=PrefectMonitor()) as study:
         result = study.refresh(config)
         on_result(result)
+        wait_for_server()
         publish_refresh(result, study.location)
         if result.fit and result.fit.created:
             publish_model(study.location, result.fit.model)
@@ -187,12 +201,13 @@ def _refresh(config: Config, on_result: Callable[[Refresh], None]) -> Refresh:
 
 
 def _load_config(path: str, scheduler: str | None) -> Config:
-    _require_absolute("config", path)
+    require_absolute("config", path)
     # A deployment passes an empty string when DISTREG_SCHEDULER is not set.
     return Config.load(path, {"compute": compute_overrides(scheduler=scheduler or None)})
 
 
-def _require_absolute(parameter: str, path: str) -> None:
+def require_absolute(parameter: str, path: str) -> None:
+    """Raise `InputError` unless the path that a flow's `parameter` holds is absolute."""
     if not os.path.isabs(path):
         raise InputError(
             f"The parameter {parameter} is {without_secrets(path)!r}, and a Prefect worker runs in "

@@ -24,8 +24,6 @@ def launch_refresh(config: Config, on_result: Callable[[Refresh], None]) -> None
     os.environ.update(NO_TELEMETRY)
     for name, value in EMBEDDED_SERVER.items():
         os.environ.setdefault(name, value)
-    # By default SIGTERM would skip the clean-up, and leave the embedded server running.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from distreg_flows.flows import run_refresh_flow
 
@@ -37,6 +35,12 @@ def launch_refresh(config: Config, on_result: Callable[[Refresh], None]) -> None
 def _require_server() -> None:
     """Raise unless Prefect's server answers. Asking starts the embedded server, if one is used."""
     from prefect import get_client
+    from prefect.settings import get_current_settings
+
+    if not get_current_settings().api.url:
+        from distreg_flows.embedded_server import EmbeddedServer
+
+        EmbeddedServer()
 
     try:
         with _block_sigint_in_children(), get_client(sync_client=True) as client:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import errno
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from prefect import get_run_logger, task
+from prefect import get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
@@ -20,6 +21,7 @@ from distreg_storage import StorageError
 Result = TypeVar("Result")
 
 RETRY_SECONDS = [2.0, 10.0, 30.0]
+_RESTART_SECONDS = 600
 _PERMANENT_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _EXPECTED_ERRORS = (DistregError, StorageError, OSError, MemoryError, KeyboardInterrupt)
 
@@ -68,6 +70,19 @@ class PrefectMonitor(Monitor):
 
     def warn(self, text: str) -> None:
         get_run_logger().warning("%s", without_secrets(text))
+
+
+def wait_for_server() -> None:
+    """Wait a while for Prefect's server, if it is restarting.
+
+    The work goes on without the server, but publishing an artifact would fail at once.
+    """
+    deadline = time.monotonic() + _RESTART_SECONDS
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            get_run_logger().warning("The work is done, and is waiting for Prefect's server.")
+            while client.api_healthcheck() is not None and time.monotonic() < deadline:
+                time.sleep(2)
 
 
 def is_transient(error: object) -> bool:

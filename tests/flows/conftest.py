@@ -8,6 +8,7 @@ import httpx
 import psutil
 import pytest
 
+from distreg_flows.naming import study_slug
 from tests.services import ROOT, background, eventually, free_port, s3_server
 
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
@@ -33,13 +34,24 @@ class Stack:
             response = self.api.request(method, path, json=body)
             return response.status_code != httpx.codes.SERVICE_UNAVAILABLE and response
 
-        return eventually(answer).raise_for_status().json()
+        response = eventually(answer).raise_for_status()
+        return response.json() if response.content else None
 
     def post(self, path, **body):
         return self.request("POST", path, body)
 
-    def deployment(self, name):
-        return self.request("GET", f"deployments/name/distreg-{name}/{name}")
+    def deployment(self, flow, name=None):
+        """A deployment of ``refresh`` or ``score``: by default, that of the stack's own study."""
+        name = name or study_slug(self.folder / "study")
+        return self.request("GET", f"deployments/name/distreg-{flow}/{name}")
+
+    def first_run(self, study):
+        """Wait for the run that a study gets as soon as it is deployed."""
+        own = {"any_": [self.deployment("refresh", study_slug(study))["id"]]}
+        runs = eventually(
+            lambda: [r for r in self.runs(deployment_id=own) if not r["auto_scheduled"]]
+        )
+        return self.outcome(runs[0])
 
     def switch(self, verb):
         """``pause`` or ``resume`` the schedule."""
@@ -76,6 +88,8 @@ def s3():
 def stack(tmp_path_factory, s3):
     folder = tmp_path_factory.mktemp("stack") / "scheduled"
     shutil.copytree(ROOT / "examples/scheduled", folder)
+    for name in ("inbox", "to-score"):
+        (folder / name).mkdir()
     port, log = free_port(), folder / "up.log"
     flags = ("--every", 15, "--no-ui", "--port", port, "--dask-port", free_port())
     eager = {
@@ -93,4 +107,5 @@ def stack(tmp_path_factory, s3):
         assert up.poll() is None, log.read_text()
         started = Stack(folder, api, up)
         started.switch("pause")
+        started.first_run(folder / "study")
         yield started

@@ -4,15 +4,29 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 from distreg_dask import DistributionRegressor, InputError, SlicedWasserstein, Study
-from distreg_flows.environment import NO_TELEMETRY
+from distreg_flows.environment import NO_TELEMETRY, deadline_seconds
 from distreg_flows.naming import study_slug
-from tests.services import FIXED, PATIENCE, ROOT, deliver, distreg, long_table, write_config
+from tests.services import (
+    FIXED,
+    PATIENCE,
+    ROOT,
+    OutsideCluster,
+    background,
+    deliver,
+    distreg,
+    eventually,
+    have_ended,
+    long_table,
+    write_config,
+)
 
 shares_the_server = pytest.mark.xdist_group("prefect")
 
@@ -109,6 +123,46 @@ for flow in (flows.refresh, flows.score, flows.count_modes):
 """
     done = python(code, tmp_path, **stack.environment, **NO_TELEMETRY)
     assert done.stdout.split() == ["0", "0", "0"], done.stdout + done.stderr
+
+
+@shares_the_server
+def test_a_run_that_hangs_fails_at_its_deadline(stack, tmp_path):
+    deliver(tmp_path, "inbox/a.csv", long_table(0, 12))
+    with OutsideCluster(tmp_path) as without_workers:
+        config = write_config(tmp_path, compute={"scheduler": without_workers.address})
+        done = distreg("run", config, **stack.environment, DISTREG_DEADLINE="3s")
+    assert done.returncode == 1
+    assert "Error: The run passed its deadline of 3 s" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert stack.runs(state={"name": {"any_": ["TimedOut"]}})
+
+
+def test_every_flow_has_a_deadline():
+    from distreg_flows.flows import count_modes, refresh, score
+
+    assert [flow.timeout_seconds for flow in (refresh, score, count_modes)] == [6 * 3600] * 3
+
+
+@pytest.mark.parametrize("text", ["600", "0h", "soon"])
+def test_a_deadline_must_be_a_positive_time_with_its_unit(monkeypatch, text):
+    monkeypatch.setenv("DISTREG_DEADLINE", text)
+    with pytest.raises(InputError, match=f"DISTREG_DEADLINE is '{text}'"):
+        deadline_seconds()
+
+
+def test_the_embedded_server_does_not_outlive_a_killed_run(tmp_path, monkeypatch):
+    def started():
+        with suppress(psutil.Error):
+            words = {word for child in run.children() for word in child.cmdline()}
+            return words >= {"uvicorn", "distreg_flows.processes"}
+
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    command = ("-m", "distreg_dask", "run", write_config(tmp_path))
+    with background(tmp_path / "log", *command, PREFECT_HOME=str(tmp_path / "prefect")) as run:
+        eventually(started)
+        children = run.children(recursive=True)
+        run.kill()
+        assert eventually(lambda: have_ended(children))
 
 
 def test_a_bad_config_is_refused_before_prefect_or_dask_loads(tmp_path):

@@ -1,9 +1,11 @@
 import json
+import os
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import httpx
 import numpy as np
 import pandas as pd
 import psutil
@@ -11,10 +13,14 @@ import pytest
 
 from distreg_dask import Study
 from distreg_dask.config import Config
+from distreg_flows.environment import NO_TELEMETRY
+from distreg_flows.naming import study_slug
 from tests.services import (
     ACCESS_KEY,
     PATIENCE,
+    ROOT,
     SECRET_KEY,
+    background,
     deliver,
     eventually,
     long_table,
@@ -27,6 +33,36 @@ pytestmark = pytest.mark.xdist_group("prefect")
 def figures(stack, run):
     (table,) = [a for a in stack.of_run("artifacts", run) if a["key"] == "distreg-figures"]
     return json.loads(table["data"])[0]
+
+
+def intervals(deployment):
+    return [entry["schedule"]["interval"] for entry in deployment["schedules"] if entry["active"]]
+
+
+def small_study(folder, **sections):
+    deliver(folder, "inbox/a.csv", long_table(0, 12))
+    return write_config(folder, **sections)
+
+
+@contextmanager
+def stalling_at_tiles(s3):
+    """Hold up any write of a tile until the block ends. Yield an event that the first one sets."""
+    reached, released = threading.Event(), threading.Event()
+
+    def stall(method, path):
+        if method == "PUT" and "/tiles/" in path:
+            reached.set()
+            released.wait(PATIENCE)
+
+    s3.interfere = stall
+    try:
+        yield reached
+    finally:
+        released.set()
+
+
+def test_a_study_runs_as_soon_as_it_is_deployed(stack):
+    assert stack.first_run(stack.folder / "study")["type"] == "COMPLETED"
 
 
 def test_the_schedule_fires_and_each_run_embeds_only_the_new_bags(stack):
@@ -69,8 +105,9 @@ def test_the_schedule_fires_and_each_run_embeds_only_the_new_bags(stack):
 
 def test_each_deployment_runs_one_at_a_time_and_all_listen_on_loopback(stack):
     for name in ("refresh", "score"):
-        assert stack.deployment(name)["global_concurrency_limit"]["limit"] == 1
-    assert [s["schedule"]["interval"] for s in stack.deployment("refresh")["schedules"]] == [15]
+        for deployment in (stack.deployment(name), stack.deployment(name, name)):
+            assert deployment["global_concurrency_limit"]["limit"] == 1
+    assert intervals(stack.deployment("refresh")) == [15]
     listening = set()
     for process in stack.process.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
@@ -96,24 +133,15 @@ def test_a_cancelled_run_keeps_its_work_and_the_next_outlasts_an_s3_outage(stack
     deliver(tmp_path, "inbox/a.csv", long_table(0, 30))
     local = Config.load(write_config(tmp_path, predict={"output": "local.csv"}))
     Study(local.study, workers=0).refresh(local)
-    reached, released = threading.Event(), threading.Event()
-
-    def stall(method, path):
-        if method == "PUT" and "/tiles/" in path:
-            reached.set()
-            released.wait(PATIENCE)
 
     with s3.bucket() as bucket:
         sections = {"data": {"study": f"{bucket}/study"}, "predict": {"output": "remote.csv"}}
         config = str(write_config(tmp_path, **sections))
-        s3.interfere = stall
-        try:
+        with stalling_at_tiles(s3) as reached:
             cancelled = stack.launch("refresh", config=config)
             assert reached.wait(PATIENCE)
             stack.post(f"flow_runs/{cancelled['id']}/set_state", state={"type": "CANCELLING"})
             assert stack.outcome(cancelled)["type"] == "CANCELLED"
-        finally:
-            released.set()
         status = Study(f"{bucket}/study").status()
         assert (status.n_bags, status.models) == (30, [])
 
@@ -133,3 +161,76 @@ def test_a_cancelled_run_keeps_its_work_and_the_next_outlasts_an_s3_outage(stack
     assert b"InternalError" in kept
     assert ACCESS_KEY.encode() not in kept
     assert SECRET_KEY.encode() not in kept
+
+
+def test_a_new_study_leaves_the_others_their_schedules_and_all_of_them_run(stack, tmp_path):
+    older, newer = (small_study(tmp_path / name / "lab") for name in ("older", "newer"))
+    # The last release scheduled its one study under the shared name.
+    shared = f"deployments/{stack.deployment('refresh', 'refresh')['id']}"
+    stack.request("PATCH", shared, {"parameters": {"config": str(older), "scheduler": ""}})
+    stack.request("POST", f"{shared}/schedules", [{"schedule": {"interval": 7200}}])
+
+    deploy = ["--no-prompt", "deploy", "--all", "--prefect-file", ROOT / "deploy/prefect.yaml"]
+    done = subprocess.run(
+        [sys.executable, "-m", "prefect", *deploy],
+        env=os.environ | NO_TELEMETRY | stack.environment | {"DISTREG_CONFIG": str(newer)},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    for config, interval in [(older, 7200), (newer, 3600)]:
+        study = config.with_name("study")
+        assert intervals(stack.deployment("refresh", study_slug(study))) == [interval]
+        assert stack.first_run(study)["type"] == "COMPLETED"
+        assert Study(study).status().in_service == 1
+    own = stack.deployment("refresh")
+    assert (intervals(own), own["parameters"]["config"]) == (
+        [15],
+        str(stack.folder / "config.toml"),
+    )
+    assert intervals(stack.deployment("refresh", "refresh")) == []
+    assert stack.deployment("score", "score")["parameters"]["config"] == str(newer)
+
+
+def test_the_serve_recipe_runs_a_study_at_once_with_no_work_pool(stack, tmp_path):
+    log, study = tmp_path / "serve.log", tmp_path / "study"
+    command = (ROOT / "deploy/serve.py", small_study(tmp_path), "--every", 5400)
+    with background(log, *command, **stack.environment) as serve:
+        eventually(lambda: "being served" in log.read_text() or serve.poll() is not None)
+        assert serve.poll() is None, log.read_text()
+        assert stack.first_run(study)["type"] == "COMPLETED"
+        deployment = stack.deployment("refresh", study_slug(study))
+    assert (intervals(deployment), deployment["work_pool_name"]) == ([5400], None)
+    assert Study(study).status().in_service == 1
+
+
+def test_a_run_keeps_its_slot_and_its_results_through_restarts_of_the_server(stack, s3, tmp_path):
+    def kill_server():
+        (server,) = [p for p in stack.process.children() if "server" in p.cmdline()]
+        server.kill()
+
+    def answers():
+        with suppress(httpx.TransportError):
+            return stack.api.get("health").is_success
+
+    with s3.bucket() as bucket:
+        config = small_study(tmp_path, data={"study": f"{bucket}/study"})
+        with stalling_at_tiles(s3) as reached:
+            run = stack.launch("refresh", config=str(config))
+            assert reached.wait(PATIENCE)
+            (running,) = stack.runs(id={"any_": [run["id"]]})
+            kill_server()
+            eventually(answers)
+            # The run renews its lease only every few minutes, and crashes if this request fails.
+            lease = running["state"]["state_details"]["deployment_concurrency_lease_id"]
+            stack.post(f"v2/concurrency_limits/leases/{lease}/renew", lease_duration=300)
+            kill_server()  # This time the run finishes its work while the server is away.
+        eventually(answers)
+        assert stack.outcome(run)["type"] == "COMPLETED"
+    assert figures(stack, run)["model"] == 1
+    assert eventually(
+        lambda: not stack.deployment("refresh")["global_concurrency_limit"]["active_slots"]
+    )

@@ -10,7 +10,7 @@ import yaml
 from distributed.cli import dask_scheduler, dask_worker
 
 from distreg_dask.cli import app
-from distreg_flows.environment import NO_TELEMETRY
+from distreg_flows.environment import DURABLE_LEASES, NO_TELEMETRY, deadline_seconds
 from tests.services import PATIENCE, ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -41,6 +41,19 @@ def test_compose_publishes_on_loopback_only():
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert ports == ["127.0.0.1:4200:4200"]
+
+
+def test_composes_server_keeps_its_leases_on_disk():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    assert services["prefect"]["environment"].items() >= DURABLE_LEASES.items()
+
+
+def test_the_cron_job_has_a_deadline_just_after_that_of_its_flow(monkeypatch):
+    documents = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    (job,) = [d["spec"]["jobTemplate"]["spec"] for d in documents if d["kind"] == "CronJob"]
+    for variable in job["template"]["spec"]["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    assert 0 < job["activeDeadlineSeconds"] - deadline_seconds() <= 600
 
 
 def test_the_image_copies_files_that_exist_and_turns_telemetry_off():
