@@ -149,7 +149,7 @@ class DaskExecutor:
 
         Dask asks for versions with a plain message. A function could crash another Python.
         """
-        versions = self._client.get_versions(packages=[PACKAGE])
+        versions: Any = self._client.get_versions(packages=[PACKAGE])
         Software.here().require("The scheduler", Software.reported(versions["scheduler"]))
         for address, report in versions["workers"].items():
             Software.here().require(f"The worker at {address}", Software.reported(report))

@@ -19,6 +19,11 @@ from distreg_dask.errors import InputError
 from distreg_flows.flows import refresh, require_absolute, score
 from distreg_flows.naming import study_slug
 
+# A refresh that overlaps another is dropped, since the next one will find the same files. A batch
+# to score has files of its own, so it waits its turn.
+_DROP_NEW = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+_QUEUE = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE)
+
 
 def register(config: str, work_pool: str, scheduler: str | None = None, **schedule: Any) -> None:
     """Register a study's deployments with a work pool, and start its first run.
@@ -52,21 +57,14 @@ def _deployments(
     """Return a study's deployments of `refresh` and of `score`."""
     # A config that only the worker's machine can read has nothing but its path to go by.
     name = study_slug(Config.load(config).study if os.path.exists(config) else config)
-    # A refresh that overlaps another is dropped, since the next one will find the same files. A
-    # batch to score has files of its own, so it waits its turn.
+    common: dict[str, Any] = {
+        "name": name,
+        "parameters": {"config": config, "scheduler": scheduler or None},
+        "entrypoint_type": EntrypointType.MODULE_PATH,
+    }
     return [
-        RunnerDeployment.from_flow(
-            flow,
-            name,
-            parameters={"config": config, "scheduler": scheduler or None},
-            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=on_overlap),
-            entrypoint_type=EntrypointType.MODULE_PATH,
-            **when,
-        )
-        for flow, on_overlap, when in [
-            (refresh, ConcurrencyLimitStrategy.CANCEL_NEW, schedule),
-            (score, ConcurrencyLimitStrategy.ENQUEUE, {}),
-        ]
+        RunnerDeployment.from_flow(refresh, concurrency_limit=_DROP_NEW, **common, **schedule),
+        RunnerDeployment.from_flow(score, concurrency_limit=_QUEUE, **common),
     ]
 
 
