@@ -1,7 +1,8 @@
-"""Send SIGKILL at seeded random moments of add, fit and gc, and check what is left each time.
+"""Send SIGKILL at seeded random moments of each kind of work, and check what is left each time.
 
     python -m benchmarks.faults --trials 200
 
+The work is `add`, `fit`, `gc`, a scheduled run and the migration of a study of format 1.
 After each kill the study must open, pass `verify` and hold every acknowledged row. A rerun must
 then give the predictions of a run that was never killed, and write no finished shard, embedding
 or tile again. Each victim is forked from this process, so no kill is wasted on imports.
@@ -15,6 +16,8 @@ import signal
 import tempfile
 import time
 import traceback
+import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,27 +25,88 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from distreg_dask import Study
+from distreg_dask import DistregWarning, Study
 from distreg_dask.artifacts import catalogs, shards
+from distreg_dask.config import Config
 from distreg_dask.pipeline.fit.driver import FitResult
 from distreg_storage import ZarrStore
+from distreg_storage.root import FORMAT_VERSION
 
 Step = Callable[[Study], object]
 SETTINGS = {"kernel": "gaussian", "length_scale": 2.0, "ridge": 1e-2, "block_size": 16}
 FINISHED = ("shards/*/zarr.json", "embeddings/*/*/zarr.json", "tiles/*/*/zarr.json")
+FORMAT_1 = Path(__file__).parents[1] / "tests/compatibility/format-1.zip"
 SHARD_BYTES = 6000  # So that a few dozen bags take several shards.
 
 
-def adding(seed: int, start: int, stop: int, **mode: bool) -> Step:
-    """A step that adds eight rows to each of a range of bags."""
+def draw(seed: int, start: int, stop: int) -> pd.DataFrame:
+    """Return eight rows for each of a range of bags."""
     numbers = np.repeat(np.arange(start, stop), 8)
     u, v = np.random.default_rng(seed).normal(np.sin(numbers), 1, (2, len(numbers)))
-    rows = pd.DataFrame({"bag": numbers.astype(str), "u": u, "v": v, "y": np.sin(numbers)})
+    return pd.DataFrame({"bag": numbers.astype(str), "u": u, "v": v, "y": np.sin(numbers)})
+
+
+def adding(seed: int, start: int, stop: int, **mode: bool) -> Step:
+    """Return a step that adds rows to a range of bags."""
+    rows = draw(seed, start, stop)
     return lambda study: study.add(rows, target="y", **mode)
+
+
+def running(sync: str, **files: pd.DataFrame) -> Step:
+    """Return a step that is a scheduled run, of an inbox that holds just these files."""
+
+    def run(study: Study) -> None:
+        top, inbox = folder_of(study).parent, folder_of(study).parent / "inbox"
+        shutil.rmtree(inbox, ignore_errors=True)
+        inbox.mkdir()
+        for name, rows in files.items():
+            rows.to_parquet(inbox / f"{name}.parquet")
+            os.utime(inbox / f"{name}.parquet", (len(rows), rows["u"].abs().sum()))
+        config = {
+            "data": {"study": str(folder_of(study)), "files": f"{inbox}/*", "target": "y"}
+            | {"sync": sync, "keep_models": 2},
+            "embedding": {"name": "sliced", "n_directions": 4, "n_quantiles": 4},
+            "regression": SETTINGS,
+            "checks": {"max_prediction_shift": 5, "max_rmse": 5},
+            "predict": {"output": str(top / "served.csv")},
+        }
+        with warnings.catch_warnings(action="ignore", category=DistregWarning):
+            result = study.refresh(Config.load(None, config))
+        require(not result.breaches and not result.skipped_files, "the run is in breach")
+        require(result.model == study.status().models[-1]["model"], "an old model is in service")
+        served = pd.read_csv(top / "served.csv")
+        require(set(served["model"]) == {result.model}, "the output is from an old model")
+
+    return run
+
+
+def folder_of(study: Study) -> Path:
+    return Path(study.location)
 
 
 def fit(study: Study) -> FitResult:
     return study.fit("sliced", n_directions=4, n_quantiles=4, **SETTINGS)
+
+
+def unpack_format_1(study: Study) -> None:
+    with zipfile.ZipFile(FORMAT_1) as archive:
+        archive.extractall(folder_of(study).parent)
+    (folder_of(study).parent / "study").rename(folder_of(study))
+
+
+def fit_format_1(study: Study) -> FitResult:
+    expected = json.loads((folder_of(study).parent / "expected.json").read_text())
+    return study.fit("sliced", **expected["settings"])
+
+
+def migrate(study: Study) -> object:
+    """Open the study for writing, which migrates it, and change no bag."""
+    return study.remove([])
+
+
+def add_to_format_1(study: Study) -> object:
+    expected = json.loads((folder_of(study).parent / "expected.json").read_text())
+    return study.add(pd.DataFrame(expected["new"]))
 
 
 def remove(study: Study) -> object:
@@ -55,6 +119,14 @@ def collect(study: Study) -> object:
 
 FIRST = adding(0, 0, 48)
 CHANGES = [adding(1, 48, 72), adding(2, 10, 36, append=True), adding(3, 30, 40, replace=True)]
+A, B, C = draw(5, 0, 30), draw(6, 20, 48), draw(7, 40, 60)
+# From the first day to the second, files are compacted, corrected, cut short and delivered.
+DAY_1 = {"a": A, "b": B, "c": C}
+DAY_2 = {
+    "ab": pd.concat([A, B]),
+    "c": C[:-20].assign(y=C["y"] + (C.index >= 96)),
+    "d": draw(8, 60, 72),
+}
 # For each command: the steps that set the scene, and those during which the kill comes.
 SCENES: list[tuple[str, list[Step], list[Step]]] = [
     ("add", [FIRST, fit], CHANGES),
@@ -63,6 +135,10 @@ SCENES: list[tuple[str, list[Step], list[Step]]] = [
     ("add", [adding(4, 100, 101)], [FIRST]),
     ("fit", [FIRST], [fit]),
     ("gc", [FIRST, fit, CHANGES[0], fit, remove, CHANGES[1], fit], [collect]),
+    ("run", [running("inbox", **DAY_1)], [running("inbox", **DAY_2)]),
+    ("migration", [unpack_format_1], [migrate]),
+    ("run", [running("mirror", **DAY_1)], [running("mirror", **DAY_2)]),
+    ("migration", [unpack_format_1], [add_to_format_1]),
 ]
 
 
@@ -127,12 +203,13 @@ class Scene:
     steps: list[Step]
 
     def __post_init__(self) -> None:
+        self.fit = fit_format_1 if self.command == "migration" else fit
         path = self.copy()
         study, self.states = Study(path, workers=0), [contents(path)]
         for step in self.steps:
             step(study)
             self.states.append(contents(path))
-        fit(study)
+        self.n_embedded = self.fit(study).computed["bags_embedded"]
         self.expected = predictions(study)
         self.seconds = perform(self.copy(), self.steps, None)[1]
 
@@ -155,14 +232,20 @@ class Scene:
 
         for step in self.steps[done:]:
             step(study)
-        result = fit(study)
+        result = self.fit(study)
         require(contents(path) == self.states[-1], "the rerun gives other bags")
         require(np.allclose(predictions(study), self.expected, 0, 1e-6), "predictions differ")
+        root = json.loads((path / "zarr.json").read_text())
+        require(root["attributes"]["format"] == FORMAT_VERSION, "the study is not migrated")
         if self.command == "gc":
             require(not any(result.computed.values()), "the collection lost finished work")
             return 0
+        if self.command == "run":  # It ends with a collection, which frees some objects.
+            kept = {record: stamp for record, stamp in kept.items() if record.exists()}
         require(kept.items() <= finished(path).items(), "finished work was done again")
-        return len(kept) - len(finished(self.template))
+        require(result.computed["bags_embedded"] <= self.n_embedded, "a bag was embedded again")
+        older = {path / record.relative_to(self.template) for record in finished(self.template)}
+        return len(kept.keys() - older)
 
 
 def measure(trials: int = 200, seed: int = 0, folder: str | None = None) -> list[dict[str, object]]:
@@ -174,6 +257,7 @@ def measure(trials: int = 200, seed: int = 0, folder: str | None = None) -> list
         with tempfile.TemporaryDirectory(dir=folder) as top:
             for index, (command, setting, steps) in enumerate(SCENES[:trials]):
                 template = Path(top, str(index), "template")
+                template.parent.mkdir()
                 for step in setting:
                     step(Study(template, workers=0))
                 scene = Scene(command, template, steps)

@@ -72,11 +72,11 @@ def write_root(store: ZarrStore, kind: str, replace: bool = False) -> None:
     _write_root(store, kind, uuid.uuid4().hex, exclusive=not replace)
 
 
-def upgrade_to_hierarchy(store: ZarrStore, kind: str, folders: Iterable[str]) -> None:
-    """Make `folders` Zarr groups, unless the root says that all folders already are.
+def migrate(store: ZarrStore, kind: str, folders: Iterable[str]) -> None:
+    """Bring a store of format 1 to the present format, by making its `folders` Zarr groups.
 
-    Release 0.1.0 wrote no folder groups. The root is marked last, so the next writer finishes an
-    upgrade that was interrupted. `folders` is iterated only if there is something to do.
+    The root is written last, so the next writer finishes a migration that was interrupted.
+    `folders` is iterated only if there is something to do.
     """
     if not store.folder_groups.is_hierarchy() and (root_id := read_root_id(store, kind)):
         store.folder_groups.repair(folders)
@@ -114,8 +114,8 @@ class _ArchiveWriter(ZipFiles):
 def new_archive(file: IO[bytes], kind: str) -> Iterator[ZarrStore]:
     """Yield a store that writes one uncompressed zip file.
 
-    The root comes last, and describes the whole hierarchy. The folders get no ``zarr.json`` of
-    their own, which release 0.1.0 would take for a damaged object.
+    The root comes last, and describes the whole hierarchy. So the folders need no ``zarr.json``
+    of their own.
     """
     with zipfile.ZipFile(file, "w") as archive:
         files = _ArchiveWriter(archive)

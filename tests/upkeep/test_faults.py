@@ -62,11 +62,11 @@ def files_limited_to(size):
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/faults.py", "--trials=6", "--json"]
+    command = [sys.executable, ROOT / "benchmarks/faults.py", "--trials=10", "--json"]
     outcome = subprocess.run([*command, "--folder", tmp_path], capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     assert {row["command"]: row["kills"] for row in json.loads(outcome.stdout)} == dict.fromkeys(
-        ("add", "fit", "gc"), 2
+        ("add", "fit", "gc", "run", "migration"), 2
     )
 
 
