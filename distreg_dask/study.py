@@ -192,7 +192,7 @@ class Study:
         if not sources and reading.targets is None:
             raise InputError("There is nothing to add. Give files of points, or --targets.")
         mode: Mode = "replace" if replace else "append" if append else "add"
-        with self._workspace.ingesting(dry_run) as (run, prepare):
+        with self._workspace.open_for_ingest(dry_run) as (run, prepare):
             return run.stage(
                 "add", partial(add_remove.add, run, sources, reading, mode, dry_run, prepare)
             )
@@ -217,8 +217,8 @@ class Study:
         >>> study.remove("0", "1").n_bags
         18
         """
-        self._workspace.require()
-        with self._workspace.ingesting() as (run, _):
+        self._workspace.require_study()
+        with self._workspace.open_for_ingest() as (run, _):
             return add_remove.remove(run, [str(name) for name in _flatten(ids)])
 
     def simulate(
@@ -255,7 +255,7 @@ class Study:
         """
         simulation = Simulation(name, bags, points, dim, max_modes, seed)
         self._workspace.create()
-        with self._workspace.writing(is_large(0, bags * points * dim)) as run:
+        with self._workspace.open_for_writing(is_large(0, bags * points * dim)) as run:
             return into_study(run, simulation)
 
     @lists_settings
@@ -340,7 +340,7 @@ class Study:
         (1, 'laplace')
         """
         checked, at_once = self._fit_arguments(embedding, settings, like, retune)
-        with self._workspace.writing(large=None) as run:
+        with self._workspace.open_for_writing(large=None) as run:
             return fit(run, checked, at_once)
 
     @lists_settings
@@ -372,7 +372,7 @@ class Study:
         True
         """
         checked, at_once = self._fit_arguments(embedding, settings, like, retune)
-        with self._workspace.reading(large=None) as run:
+        with self._workspace.open_for_reading(large=None) as run:
             return forecast(run, checked, at_once)
 
     def settings(self, model: int | None = None) -> Settings:
@@ -396,7 +396,7 @@ class Study:
         >>> study.settings(1).regression.ridge, study.settings(1).regression.kernel
         (0.1, None)
         """
-        with self._workspace.looking() as run:
+        with self._workspace.open_in_process() as run:
             return settings_of(run.store, _load_model(run, model))
 
     def _fit_arguments(
@@ -453,7 +453,7 @@ class Study:
         ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual']
         """
         sources = _flatten(files)
-        with self._workspace.looking() as run:
+        with self._workspace.open_in_process() as run:
             loaded, catalog = _load_model(run, model), catalogs.load(run.store)
             predictor = Predictor(run, loaded, catalog, self._workspace.executor_for)
             return predictions(predictor, sources, unlabelled, interval, by, output, **options)
@@ -505,7 +505,7 @@ class Study:
         from distreg_dask.analysis.evaluate import evaluate
 
         checked = _make_settings(embedding, settings)
-        with self._workspace.analysing() as run:
+        with self._workspace.open_for_analysis() as run:
             return evaluate(run, checked, folds, group, split, seed, importance, output)
 
     @lists_settings
@@ -534,7 +534,7 @@ class Study:
         from distreg_dask.analysis.advise import advise
 
         checked = _make_settings(embedding, settings)
-        with self._workspace.analysing() as run:
+        with self._workspace.open_for_analysis() as run:
             return advise(run, checked)
 
     def report(self, output: PathOrUrl, model: int | None = None) -> None:
@@ -556,7 +556,7 @@ class Study:
         """
         from distreg_dask.report import write_report
 
-        with self._workspace.analysing() as run:
+        with self._workspace.open_for_analysis() as run:
             write_report(run, _load_model(run, model), output)
 
     def refresh(self, config: Config | PathOrUrl) -> Refresh:
@@ -660,7 +660,7 @@ class Study:
         """
         if last is not None and last < 1:
             raise InputError(f"--last is {last}, but should be at least 1.")
-        with self._workspace.looking() as run:
+        with self._workspace.open_in_process() as run:
             return history.read(run.store, last)
 
     def verify(self) -> Verification:
@@ -744,7 +744,7 @@ class Study:
         >>> study.status().n_points
         400
         """
-        with self._workspace.looking():
+        with self._workspace.open_in_process():
             return status(self._workspace.store, FOLDERS)
 
     def export(
@@ -774,7 +774,7 @@ class Study:
         >>> study.export("model.zip")
         1
         """
-        with self._workspace.reading() as run:
+        with self._workspace.open_for_reading() as run:
             loaded = _load_model(run, model)
             catalog = catalogs.load(run.store)
             if embeddings:
@@ -817,7 +817,7 @@ class Study:
         """
         from distreg_dask.runtime.dask_executor import lazy_array
 
-        with self._workspace.reading() as run:
+        with self._workspace.open_for_reading() as run:
             stored = StudyEmbeddings.of(
                 run, catalogs.load(run.store), _load_model(run, model)
             ).with_nystrom_features(run)
@@ -849,7 +849,7 @@ class Study:
         """
         from distreg_dask.runtime.dask_executor import lazy_array
 
-        with self._workspace.reading() as run:
+        with self._workspace.open_for_reading() as run:
             loaded = _load_model(run, model)
             stored = StudyEmbeddings.of(run, catalogs.load(run.store), loaded)
         tile = partial(stored.tile, None if distances else loaded.kernel)

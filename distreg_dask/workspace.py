@@ -10,13 +10,9 @@ from typing import Any
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.keys import (
-    EMBEDDINGS,
     FOLDERS,
-    LAYOUTS,
+    NESTED,
     NOTES,
-    SPACES,
-    TILES,
-    TUNINGS,
     VERSIONS,
 )
 from distreg_dask.errors import InputError, RunError
@@ -29,17 +25,15 @@ from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
 from distreg_storage.overlay import OverlayFiles
 from distreg_storage.probe import probe, probe_once
-from distreg_storage.root import read_root_id, upgrade_to_hierarchy, write_root
+from distreg_storage.root import migrate, read_root_id, write_root
 
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
 _LARGE_NUMBERS = 500_000_000
-# These folders hold a subfolder for each recipe, space or view.
-NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def translate_storage_errors() -> Iterator[None]:
     """Turn the storage package's errors into `InputError` and `RunError`, which users expect."""
     try:
         yield
@@ -66,15 +60,15 @@ class Workspace:
 
     A command opens the study with one of five context managers, which yield its `Run`:
 
-    ===========  =====================  ===========================
-    method       lease                  executor
-    ===========  =====================  ===========================
-    `writing`    always                 chosen by the job's size
-    `reading`    if it can be written   chosen by the job's size
-    `analysing`  if it can be written   chosen by the study's size
-    `looking`    if it can be written   threads of this process
-    `ingesting`  once the study exists  threads of this process
-    ===========  =====================  ===========================
+    ===================  =====================  ==========================
+    method               lease                  executor
+    ===================  =====================  ==========================
+    `open_for_writing`   always                 chosen by the job's size
+    `open_for_reading`   if it can be written   chosen by the job's size
+    `open_for_analysis`  if it can be written   chosen by the study's size
+    `open_in_process`    if it can be written   threads of this process
+    `open_for_ingest`    once the study exists  threads of this process
+    ===================  =====================  ==========================
 
     Where no lease can be written, the run's checkpoints go to a temporary folder.
     """
@@ -82,7 +76,7 @@ class Workspace:
     def __init__(
         self, location: PathOrUrl, compute: ComputeSettings, client: Any, monitor: Monitor
     ) -> None:
-        with explained():
+        with translate_storage_errors():
             self.store = ZarrStore.at(location)
         self.compute, self.monitor = compute, monitor
         self._has_outside_cluster = client is not None or bool(compute.scheduler)
@@ -91,10 +85,10 @@ class Workspace:
 
     def exists(self) -> bool:
         """Return whether the study exists. Raise if another Zarr group is in its place."""
-        with explained():
+        with translate_storage_errors():
             return read_root_id(self.store, "study") is not None
 
-    def require(self) -> None:
+    def require_study(self) -> None:
         """Raise `InputError` unless the study exists."""
         if not self.exists():
             raise InputError(
@@ -115,7 +109,7 @@ class Workspace:
                 "needs. Choose a new folder."
             )
         try:
-            with explained():
+            with translate_storage_errors():
                 probe(self.store.files)
                 write_root(self.store, "study")
         except (NotADirectoryError, FileExistsError):
@@ -124,22 +118,22 @@ class Workspace:
             ) from None
 
     @contextmanager
-    def writing(self, large: bool | None = False) -> Iterator[Run]:
+    def open_for_writing(self, large: bool | None = False) -> Iterator[Run]:
         """Yield a run that may commit. `large` is as for `executor`."""
-        self.require()
-        with explained(), self._writer_lease() as confirm:
+        self.require_study()
+        with translate_storage_errors(), self._writer_lease() as confirm:
             yield Run(self.store, self.executor(large), self.monitor, confirm)
 
     @contextmanager
-    def reading(self, large: bool | None = False) -> Iterator[Run]:
+    def open_for_reading(self, large: bool | None = False) -> Iterator[Run]:
         """Yield a run that commits nothing. `large` is as for `executor`."""
-        with self.looking() as run:
+        with self.open_in_process() as run:
             yield replace(run, executor=self.executor(large))
 
     @contextmanager
-    def analysing(self) -> Iterator[Run]:
+    def open_for_analysis(self) -> Iterator[Run]:
         """Yield a run that commits nothing, but whose workers write checkpoints."""
-        with self.looking() as run:
+        with self.open_in_process() as run:
             if run.is_read_only and self._has_outside_cluster:
                 run.note(
                     "The study cannot be written, and the cluster's workers may not see this "
@@ -150,23 +144,26 @@ class Workspace:
                 yield replace(run, executor=self.executor(large=None))
 
     @contextmanager
-    def looking(self) -> Iterator[Run]:
+    def open_in_process(self) -> Iterator[Run]:
         """Yield a run that commits nothing, and that neither starts nor connects to a cluster."""
-        self.require()
-        with explained(), lease.shared_if_writable(self.store, self.monitor.warn) as writable:
+        self.require_study()
+        with (
+            translate_storage_errors(),
+            lease.shared_if_writable(self.store, self.monitor.warn) as writable,
+        ):
             store = self.store
             with suppress(OSError):  # Many commands write nothing, and need no temporary folder.
                 store = store if writable else ZarrStore(OverlayFiles.of(store.files))
             yield Run(store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
-    def ingesting(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
+    def open_for_ingest(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
         """Yield a run in this process, and a function that it must call before it writes.
 
         Only that function creates the study, so bad input leaves nothing behind.
         """
         run = Run(self.store, ThreadExecutor(self.compute.memory), self.monitor)
-        with explained(), ExitStack() as resources:
+        with translate_storage_errors(), ExitStack() as resources:
 
             @cache
             def prepare() -> None:
@@ -206,10 +203,10 @@ class Workspace:
 
     @contextmanager
     def _writer_lease(self) -> Iterator[Callable[[], None]]:
-        """Hold a shared lease, and make an older study a Zarr hierarchy before writing to it."""
+        """Hold a shared lease, and migrate a study of an older format before writing to it."""
         with lease.shared(self.store, self.monitor.warn) as confirm:
             self.require_exclusive_create()
-            upgrade_to_hierarchy(self.store, "study", study_folders(self.store))
+            migrate(self.store, "study", study_folders(self.store))
             yield confirm
 
 

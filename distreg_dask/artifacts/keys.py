@@ -59,6 +59,8 @@ FOLDERS = (
     NOTES,
     lease.FOLDER,
 )
+# These hold a folder for each recipe, space or view. The others hold their entries directly.
+NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 DIGEST_BITS = 30
 _PREFERRED = "0-"  # This prefix sorts before every fingerprint.

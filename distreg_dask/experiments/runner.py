@@ -19,7 +19,7 @@ from distreg_dask.output import PathOrUrl, atomic_write
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import Executor, ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
-from distreg_dask.workspace import explained
+from distreg_dask.workspace import translate_storage_errors
 from distreg_storage import DamagedError, Store, ZarrStore, fingerprint
 
 EXPERIMENTS = {
@@ -107,7 +107,7 @@ def run_experiment(
     """
     experiment = _find_experiment(name, published_scores)
     cells = experiment.cells(quick, repetitions, axes)
-    with explained():
+    with translate_storage_errors():
         store = ZarrStore.at(folder)
         if os.path.isfile(store.files.root):
             raise InputError(f"{store.files.root} is a file. Give --output a folder.")

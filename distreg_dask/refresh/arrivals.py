@@ -25,10 +25,10 @@ Skipped: TypeAlias = list[dict[str, str]]
 def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
     """Update the data, and return what changed and the files that are there but cannot be used."""
     if not config.data.files:
-        workspace.require()
+        workspace.require_study()
 
     def work() -> tuple[AddResult, Skipped]:
-        with workspace.ingesting() as (run, prepare):
+        with workspace.open_for_ingest() as (run, prepare):
             head = catalogs.load(run.store)
             inbox, absent = _list_inbox(run, config, head)
             if inbox is None:

@@ -53,8 +53,8 @@ class Decision:
 
 def accept(workspace: Workspace) -> Decision:
     """Let the recorded breaches go. Whatever has come since the run that found them is checked."""
-    workspace.require()
-    with workspace.ingesting() as (run, _):
+    workspace.require_study()
+    with workspace.open_for_ingest() as (run, _):
         catalog, state = catalogs.load(run.store), service.read(run.store)
         files = [delivery.file for delivery in _blamed(catalog, state.breaches)]
         reasons, notes = _recorded_held_files(catalog, state)
@@ -84,8 +84,8 @@ def accept(workspace: Workspace) -> Decision:
 
 def reject(workspace: Workspace, names: Sequence[str] = ()) -> Decision:
     """Withdraw the deliveries in breach, or else the latest delivery under each of some `names`."""
-    workspace.require()
-    with workspace.ingesting() as (run, _):
+    workspace.require_study()
+    with workspace.open_for_ingest() as (run, _):
         catalog, state = catalogs.load(run.store), service.read(run.store)
         if names:
             deliveries, reasons = _named(catalog, names)

@@ -44,7 +44,7 @@ class Verdict:
 
 def check_and_serve(workspace: Workspace, config: Config, may_fit: bool) -> Verdict:
     """Take the newest version of the data as far towards service as the checks allow."""
-    with workspace.ingesting() as (run, _):
+    with workspace.open_for_ingest() as (run, _):
         catalog, state = catalogs.load(run.store), service.read(run.store)
         gate = _Gate(workspace, run, config, catalog, state)
         reasons = [entry["reason"] for entry in held_files(catalog)]

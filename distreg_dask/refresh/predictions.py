@@ -60,7 +60,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
     files = list_inputs(asked.files, config).sources
     if asked.files and not files:
         return None
-    with workspace.looking() as run:
+    with workspace.open_in_process() as run:
         model = with_recovery(run, partial(models.load, run.store, asked.model))
         catalog = catalogs.load(run.store)
         predictor = Predictor(run, model, catalog, workspace.executor_for)

@@ -52,7 +52,7 @@ class Recorder:
         """Store what came in at once, since no later run would report it if this one is killed."""
         self.entry = with_changes(self.entry, added, [])
         if added.version > self._first_version:
-            with self._workspace.looking() as run:
+            with self._workspace.open_in_process() as run:
                 came = deliveries_since(catalogs.load(run.store), self._first_version)
             self.entry = with_changes(self.entry, added, [delivery.file for delivery in came])
         if added.version > self._first_version or not self.entry.run:
@@ -61,7 +61,7 @@ class Recorder:
     def _save(self) -> None:
         if not self._workspace.exists():
             return
-        with self._workspace.ingesting() as (run, _):
+        with self._workspace.open_for_ingest() as (run, _):
             with suppress(DamagedError):  # The step that needs the model reports it.
                 self.note(model=models.in_service(run.store) or None)
             if self.entry.run:

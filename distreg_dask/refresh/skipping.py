@@ -7,13 +7,13 @@ from distreg_dask.artifacts.service import Service
 from distreg_dask.config import Checks
 from distreg_dask.errors import counted, listing
 from distreg_dask.refresh.arrivals import Skipped
-from distreg_dask.workspace import Workspace, explained
+from distreg_dask.workspace import Workspace, translate_storage_errors
 from distreg_storage import fingerprint
 
 
 def skipping_breaches(workspace: Workspace, checks: Checks, skipped: Skipped) -> list[str]:
     """Return the sentence on skipped files, if there are too many."""
-    with explained():
+    with translate_storage_errors():
         excess = _excess(service.read(workspace.store), checks, skipped) if skipped else []
     if not excess:
         return []
@@ -32,10 +32,10 @@ def record_skipped(workspace: Workspace, checks: Checks, skipped: Skipped) -> No
         in_breach = [fingerprint(entry) for entry in _excess(state, checks, skipped)]
         return replace(state, skipped=in_breach, excused=sorted(present & {*state.excused}))
 
-    with explained():
+    with translate_storage_errors():
         state = service.read(workspace.store)
     if record(state) != state:
-        with workspace.ingesting() as (run, _):
+        with workspace.open_for_ingest() as (run, _):
             service.update(run.store, record)
 
 

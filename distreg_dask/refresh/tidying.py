@@ -5,7 +5,7 @@ from distreg_dask.artifacts.models import pinned
 from distreg_dask.config import Config
 from distreg_dask.refresh.run_state import recall, remember
 from distreg_dask.upkeep import collect
-from distreg_dask.workspace import Workspace, explained
+from distreg_dask.workspace import Workspace, translate_storage_errors
 from distreg_storage import Document, Ledger, Store
 
 
@@ -22,7 +22,7 @@ def tidy(workspace: Workspace, config: Config) -> None:
         else:
             remember(store, "gc", _state(store, config))
 
-    with explained():
+    with translate_storage_errors():
         workspace.monitor.stage("gc", work)
 
 

@@ -16,6 +16,7 @@ from distreg_dask.artifacts.keys import (
     FITS,
     HISTORY,
     MODELS,
+    NESTED,
     NOTES,
     SERVICE,
     SHARDS,
@@ -27,7 +28,7 @@ from distreg_dask.upkeep import compaction, repair
 from distreg_dask.upkeep.compaction import Remnant
 from distreg_dask.upkeep.contents import PieceListing, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
-from distreg_dask.workspace import NESTED, Workspace, explained
+from distreg_dask.workspace import Workspace, translate_storage_errors
 from distreg_storage import DamagedError, Ledger, lease
 from distreg_storage.files import DISK_FULL
 
@@ -64,7 +65,7 @@ def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Colle
     """Delete all that is not needed by the `keep` newest models, those in use or the next fit."""
     if keep < 1:
         raise InputError(f"--keep is {keep}, but should be at least 1.")
-    with explained():
+    with translate_storage_errors():
         root_is_damaged = repair.find_root_damage(workspace) is not None
         exclusive = lease.exclusive_if_writable if dry_run else lease.exclusive
         try:

@@ -9,13 +9,10 @@ import numpy as np
 
 from distreg_dask.artifacts import embeddings
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.keys import EMBEDDINGS, LAYOUTS, SPACES, TILES, TUNINGS
+from distreg_dask.artifacts.keys import NESTED
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_storage import DamagedError, ZarrStore
-
-# These hold a folder for each recipe, space or view. The others hold their entries directly.
-NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 
 def entries(store: ZarrStore, folder: str) -> Iterator[str]:

@@ -10,8 +10,8 @@ from distreg_dask.workspace import Workspace
 
 def pin(workspace: Workspace, number: int | None) -> None:
     """Pin the model with this number, which must be readable, or unpin if it is None."""
-    workspace.require()
-    with workspace.ingesting() as (run, _):
+    workspace.require_study()
+    with workspace.open_for_ingest() as (run, _):
         if number is None:
             run.store.delete(PIN)
             return

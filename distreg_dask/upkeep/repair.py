@@ -27,7 +27,7 @@ def find_root_damage(workspace: Workspace) -> DamagedError | None:
         with suppress(DamagedError):
             manifest = ledger.read(ledger.head())
         if manifest is None:  # Without a root, only an intact manifest proves it is a study.
-            workspace.require()
+            workspace.require_study()
         else:
             root.require_supported_format(store, "study", manifest.get("format"))
         return error
@@ -101,7 +101,7 @@ def _repair_hierarchy(store: ZarrStore, root_is_damaged: bool) -> list[str]:
     if root_is_damaged:
         root.write_root(store, "study", replace=True)
         return [METADATA_FILE, *repaired]
-    root.upgrade_to_hierarchy(store, "study", folders=[])
+    root.migrate(store, "study", folders=[])
     return repaired
 
 

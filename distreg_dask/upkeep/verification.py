@@ -26,7 +26,7 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.upkeep import repair
 from distreg_dask.upkeep.contents import PieceListing, entries
-from distreg_dask.workspace import Workspace, explained, study_folders
+from distreg_dask.workspace import Workspace, study_folders, translate_storage_errors
 from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 
 # The next fit may never read these, so only garbage collection is sure to remove their damage.
@@ -86,7 +86,7 @@ class Verification:
 def verify(workspace: Workspace) -> Verification:
     """Check every checksum in a study, except in shards that hold no live bag."""
     store = workspace.store
-    with explained():
+    with translate_storage_errors():
         root_damage = repair.find_root_damage(workspace)
         with lease.shared_if_writable(store, workspace.monitor.warn):
             run = Run(store, ThreadExecutor(workspace.compute.memory), workspace.monitor)

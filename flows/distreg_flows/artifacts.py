@@ -42,7 +42,7 @@ def publish_text(key: str, lines: Iterable[str]) -> None:
 
 def publish_model(study: str, number: int) -> None:
     """Publish the main plots of the report on model `number` of a study."""
-    with Workspace(study, ComputeSettings(), None, Monitor()).looking() as run:
+    with Workspace(study, ComputeSettings(), None, Monitor()).open_in_process() as run:
         _publish_plots(headline_plots(run, models.load(run.store, number)))
 
 

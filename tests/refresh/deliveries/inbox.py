@@ -88,7 +88,7 @@ class Inbox:
         return added
 
     def decide(self, decision, *arguments):
-        with self.study._workspace.ingesting() as (run, _):
+        with self.study._workspace.open_for_ingest() as (run, _):
             return decision(run, *arguments)
 
     def accept(self):

@@ -6,7 +6,6 @@ from collections import Counter
 import pandas as pd
 import pytest
 
-from distreg_dask.refresh import deliveries
 from tests.permissions import permissions_enforced
 from tests.refresh.deliveries.inbox import Inbox, rows_of
 
@@ -172,8 +171,11 @@ def test_no_row_is_lost_or_doubled_without_a_breach(tmp_path, sync, seed):
             log.append(held)
             for name in () if folder.mirror else folder.reused & set(held):
                 folder.rename(name)
-            while refresh(inbox) and inbox.held():
-                assert inbox.decide(deliveries.accept_held), log
+            if refresh(inbox).breaches:
+                inbox.study.accept()
+                assert not refresh(inbox).breaches, log[-4:]
+        else:
+            assert not result.breaches, log[-4:]
         stored = inbox.rows()
         assert (stored - expected, expected - stored) == ({}, {}), log[-4:]
 
