@@ -40,7 +40,7 @@ def _embedding_stage() -> list[Row]:
         encoder = fit_encoder(Run(store, ThreadExecutor()), catalog, everything, settings)
         raw = shards.read(store, catalog, everything)
         batches, view = (
-            [*map(encoder.encode, encoder.points.batches(raw))],
+            [encoder.encode(raw[rows]) for rows in encoder.points.cuts(raw)],
             encoder.views["embedding"],
         )
 

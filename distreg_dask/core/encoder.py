@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from distreg_dask.core.subsample import subsample
 from distreg_dask.errors import InputError, listing
 
 _LARGEST_SQUARED_NORM = 1e36  # Past this, a squared distance would overflow a float32 tile.
+_GROUP_BYTES = 48 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,14 +85,37 @@ class Encoder:
 
     def embed(self, bags: BagArray) -> dict[str, Embedded]:
         """Compute every view of the bags, neither weighted nor centred."""
+        return _concatenate([views for _, views in self.embed_in_groups(bags)])
+
+    def embed_in_groups(self, bags: BagArray) -> Iterator[tuple[Array, dict[str, Embedded]]]:
+        """Do as `embed` does, and yield the rows and views of a bounded group of bags at a time.
+
+        Embeddings can be far larger than stored points, as when a column has many categories.
+        """
         self.require_same_code()
         if self.max_points is not None:
             columns = (*self.points.numeric, *self.points.levels)
             bags = subsample(bags, self.max_points, self.seed, columns)
-        results = (catch_unconverged(self._embed, batch) for batch in self.points.batches(bags))
-        batches = list(raise_unconverged(results))
-        groups = {name: [batch[name] for batch in batches] for name in self.views}
-        return {name: type(group[0]).concatenate(group) for name, group in groups.items()}
+
+        def work(rows: slice) -> tuple[Array, dict[str, Embedded]]:
+            return np.arange(rows.start, rows.stop), self._embed(bags[rows])
+
+        held: list[tuple[Array, dict[str, Embedded]]] = []
+
+        def release() -> tuple[Array, dict[str, Embedded]]:
+            rows, views = zip(*held, strict=True)
+            held.clear()
+            return np.concatenate(rows), _concatenate(views)
+
+        results, nbytes = (catch_unconverged(work, rows) for rows in self.points.cuts(bags)), 0
+        for result in raise_unconverged(results):
+            held.append(result)
+            nbytes += sum(view.nbytes for view in result[1].values())
+            if nbytes > _GROUP_BYTES:
+                nbytes = 0
+                yield release()
+        if held:
+            yield release()
 
     def unseen(self, bags: BagArray) -> Counter[tuple[str, str]]:
         """Count each (column, category) that training never saw, in points and covariates."""
@@ -136,6 +160,11 @@ class Encoder:
     def _embed(self, bags: BagArray) -> dict[str, Embedded]:
         encoded = self.encode(bags)
         return {name: view.transform(encoded) for name, view in self.views.items()}
+
+
+def _concatenate(batches: Sequence[Mapping[str, Embedded]]) -> dict[str, Embedded]:
+    groups = {name: [batch[name] for batch in batches] for name in batches[0]}
+    return {name: type(group[0]).concatenate(group) for name, group in groups.items()}
 
 
 @dataclass(frozen=True, eq=False)

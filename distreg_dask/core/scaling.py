@@ -146,9 +146,9 @@ class Scaling:
         one_hot = (f"{name}={level}" for name, levels in self.levels.items() for level in levels)
         return (*self.numeric, *one_hot)
 
-    def batches(self, bags: BagArray) -> Iterator[BagArray]:
-        """Yield a few bags at a time, because encoded points can be far larger than stored ones."""
-        return (bags[rows] for rows in batches(bags.sizes * len(self.names), _BATCH_NUMBERS))
+    def cuts(self, bags: BagArray) -> Iterator[slice]:
+        """Cut bags into small batches, since encoded points can be far larger than stored ones."""
+        return batches(bags.sizes * len(self.names), _BATCH_NUMBERS)
 
     def encode(self, bags: BagArray) -> BagArray:
         """Return the bags as float64 points with no text columns, without points of zero weight."""

@@ -26,12 +26,16 @@ BATCH_ROWS = 2**18
 BATCH_CELLS = 2**21
 BATCH_TEXT_BYTES = 2**26
 
+# Columns that would take more than this to unpack together are read in strips of the second size.
+UNPACKED_BYTES = 3 * 2**26
+STRIP_BYTES = 2**25
+
 
 def batch_rows(columns: int, text_bytes: int = 0) -> int:
     """Return the number of rows per batch, where a row may hold `text_bytes` of text."""
     fitting = BATCH_CELLS // max(columns, 1)
     # A batch has a fixed cost per column, so very wide tables get larger ones.
-    rows = min(BATCH_ROWS, max(fitting, min(1024, 8 * fitting)))
+    rows = min(BATCH_ROWS, max(fitting, min(1024, 2 * fitting)))
     return max(1, min(rows, BATCH_TEXT_BYTES // max(text_bytes, 1)))
 
 

@@ -14,6 +14,8 @@ from distreg_dask.runtime.executor import Executor
 INTERPRETER_BYTES = 350_000_000
 # The working memory of a task that reads and embeds one shard.
 SHARD_TASK_BYTES = 150_000_000
+# The working memory of a reader as it unpacks and checks one batch of a wide table.
+READER_BYTES = 350_000_000
 
 
 def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
@@ -28,6 +30,21 @@ def spare_memory(executor: Executor, task_bytes: int = 0) -> int:
             f"and may use {in_bytes(executor.memory)}. Raise --memory."
         )
     return executor.memory - needed
+
+
+def require_room(executor: Executor, nbytes: float, purpose: str, remedy: str) -> None:
+    """Raise `InputError` unless one process can hold `nbytes` for a `purpose`."""
+    if executor.memory < (needed := INTERPRETER_BYTES + int(nbytes)):
+        raise InputError(
+            f"It would take an estimated {in_bytes(needed)} to {purpose}, and a process may use "
+            f"{in_bytes(executor.memory)}. Raise --memory, or {remedy}."
+        )
+
+
+def grouping_room(executor: Executor) -> int:
+    """Return the bytes of rows that a reader may hold while it groups them by bag."""
+    spare = executor.memory - INTERPRETER_BYTES - READER_BYTES
+    return int(np.clip(spare // 2, 32 << 20, 512 << 20))
 
 
 def cache_room(executor: Executor, spare: int, solver_bytes: float = 0) -> int:

@@ -55,8 +55,8 @@ def _embed_missing(
     unseen = Counter[tuple[str, str]]()
     results = run.map("Embedding", partial(catch_unconverged, work), tasks, costs)
     written: dict[str, Array] = {}
-    for embedded_keys, piece_keys, categories in raise_unconverged(results):
-        written |= dict.fromkeys(piece_keys, embedded_keys)
+    for embedded_keys, pieces, categories in raise_unconverged(results):
+        written |= pieces
         run.embedded.update(embedded_keys.tolist())
         unseen += categories
     warn_of_unseen(run, unseen, " To learn from them, fit with --retune.")
@@ -79,14 +79,16 @@ def _embed_selection(
     folders: Mapping[str, str],
     try_float32: bool,
     task: tuple[shards.Selection, Array],
-) -> tuple[Array, list[str], Counter[tuple[str, str]]]:
-    """Store some bags' views. Return the bag keys, the pieces' keys and any new categories."""
+) -> tuple[Array, dict[str, Array], Counter[tuple[str, str]]]:
+    """Store some bags' views. Return their keys, those in each piece, and any new categories."""
     selection, bag_keys = task
-    bags, piece_keys = selection.read(store), []
-    for view_name, embedded in encoder.embed(bags).items():
-        stored = _float32_if_safe(embedded) if try_float32 else embedded
-        piece_keys.append(embeddings.write_piece(store, folders[view_name], bag_keys, stored))
-    return bag_keys, piece_keys, encoder.unseen(bags)
+    bags, pieces = selection.read(store), {}
+    for rows, views in encoder.embed_in_groups(bags):
+        for name, embedded in views.items():
+            stored = _float32_if_safe(embedded) if try_float32 else embedded
+            key = embeddings.write_piece(store, folders[name], bag_keys[rows], stored)
+            pieces[key] = bag_keys[rows]
+    return bag_keys, pieces, encoder.unseen(bags)
 
 
 def _float32_if_safe(embedded: Embedded) -> Embedded:

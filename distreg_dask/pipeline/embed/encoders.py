@@ -22,7 +22,7 @@ from distreg_dask.core.subsample import quantile_points
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.pipeline.run import Result, Run
 from distreg_dask.readers import Schema
-from distreg_dask.runtime.budget import bag_bytes, spare_memory
+from distreg_dask.runtime.budget import bag_bytes, require_room, spare_memory
 from distreg_dask.settings import EmbeddingSettings
 from distreg_storage import Store
 
@@ -167,6 +167,10 @@ def _sample(
     # Each bag gives as many points as keep the pool small, and more if there are few bags.
     affordable = max(4, _POOL_NUMBERS // (len(chosen) * len(scaling.names)))
     per_bag = min(affordable, max(64, 2 * _SAMPLE_POINTS // len(chosen)))
+    # The pool is held twice as it is joined, and an embedding may copy the points drawn from it.
+    nbytes = 8 * len(scaling.names) * 2 * max(per_bag * len(chosen), _SAMPLE_POINTS)
+    purpose = f"sample points of {len(scaling.names):,} columns, with one for each category"
+    require_room(run.executor, nbytes, purpose, "leave some out with --ignore")
     selections = shards.select(catalog, chosen)
     draw = partial(_draw, run.store, scaling, per_bag)
     pool = np.concatenate(
@@ -215,5 +219,6 @@ def _statistics(store: Store, scaling: Scaling, task: _Task) -> BagStatistics:
 
 
 def _draw(store: Store, scaling: Scaling, per_bag: int, selection: shards.Selection) -> Array:
-    encoded = map(scaling.encode, scaling.batches(selection.read(store)))
-    return np.concatenate([quantile_points(bags, per_bag) for bags in encoded])
+    bags = selection.read(store)
+    drawn = [quantile_points(scaling.encode(bags[rows]), per_bag) for rows in scaling.cuts(bags)]
+    return np.concatenate(drawn)

@@ -96,7 +96,8 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     for note in decision.notes:
         run.note(note)
     trial = in_random_order(catalog, labelled, 0)[:_TRIAL_BAGS]
-    trial = np.sort(trial[next(batches(catalog.bags["size"][trial], _TRIAL_POINTS))])
+    affordable = min(_TRIAL_POINTS, shards.SHARD_BYTES // shards.row_bytes(catalog.roles))
+    trial = np.sort(trial[next(batches(catalog.bags["size"][trial], affordable))])
     if (space := decision.space) is None:
         here = replace(run, executor=ThreadExecutor(executor.memory, slots=1))
         asked = settings.embedding

@@ -22,8 +22,11 @@ from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.run import Run
+from distreg_dask.runtime.budget import require_room
 from distreg_dask.settings import Settings
 from distreg_storage import Store
+
+_WEIGHED_BAGS = 4  # The size of the sample's embeddings is estimated from this many.
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +165,11 @@ class Search:
         work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
         index = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
         block = index.block(self.catalog.bag_keys[self._sample])
+        first = index.block(block.bag_keys[:_WEIGHED_BAGS])
+        per_bag = sum(view.nbytes for view in first.read(run.store).values()) / len(first)
+        # The embeddings are held as they were read, once joined, and once centred.
+        purpose = f"compare the embeddings of {len(block):,} bags"
+        require_room(run.executor, 3 * per_bag * len(block), purpose, "choose a smaller embedding")
         return run.stage("search", partial(run.call, "Choosing", work, block))
 
 

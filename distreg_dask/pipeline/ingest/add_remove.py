@@ -32,8 +32,7 @@ from distreg_dask.readers import (
     gather,
     read_targets,
 )
-
-_GROUPING_BYTES = 512 << 20
+from distreg_dask.runtime.budget import grouping_room
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ def read_sources(
                 schema,
                 skip_bad=skip_bad,
                 known_sketches=sketches or {},
-                memory=min(_GROUPING_BYTES, run.executor.memory // 4),
+                memory=grouping_room(run.executor),
                 progress=advance,
             )
             intake = stack.enter_context(reading)

@@ -12,6 +12,7 @@ from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table, grouped
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.run import Run
+from distreg_dask.runtime.budget import require_room
 from distreg_dask.runtime.executor import ThreadExecutor
 
 # Reads the points of new parts, given their ``part`` numbers, as one bag each.
@@ -107,11 +108,26 @@ def _write(
         return shards.write(run.store, bags), shard_columns(bags, len(catalog.shards) + index)
 
     # The rows lie in this process's temporary files, so this process writes them.
-    in_process = replace(run, executor=ThreadExecutor(slots=2))
+    in_process = replace(
+        run, executor=ThreadExecutor(slots=_writers(run, catalog, change, written))
+    )
     costs = [sizes[cut].sum() for cut in cuts]
     results = list(in_process.map("Writing", write, range(len(cuts)), costs))
     no_rows = Table({name: catalog.bags[name][:0] for name in ("shard", "row", "effective")})
     return [key for key, _ in results], Table.stack([no_rows, *(table for _, table in results)])
+
+
+def _writers(run: Run, catalog: Catalog, change: Change, written: Array) -> int:
+    """Return how many shards to write at once. Refuse a bag that cannot be held whole."""
+    sizes, row_bytes = change.total("size")[written], shards.row_bytes(catalog.roles)
+    if not len(sizes) or sizes.max() * row_bytes <= shards.SHARD_BYTES:
+        return 2
+    # A bag that is in the study already may be read, joined with its new points, and reordered.
+    needs = sizes * row_bytes * np.where(change.catalog_rows[written] >= 0, 3, 1.5)
+    largest = needs.argmax()
+    purpose = f"store the {sizes[largest]:,} points of bag {change.ids[written[largest]]!r}"
+    require_room(run.executor, needs[largest], purpose, "give it fewer points or columns")
+    return 2 if 4 * needs[largest] < run.executor.memory else 1
 
 
 def _assemble(

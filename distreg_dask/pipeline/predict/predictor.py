@@ -29,7 +29,7 @@ from distreg_dask.pipeline.predict.subgroups import anchor, warn_of_other_points
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, Schema, Source, gather
-from distreg_dask.runtime.budget import bag_bytes, cache_room, spare_memory
+from distreg_dask.runtime.budget import bag_bytes, cache_room, grouping_room, spare_memory
 from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
 from distreg_storage import DamagedError
@@ -125,7 +125,8 @@ class Predictor:
         encoder = self.model.space.encoder
         covariates = (*encoder.covariates.numeric, *encoder.covariates.levels)
         schema = _schema_to_read(self.model, covariates, files)
-        with gather(files, options, schema, keep=[by] if by else ()) as intake:
+        memory = grouping_room(self.run.executor)
+        with gather(files, options, schema, keep=[by] if by else (), memory=memory) as intake:
             for note in intake.notes:
                 self.run.warn(note)
             new_bags = NewBags.of(intake, schema, options, encoder.covariates)

@@ -79,7 +79,8 @@ class Scorer:
         return ScoredBatch(rows, self.model.space.encoder.unseen(bags))
 
     def _score(self, bags: BagArray) -> Table:
-        scored = self.score_views(self.model.space.encoder.embed(bags))
+        groups = self.model.space.encoder.embed_in_groups(bags)
+        scored = Table.stack([self.score_views(views) for _, views in groups])
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 
     def _support(self, index: int) -> Joint:

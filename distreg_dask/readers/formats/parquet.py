@@ -16,10 +16,12 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.filesystems import files_under
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
+from distreg_dask.readers.formats.strips import column_strips, side_by_side
 from distreg_dask.readers.sources import is_hidden
 from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_PAGE_BYTES = 2**20  # Most writers make pages of at most this size.
 
 
 def open_parquet(context: ReadContext) -> SourceTable:
@@ -78,13 +80,26 @@ def open_feather(context: ReadContext) -> SourceTable:
     size, file = context.size, pa.ipc.open_file(context.file)
     names = column_names(file.schema.names)
 
+    def open_fields(fields: Sequence[int]) -> Any:
+        options = pa.ipc.IpcReadOptions(included_fields=list(fields))
+        return pa.ipc.open_file(context.file, options=options)
+
     def batches() -> Iterator[Any]:
-        unpacked, step = 0, limits.batch_rows(len(names))
-        for batch in map(file.get_batch, range(file.num_record_batches)):
+        unpacked, step, count = 0, limits.batch_rows(len(names)), file.num_record_batches
+
+        def slices(reader: Any, index: int) -> Iterator[Any]:
+            nonlocal unpacked
+            batch = reader.get_batch(index)
             shared = sum(dictionary.nbytes for dictionary in _dictionaries(batch))
             unpacked += batch.nbytes - shared  # Every batch refers to the same dictionaries.
             limits.check_expansion(context.display_name, size, unpacked + shared)
             yield from (batch[start : start + step] for start in range(0, len(batch), step))
+
+        # Arrow holds a record batch whole, as stored and as unpacked. The first is the longest.
+        rows = len(open_fields([0]).get_batch(0)) if count and names else 0
+        readers = list(map(open_fields, column_strips(range(len(names)), 2 * 8 * rows)))
+        for index in range(count):
+            yield from side_by_side([slices(reader, index) for reader in readers])
 
     return SourceTable(
         context.display_name,
@@ -94,10 +109,12 @@ def open_feather(context: ReadContext) -> SourceTable:
     )
 
 
-def _open_file(handle: IO[bytes], **options: Any) -> Any:
-    # Buffered reads keep memory bounded even when the whole file is one row group.
+def _open_file(handle: IO[bytes], columns: int = 1, **options: Any) -> Any:
+    # Buffered reads keep memory bounded even when the whole file is one row group. Each of the
+    # `columns` that are read together has its own buffer.
+    size = min(_PAGE_BYTES, max(2**14, limits.STRIP_BYTES // max(columns, 1)))
     return pyarrow.parquet.ParquetFile(
-        handle, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True, **options
+        handle, buffer_size=size, pre_buffer=False, page_checksum_verification=True, **options
     )
 
 
@@ -123,10 +140,28 @@ def _read_batches(
     rows = limits.batch_rows(
         len(chosen), _max_dictionary_bytes_per_row(handle, metadata, set(chosen))
     )
-    for batch in file.iter_batches(rows, None, chosen, use_threads=False):
+    for batch in _row_group_batches(handle, metadata, chosen, rows):
         for key, value in absent.items():
             batch = batch.append_column(key, pa.repeat(value, len(batch)))
         yield batch
+
+
+def _row_group_batches(
+    handle: IO[bytes], metadata: Any, columns: Sequence[str], rows: int
+) -> Iterator[Any]:
+    """Yield batches of `rows`, in strips if a page of every column would not fit in memory."""
+    groups = range(metadata.num_row_groups)
+    largest = max((metadata.row_group(index).total_byte_size for index in groups), default=0)
+    # A column holds its page, and its dictionary or the page as it was stored.
+    column_bytes = 2**14 + 2 * min(largest / max(metadata.num_columns, 1), _PAGE_BYTES)
+    strips = column_strips(columns, column_bytes)
+    file = _open_file(handle, len(strips[0]), metadata=metadata)
+
+    def read(strip: Sequence[str], some: list[int] | None) -> Iterator[Any]:
+        yield from file.iter_batches(rows, some, list(strip), use_threads=False)
+
+    for some in [None] if len(strips) == 1 else [[index] for index in groups]:
+        yield from side_by_side([read(strip, some) for strip in strips])
 
 
 def _max_dictionary_bytes_per_row(handle: IO[bytes], metadata: Any, columns: set[str]) -> int:
