@@ -15,6 +15,8 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.budget import require_room
 from distreg_dask.runtime.executor import ThreadExecutor
 
+_ROOM_FOR_TWO_WRITERS = 2**30
+
 # Reads the points of new parts, given their ``part`` numbers, as one bag each.
 TakeParts = Callable[[Array], BagArray]
 
@@ -121,7 +123,7 @@ def _writers(run: Run, catalog: Catalog, change: Change, written: Array) -> int:
     """Return how many shards to write at once. Refuse a bag that cannot be held whole."""
     sizes, row_bytes = change.total("size")[written], shards.row_bytes(catalog.roles)
     if not len(sizes) or sizes.max() * row_bytes <= shards.SHARD_BYTES:
-        return 2
+        return 2 if run.executor.memory >= _ROOM_FOR_TWO_WRITERS else 1
     # A bag that is in the study already may be read, joined with its new points, and reordered.
     needs = sizes * row_bytes * np.where(change.catalog_rows[written] >= 0, 3, 1.5)
     largest = needs.argmax()

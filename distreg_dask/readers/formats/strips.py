@@ -31,7 +31,10 @@ def side_by_side(strips: Sequence[Iterable[Any]]) -> Iterator[Any]:
         yield from strips[0]
         return
     with tempfile.TemporaryFile(buffering=0) as file:
-        places = [[_spill(file, batch) for batch in strip] for strip in strips]
+        places = []
+        for strip in strips:
+            places.append([_spill(file, batch) for batch in strip])
+            pa.default_memory_pool().release_unused()  # Arrow would keep what the strip took.
         for parts in zip(*places, strict=True):
             batches = [_read_back(file, *place) for place in parts]
             yield pa.RecordBatch.from_arrays(
