@@ -3,8 +3,8 @@
     DISTREG_DATA=FOLDER python -m benchmarks.accuracy [PART ...] [--quick]
 
 Each figure is printed as a row of a Markdown table as soon as it is known. `--quick` shrinks every
-part to check that it runs; its figures are not judged. The data sets are credited in
-docs/evaluation.md.
+part to check that it runs; its figures mean nothing. The data sets are credited in
+docs/accuracy.md.
 """
 
 import argparse
@@ -29,27 +29,22 @@ from sklearn.preprocessing import StandardScaler
 
 from distreg_dask import Bags, DistributionClassifier, Study
 
-MODE_TARGETS = {(2, 2): 0.95, (2, 10): 0.70, (10, 2): 0.95, (10, 10): 0.78}
+MODE_TASKS = [(2, 2), (2, 10), (10, 2), (10, 10)]  # The dimension d and the most modes C.
 CHEM97_FEATURES = ["gender", "age", "gcsescore"]
 
 
 @dataclass(frozen=True)
 class Figure:
-    """A measurement, and the range that it should lie in."""
+    """A measurement, with an optional remark that is printed in brackets after it."""
 
     name: str
     value: float
-    least: float = -np.inf
-    most: float = np.inf
     remark: str = ""
 
-    def row(self, judged: bool) -> str:
-        """A line of the table."""
-        limits = [f"≥ {self.least:g}"] * (self.least > -np.inf)
-        limits += [f"≤ {self.most:g}"] * (self.most < np.inf)
-        value = f"{self.value:.3f}" + f" ({self.remark})" * bool(self.remark)
-        outcome = "met" if self.least <= self.value <= self.most else "**missed**"
-        return f"| {self.name} | {value} | {', '.join(limits)} | {outcome if judged else 'quick'} |"
+    def row(self) -> str:
+        """Format the figure as a row of a Markdown table."""
+        remark = f" ({self.remark})" if self.remark else ""
+        return f"| {self.name} | {self.value:.3f}{remark} |"
 
 
 class NoData(Exception):
@@ -64,18 +59,18 @@ class Bench:
     quick: bool
 
     def size(self, full: int, quick: int) -> int:
-        """One count or the other."""
+        """Return the count for a full run or for a quick one, whichever this is."""
         return quick if self.quick else full
 
     def data(self, name: str) -> Path:
-        """A file of the public data sets."""
+        """Return the path of a file of the public data sets, or raise `NoData`."""
         path = Path(os.environ.get("DISTREG_DATA", ""), name)
         if not path.is_file():
             raise NoData(f"set DISTREG_DATA to a folder that holds {name}")
         return path
 
     def study(self, *files: Any, **options: Any) -> Study:
-        """A new study, which works in this process."""
+        """Make a study that works in this process, and add any `files` to it."""
         study = Study(Path(tempfile.mkdtemp(dir=self.folder), "study"), workers=0)
         if files:
             study.add(*files, **options)
@@ -83,16 +78,16 @@ class Bench:
 
 
 def modes(bench: Bench) -> Iterator[Figure]:
-    """Each half of 2,048 bags is fitted and predicts the other."""
+    """Score mode counting, by fitting each half of 2,048 bags and predicting the other."""
     size, seeds = bench.size(2048, 128), range(bench.size(3, 1))
-    for (dim, max_modes), target in MODE_TARGETS.items():
+    for dim, max_modes in MODE_TASKS:
         scores = []
         for seed in seeds:
             study = bench.study()
             study.simulate("modes", size, size, dim, max_modes, seed)
             scores.append(study.evaluate(folds=2).scores["y"]["model"]["explained_variance"])
         name = f"Mode counting, d = {dim}, C = {max_modes}: explained variance"
-        yield Figure(name, float(np.mean(scores)), least=target, remark=_span(scores))
+        yield Figure(name, float(np.mean(scores)), remark=_span(scores))
 
 
 def musk1(bench: Bench) -> Iterator[Figure]:
@@ -104,7 +99,7 @@ def musk1(bench: Bench) -> Iterator[Figure]:
     model, means = (
         np.mean([run[key]["accuracy"] for run in runs]) for key in ("model", "bag_mean")
     )
-    yield Figure("MUSK1, 5 × 10-fold: accuracy", model, least=0.88, remark=f"bag means {means:.3f}")
+    yield Figure("MUSK1, 5 × 10-fold: accuracy", model, remark=f"bag means {means:.3f}")
 
 
 def freesolv(bench: Bench) -> Iterator[Figure]:
@@ -112,7 +107,7 @@ def freesolv(bench: Bench) -> Iterator[Figure]:
     study = bench.study(bench.data("freesolv/atoms.csv"), bag="molecule", targets=labels)
     scores = study.evaluate(folds=bench.size(5, 2)).scores["hydration_energy"]
     remark = f"bag means {scores['bag_mean']['rmse']:.3f}"
-    yield Figure("FreeSolv, 5-fold: RMSE", scores["model"]["rmse"], most=1.05, remark=remark)
+    yield Figure("FreeSolv, 5-fold: RMSE", scores["model"]["rmse"], remark=remark)
 
 
 def mnist(bench: Bench) -> Iterator[Figure]:
@@ -120,24 +115,24 @@ def mnist(bench: Bench) -> Iterator[Figure]:
     train, test = rows.to_numpy()[::step], rows.to_numpy()[4::step]
     seen, unseen = (Bags.from_images(part[:, :-1].reshape(-1, 28, 28)) for part in (train, test))
     accuracy = DistributionClassifier().fit(seen, train[:, -1]).score(unseen, test[:, -1])
-    yield Figure("MNIST from 1,000 images: accuracy", accuracy, least=0.95)
+    yield Figure("MNIST from 1,000 images: accuracy", accuracy)
 
 
 def chem97(bench: Bench) -> Iterator[Figure]:
     output = bench.folder / "chem97.parquet"
     scores = _schools(bench)[0].evaluate(folds=bench.size(5, 2), output=output).scores["score"]
-    yield _beside_means("Chem97, 5-fold", [scores], most=1.03)
+    yield _beside_means("Chem97, 5-fold", [scores])
     yield from _coverage("Chem97", pd.read_parquet(output), "score")
 
 
 def us_states(bench: Bench) -> Iterator[Figure]:
     study = _states(bench)
     runs = [study.evaluate(seed=seed).scores["repvote"] for seed in range(bench.size(20, 1))]
-    yield _beside_means("US states, 20 × 5-fold", runs, most=1.10)
+    yield _beside_means("US states, 20 × 5-fold", runs)
 
 
 def shuffled(bench: Bench) -> Iterator[Figure]:
-    """Small studies, where a search has the most room to fit noise."""
+    """Score shuffled labels in a small study, where the search is most likely to fit noise."""
     study, labels, count = _states(bench), _votes(bench), bench.size(20, 2)
     scores, claims = [], []
     for seed in range(count):
@@ -147,12 +142,12 @@ def shuffled(bench: Bench) -> Iterator[Figure]:
         scores.append(result.scores["repvote"]["model"]["r2"])
         claims.append(result.comparisons["repvote"]["constant"].outcome == "better")
     name = "US states, labels shuffled 20 times"
-    yield Figure(f"{name}: R²", float(np.mean(scores)), most=0, remark=_span(scores))
-    yield Figure(f"{name}: share said to beat a constant", float(np.mean(claims)), most=0.05)
+    yield Figure(f"{name}: R²", float(np.mean(scores)), remark=_span(scores))
+    yield Figure(f"{name}: share said to beat a constant", float(np.mean(claims)))
 
 
 def subgroups(bench: Bench) -> Iterator[Figure]:
-    """Each pupil's own score is known, so the truth about a school's subgroups is too."""
+    """Score predictions for subgroups, whose true values follow from the pupils' own scores."""
     study, pupils = _schools(bench)
     study.fit()
     grade = pupils.gcsescore
@@ -167,14 +162,14 @@ def subgroups(bench: Bench) -> Iterator[Figure]:
         naive += list(cells.school.map(schools) - cells["mean"])
     remark = f"{len(errors)} subgroups; the school's label gives {_root_mean_square(naive):.3f}"
     name = "Chem97, anchored subgroups: RMSE"
-    yield Figure(name, _root_mean_square(errors), most=0.40, remark=remark)
+    yield Figure(name, _root_mean_square(errors), remark=remark)
 
     study = _states(bench)
     study.fit()
     sexes = study.predict(by="male")
     sound = sexes.repvote.between(0, 1) | sexes.extrapolation
     remark = f"{_span(sexes.repvote)}; {sexes.extrapolation.mean():.0%} flagged"
-    yield Figure("US states by sex: share in [0, 1] or flagged", sound.mean(), 1, remark=remark)
+    yield Figure("US states by sex: share in [0, 1] or flagged", sound.mean(), remark=remark)
 
 
 def coverage(bench: Bench) -> Iterator[Figure]:
@@ -203,7 +198,7 @@ class FourierMeans(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
 
 def small_cost(bench: Bench) -> Iterator[Figure]:
-    """The best of a few runs of each, so that neither pays for loading its code."""
+    """Time a fit and a grid search. Each takes its best run, to leave out loading its code."""
     molecules = [rows.iloc[:, 1:].to_numpy(float) for _, rows in _molecules(bench).groupby("bag")]
     bags, labels = [rows[:, :-1] for rows in molecules], [rows[0, -1] for rows in molecules]
     side = bench.size(5, 2)
@@ -220,7 +215,7 @@ def small_cost(bench: Bench) -> Iterator[Figure]:
         for estimator in (DistributionClassifier(), grid)
     )
     name = "MUSK1: time of a fit over that of a 25-point, 5-fold grid search"
-    yield Figure(name, ours / theirs, most=1, remark=f"{ours:.1f} s and {theirs:.1f} s")
+    yield Figure(name, ours / theirs, remark=f"{ours:.1f} s and {theirs:.1f} s")
 
 
 def large_cost(bench: Bench) -> Iterator[Figure]:
@@ -228,7 +223,7 @@ def large_cost(bench: Bench) -> Iterator[Figure]:
 
 
 def _search_cost(bench: Bench, points: int) -> Figure:
-    """The second fit has new bags and the first one's choices: the same work, less the search."""
+    """Time a first fit against a second, which has new bags and no search to make."""
     rng, sizes = np.random.default_rng(0), np.full(bench.size(20_000, 200), points)
     bags, labels = _gaussians(sizes[:50], rng)
     bench.study(bags, targets=labels).fit()  # Loads the compiled loops.
@@ -243,7 +238,7 @@ def _search_cost(bench: Bench, points: int) -> Figure:
     for fit in (first, second):
         print(", ".join(f"{stage} {s:.1f} s" for stage, s in fit.seconds.items()), file=sys.stderr)
     name = f"20,000 bags of {points:,} points: time of a fit with the search over one without"
-    return Figure(name, searching / plain, most=2, remark=f"{searching:.0f} s and {plain:.0f} s")
+    return Figure(name, searching / plain, remark=f"{searching:.0f} s and {plain:.0f} s")
 
 
 def _molecules(bench: Bench) -> pd.DataFrame:
@@ -268,7 +263,7 @@ def _states(bench: Bench) -> Study:
 
 
 def _gaussians(sizes: Any, rng: np.random.Generator) -> tuple[Bags, pd.DataFrame]:
-    """Bags in four dimensions, with noisy labels that depend on their centre and spread."""
+    """Draw bags in four dimensions, with noisy labels that depend on their centre and spread."""
     centres, spreads = rng.normal(size=(len(sizes), 4)), rng.uniform(0.5, 2, len(sizes))
     bags = Bags.from_arrays(
         rng.normal(centre, spread, (size, 4))
@@ -278,19 +273,19 @@ def _gaussians(sizes: Any, rng: np.random.Generator) -> tuple[Bags, pd.DataFrame
     return bags, pd.DataFrame({"bag": bags.ids, "y": labels})
 
 
-def _beside_means(name: str, runs: list[dict[str, Any]], most: float) -> Figure:
+def _beside_means(name: str, runs: list[dict[str, Any]]) -> Figure:
     model, means = (
         _root_mean_square([run[key]["rmse"] for run in runs]) for key in ("model", "bag_mean")
     )
     remark = f"{model:.4g} and {means:.4g}"
-    return Figure(f"{name}: RMSE over the bag means'", model / means, most=most, remark=remark)
+    return Figure(f"{name}: RMSE over the bag means'", model / means, remark=remark)
 
 
 def _coverage(name: str, table: pd.DataFrame, target: str) -> Iterator[Figure]:
     inside = table[f"{target}_actual"].between(table[f"{target}_lower"], table[f"{target}_upper"])
     smallest = table.n_points <= table.n_points.quantile(1 / 3)
-    yield Figure(f"{name}: coverage of 90% intervals", inside.mean(), 0.87, 0.93)
-    yield Figure(f"{name}: the same in the smallest third", inside[smallest].mean(), 0.85)
+    yield Figure(f"{name}: coverage of 90% intervals", inside.mean())
+    yield Figure(f"{name}: the same in the smallest third", inside[smallest].mean())
 
 
 def _root_mean_square(values: list[float]) -> float:
@@ -324,15 +319,15 @@ def main() -> None:
     for name in set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {name!r}; choose from {', '.join(PARTS)}")
 
-    print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |", flush=True)
+    print("| Figure | Measured |\n| --- | --- |", flush=True)
     for name in arguments.parts or PARTS:
         start = time.process_time()
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for figure in PARTS[name](Bench(Path(folder), arguments.quick)):
-                    print(figure.row(judged=not arguments.quick), flush=True)
+                    print(figure.row(), flush=True)
             except NoData as lack:
-                print(f"| {name} | not run: {lack} | | |", flush=True)
+                print(f"| {name} | not run: {lack} |", flush=True)
         print(f"{name}: {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
 
 

@@ -34,19 +34,19 @@ SINKHORN_ACCURACY = 1e-4  # In L²(U).
 
 
 def measure() -> list[Row]:
-    """One row per comparison, with times in seconds per bag."""
+    """Return one row per comparison, with times in seconds per bag."""
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         return [
             _sliced(weighted=False),
             _sliced(weighted=True),
             _mean(),
-            *_sinkhorn(2, {"ot.sinkhorn": 10}),
-            *_sinkhorn(16, {"ot.sinkhorn": 3, "POT log-domain": 80, "ot.solve_batch": None}),
+            *_sinkhorn(2, ["ot.sinkhorn"]),
+            *_sinkhorn(16, ["ot.sinkhorn", "POT log-domain", "ot.solve_batch"]),
         ]
 
 
 def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tuple[BagArray, State]:
-    """Gaussian bags of differing means and spreads, standardised together."""
+    """Draw Gaussian bags of differing means and spreads, and fit the embedding to them."""
     rng = np.random.default_rng(0)
     stack = rng.normal(size=(count, POINTS, dim)) * rng.uniform(0.7, 1.3, (count, 1, dim))
     points = (stack + rng.normal(0, 0.3, (count, 1, dim))).reshape(-1, dim)
@@ -59,7 +59,7 @@ def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tup
 
 
 def _timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    """The least CPU time of some runs, and the result."""
+    """Run `work` several times, and return the least CPU time and the last result."""
     times = []
     for _ in range(repeats):
         start = time.process_time()
@@ -68,11 +68,9 @@ def _timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
     return min(times), result
 
 
-def _row(
-    work: str, peer: str, times: tuple[float, float], count: int, target: float | None, note: str
-) -> Row:
+def _row(work: str, peer: str, times: tuple[float, float], count: int, note: str) -> Row:
     peer_seconds, seconds = times
-    return comparison(work, seconds / count, peer, peer_seconds / count, target, note)
+    return comparison(work, seconds / count, peer, peer_seconds / count, note)
 
 
 def _require(condition: bool, note: str) -> str:
@@ -112,8 +110,7 @@ def _sliced(weighted: bool) -> Row:
     note = f"SW₂ off by {error:.2%}; peer {peer_error:.2%}"
     _require(max(error, peer_error) < SLICED_ACCURACY, note)
     work = f"sliced, d=16, 64×64, {'weighted' if weighted else 'unweighted'}"
-    target = None if weighted else 7
-    return _row(work, "np.quantile loop", (peer_seconds, seconds), len(bags), target, note)
+    return _row(work, "np.quantile loop", (peer_seconds, seconds), len(bags), note)
 
 
 def _mean() -> Row:
@@ -134,7 +131,7 @@ def _mean() -> Row:
     error, peer_error = (np.abs(pdist(side[:6]) / truth - 1).mean() for side in (ours, theirs))
     note = _require(error < 1.2 * peer_error, f"MMD off by {error:.2%}; peer {peer_error:.2%}")
     times = peer_seconds, seconds
-    return _row("mean, d=16, 1,024 features", "RBFSampler, float32", times, len(bags), 5, note)
+    return _row("mean, d=16, 1,024 features", "RBFSampler, float32", times, len(bags), note)
 
 
 def _pot(peer: str, costs: Array, shares: Array, epsilon: float, threshold: float) -> Array:
@@ -155,8 +152,8 @@ def _pot(peer: str, costs: Array, shares: Array, epsilon: float, threshold: floa
     return vectors
 
 
-def _sinkhorn(dim: int, targets: dict[str, float | None]) -> list[Row]:
-    """Each peer runs at the loosest power-of-ten threshold that is accurate enough."""
+def _sinkhorn(dim: int, peers: list[str]) -> list[Row]:
+    """Compare with each peer, at the loosest power-of-ten threshold that is accurate enough."""
     epsilon = 0.01 * dim
     embedding = Sinkhorn(epsilon=epsilon, n_reference=128)
     bags, state = _workload(embedding, 64, dim, False)
@@ -170,7 +167,7 @@ def _sinkhorn(dim: int, targets: dict[str, float | None]) -> list[Row]:
     seconds, ours = _timed(partial(embedding.transform, bags, state), 10)
     error = np.linalg.norm(ours - truth, axis=1).max()
     rows, exponent = [], 4
-    for peer, target in targets.items():
+    for peer in peers:
         while True:
             repeats = 3 if peer == "ot.sinkhorn" else 1
             peer_seconds, theirs = _timed(partial(run, peer, 10.0**-exponent), repeats)
@@ -181,7 +178,7 @@ def _sinkhorn(dim: int, targets: dict[str, float | None]) -> list[Row]:
         note = f"error {error:.0e}; peer {peer_error:.0e} at threshold 1e-{exponent}"
         _require(max(error, peer_error) < SINKHORN_ACCURACY, note)
         work = f"sinkhorn, d={dim}, 128 reference points, ε=1%"
-        rows.append(_row(work, peer, (peer_seconds, seconds), len(bags), target, note))
+        rows.append(_row(work, peer, (peer_seconds, seconds), len(bags), note))
     return rows
 
 

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 
 def cost(step: str, result: FitResult, first: FitResult) -> Row:
-    """A fit's work, with the time of its first two stages as a share of the first fit's."""
+    """Describe a fit's work, with its embedding and tiling times as shares of the first fit's."""
     stages = ("embed", "gram", "solve")
     return {
         "step": step,
@@ -99,7 +99,7 @@ def measure(
     nightly_points: int = 200,
     nights: int = 30,
 ) -> list[Row]:
-    """A row per change to a study, and a row for every fifth night of a smaller one."""
+    """Return a row per change to a study, and a row for every fifth night of a smaller one."""
     with tempfile.TemporaryDirectory() as folder:
         changes(Path(folder, "warm-up"), 100, 20)
         rows = changes(Path(folder, "changes"), bags, points)

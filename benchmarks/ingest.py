@@ -24,7 +24,7 @@ database.read_parquet(source).order("bag").write_parquet(output)
 
 
 def write_shuffled(path: Path, rows: int, bags: int, dim: int, text_ids: bool) -> None:
-    """A long table of float32 points, in which every row belongs to a random bag."""
+    """Write a long table of float32 points, in which every row belongs to a random bag."""
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -43,7 +43,7 @@ def write_shuffled(path: Path, rows: int, bags: int, dim: int, text_ids: bool) -
 
 
 def measure(*command: str | Path) -> tuple[float, float]:
-    """A command's wall time in seconds and its peak resident memory in GB."""
+    """Return a command's wall time in seconds and its peak resident memory in GB."""
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)

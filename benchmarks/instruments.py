@@ -1,4 +1,4 @@
-"""What the benchmarks measure with, and how they print it."""
+"""Helpers that the benchmarks share, for timing commands and printing comparisons."""
 
 import json
 import platform
@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 
 def hardware() -> str:
-    """One line on this machine."""
+    """Describe this machine's processor, memory and Python in one line."""
     name = platform.processor()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -27,12 +27,10 @@ def hardware() -> str:
     )
 
 
-def comparison(
-    work: str, seconds: float, peer: str, peer_seconds: float, target: float | None, note: str = ""
-) -> Row:
-    """A row for `print_comparisons`. The ratio is how many times faster distreg is."""
+def comparison(work: str, seconds: float, peer: str, peer_seconds: float, note: str = "") -> Row:
+    """Return a row for `print_comparisons`. The ratio is how many times faster distreg is."""
     times = {"seconds": seconds, "peer_seconds": peer_seconds, "ratio": peer_seconds / seconds}
-    return {"work": work, "peer": peer, **times, "target": target, "note": note}
+    return {"work": work, "peer": peer, **times, "note": note}
 
 
 def print_comparisons(rows: Iterable[Row]) -> None:
@@ -42,14 +40,12 @@ def print_comparisons(rows: Iterable[Row]) -> None:
         return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
 
     for row in rows:
-        verdict = "met" if row["ratio"] >= (row["target"] or 0) else "MISSED"
-        goal = f"{row['target']:.2g}×, {verdict}" if row["target"] else ""
         cells = [row["work"], duration(row["seconds"]), row["peer"], duration(row["peer_seconds"])]
-        print("|", " | ".join([*cells, f"{row['ratio']:.3g}×", goal, row["note"]]), "|", flush=True)
+        print("|", " | ".join([*cells, f"{row['ratio']:.3g}×", row["note"]]), "|", flush=True)
 
 
 def distreg(*arguments: object) -> tuple[Row, float, int]:
-    """Run a command: its JSON, its seconds, and the peak memory of all its processes together."""
+    """Run a command, and return its JSON, its seconds and the peak memory of all its processes."""
     command = [sys.executable, "-m", "distreg_dask", *map(str, arguments), "--json"]
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

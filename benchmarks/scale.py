@@ -40,7 +40,7 @@ def simulate(
 def fit_and_score(
     folder: Path, bags: int, solver: str, dim: int = DIM, ridge: object = 1e-5
 ) -> Row:
-    """From `simulate` to predictions. Smaller studies hold the first bags of larger ones."""
+    """Simulate, fit and predict. Smaller studies hold the first bags of larger ones."""
     study, fresh, out = (
         folder / "study",
         folder / f"fresh-{dim}.parquet",
@@ -86,7 +86,7 @@ def fit_and_score(
 
 
 def _reading_times(study: Path) -> Row:
-    """The seconds that two threads take only to read and check every stored tile."""
+    """Return the seconds that two threads take only to read and check every stored tile."""
     store = ZarrStore.at(study)
     keys = [key for name in store.children("tiles") for key in store.children(name)]
 
@@ -104,7 +104,7 @@ def _reading_times(study: Path) -> Row:
 
 
 def add_and_embed(folder: Path, points: int) -> Row:
-    """`add` and a fit of 1,000 bags, whose cost at these sizes is that of embedding them."""
+    """Time `add` and a fit of 1,000 bags, whose cost at these sizes is that of embedding them."""
     study, file = folder / "study", folder / "points.parquet"
     shutil.rmtree(study, ignore_errors=True)
     simulate(file, 1000, points, dim=8)
@@ -123,7 +123,7 @@ def add_and_embed(folder: Path, points: int) -> Row:
 
 
 def long_bag(folder: Path, dim: int, memory: str) -> Row:
-    """One bag of ten million points among small ones, under each embedding, on one worker."""
+    """Embed a bag of ten million points among small ones, with each embedding, on one worker."""
     study, file = folder / "study", folder / "points.parquet"
     shutil.rmtree(study, ignore_errors=True)
     for bags, points, seed in ((1, 10_000_000, 0), (30, 200, 1)):
@@ -160,7 +160,7 @@ def summarise(runs: list[Row], picture: Path) -> None:
     print(
         "cost model:",
         ", ".join(f"{cost:.2g}" for cost in costs),
-        f"(worst miss {np.abs(terms @ costs - 1).max():.0%})",
+        f"(largest error {np.abs(terms @ costs - 1).max():.0%})",
     )
 
     figure = Figure(figsize=(8, 3.2), layout="constrained")

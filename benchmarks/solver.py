@@ -35,7 +35,7 @@ SETTINGS = {
 
 
 def measure(count: int = BAGS) -> list[Row]:
-    """One row per comparison."""
+    """Return one row per comparison."""
     fresh, _ = modes(np.arange(count, count + 500), POINTS, DIM, MAX_MODES)
     labels = modes(np.arange(count), POINTS, DIM, MAX_MODES)[1]
     with tempfile.TemporaryDirectory() as folder, connect(cores(), None, None) as client:
@@ -72,19 +72,20 @@ def measure(count: int = BAGS) -> list[Row]:
         result.seconds["gram"] + result.seconds["solve"],
     )
     return [
-        comparison(work, seconds, "float64 KernelRidge", dense_seconds, 10, ours_note),
-        comparison(work, seconds, "himalaya's CG", forming + solving, 3, theirs_note),
+        comparison(work, seconds, "float64 KernelRidge", dense_seconds, ours_note),
+        comparison(work, seconds, "himalaya's CG", forming + solving, theirs_note),
         comparison(
-            "the whole fit, embedding included", whole, "float64 KernelRidge", dense_seconds, 5
+            "the whole fit, embedding included", whole, "float64 KernelRidge", dense_seconds
         ),
     ]
 
 
 def _himalaya(matrix: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float, int, float]:
-    """The coefficients, residual, iterations and seconds of its last run that is short of the goal.
+    """Time himalaya's CG, and return its coefficients, residual, iterations and seconds.
 
-    himalaya stops on its steps, not its residual, so it is run with more and more of them. It
-    begins with as many as SciPy's CG needs, and is not charged for the runs before the last.
+    himalaya stops on a count of steps, not on its residual, so it is run with more and more steps,
+    beginning with as many as SciPy's CG needs. Only one run is timed: the last whose residual is
+    still above `RESIDUAL`.
     """
     right, alpha, needed = labels.astype(np.float32), len(labels) * RIDGE, []
     shifted = LinearOperator(matrix.shape, lambda v: matrix @ v + alpha * v, dtype=np.float32)

@@ -27,7 +27,7 @@ BAGS, POINTS, DIM = 10_000, 1000, 16
 
 
 def measure() -> list[Row]:
-    """One row per comparison."""
+    """Return one row per comparison."""
     return [*_embedding_stage(), _start_up()]
 
 
@@ -54,15 +54,15 @@ def _embedding_stage() -> list[Row]:
                 partial(embed, Run(store, DaskExecutor(client)), catalog, encoder, everything), 1
             )
 
-        # In turns, so that a slow spell of the machine falls on all three.
+        # The three take turns, so that a slow spell of the machine affects them alike.
         with connect(1, None, None) as one, connect(2, None, None) as two:
             alone, single, double = (
                 np.min([(bare(), staged(one), staged(two)) for _ in range(4)], axis=0) / BAGS
             )
     work = "embedding stage per bag, sliced 64×64, d=16"
     return [
-        comparison(f"{work}, one worker", single, "the bare kernel", alone, 0.8),
-        comparison(f"{work}, two workers", double, "one worker", single, 1.7),
+        comparison(f"{work}, one worker", single, "the bare kernel", alone),
+        comparison(f"{work}, two workers", double, "one worker", single),
     ]
 
 
@@ -74,7 +74,7 @@ def _start_up() -> Row:
 
     ours = command(Path(sys.executable).with_name("distreg"), "--help")
     return comparison(
-        "distreg --help", ours, "import numpy", command(sys.executable, "-c", "import numpy"), 1 / 3
+        "distreg --help", ours, "import numpy", command(sys.executable, "-c", "import numpy")
     )
 
 

@@ -24,7 +24,7 @@ BATCH_POINTS = 10_000_000
 
 
 def fresh_scores(study: Study, models: list[int], count: int, points: int) -> list[PairedScore]:
-    """Each model's explained variance on the same new bags."""
+    """Return each model's explained variance on the same new bags."""
     labels, predicted = [], []
     for run in batches(np.full(count, points), BATCH_POINTS):
         bags, actual = simulate.modes(
@@ -37,7 +37,7 @@ def fresh_scores(study: Study, models: list[int], count: int, points: int) -> li
 
 
 def explained_variance(actual: Array, predicted: Array) -> PairedScore:
-    """R² once the mean error is removed."""
+    """Return R² once the mean error is removed."""
     unbiased = predicted + np.mean(actual - predicted)
     return explained_share(Labels.of({"y": actual}, "regress"), unbiased[:, None])
 
