@@ -36,7 +36,7 @@ from distreg_dask.output import PathOrUrl, atomic_write
 from distreg_dask.pipeline.fit.driver import fit
 from distreg_dask.pipeline.fit.inputs import settings_of
 from distreg_dask.pipeline.predict import model_file
-from distreg_dask.pipeline.predict.frames import opened
+from distreg_dask.pipeline.predict.frames import open_model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
@@ -111,7 +111,7 @@ class _KernelEstimator(BagEstimator):
         >>> DistributionRegressor.load("model.zip").ridge_ == model.ridge_
         True
         """
-        with opened(path) as file:
+        with open_model_file(path) as file:
             store, model = model_file.read(file, path)
         resolved = models.summary(store, model.number)["settings"]
         if resolved["task"] != cls._task:

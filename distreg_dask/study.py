@@ -587,7 +587,7 @@ class Study:
         return refresh(self._workspace, loaded)
 
     def accept(self) -> Decision:
-        """Let go the breaches that the last scheduled run found.
+        """Accept the breaches that the last scheduled run found.
 
         A held model enters service, the deliveries in breach are no longer checked, and the next
         run takes in the files that were held. What has changed since that run is still checked.

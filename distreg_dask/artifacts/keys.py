@@ -170,7 +170,7 @@ def tuning_key(
 
 
 def evidence_prefix(space: str, basis: str) -> str:
-    """Return how the keys begin of the evidence for the choices that were made on a `basis`."""
+    """Return the prefix of the keys of the evidence for choices that were made on a `basis`."""
     return f"{EVIDENCE}/{fingerprint(space, basis)}"
 
 

@@ -20,7 +20,8 @@ from distreg_storage import Store
 
 Pair = tuple[int, int]  # The row block and the column block of a tile.
 _LEAST_LIVE_SHARE = 0.75
-_TINY_BLOCK_DIVISOR = 16  # A block of under this part of the full size is always absorbed.
+# A block that is smaller than the full size divided by this is always merged.
+_TINY_BLOCK_DIVISOR = 16
 
 
 @dataclass(frozen=True, eq=False)

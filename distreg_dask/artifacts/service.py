@@ -1,4 +1,4 @@
-"""Which model is in service, and what stands between newer data and service.
+"""Which model is in service, and which breaches keep newer data or models out of service.
 
 Making a model does not serve it. The newest entry of the ``service`` ledger is the whole state, and
 each change commits the next entry, so that two writers never undo one another's decisions.
@@ -36,7 +36,7 @@ class Breach:
 
 @dataclass(frozen=True)
 class Service:
-    """One entry of the ledger.
+    """One entry of the ``service`` ledger: the models that were served, and the open breaches.
 
     Attributes
     ----------
@@ -97,7 +97,7 @@ def update(store: Store, change: Callable[[Service], Service]) -> Service:
 
 
 def open_ledger(store: Store) -> None:
-    """Make sure that there is a readable entry, so that a new model is not taken for served."""
+    """Make sure that there is a readable entry. Without one, every new model counts as served."""
     try:
         number, state = _newest(store)
     except DamagedError:
@@ -112,7 +112,8 @@ def _newest(store: Store) -> tuple[int, Service]:
     number = ledger.head()
     kept = models.numbers()
     if not number:
-        # A writer opens the ledger before it adds a model, so `kept` may only now hold a candidate.
+        # Another writer may have just opened the ledger and added a candidate, which `kept` would
+        # then hold, so the ledger is checked again.
         return _newest(store) if ledger.head() else (0, _implied(models, kept))
     entry = ledger.read(number)
     if entry is None:
@@ -128,7 +129,7 @@ def _implied(models: Ledger, kept: list[int]) -> Service:
 
 
 def _restore(entry: Document, kept: list[int]) -> Service:
-    """Leave out the models that were freed, so that a damaged one gives way to the one before."""
+    """Rebuild an entry without its deleted models, so that the last remaining one is served."""
     breaches = [Breach(**breach) for breach in entry["breaches"]]
     return replace(
         Service(**entry),

@@ -18,7 +18,7 @@ from distreg_storage import DamagedError, Store
 
 SHARD_BYTES = 48 << 20
 _TASK_BAGS = 2048
-_TASK_POINTS = 20_000  # Fewer are not worth a task.
+_TASK_POINTS = 20_000  # Fewer points than this are not worth a task.
 
 
 class DamagedPoints(RunError):

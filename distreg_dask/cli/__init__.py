@@ -27,7 +27,7 @@ _COMMANDS = {
     "gc": ("upkeep", "Compact a study, and delete what its kept models do not need."),
     "pin": ("upkeep", "Keep one model in service until it is unpinned."),
     "run": ("run", "Run the Prefect flow: add new files, check, fit and predict."),
-    "accept": ("run", "Let go the breaches that the last run found."),
+    "accept": ("run", "Accept the breaches that the last run found."),
     "reject": ("run", "Withdraw the deliveries that are in breach, or some named ones."),
     "history": ("run", "Show each run: what came in, the scores, the breaches and the model."),
     "experiment": ("experiment", "Reproduce one of the paper's experiments."),

@@ -49,7 +49,7 @@ def run(
 
 
 def accept(study: str, /, *, json: JsonFlag = False) -> None:
-    """Let go the breaches that the last run found.
+    """Accept the breaches that the last run found.
 
     Parameters
     ----------

@@ -71,10 +71,10 @@ def fit_encoder(
     run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings
 ) -> Encoder:
     """Fit and store the encoder of some bags, with the named view or every candidate view."""
-    return survey(run, catalog, catalog_rows, settings)[0]
+    return fit_encoder_with_statistics(run, catalog, catalog_rows, settings)[0]
 
 
-def survey(
+def fit_encoder_with_statistics(
     run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings
 ) -> tuple[Encoder, BagStatistics | None]:
     """Do as `fit_encoder` does, and also return the bags' statistics if it had to read them."""

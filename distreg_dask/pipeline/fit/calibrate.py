@@ -22,7 +22,7 @@ def target_ranges(settings: RegressionSettings, labels: Labels) -> dict[str, tup
     for name, (low, high) in ranges.items():
         if name not in numeric:
             raise InputError(
-                f"regression.range names {name!r}, which is no numeric target. "
+                f"regression.range names {name!r}, which is not a numeric target. "
                 f"{suggestion(name, numeric)}"
             )
         if not -np.inf < low < high < np.inf:

@@ -119,7 +119,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     sizes = catalog.bags["size"][_unembedded(run, catalog, encoder)]
 
     joint = geometry.join(views, shape.dtype)
-    distance, kernel, product, flop = _rates(joint, shape)
+    distance, kernel, product, flop = _measure_rates(joint, shape)
     cached_share = min(1.0, plan.tile_memory * executor.processes / max(1, shape.tile_bytes))
     fetch = kernel + (shape.itemsize / _READ_BYTES_PER_SECOND if plan.stored else distance)
     passes = shape.entries * (
@@ -199,7 +199,7 @@ def _unembedded(run: Run, catalog: Catalog, encoder: Encoder) -> Array:
 def _remaining_work(
     run: Run, space: Space | None, shape: GramShape, wanted: Array
 ) -> tuple[GramShape, float]:
-    """Return the shape as stored, if it is, and the share of its entries still to compute."""
+    """Return the stored matrix's shape, if there is one, and the share of it still to compute."""
     for dtype in ("float64", "float32"):
         if space and (found := layouts.newest(run.store, keys.gram_name(space.name, dtype))):
             held = float(np.isin(wanted, found[1].bag_keys).mean())
@@ -208,10 +208,10 @@ def _remaining_work(
     return shape, 1.0
 
 
-def _rates(joint: Joint, shape: GramShape) -> tuple[float, float, float, float]:
+def _measure_rates(joint: Joint, shape: GramShape) -> tuple[float, float, float, float]:
     """Time one thread per distance, kernel entry, product entry and float64 operation."""
     side, rng = _TRIAL_SIDE if shape.width else len(joint), np.random.default_rng(0)
-    # Random vectors of the same width: the few trial bags, repeated, would all be duplicates.
+    # Random vectors are timed, since repeating the few trial bags would give only duplicates.
     if shape.width:
         rows, columns = (
             Vectors(rng.random((side, shape.width)).astype(shape.dtype)) for _ in range(2)

@@ -20,7 +20,11 @@ from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.labels import Labels
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.embed import encoders
-from distreg_dask.pipeline.fit.label_changes import departure, field_change, turnover
+from distreg_dask.pipeline.fit.label_changes import (
+    describe_field_change,
+    describe_removals,
+    describe_turnover,
+)
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
 from distreg_storage import DamagedError, Ledger
@@ -29,13 +33,13 @@ _UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
 
 @dataclass(frozen=True, eq=False)
-class Decision:
+class KeptChoices:
     """The frozen choices that a fit keeps. It has to make those that are None.
 
     Attributes
     ----------
     stale : whether a choice is made again because the data has changed
-    notes : why it is, and what the user should know of the choices that are kept
+    notes : sentences for the user, on why a choice is made again or on those that are kept
     """
 
     space: Space | None = None
@@ -68,18 +72,18 @@ class Freshness:
         rows, effort = self.labels.labelled, self.settings.regression.effort
         return keys.search_basis(self.catalog.bag_keys[rows], self.labels.matrix[rows], effort)
 
-    def decide(self, retune: bool = False) -> Decision:
+    def decide(self, retune: bool = False) -> KeptChoices:
         """Return the choices that still hold. With `retune`, only those made on this data do."""
         store, count = self.run.store, int(self.labels.labelled.sum())
         recipe = encoders.recipe(self.catalog.roles, self.settings.embedding)
         frozen = choices.frozen_space(store, recipe)
         if frozen is not None and frozen.outgrown(count):
             reason = f"the labelled bags have doubled, from {frozen.n_bags:,} to {count:,}"
-            return Decision(stale=True, notes=(_explain("the settings", reason),))
+            return KeptChoices(stale=True, notes=(_explain("the settings", reason),))
         if frozen is None or (retune and frozen.basis != self.basis):
-            return Decision()
+            return KeptChoices()
         if not retune and (why := self._stale_space(frozen)):
-            return Decision(stale=True, notes=(_explain("the settings", why),))
+            return KeptChoices(stale=True, notes=(_explain("the settings", why),))
 
         space, notes = frozen.space, tuple[str, ...]()
         if self.settings.embedding.embedding is None and set(self.targets) - set(frozen.targets):
@@ -90,18 +94,19 @@ class Freshness:
         tunings = TuningStore(store, space, self.labels.targets, self.settings.regression)
         tuning = tunings.find(strictly=retune)
         if tuning is None or (retune and tuning.basis != self.basis):
-            return Decision(space, notes=notes)
+            return KeptChoices(space, notes=notes)
         if not retune and (why := self._stale_tuning(space, tuning)):
-            return Decision(space, stale=True, notes=(_explain(self._open_tuning, why), *notes))
-        return Decision(space, tuning, notes=notes)
+            return KeptChoices(
+                space, stale=True, notes=(_explain(self._auto_hyperparameters, why), *notes)
+            )
+        return KeptChoices(space, tuning, notes=notes)
 
     def holds(self) -> bool:
-        """Return whether a fit would keep the choices that are frozen. A fit repairs damage."""
+        """Return whether a fit would keep the frozen choices. Damaged ones count as not kept."""
         try:
-            decision = self.decide()
+            return not self.decide().stale
         except DamagedError:
             return False
-        return not decision.stale
 
     def save(self) -> None:
         """Store what `decide` has measured, so that no later fit measures it again."""
@@ -118,8 +123,8 @@ class Freshness:
             ColumnRecord(statistics.summary(), measured, statistics).write(store, prefix)
 
     @property
-    def _open_tuning(self) -> str:
-        """The parts of a tuning that the user left to be chosen, in words."""
+    def _auto_hyperparameters(self) -> str:
+        """The hyperparameters that the user left at ``auto``, as a phrase for a message."""
         given = self.settings.regression
         parts = {"kernel": given.kernel, "length scale": given.length_scale, "ridge": given.ridge}
         names = [f"the {name}" for name, value in parts.items() if value is None]
@@ -131,21 +136,23 @@ class Freshness:
         if not set(targets) <= set(self.catalog.roles.targets):
             return f"the study no longer has the target {listing(targets)}"
         then, now = self._then_and_now(space, frozen.basis, targets)
-        reason = self._due(then, now) or self._column_change(frozen, then, now)
-        reason = reason or turnover(then, now)
-        reason = reason or field_change(then, now, _covariates(space), "covariate")
+        reason = self._describe_age(then, now) or self._column_change(frozen, then, now)
+        reason = reason or describe_turnover(then, now)
+        reason = reason or describe_field_change(then, now, _covariates(space), "covariate")
         if asked.embedding is None or asked.max_points == "auto" or len(space.encoder.views) > 1:
-            reason = reason or field_change(then, now, targets, "target") or departure(then, now)
+            reason = reason or describe_field_change(then, now, targets, "target")
+            reason = reason or describe_removals(then, now)
         return reason
 
     def _stale_tuning(self, space: Space, tuning: Tuning) -> str | None:
-        if not self._open_tuning:
+        if not self._auto_hyperparameters:
             return None
         then, now = self._then_and_now(space, tuning.basis, self.targets)
-        reason = self._due(then, now) or turnover(then, now) or departure(then, now)
-        return reason or field_change(then, now, self.targets, "target")
+        reason = self._describe_age(then, now) or describe_turnover(then, now)
+        reason = reason or describe_removals(then, now)
+        return reason or describe_field_change(then, now, self.targets, "target")
 
-    def _due(self, then: SeenBags, now: SeenBags) -> str | None:
+    def _describe_age(self, then: SeenBags, now: SeenBags) -> str | None:
         period = self.settings.regression.retune
         age = datetime.fromisoformat(now.created) - datetime.fromisoformat(then.created)
         if period is None or age < period or then.same_as(now):
@@ -197,7 +204,7 @@ class Freshness:
     def _first_record(
         self, frozen: FrozenSpace, bag_keys: Array, statistics: BagStatistics
     ) -> ColumnRecord:
-        """Make up for a missing record, from the space's scaling and its remaining bags."""
+        """Estimate a missing record from the space's scaling and from its remaining bags."""
         scaling = frozen.space.encoder.points
         old = statistics[keys.split_bag_keys(statistics.bag_keys)[0] < frozen.next_ordinal]
         if self.settings.embedding.standardize:

@@ -15,15 +15,16 @@ from distreg_dask.core.labels import as_text, is_given
 from distreg_dask.core.scaling import covariates_as_points
 from distreg_dask.core.table import positions
 
-_FEWEST_BAGS = 8  # No change to fewer bags than this counts by its number alone.
+# The limits on how many bags may be new, gone or newly labelled are never lower than this.
+_FEWEST_BAGS = 8
 _CORRECTED_VARIANCE = 0.1
 
 
-def turnover(then: SeenBags, now: SeenBags) -> str | None:
-    """Say so if at least half of the bags are new or have other points.
+def describe_turnover(then: SeenBags, now: SeenBags) -> str | None:
+    """Describe the change if at least half of the bags are new or have other points.
 
-    A bag that has only grown is the same bag until it has doubled. Each bag that has shrunk cancels
-    one that has grown, since that is how points look that have changed places.
+    A bag that has only grown counts as unchanged until it has doubled. Each bag that has shrunk
+    cancels that allowance for one grown bag, since points may have moved from one to the other.
     """
     old, new = _common_rows(then, now)
     before, after = then.bags["size"][old], now.bags["size"][new]
@@ -34,22 +35,24 @@ def turnover(then: SeenBags, now: SeenBags) -> str | None:
     return f"{changed:,} of the {len(now):,} labelled bags are new or have other points"
 
 
-def departure(then: SeenBags, now: SeenBags) -> str | None:
-    """Say so if most of the bags have been removed, or have lost their labels."""
+def describe_removals(then: SeenBags, now: SeenBags) -> str | None:
+    """Describe the change if most of the bags have been removed, or have lost their labels."""
     gone = len(then) - len(_common_rows(then, now)[0])
     if gone <= max(len(then) / 2, _FEWEST_BAGS):
         return None
     return f"{gone:,} of the {len(then):,} labelled bags are gone"
 
 
-def field_change(then: SeenBags, now: SeenBags, names: Iterable[str], role: str) -> str | None:
+def describe_field_change(
+    then: SeenBags, now: SeenBags, names: Iterable[str], role: str
+) -> str | None:
     """Describe a material change in any of some targets or covariates, which `role` names."""
     old, new = _common_rows(then, now)
     for name in names:
         before, after = then.fields[name], now.fields[name]
         if object in (before.dtype, after.dtype):
             before, after = as_text(before), as_text(after)
-        if corrected := _corrections(before[old], after[new]):
+        if corrected := _count_corrections(before[old], after[new]):
             return f"the {role} {name!r} has changed for {corrected:,} of {len(old):,} bags"
         if change := _distribution_change(name, before[is_given(before)], after[is_given(after)]):
             return f"the {role} {change}"
@@ -61,7 +64,7 @@ def _common_rows(then: SeenBags, now: SeenBags) -> tuple[Array, Array]:
     return found[found >= 0], np.flatnonzero(found >= 0)
 
 
-def _corrections(before: Array, after: Array) -> int:
+def _count_corrections(before: Array, after: Array) -> int:
     """Count the bags whose value differs, if the differences are large beside the variance."""
     given = is_given(before) & is_given(after)
     before, after = before[given], after[given]

@@ -141,7 +141,7 @@ class _BagSample:
 
     @cached_property
     def _ranks(self) -> list[Array]:
-        """Where each selection's bags stand among `catalog_rows`."""
+        """The positions of each selection's bags in `catalog_rows`."""
         ranks = np.empty(len(self.catalog), np.int64)
         ranks[self.catalog_rows] = np.arange(len(self.catalog_rows))
         return [ranks[part.catalog_rows] for part in self._selections]

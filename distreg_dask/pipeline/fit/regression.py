@@ -34,7 +34,7 @@ from distreg_dask.runtime.cache import cache_scope
 from distreg_dask.settings import Settings
 from distreg_storage import Document
 
-_SMALL_STUDY_TOLERANCE = 1e-8  # The solver aims at this where passes are cheap, but may miss it.
+_SMALL_STUDY_TOLERANCE = 1e-8  # Where passes are cheap, the solver tries for this residual.
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ def _gram_bags(
     catalog: Catalog, labels: Labels, settings: Settings, embedded: Array, scratch: bool
 ) -> GramBags:
     labelled = np.flatnonzero(labels.labelled)
-    # Bags that await a label are tiled now, so that it costs nothing, unless they are the majority.
+    # Unlabelled bags are tiled too, unless they are the majority, so a later label costs no tile.
     wanted = labelled if scratch or len(embedded) > 2 * len(labelled) else embedded
     landmarks = labelled[:0]
     if count := landmark_count(settings.regression, len(labelled)):

@@ -65,14 +65,14 @@ class Search:
     def _freeze_space(self) -> tuple[Space, Tuning]:
         run, catalog, rows, asked = self.run, self.catalog, self.labelled, self.settings.embedding
         encoder, statistics = run.stage(
-            "survey", partial(encoders.survey, run, catalog, rows, asked)
+            "survey", partial(encoders.fit_encoder_with_statistics, run, catalog, rows, asked)
         )
         if statistics is None:
             statistics = run.stage(
                 "survey", partial(encoders.measure_bags, run, catalog, encoder.points, rows)
             )
         space, tuning = self.choose(encoder)
-        # The evidence comes first, so that a kill leaves no choice without it.
+        # The evidence is stored first, so that a killed run leaves no choice without its evidence.
         self.freshness.record(space, statistics)
         self.tunings(space).save(tuning)
         chosen_on = (self.freshness.targets, len(rows), catalog.next_ordinal, tuning.basis)

@@ -143,7 +143,7 @@ class Solver:
         last_saved = time.monotonic()
 
         def save(coefficients: Sequence[Array]) -> None:
-            # This is the one object that is overwritten. Any mixture of versions is a fair start.
+            # This is the one object that is overwritten. Any mix of versions is a valid start.
             nonlocal last_saved
             if not self.scratch:
                 run.store.put(key, {str(index): array for index, array in enumerate(coefficients)})

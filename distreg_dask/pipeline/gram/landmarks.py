@@ -58,7 +58,7 @@ class LandmarkOperator(KernelOperator):
 
     def landmark_kernel(self) -> Array:
         """Return the kernel among the landmarks, with jitter that outweighs the tiles' rounding."""
-        matrix = self._corner[:, self.landmarks]
+        matrix = self._landmark_tiles[:, self.landmarks]
         jitter = 10 * np.finfo(self.gram.dtype).eps ** 0.85 * matrix.diagonal().max()
         matrix[np.diag_indices_from(matrix)] += jitter
         return matrix
@@ -66,9 +66,9 @@ class LandmarkOperator(KernelOperator):
     def project(self, vectors: Array, rows: Array) -> _TwoArrays:
         """Return ``vectors @ Zᵀ``, and ZZᵀ over `rows` as estimated from a sample of them."""
         first = self._landmark_rows
-        others, own = rows[rows >= first], self._corner[:, rows[rows < first]]
+        others, own = rows[rows >= first], self._landmark_tiles[:, rows[rows < first]]
         sampled = others[:: max(1, len(others) // (_SAMPLED_PER_LANDMARK * len(self.landmarks)))]
-        projected, normal_matrix = vectors[:, :first] @ self._corner.T, own @ own.T
+        projected, normal_matrix = vectors[:, :first] @ self._landmark_tiles.T, own @ own.T
         live, weight = np.ix_(self.landmarks, self.landmarks), len(others) / max(1, len(sampled))
         for part, upper in self._map_columns(_project, (vectors, sampled)):
             projected += part[:, self.landmarks]
@@ -79,15 +79,15 @@ class LandmarkOperator(KernelOperator):
         """Return the values ``coefficients @ Z``, and ``(values * masks) @ Zᵀ``, in one pass."""
         scattered = np.zeros((len(coefficients), self._landmark_rows))
         scattered[:, self.landmarks] = coefficients
-        values = [coefficients @ self._corner]
-        product = (values[0] * masks[:, : self._landmark_rows]) @ self._corner.T
+        values = [coefficients @ self._landmark_tiles]
+        product = (values[0] * masks[:, : self._landmark_rows]) @ self._landmark_tiles.T
         for fitted, part in self._map_columns(_normal_matvec, (scattered, masks)):
             values.append(fitted)
             product += part[:, self.landmarks]
         return np.concatenate(values, axis=1), product
 
     @cached_property
-    def _corner(self) -> Array:
+    def _landmark_tiles(self) -> Array:
         """The kernel between the landmarks and all the rows of the landmark blocks."""
         return self.columns(self.landmarks).astype(np.float64)
 

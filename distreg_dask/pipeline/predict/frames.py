@@ -65,7 +65,7 @@ def predict_with_file(
     path: PathOrUrl, files: Sequence[Any], monitor: Monitor, **asked: Any
 ) -> pd.DataFrame:
     """Do as `predictions` does with the model in a file, in this process."""
-    with opened(path) as file:
+    with open_model_file(path) as file:
         store, model = model_file.read(file, path)
     return predictions(
         Predictor(Run(store, ThreadExecutor(), monitor), model, Catalog()), files, **asked
@@ -79,7 +79,7 @@ def is_model_file(location: PathOrUrl) -> bool:
 
 
 @contextmanager
-def opened(path: PathOrUrl) -> Iterator[IO[bytes]]:
+def open_model_file(path: PathOrUrl) -> Iterator[IO[bytes]]:
     """Open a model file at a path or URL."""
     if not is_model_file(path):
         raise InputError(
