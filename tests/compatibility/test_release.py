@@ -149,6 +149,7 @@ def test_a_scheduled_study_with_nothing_new_does_nothing(scheduled):
     assert (result.add.added, result.add.replaced, result.add.relabelled) == (0, 0, 0)
     assert (result.add.version, result.add.n_bags) == (expected["version"], expected["n_bags"])
     assert_did_nothing(result.fit, 3)
+    assert result.fit.solver["stop_reason"] is None
     assert result.review is None
     assert not result.predict.written
     assert_matches(study.predict(interval=0.8), expected["own"])

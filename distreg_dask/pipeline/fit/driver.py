@@ -103,7 +103,8 @@ def up_to_date(run: Run, catalog: Catalog, settings: Settings) -> FitResult | No
         return None
     if not Freshness(run, catalog, labels, settings).holds():
         return None
-    solver = {**entry["solver"], "iterations": 0, "passes": 0}
+    # The models of release 0.1.0 have no record of why their solver stopped.
+    solver = {"stop_reason": None, **entry["solver"], "iterations": 0, "passes": 0}
     return _result(run, latest.number, False, entry, solver)
 
 

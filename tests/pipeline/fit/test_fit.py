@@ -57,6 +57,7 @@ def test_an_unfinished_solve_names_the_remedy_and_is_resumed(study, tmp_path):
     fresh = Study(tmp_path / "fresh")
     fresh.add(long_table(BAGS[:90], y=Y[:90]), target="y")
     assert not any(resumed.computed.values())
+    assert resumed.solver["stop_reason"] == "converged"
     assert resumed.solver["history"][0] < fresh.fit(SLICED, **hard).solver["history"][0] / 10
 
 
