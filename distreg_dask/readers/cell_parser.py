@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers.column_lookup import normalize_text
-from distreg_dask.readers.table import Batch, Column, SourceTable
+from distreg_dask.readers.table import Column, RowBatch, SourceTable
 
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "."})
 # Among numbers, these further spellings can only mean "missing". Elsewhere they may be categories.
@@ -84,7 +84,7 @@ class CellParser:
     def __init__(
         self,
         table: SourceTable,
-        first_batch: Batch,
+        first_batch: RowBatch,
         decimal: str | None = None,
         fallback_mark: str | None = None,
     ) -> None:
@@ -95,7 +95,7 @@ class CellParser:
         self._marks: dict[str, str] = {}
         self._units: dict[str, str] = {}
 
-    def column(self, batch: Batch, name: str) -> Column:
+    def column(self, batch: RowBatch, name: str) -> Column:
         """Return a column as a plain array, or raise `InputError` if its type is unusable."""
         try:
             column = decode_column(batch.columns[name])
@@ -105,7 +105,7 @@ class CellParser:
             raise self._unusable_column_error(name, str(column.type))
         return column
 
-    def kind(self, batch: Batch, name: str) -> str | None:
+    def kind(self, batch: RowBatch, name: str) -> str | None:
         """Return "number" or "text" for a column, or None if it has no value in this batch.
 
         A column of numbers with a few words in it counts as "number", so that `numbers` reports the
@@ -130,7 +130,7 @@ class CellParser:
         mostly_numbers = numbers.sum() > words.sum() or counts[numbers].sum() >= counts[words].sum()
         return "number" if mostly_numbers else "text"
 
-    def numbers(self, batch: Batch, name: str) -> Array:
+    def numbers(self, batch: RowBatch, name: str) -> Array:
         """Return a column as float64, or as float32 if it is stored so. Missing is NaN."""
         column = self.column(batch, name)
         if is_text(column):
@@ -146,7 +146,7 @@ class CellParser:
         values: Array = column.to_numpy(zero_copy_only=False)
         return values
 
-    def categories(self, batch: Batch, name: str) -> tuple[Array, list[str]]:
+    def categories(self, batch: RowBatch, name: str) -> tuple[Array, list[str]]:
         """Return a column as integer codes, and the list of texts that they index.
 
         A value gets the same text whichever format it came from, and a missing value gets "".
@@ -158,7 +158,7 @@ class CellParser:
         texts = [self._normalize_category(text) for text in as_strings(encoded.dictionary)]
         return encoded.indices.to_numpy(), texts
 
-    def ids(self, batch: Batch, name: str) -> list[str]:
+    def ids(self, batch: RowBatch, name: str) -> list[str]:
         """Return a column as it is written. Unlike in `categories`, "NA" is not missing."""
         return as_strings(self.column(batch, name))
 
@@ -172,7 +172,7 @@ class CellParser:
             text = text.replace(",", ".")
         return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?\d+\.0", text) else text
 
-    def _parse_numbers(self, batch: Batch, name: str, column: Column) -> Column:
+    def _parse_numbers(self, batch: RowBatch, name: str, column: Column) -> Column:
         plain = _parse_plain_numbers(column)
         likely_mark = self._marks.get(name) or self._likely_mark
         if plain is not None and (likely_mark == "." or name in batch.native_numbers):
@@ -194,7 +194,7 @@ class CellParser:
         numbers = pc.replace_substring(cells, ",", ".").cast(pa.float64())
         return pc.divide(numbers, 100) if self._units.get(name) == "%" else numbers
 
-    def _choose_mark(self, batch: Batch, name: str, cells: Column) -> str:
+    def _choose_mark(self, batch: RowBatch, name: str, cells: Column) -> str:
         if (
             mark := self._given_mark
             or self._marks.get(name)
@@ -243,7 +243,7 @@ class CellParser:
         marks.discard(None)
         return marks.pop() if len(marks) == 1 else None
 
-    def _check_unit(self, batch: Batch, name: str, units: Column) -> None:
+    def _check_unit(self, batch: RowBatch, name: str, units: Column) -> None:
         for unit in units.drop_null().unique().to_pylist():
             if self._units.setdefault(name, unit) != unit:
                 row = pc.index(units, unit).as_py()
@@ -252,7 +252,7 @@ class CellParser:
                     "has another unit than the numbers above it. Write them all in one unit."
                 )
 
-    def _not_a_number_error(self, batch: Batch, name: str, row: int, mark: str) -> InputError:
+    def _not_a_number_error(self, batch: RowBatch, name: str, row: int, mark: str) -> InputError:
         text = batch.columns[name][row].as_py()
         start = f"{self._table.locate(batch, row, name)}: {text!r:.60} is not a number"
         if is_number(text):
@@ -267,7 +267,7 @@ class CellParser:
             f"--categorical {name!r} when it is first added."
         )
 
-    def _may_be_units(self, batch: Batch, row: int) -> bool:
+    def _may_be_units(self, batch: RowBatch, row: int) -> bool:
         """Return whether a row could give units: it is the first, and holds no number."""
         cells = (str(column[row].as_py()) for column in batch.columns.values())
         return batch.rows[row] == self._first_batch.rows[0] and not any(map(is_number, cells))

@@ -272,9 +272,9 @@ def _common_folder(folders: list[str]) -> str:
     return common or "/"
 
 
-def _search(pattern: str) -> _Search:
+def _search(pattern: str) -> _PatternSearch:
     try:
-        search = _Search(pattern)
+        search = _PatternSearch(pattern)
         search.run()
     except InputError:
         raise
@@ -286,7 +286,7 @@ def _search(pattern: str) -> _Search:
     return search
 
 
-class _Search:
+class _PatternSearch:
     """The `sources`, `faults` and `root` of one pattern, as `Listing` describes them."""
 
     def __init__(self, pattern: str) -> None:

@@ -23,7 +23,7 @@ class NativeNumber(str):
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowBatch:
     """Some consecutive rows of a table.
 
     Attributes
@@ -40,15 +40,15 @@ class Batch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def head(self, count: int) -> Batch:
+    def head(self, count: int) -> RowBatch:
         """Return the first `count` rows."""
         columns = {name: column[:count] for name, column in self.columns.items()}
-        return Batch(columns, self.rows[:count], self.native_numbers)
+        return RowBatch(columns, self.rows[:count], self.native_numbers)
 
-    def where(self, mask: Array) -> Batch:
+    def where(self, mask: Array) -> RowBatch:
         """Return the rows at which `mask` is true."""
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
-        return Batch(columns, np.asarray(self.rows)[mask], self.native_numbers)
+        return RowBatch(columns, np.asarray(self.rows)[mask], self.native_numbers)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class SourceTable:
 
     display_name: str
     columns: tuple[str, ...]
-    read: Callable[[Sequence[str]], Iterator[Batch]]
+    read: Callable[[Sequence[str]], Iterator[RowBatch]]
     bag: str | None = None
     weight: str | None = None
     targets: tuple[str, ...] = ()
@@ -100,7 +100,7 @@ class SourceTable:
         """The table's columns, to be searched by name or pattern."""
         return ColumnLookup(self.columns, self.display_name)
 
-    def locate(self, batch: Batch, row: int, column: str) -> str:
+    def locate(self, batch: RowBatch, row: int, column: str) -> str:
         """Describe a cell by its file, row and column, for the start of a message."""
         return f"{self.display_name}, row {batch.rows[row]}, column {column!r}"
 

@@ -19,7 +19,7 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, is_split, target_warnings
 from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
-from distreg_dask.readers.table import Batch, SourceTable
+from distreg_dask.readers.table import RowBatch, SourceTable
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,7 @@ def _open_targets(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]
         yield table
 
 
-def _read_whole_table(table: SourceTable) -> Batch:
+def _read_whole_table(table: SourceTable) -> RowBatch:
     batches, cells = [], 0
     for batch in table.read(table.columns):
         batches.append(batch)
@@ -238,13 +238,13 @@ def _read_whole_table(table: SourceTable) -> Batch:
             pieces = [piece.cast(pa.large_string()) for piece in pieces]
         columns[name] = pa.concat_arrays(pieces)
     stored = frozenset(name for batch in batches for name in batch.native_numbers)
-    return Batch(columns, np.concatenate([batch.rows for batch in batches]), stored)
+    return RowBatch(columns, np.concatenate([batch.rows for batch in batches]), stored)
 
 
 def _find_id_column(
     table: SourceTable,
     parser: CellParser,
-    batch: Batch,
+    batch: RowBatch,
     options: ReadOptions,
     schema: Schema,
     matcher: _IdMatcher,
@@ -277,7 +277,7 @@ def _find_id_column(
 
 
 def _check_ids(
-    table: SourceTable, batch: Batch, column: str, written: list[str], resolved: list[str | None]
+    table: SourceTable, batch: RowBatch, column: str, written: list[str], resolved: list[str | None]
 ) -> None:
     first_rows: dict[str, int] = {}
     for row, (text, bag) in enumerate(zip(written, resolved, strict=True)):
@@ -335,7 +335,7 @@ def _assign_roles(
     return targets, covariates
 
 
-def _is_split_column(parser: CellParser, batch: Batch, column: str) -> bool:
+def _is_split_column(parser: CellParser, batch: RowBatch, column: str) -> bool:
     with suppress(InputError):
         # The first rows are enough to rule out most columns, cheaply.
         first = parser.categories(batch.head(FEW_ROWS), column)[1]
@@ -345,7 +345,7 @@ def _is_split_column(parser: CellParser, batch: Batch, column: str) -> bool:
 
 
 def _parse_field(
-    table: SourceTable, parser: CellParser, batch: Batch, column: str, kind: str | None
+    table: SourceTable, parser: CellParser, batch: RowBatch, column: str, kind: str | None
 ) -> Array:
     if kind == "text":
         codes, texts = parser.categories(batch, column)
@@ -359,7 +359,7 @@ def _parse_field(
 
 
 def _parse_other_column(
-    table: SourceTable, parser: CellParser, batch: Batch, column: str
+    table: SourceTable, parser: CellParser, batch: RowBatch, column: str
 ) -> Array | None:
     """Parse a column that has no role as numbers, else as text. Return None if both fail."""
     with suppress(InputError):
@@ -369,7 +369,7 @@ def _parse_other_column(
     return None
 
 
-def _check_covariate(table: SourceTable, batch: Batch, column: str, values: Array) -> None:
+def _check_covariate(table: SourceTable, batch: RowBatch, column: str, values: Array) -> None:
     if values.dtype != object and (missing_rows := np.isnan(values)).any():
         raise InputError(
             f"{table.locate(batch, int(missing_rows.argmax()), column)}: a covariate is missing "

@@ -32,7 +32,7 @@ _POOL_NUMBERS = 1 << 23
 _Task: TypeAlias = tuple[shards.Selection, Array]  # Some bags of one shard, and their keys.
 
 
-class Columns(NamedTuple):
+class UsedColumns(NamedTuple):
     """The names of the columns that a fit uses, by role."""
 
     numeric: list[str]
@@ -45,7 +45,7 @@ def recipe(schema: Schema, settings: EmbeddingSettings) -> str:
     return keys.recipe(settings, used_columns(schema, settings.ignore))
 
 
-def used_columns(schema: Schema, ignore: Sequence[str]) -> Columns:
+def used_columns(schema: Schema, ignore: Sequence[str]) -> UsedColumns:
     """Return the columns that match none of the patterns to `ignore`."""
     every = [*schema.features, *schema.covariates]
     ignored: set[str] = set()
@@ -59,7 +59,7 @@ def used_columns(schema: Schema, ignore: Sequence[str]) -> Columns:
     if ignored.issuperset(schema.features):
         raise InputError("--ignore leaves the points with no feature. Keep at least one.")
     roles = (schema.numeric, schema.categorical, schema.covariates)
-    return Columns(*([name for name in names if name not in ignored] for names in roles))
+    return UsedColumns(*([name for name in names if name not in ignored] for names in roles))
 
 
 def search_sample(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:

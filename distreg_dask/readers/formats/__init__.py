@@ -20,7 +20,7 @@ from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source, describe_error, split_name
-from distreg_dask.readers.table import Batch, SourceTable
+from distreg_dask.readers.table import RowBatch, SourceTable
 
 # The module that has the function `open_<format>`, and what messages call the format.
 _FORMATS = {
@@ -64,7 +64,7 @@ def open_table(
                 ReadContext(source, options, schema, is_target_table, resources, file)
             )
 
-        def read(columns: Sequence[str]) -> Iterator[Batch]:
+        def read(columns: Sequence[str]) -> Iterator[RowBatch]:
             with _translate_errors(source, title):
                 yield from table.read(columns)
 

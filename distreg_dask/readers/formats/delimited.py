@@ -32,7 +32,7 @@ from distreg_dask.readers.formats.text_rows import (
     find_header,
     to_batch,
 )
-from distreg_dask.readers.table import Batch, SourceTable, index_columns
+from distreg_dask.readers.table import RowBatch, SourceTable, index_columns
 
 # If two fit equally well the earlier wins, since it is less likely to occur inside a cell.
 _DELIMITERS = "\t;|,"
@@ -58,7 +58,7 @@ def open_delimited(context: ReadContext) -> SourceTable:
     )
     header = find_header(preview, context, notes)
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         for line, text in read_blocks(context, notes):
             if line < header.start:
                 above = header.start - line
@@ -133,7 +133,7 @@ def _parse_rows(
         ) from None
 
 
-def _parse_with_arrow(text: str, line: int, delimiter: str, header: Header) -> Batch | None:
+def _parse_with_arrow(text: str, line: int, delimiter: str, header: Header) -> RowBatch | None:
     """Parse a block with Arrow, or return None unless each of its lines is exactly one row."""
     if not text or delimiter == " " or ("#" in text and re.search(r'(?m)^[ "]*#', text)):
         return None
@@ -153,11 +153,11 @@ def _parse_with_arrow(text: str, line: int, delimiter: str, header: Header) -> B
             columns = dict(
                 zip(header.names, table.combine_chunks().to_batches()[0].columns, strict=True)
             )
-            return _drop_blank_rows(Batch(columns, range(line, line + len(table))))
+            return _drop_blank_rows(RowBatch(columns, range(line, line + len(table))))
     return None
 
 
-def _drop_blank_rows(batch: Batch) -> Batch:
+def _drop_blank_rows(batch: RowBatch) -> RowBatch:
     blank = np.ones(len(batch), bool)
     for column in batch.columns.values():
         blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0

@@ -10,7 +10,7 @@ import pyarrow as pa
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.context import ReadContext
-from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
+from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
 
 
 def open_frame(context: ReadContext) -> SourceTable:
@@ -22,7 +22,7 @@ def open_frame(context: ReadContext) -> SourceTable:
     )
     names = column_names(first.column_names)
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         pieces = (
             (
                 to_arrow(part.compute(), unnamed_index=context.is_target_table)
@@ -40,11 +40,11 @@ def open_frame(context: ReadContext) -> SourceTable:
     return SourceTable(context.display_name, names, read, non_features=index_columns(names))
 
 
-def number_rows(batches: Iterable[Any], first: int = 1) -> Iterator[Batch]:
-    """Convert Arrow's record batches to `Batch`, numbering their rows from `first`."""
+def number_rows(batches: Iterable[Any], first: int = 1) -> Iterator[RowBatch]:
+    """Convert Arrow's record batches to `RowBatch`, numbering their rows from `first`."""
     for batch in batches:
         columns = dict(zip(column_names(batch.schema.names), batch.columns, strict=True))
-        yield Batch(columns, range(first, first + len(batch)))
+        yield RowBatch(columns, range(first, first + len(batch)))
         first += len(batch)
 
 

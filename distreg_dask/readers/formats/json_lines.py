@@ -11,7 +11,7 @@ import pyarrow as pa
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.text import read_blocks
-from distreg_dask.readers.table import Batch, Column, NativeNumber, SourceTable, column_names
+from distreg_dask.readers.table import Column, NativeNumber, RowBatch, SourceTable, column_names
 
 # Numbers stay as they are written, so that a long id is not rounded and "7" and 7 can mix.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=NativeNumber, parse_constant=str)
@@ -29,7 +29,7 @@ def open_json_lines(context: ReadContext) -> SourceTable:
         raise InputError(f"{display_name} has no rows of data.")
     names = column_names(keys)
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         for line, text in read_blocks(context, notes):
             records = first if line == 1 else _parse_records(line, text, display_name)
             for row, record in records.items():
@@ -46,7 +46,7 @@ def open_json_lines(context: ReadContext) -> SourceTable:
             native_numbers = frozenset(
                 name for name in values if NativeNumber in map(type, values[name])
             )
-            yield Batch(
+            yield RowBatch(
                 {name: _to_text_column(values[name]) for name in values},
                 list(records),
                 native_numbers,

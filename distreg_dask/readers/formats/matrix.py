@@ -11,7 +11,7 @@ import pyarrow as pa
 from distreg_dask.core.arrays import Array
 from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import decode_column
-from distreg_dask.readers.table import Batch, Column, SourceTable
+from distreg_dask.readers.table import Column, RowBatch, SourceTable
 
 ColumnReader = Callable[[int, int], Column]  # It reads rows start:stop of one column.
 
@@ -44,13 +44,13 @@ def matrix_table(
     """
     step = step or limits.batch_rows(len(names))
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         wanted = set(columns)
         for start in range(0, length, step):
             stop = min(start + step, length)
             by_column = zip(names, np.ascontiguousarray(points(start, stop).T), strict=True)
             cells = {name: to_column(values) for name, values in by_column if name in wanted}
             cells |= {name: rows(start, stop) for name, rows in others.items() if name in wanted}
-            yield Batch(cells, range(start, stop))
+            yield RowBatch(cells, range(start, stop))
 
     return SourceTable(display_name, (*names, *others), read)

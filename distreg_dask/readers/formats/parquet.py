@@ -18,7 +18,7 @@ from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
 from distreg_dask.readers.formats.strips import column_strips, side_by_side
 from distreg_dask.readers.sources import is_hidden
-from distreg_dask.readers.table import Batch, SourceTable, column_names, index_columns
+from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PAGE_BYTES = 2**20  # Most writers make pages of at most this size.
@@ -32,7 +32,7 @@ def open_parquet(context: ReadContext) -> SourceTable:
     own = file.schema_arrow.names
     names = column_names([*own, *(key for key in keys if key not in own)])
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         return number_rows(_read_batches(context.file, columns, keys, context.display_name))
 
     return SourceTable(

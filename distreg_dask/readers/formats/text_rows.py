@@ -15,7 +15,7 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import is_number
 from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.formats.context import ReadContext
-from distreg_dask.readers.table import Batch, column_names
+from distreg_dask.readers.table import RowBatch, column_names
 
 TextRow = tuple[int, list[str]]  # The row's number in the file, and its cells.
 
@@ -155,7 +155,7 @@ def _find_first_full_row(body: list[TextRow], filled: int, width: int) -> TextRo
 
 def to_batch(
     rows: Iterable[TextRow], names: Sequence[str], display_name: str, notes: list[str]
-) -> Batch:
+) -> RowBatch:
     """Convert rows to a batch, skipping blanks and comments, and refusing a wrong cell count."""
     lines, records = [], []
     for line, cells in rows:
@@ -177,4 +177,4 @@ def to_batch(
         records.append(cells[: len(names)])
     columns = zip(*records, strict=True) if records else [()] * len(names)
     arrays = [pa.array(column, pa.string()) for column in columns]
-    return Batch(dict(zip(names, arrays, strict=True)), np.array(lines, np.int64))
+    return RowBatch(dict(zip(names, arrays, strict=True)), np.array(lines, np.int64))

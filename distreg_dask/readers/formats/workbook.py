@@ -22,7 +22,7 @@ from distreg_dask.readers.formats.text_rows import (
     find_header,
     to_batch,
 )
-from distreg_dask.readers.table import Batch, NativeNumber, SourceTable, index_columns
+from distreg_dask.readers.table import NativeNumber, RowBatch, SourceTable, index_columns
 
 # The last row of each merged cell, by its first row and then its column.
 MergedCells = dict[int, dict[int, int]]
@@ -69,7 +69,7 @@ def open_workbook(context: ReadContext) -> SourceTable:
         if row >= header.start
     }
 
-    def read(columns: Sequence[str]) -> Iterator[Batch]:
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         filled = _read_rows(sheet, display_name, merged)
         rows = (_pad_row(row, len(names)) for row in filled if row[0] >= header.start)
         while block := list(islice(rows, limits.batch_rows(8 * len(names)))):

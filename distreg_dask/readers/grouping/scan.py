@@ -21,7 +21,7 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import id_warnings
-from distreg_dask.readers.table import Batch, SourceTable
+from distreg_dask.readers.table import RowBatch, SourceTable
 from distreg_dask.readers.transforms import Transform
 
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?|average:?", re.IGNORECASE)
@@ -117,7 +117,7 @@ class TableScan:
             ids, np.full(count, source), sizes, masses, self._accumulator.digests[:count], fields
         )
 
-    def _parse_numbers(self, batch: Batch) -> dict[str, Array]:
+    def _parse_numbers(self, batch: RowBatch) -> dict[str, Array]:
         """Parse the columns in which a missing number matters: features, weight and covariates."""
         columns = [*self.binding.numeric.values(), *filter(None, [self.binding.weight])]
         for name in self.schema.covariates:
@@ -125,7 +125,7 @@ class TableScan:
                 columns.append(self.binding.fields[name])
         return {column: self._parser.numbers(batch, column) for column in columns}
 
-    def _handle_missing(self, batch: Batch) -> tuple[Batch, dict[str, Array]]:
+    def _handle_missing(self, batch: RowBatch) -> tuple[RowBatch, dict[str, Array]]:
         """Apply the --missing rule, and return the remaining rows and their numeric columns."""
         numbers = self._parse_numbers(batch)
         non_finite = {
@@ -156,7 +156,7 @@ class TableScan:
         return batch.where(~incomplete), {name: v[~incomplete] for name, v in numbers.items()}
 
     def _missing_values_error(
-        self, batch: Batch, missing: dict[str, Array], row: int
+        self, batch: RowBatch, missing: dict[str, Array], row: int
     ) -> InputError:
         """Build the error for the first missing value, reading on to count all the others."""
         column = next(column for column, mask in missing.items() if mask[row])
@@ -171,7 +171,7 @@ class TableScan:
             "leave out their rows, or --missing impute to use the column's mean."
         )
 
-    def _encode_ids(self, batch: Batch) -> Array:
+    def _encode_ids(self, batch: RowBatch) -> Array:
         if self.binding.bag is None:
             return np.repeat(self._ids.vocabulary.encode([self.single_bag_id]), len(batch))
         codes = self._ids.encode(self._parser.column(batch, self.binding.bag))
@@ -183,7 +183,7 @@ class TableScan:
             )
         return codes
 
-    def _build_points(self, batch: Batch, numbers: dict[str, Array]) -> Array:
+    def _build_points(self, batch: RowBatch, numbers: dict[str, Array]) -> Array:
         columns = []
         for name, column in self.binding.numeric.items():
             values = numbers[column]
@@ -198,7 +198,7 @@ class TableScan:
             return np.empty((len(batch), 0), np.float32)
         return np.ascontiguousarray(np.array(columns).T)
 
-    def _check_weights(self, batch: Batch, numbers: dict[str, Array]) -> Array | None:
+    def _check_weights(self, batch: RowBatch, numbers: dict[str, Array]) -> Array | None:
         if self.binding.weight is None:
             return None
         weights = numbers[self.binding.weight].astype(np.float64)
@@ -207,7 +207,7 @@ class TableScan:
         )
         return weights
 
-    def _encode_category(self, batch: Batch, name: str) -> Array:
+    def _encode_category(self, batch: RowBatch, name: str) -> Array:
         levels, column = self.levels[name], self.binding.categories[name]
         if column is None:
             return np.repeat(levels.encode([""]), len(batch))
@@ -226,7 +226,7 @@ class TableScan:
             )
         return encoded
 
-    def _field_kind(self, batch: Batch, name: str) -> str | None:
+    def _field_kind(self, batch: RowBatch, name: str) -> str | None:
         if name not in self.kinds:
             column = self.binding.fields[name]
             forced = column in self.table.lookup.matching(*self.options.categorical)
@@ -234,7 +234,7 @@ class TableScan:
                 self.kinds[name] = kind
         return self.kinds.get(name)
 
-    def _add_field(self, batch: Batch, name: str, codes: Array, weights: Array | None) -> None:
+    def _add_field(self, batch: RowBatch, name: str, codes: Array, weights: Array | None) -> None:
         """Add a batch's values of a target or covariate to the summary of each bag."""
         column, kind = self.binding.fields[name], self._field_kind(batch, name)
         if kind is None:
@@ -298,18 +298,18 @@ class TableScan:
                 f"{counted(imputed, 'missing value')} of {listing(self._imputed_counts)}."
             )
 
-    def _refuse_cells(self, is_bad: Array, batch: Batch, column: str, reason: str) -> None:
+    def _refuse_cells(self, is_bad: Array, batch: RowBatch, column: str, reason: str) -> None:
         """Raise `InputError` for the first row at which `is_bad` is true, if there is one."""
         if is_bad.any():
             row = int(is_bad.argmax())
             value = batch.columns[column][row].as_py()
             raise InputError(f"{self._locate(batch, row, column)}: {value!r:.60} {reason}")
 
-    def _locate(self, batch: Batch, row: int, column: str) -> str:
+    def _locate(self, batch: RowBatch, row: int, column: str) -> str:
         bag = self._bag_ids(batch.where(np.arange(len(batch)) == row))[0]
         return f"{self.table.locate(batch, row, column)} (bag {bag!r:.60})"
 
-    def _bag_ids(self, batch: Batch) -> list[str]:
+    def _bag_ids(self, batch: RowBatch) -> list[str]:
         if self.binding.bag is None:
             return [self.single_bag_id]
         return self._parser.ids(batch, self.binding.bag)

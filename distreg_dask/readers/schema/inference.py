@@ -14,7 +14,7 @@ from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, feature_warnings
-from distreg_dask.readers.table import Batch, SourceTable, index_columns
+from distreg_dask.readers.table import RowBatch, SourceTable, index_columns
 from distreg_dask.readers.transforms import Transform
 
 _SAMPLE_ROWS = 40_000
@@ -160,7 +160,7 @@ def resolve_transforms(options: ReadOptions, numeric: Iterable[str]) -> dict[str
     return {name: rules[name] for name in numeric if not rules.get(name, "none").startswith("none")}
 
 
-def _is_grouping_column(parser: CellParser, sample: Batch, name: str) -> bool:
+def _is_grouping_column(parser: CellParser, sample: RowBatch, name: str) -> bool:
     """Return whether a column sorts rows into groups, unlike a row id or a measurement."""
     try:
         texts = parser.categories(sample, name)[1]

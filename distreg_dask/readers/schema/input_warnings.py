@@ -11,7 +11,7 @@ from distreg_dask.errors import counted, listing
 from distreg_dask.readers.cell_parser import CellParser
 from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.table import Batch
+from distreg_dask.readers.table import RowBatch
 
 FEW_ROWS = 20  # With fewer, any column may look like ids or codes by chance.
 
@@ -29,7 +29,7 @@ def is_split(name: str, texts: Iterable[str]) -> bool:
 
 
 def feature_warnings(
-    parser: CellParser, sample: Batch, schema: Schema, requested: Sequence[str]
+    parser: CellParser, sample: RowBatch, schema: Schema, requested: Sequence[str]
 ) -> Iterator[str]:
     """Warn of features that look like a split, row ids or integer codes for categories.
 
