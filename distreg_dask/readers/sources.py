@@ -10,7 +10,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -70,6 +70,8 @@ class Source:
         The fsspec file system that holds it, and its path there.
     content
         The frame or `Bags`, if it is in memory.
+    members : tuple of Source
+        The files of a folder of ``key=value`` partitions, if each can also be read on its own.
 
     Examples
     --------
@@ -86,6 +88,7 @@ class Source:
     path: str = field(default="", repr=False, compare=False)
     content: Any = field(default=None, repr=False, compare=False)
     _modified: float = field(default=0.0, repr=False, compare=False)
+    members: tuple[Source, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def display_name(self) -> str:
@@ -327,7 +330,7 @@ class _PatternSearch:
         try:
             details = self._examine(path, details)
             if not self._is_folder(details):
-                self._add(path, _make_stamp(details), "file", listed, _modified_at(details))
+                self.sources.append(self._file(path, details, listed))
                 return
             entries = list_folder(self._filesystem, path)
             if layout := _detect_layout(path, [PurePosixPath(child).name for child in entries]):
@@ -347,12 +350,22 @@ class _PatternSearch:
                 files[path] = self._examine(path, details)
         stamps = "\n".join(f"{path} {_make_stamp(details)}" for path, details in files.items())
         stamp = hashlib.blake2b(os.fsencode(stamps), digest_size=16).hexdigest()
-        self._add(folder, stamp, layout, listed, max(map(_modified_at, files.values()), default=0))
+        modified = max(map(_modified_at, files.values()), default=0)
+        source = self._source(folder, stamp, layout, listed, modified)
+        data = [path for path in sorted(files) if not is_hidden(path[len(folder) :])]
+        if layout == "partitioned" and all(
+            "=" in posixpath.dirname(path[len(folder) :]) and split_name(path)[1] == "parquet"
+            for path in data
+        ):
+            members = tuple(self._file(path, files[path], listed=True) for path in data)
+            source = replace(source, members=members)
+        self.sources.append(source)
 
-    def _add(self, path: str, stamp: str, layout: Layout, listed: bool, modified: float) -> None:
-        self.sources.append(
-            Source(self._name(path), stamp, layout, listed, self._filesystem, path, None, modified)
-        )
+    def _file(self, path: str, details: Details, listed: bool) -> Source:
+        return self._source(path, _make_stamp(details), "file", listed, _modified_at(details))
+
+    def _source(self, path: str, stamp: str, layout: Layout, listed: bool, time: float) -> Source:
+        return Source(self._name(path), stamp, layout, listed, self._filesystem, path, None, time)
 
     def _examine(self, path: str, listed: Details | None) -> Details:
         """Return the details of a file or folder, given any that its folder's listing has."""
