@@ -70,6 +70,8 @@ def _list_inbox(run: Run, config: Config, head: Catalog) -> tuple[Inbox | None, 
     options, absent = config.reading, []
     labels = _list_tables(config)
     points = list_inputs(config.data.files, config, labels.sources)
+    if (options.bag_from or head.roles.bag_from) is None:
+        points = replace(points, sources=[f for s in points.sources for f in s.members or [s]])
     if options.targets is not None and not labels.sources:
         name = without_secrets(str(options.targets))
         if not head.roles.targets:

@@ -7,6 +7,7 @@ and not by its name alone, so it may be renamed, compacted, split or corrected.
 module          job
 ==============  ===========================================================
 `tracking`      which files are new, changed or gone since the last run
+`chance`        how likely rows are to be equal by chance
 `overlap`       which parts of a bag have rows in common
 `edits`         whether rows that differ are the same rows, corrected
 `resolution`    which parts stay, which leave, and which files must be held

@@ -62,7 +62,7 @@ def read_label_files(
         except PermissionError as error:
             tables.errors[source.name] = f"It cannot be read ({error}). Check its permissions."
             continue
-        if file is None and renamed.get(digest) not in claimed | {None}:
+        if file is None and digest in renamed and renamed[digest] not in claimed:
             claimed.add(file := renamed[digest])
             file.name, file.path = source.name, differences.path_of(source)
         is_new = file is None or (file.digest != digest and digest not in digests)

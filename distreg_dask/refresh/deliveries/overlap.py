@@ -7,11 +7,12 @@ files add up to one another, which their digests show because digests are sums.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import bdtrc
 
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
@@ -21,11 +22,13 @@ from distreg_dask.core.table import Table, grouped, positions
 from distreg_dask.pipeline.ingest.change_plan import part_keys
 from distreg_dask.pipeline.ingest.shard_writer import TakeParts
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_bag_rows
+from distreg_dask.refresh.deliveries import chance
 from distreg_storage import Store
 
 _MIN_ROWS = 8  # A part of varied rows is distinctive from this size on, however few their digits.
 _MIN_TWIN_ROWS = 20  # So many rows in equal parts make files alike, if they are nearly all of one.
-_MIN_ROW_ENTROPY = 20.0  # In nats. Rows that carry this much do not recur by chance.
+_MIN_TWIN_PART = 3
+_FALSE_LINKS = 1e-4  # The chance that is risked of linking any parts whose rows are independent.
 _MAX_COPIES = 16  # A row is paired with this many of its copies in other files.
 
 # The number of rows that each pair of parts has in common, by their increasing rows in the pool.
@@ -77,7 +80,8 @@ class PartPool:
         return shards.joined(groups)[np.argsort(np.argsort(is_new, kind="stable"))]
 
     def row_hashes(self, bags: BagArray) -> Array:
-        """Hash the features and the weight of each row."""
+        """Hash the features and the weight of each row, so that a copy as float32 is equal."""
+        bags = replace(bags, points=chance.at_common_precision(bags))
         return np.concatenate([h[:, 0] for _, h in hash_bag_rows(bags, self.catalog.roles)])
 
 
@@ -111,9 +115,14 @@ def find_overlap(pool: PartPool, leaving: Collection[int], names: dict[int, str]
     possibly: Links = {}
     groups = [members[group] for _, group in grouped(table["bag"][members])]
     sizes = np.array([table["size"][group].sum() for group in groups], np.int64)
+    beginnings: list[tuple[int, int, int]] = []
     for cut in shards.cut(sizes, pool.catalog.roles):
-        for pair, shared, is_certain in _row_links(pool, np.concatenate(groups[cut]), leaving):
+        bags = pool.read(some := np.concatenate(groups[cut]))
+        hashes = pool.row_hashes(bags)
+        beginnings += _beginnings(pool, some, hashes)
+        for pair, shared, is_certain in _row_links(pool, some, bags, hashes, leaving):
             (certain if is_certain else possibly).setdefault(pair, shared)
+    certain |= _extension_links(pool, beginnings)
     return Overlap(certain, possibly)
 
 
@@ -138,7 +147,9 @@ def _twin_links(pool: PartPool) -> Links:
     links: Links = {}
     for owners, twins in by_files.items():
         shared, (smaller, larger) = sum(twins.values()), sorted(sizes[owner] for owner in owners)
-        if shared == larger or (shared >= 0.9 * smaller and shared >= _MIN_TWIN_ROWS):
+        # Most parts of a row or two may well be equal, as where it rains at few stations.
+        needed = 0.9 * smaller if shared >= _MIN_TWIN_PART * len(twins) else smaller
+        if shared == larger or shared >= max(needed, _MIN_TWIN_ROWS):
             links |= twins
     return links
 
@@ -186,18 +197,57 @@ def _links_if_equal(table: Table, first: Array, second: Array) -> Links:
     return dict(zip(pairs, np.diff(bounds, prepend=0).tolist(), strict=True))
 
 
+def _beginnings(pool: PartPool, members: Array, hashes: Array) -> list[tuple[int, int, int]]:
+    """Return each part with which a longer one begins, that one, and how often its rows change."""
+    table = pool.table.take(members)
+    part, offsets = np.repeat(np.arange(len(members)), table["size"]), offsets_of(table["size"])
+    place = np.arange(len(part)) - offsets[part]
+    terms = combine_hashes(hashes, place.astype(np.uint64))
+    sums = np.cumsum(terms, dtype=np.uint64)
+    keys = combine_hashes(
+        sums - (sums - terms)[offsets[part]], table["bag"][part].astype(np.uint64)
+    )
+    is_end = place == table["size"][part] - 1
+    rows = np.flatnonzero(np.isin(keys, keys[is_end]))
+    pairs = rows[_equal_pairs(keys[rows], pool.is_new[members][part[rows]])]
+    pairs = np.hstack([pairs, pairs[::-1]])
+    short, long = part[pairs[:, is_end[pairs[0]] & ~is_end[pairs[1]]]]
+    changes = np.bincount(part, (place > 0) & (hashes != np.roll(hashes, 1))).astype(np.int64)
+    columns = (members[short].tolist(), members[long].tolist(), changes[short].tolist())
+    return list(zip(*columns, strict=True))
+
+
+def _extension_links(pool: PartPool, beginnings: list[tuple[int, int, int]]) -> Links:
+    """Link two files if one has all the other's rows in their order and goes on, as exports do."""
+    owner, size = pool.table["owner"].tolist(), pool.table["size"].tolist()
+    by_files: dict[tuple[int, int], Links] = defaultdict(dict)
+    changes, sizes = Counter[tuple[int, int]](), file_sizes(pool)
+    for short, long, n_changes in beginnings:
+        by_files[owner[short], owner[long]][min(short, long), max(short, long)] = size[short]
+        changes[owner[short], owner[long]] += n_changes
+    # The bags that have not grown have equal parts.
+    for pair in _equal_pairs(part_keys(pool.table), pool.is_new).T.tolist() if by_files else ():
+        for files in by_files.keys() & {(owner[a], owner[b]) for a, b in (pair, pair[::-1])}:
+            by_files[files][pair[0], pair[1]] = size[pair[0]]
+    links: Links = {}
+    for files, found in by_files.items():
+        if changes[files] >= _MIN_TWIN_ROWS and sum(found.values()) == sizes[files[0]]:
+            links |= found
+    return links
+
+
 def _row_links(
-    pool: PartPool, members: Array, leaving: Collection[int]
+    pool: PartPool, members: Array, bags: BagArray, hashes: Array, leaving: Collection[int]
 ) -> Iterator[tuple[tuple[int, int], int, bool]]:
     """Yield each pair of these parts with equal rows, their number, and whether that is certain."""
-    table, bags = pool.table.take(members), pool.read(members)
-    part, hashes = np.repeat(np.arange(len(members)), table["size"]), pool.row_hashes(bags)
-    in_bag = combine_hashes(hashes, table["bag"][part].astype(np.uint64))
+    table = pool.table.take(members)
+    part = np.repeat(np.arange(len(members)), table["size"])
+    bag = table["bag"][part]
+    in_bag = combine_hashes(hashes, bag.astype(np.uint64))
     copy, copies = _number_copies(combine_hashes(hashes, part.astype(np.uint64)))
     varied = np.bincount(part, copy == 0) >= np.maximum(0.9 * table["size"], _MIN_ROWS)
-    rare = (
-        is_precise(bags) & (copies == 1) & (_number_copies(hashes)[1] == _number_copies(in_bag)[1])
-    )
+    rare = chance.is_precise(bags) & (copies == 1)
+    rare &= _number_copies(hashes)[1] == _number_copies(in_bag)[1]
 
     is_new, is_leaving = pool.is_new[members], np.isin(table["owner"], list(leaving))
     beside_leaving = is_new & np.isin(table["bag"], table["bag"][is_leaving])
@@ -205,29 +255,22 @@ def _row_links(
     keys = combine_hashes(in_bag[rows], copy[rows].astype(np.uint64))
     first, second = rows[_equal_pairs(keys, is_new[part[rows]])]
     pairs, index = np.unique(part[first] * len(members) + part[second], return_inverse=True)
-    counts, telling = np.bincount(index), np.bincount(index, rare[first] & rare[second])
-    for pair, shared, n_rare in zip(pairs.tolist(), counts.tolist(), telling, strict=True):
-        both = list(divmod(pair, len(members)))
-        most = varied[both].all() and shared >= max(_MIN_ROWS, table["size"][both].min() / 2)
-        low, high = sorted(members[both].tolist())
-        yield (low, high), shared, bool(n_rare or most)
+    if not len(pairs):
+        return
+    both, shared = np.stack(np.divmod(pairs, len(members))), np.bincount(index)
+    smaller, larger = np.sort(table["size"][both], axis=0)
+    row_chance = np.minimum(1, larger * chance.chance_of_equal_rows(bags, bag, in_bag))
+    n_pairs = np.sum(np.bincount(table["bag"]) * np.bincount(table["bag"], is_new))
+    unlikely = bdtrc(shared - 1, smaller, row_chance) * n_pairs < _FALSE_LINKS
 
-
-def is_precise(bags: BagArray) -> Array:
-    """Return the mask of rows that have too many digits or columns to recur by chance."""
-    step = max(1, len(bags.points) // 4096)
-    columns = [*bags.points[::step].T, *(c.codes[::step] for c in bags.categories.values())]
-    shares = (np.unique(column, return_counts=True)[1] / len(column) for column in columns)
-    if sum(-np.log(np.sum(share**2)) for share in shares) >= _MIN_ROW_ENTROPY:
-        return np.ones(len(bags.points), bool)
-    return np.asarray(has_many_digits(bags.points).any(axis=1))
-
-
-def has_many_digits(values: Array) -> Array:
-    """Return the mask of numbers that have more than three decimals, also if they are float32."""
-    with np.errstate(invalid="ignore"):
-        many: Array = np.abs(values - np.round(values, 3)) > 3e-7 * np.abs(values)
-    return many
+    # Common values are evidence only where they show the same for most bags of the two files.
+    files = np.unique(table["owner"][both], axis=1, return_inverse=True)[1].ravel()
+    eligible = varied[both].all(axis=0)
+    most = eligible & unlikely & (shared >= np.maximum(_MIN_ROWS, smaller / 2))
+    most &= (2 * np.bincount(files, most) >= np.bincount(files, eligible))[files]
+    certain = most | (unlikely & (np.bincount(index, rare[first] & rare[second]) > 0))
+    linked = map(tuple, np.sort(members[both], axis=0).T.tolist())
+    yield from zip(linked, shared.tolist(), certain.tolist(), strict=True)
 
 
 def _number_copies(keys: Array) -> tuple[Array, Array]:

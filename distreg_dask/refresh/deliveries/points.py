@@ -26,6 +26,8 @@ from distreg_dask.refresh.deliveries.tracking import (
     find_renamed,
 )
 
+_MIN_TWIN_ROWS = 20  # Smaller files of different bags could be equal by chance.
+
 
 @dataclass(frozen=True, eq=False)
 class PointsPlan:
@@ -176,17 +178,43 @@ class PointsPlanner:
         )
         renamed, arrivals = find_renamed(self._differences.missing), []
         claimed = {file for _, file in listed.values()}
+        totals, new_totals = self._totals()
+        by_rows = {totals.get(file.number): file for file in self._differences.just_left}
         for index, record in enumerate(self._intake.sources):
-            source, file = listed[record.name]
-            if file is None and renamed.get(record.digest, None) not in claimed | {None}:
-                claimed.add(file := renamed[record.digest])
+            (source, file), rows = listed[record.name], new_totals.get(index)
+            earlier = renamed.get(record.digest)
+            if earlier is None and rows and (twin := by_rows.get(rows)):
+                earlier = twin if twin.stamp == source.stamp or rows[0] >= _MIN_TWIN_ROWS else None
+            if file is None and earlier is not None and earlier not in claimed:
+                claimed.add(file := earlier)
                 file.name, file.path = source.name, self._differences.path_of(source)
+                file.stamp = ""  # If it is held, the next run must read it again.
             content = int(self._files["content"][index])
             unchanged = file is not None and (
-                file.digest == record.digest or contents.get(file.number) == content
+                file.digest == record.digest
+                or contents.get(file.number) == content
+                or (rows is not None and totals.get(file.number) == rows)
             )
             arrivals.append(Arrival(source, -1 - index, record.digest, file, unchanged))
         return arrivals
+
+    def _totals(self) -> tuple[dict[int, tuple[int, int]], dict[int, tuple[int, int]]]:
+        """Return the size and the digest of the rows of each tracked file, and of each read one.
+
+        They serve only where bags are named after files, so that renaming a file renames its bag.
+        """
+        if self._catalog.roles.bag_from is None or not self._intake.sources:
+            return {}, {}
+
+        def totals(owners: Array, sizes: Array, digests: Array) -> dict[int, tuple[int, int]]:
+            groups = grouped(owners)
+            return {o: (int(sizes[at].sum()), int(digests[at, 0].sum())) for o, at in groups}
+
+        old, new = self._catalog.parts, self._intake.parts
+        return (
+            totals(old["origin"], old["size"], old["digest"]),
+            totals(new.source, new.sizes, new.digests),
+        )
 
     def _plan(self, arrivals: list[Arrival], missing: list[TrackedFile]) -> PointsPlan:
         deleted = [file for file in missing if self._mirror and file.state != "kept"]

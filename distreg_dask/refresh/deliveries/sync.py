@@ -24,7 +24,7 @@ from distreg_dask.refresh.deliveries import labels
 from distreg_dask.refresh.deliveries.label_files import LabelTables, read_label_files
 from distreg_dask.refresh.deliveries.labels import StatedFields
 from distreg_dask.refresh.deliveries.points import PointsPlanner, PointsUpdate
-from distreg_dask.refresh.deliveries.tracking import FileTracker
+from distreg_dask.refresh.deliveries.tracking import FileTracker, TrackedFile
 from distreg_storage import DamagedError
 
 
@@ -58,7 +58,7 @@ class _Update:
         self.run, self.stored, self.inbox, self.config = run, head, inbox, config
         self.mirror = config.data.sync == "mirror"
         self.tracker = FileTracker(head)
-        self.head = self.tracker.adopt(head, inbox.points, config.data.files)
+        self.head = self.tracker.adopt(head, inbox.points, config.data.files, self.mirror)
         self.points = self.tracker.compare("points", inbox.points)
         self.labels = self.tracker.compare("labels", inbox.labels)
         self.errors = inbox.points.faults | inbox.labels.faults
@@ -105,14 +105,25 @@ class _Update:
         return result, displaced.expire(catalog, oldest, state.version)
 
     def _to_read(self) -> list[Source]:
-        """Return the changed files and, if rows may leave, the files that have copies of rows."""
-        changed = self.points.changed
+        """Return the changed files, and the others on which a change may bear.
+
+        Those are the files that contradicted a changed one and, if rows may leave, the files that
+        have copies of rows.
+        """
+        changed, deleted = self.points.changed, self.points.just_left if self.mirror else []
         names = {source.name for source, _ in changed}
-        rows_may_leave = any(file for _, file in changed) or (self.mirror and self.points.missing)
+        revised = [file.name for file in (*(file for _, file in changed), *deleted) if file]
+        rows_may_leave = revised or (self.mirror and self.points.missing)
+
+        def is_affected(file: TrackedFile) -> bool:
+            if file.decision == "refused":
+                return any(name in file.reason for name in revised)
+            return bool(rows_may_leave) and file.shares
+
         return [
             source
             for source, file in self.points.listed
-            if source.name in names or (rows_may_leave and file is not None and file.shares)
+            if source.name in names or (file is not None and is_affected(file))
         ]
 
     def _options(self) -> ReadOptions:

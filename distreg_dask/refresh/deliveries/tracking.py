@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -116,7 +118,9 @@ class FileTracker:
         file = self._files[self._last_number] = TrackedFile(self._last_number, kind, name, path)
         return file
 
-    def adopt(self, catalog: Catalog, listing: Listing, patterns: Sequence[str]) -> Catalog:
+    def adopt(
+        self, catalog: Catalog, listing: Listing, patterns: Sequence[str], mirror: bool
+    ) -> Catalog:
         """Follow the files under `patterns` that were added by hand, or by an earlier release."""
         known, listed = known_files.taken_in(catalog), {source.name for source in listing.sources}
         followed, origins = {file.name for file in self}, dict[int, int]()
@@ -124,12 +128,14 @@ class FileTracker:
         unowned.update(catalog.overruled["content"][catalog.overruled["origin"] == 0].tolist())
         rows = zip(known["name"], known["stamp"], known["content"].tolist(), strict=True)
         latest = {name: (stamp, content) for name, stamp, content in rows if name not in followed}
+        moved = {} if followed else _moved_with_root(latest, listing, patterns, needs_proof=mirror)
         for name in sorted(latest, key=lambda name: name not in listed):  # A present copy owns.
             stamp, content = latest[name]
-            if content in unowned and (name in listed or _matches(name, patterns)):
-                file = self.new("points", name, name.removeprefix(listing.root).lstrip("/"))
+            if content in unowned and (name in listed or name in moved or _matches(name, patterns)):
+                # One that is not there counts as having just left, since it may have.
+                path = moved.get(name, name.removeprefix(listing.root).lstrip("/"))
+                file = self.new("points", name, path)
                 file.stamp, file.shares = stamp, content in origins
-                file.state = "present" if name in listed or _is_hidden(name, listing) else "gone"
                 origins.setdefault(content, file.number)
 
         def with_origins(table: Table) -> Table:
@@ -191,6 +197,31 @@ def find_renamed(candidates: Iterable[TrackedFile]) -> dict[str, TrackedFile]:
         for digest in (file.digest, "" if file.decision == "held" else file.subject)
         if digest
     }
+
+
+def _moved_with_root(
+    known: Mapping[str, tuple[str, int]],
+    listing: Listing,
+    patterns: Sequence[str],
+    needs_proof: bool,
+) -> dict[str, str]:
+    """Find the `known` files that the patterns matched under a former root, if it has moved.
+
+    Returns their paths by their former names. An unchanged stamp is proof of the move.
+    """
+    if any(name.startswith(f"{listing.root}/") for name in known):
+        return {}
+    stamps = {s.name.removeprefix(listing.root).lstrip("/"): s.stamp for s in listing.sources}
+    by_root: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in known:
+        for slash in re.finditer("/", name):
+            if (path := name[slash.end() :]) in stamps:
+                by_root[name[: slash.start()]][name] = path
+    root, paths = max(by_root.items(), key=lambda item: len(item[1]), default=("", {}))
+    if not any(known[name][0] == stamps[path] for name, path in paths.items()):
+        return {} if needs_proof else paths
+    below = {name: name[len(root) + 1 :] for name in known if name.startswith(f"{root}/")}
+    return {n: path for n, path in below.items() if _matches(f"{listing.root}/{path}", patterns)}
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
