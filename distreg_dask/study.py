@@ -35,7 +35,7 @@ from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings, Settings, sections_of
 from distreg_dask.upkeep.status import Status, status
-from distreg_dask.workspace import Workspace, is_large
+from distreg_dask.workspace import Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -255,7 +255,7 @@ class Study:
         """
         simulation = Simulation(name, bags, points, dim, max_modes, seed)
         self._workspace.create()
-        with self._workspace.open_for_writing(is_large(0, bags * points * dim)) as run:
+        with self._workspace.open_for_writing((0, bags * points * dim)) as run:
             return into_study(run, simulation)
 
     @lists_settings
@@ -340,7 +340,7 @@ class Study:
         (1, 'laplace')
         """
         checked, at_once = self._fit_arguments(embedding, settings, like, retune)
-        with self._workspace.open_for_writing(large=None) as run:
+        with self._workspace.open_for_writing("study") as run:
             return fit(run, checked, at_once)
 
     @lists_settings
@@ -372,7 +372,7 @@ class Study:
         True
         """
         checked, at_once = self._fit_arguments(embedding, settings, like, retune)
-        with self._workspace.open_for_reading(large=None) as run:
+        with self._workspace.open_for_reading("study") as run:
             return forecast(run, checked, at_once)
 
     def settings(self, model: int | None = None) -> Settings:

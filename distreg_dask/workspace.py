@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.keys import (
@@ -30,6 +30,8 @@ from distreg_storage.root import migrate, read_root_id, write_root
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
 _LARGE_NUMBERS = 500_000_000
+# The counts of bags and of values that a job works on, or all those of the study.
+JobSize = tuple[int, int] | Literal["study"]
 
 
 @contextmanager
@@ -118,17 +120,17 @@ class Workspace:
             ) from None
 
     @contextmanager
-    def open_for_writing(self, large: bool | None = False) -> Iterator[Run]:
-        """Yield a run that may commit. `large` is as for `executor`."""
+    def open_for_writing(self, size: JobSize = (0, 0)) -> Iterator[Run]:
+        """Yield a run that may commit."""
         self.require_study()
         with translate_storage_errors(), self._writer_lease() as confirm:
-            yield Run(self.store, self.executor(large), self.monitor, confirm)
+            yield Run(self.store, self._executor(size), self.monitor, confirm)
 
     @contextmanager
-    def open_for_reading(self, large: bool | None = False) -> Iterator[Run]:
-        """Yield a run that commits nothing. `large` is as for `executor`."""
+    def open_for_reading(self, size: JobSize = (0, 0)) -> Iterator[Run]:
+        """Yield a run that commits nothing."""
         with self.open_in_process() as run:
-            yield replace(run, executor=self.executor(large))
+            yield replace(run, executor=self._executor(size))
 
     @contextmanager
     def open_for_analysis(self) -> Iterator[Run]:
@@ -141,7 +143,7 @@ class Workspace:
                 )
                 yield run
             else:
-                yield replace(run, executor=self.executor(large=None))
+                yield replace(run, executor=self._executor("study"))
 
     @contextmanager
     def open_in_process(self) -> Iterator[Run]:
@@ -182,11 +184,7 @@ class Workspace:
 
     def executor_for(self, bags: int, numbers: int) -> Executor:
         """Return the executor for a job on `bags` bags whose points hold `numbers` values."""
-        return self._executors.get(is_large(bags, numbers), bags)
-
-    def executor(self, large: bool | None) -> Executor:
-        """Return the executor for a job. If `large` is None, the job is the whole study."""
-        return self.executor_for(*self.size()) if large is None else self._executors.get(large)
+        return self._executors.get(bags > _LARGE_BAGS or numbers > _LARGE_NUMBERS, bags)
 
     def size(self) -> tuple[int, int]:
         """Return the study's counts of bags and of stored values, as `executor_for` takes them."""
@@ -201,6 +199,9 @@ class Workspace:
         """Stop the local cluster, or disconnect from the scheduler. A user's client stays open."""
         self._executors.close()
 
+    def _executor(self, size: JobSize) -> Executor:
+        return self.executor_for(*(self.size() if size == "study" else size))
+
     @contextmanager
     def _writer_lease(self) -> Iterator[Callable[[], None]]:
         """Hold a shared lease, and migrate a study of an older format before writing to it."""
@@ -208,8 +209,3 @@ class Workspace:
             self.require_exclusive_create()
             migrate(self.store, "study", study_folders(self.store))
             yield confirm
-
-
-def is_large(bags: int, numbers: int) -> bool:
-    """Return whether a job of this size is worth starting a local cluster for."""
-    return bags > _LARGE_BAGS or numbers > _LARGE_NUMBERS

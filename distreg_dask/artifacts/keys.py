@@ -110,6 +110,11 @@ def history_key(run: int) -> str:
     return f"{HISTORY}/{run:08d}.json"
 
 
+def note_key(topic: str) -> str:
+    """Return the key of what one scheduled run tells the next on a topic."""
+    return f"{NOTES}/{topic}.json"
+
+
 def recipe(settings: EmbeddingSettings, columns: Sequence[Sequence[str]]) -> str:
     """Fingerprint all that an encoder depends on except the bags: settings, code and columns."""
     embedding = settings.embedding and records.describe_embedding(settings.embedding)
@@ -161,12 +166,17 @@ def search_basis(bag_keys: Array, labels: Array, effort: float) -> str:
     return fingerprint(hashable_bags(bag_keys), labels, effort)
 
 
+def tunings_folder(space: str) -> str:
+    """Return the folder of the tunings that were chosen for a space."""
+    return f"{TUNINGS}/{space}"
+
+
 def tuning_key(
     space: str, targets: Sequence[Target], fit_intercept: bool, fixed: Sequence[object]
 ) -> str:
     """Return the key of a tuning, for the kernel, length scale and ridge that the user `fixed`."""
     kinds = [(target.name, bool(target.classes)) for target in targets]
-    return f"{TUNINGS}/{space}/{fingerprint(kinds, fit_intercept, fixed)}.json"
+    return f"{tunings_folder(space)}/{fingerprint(kinds, fit_intercept, fixed)}.json"
 
 
 def evidence_prefix(space: str, basis: str) -> str:
@@ -214,14 +224,24 @@ def block_name(bag_keys: Array) -> str:
     return fingerprint(hashable_bags(bag_keys))[:20]
 
 
+def tiles_folder(gram: str) -> str:
+    """Return the folder of a Gram matrix's tiles."""
+    return f"{TILES}/{gram}"
+
+
+def layouts_folder(gram: str) -> str:
+    """Return the folder of a Gram matrix's layouts."""
+    return f"{LAYOUTS}/{gram}"
+
+
 def tile_key(gram: str, row_block: str, column_block: str) -> str:
     """Return the key of the tile between two named blocks."""
-    return f"{TILES}/{gram}/{row_block}-{column_block}"
+    return f"{tiles_folder(gram)}/{row_block}-{column_block}"
 
 
 def next_layout_key(store: Store, gram: str, blocks: Sequence[str]) -> str:
     """Return the key that makes a layout of named blocks the newest of its Gram matrix."""
-    return next_in_sequence(store, f"{LAYOUTS}/{gram}", fingerprint(blocks))
+    return next_in_sequence(store, layouts_folder(gram), fingerprint(blocks))
 
 
 def solution_key(

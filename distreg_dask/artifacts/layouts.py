@@ -130,7 +130,7 @@ def default_block_size(n_bags: int) -> int:
 
 def newest(store: Store, gram_name: str) -> tuple[str, Layout] | None:
     """Return the key and the content of the newest layout whose tiles were all stored."""
-    for key in reversed(store.children(f"{keys.LAYOUTS}/{gram_name}")):
+    for key in reversed(store.children(keys.layouts_folder(gram_name))):
         if (about := store.attributes(key)) is not None:
             arrays = store.get(key)
             bag_keys = keys.join_bag_keys(arrays["ordinals"], arrays.get("digests"))

@@ -200,7 +200,7 @@ class _Gate:
 
     def _working(self) -> Run:
         """Return the run with an executor for the whole study, which may start a cluster."""
-        return replace(self.run, executor=self.workspace.executor(large=None))
+        return replace(self.run, executor=self.workspace.executor_for(*self.workspace.size()))
 
 
 def _blamed(deliveries: list[Delivery]) -> list[dict[str, int]]:

@@ -1,17 +1,17 @@
 """What one run tells the next. A note that is lost or damaged only costs work done again."""
 
-from distreg_dask.artifacts.keys import NOTES
+from distreg_dask.artifacts.keys import note_key
 from distreg_storage import DamagedError, Document, Store
 
 
 def recall(store: Store, topic: str) -> Document:
-    """The last note on a topic, or an empty one."""
+    """Return the last note on a topic, or an empty one."""
     try:
-        return store.read(f"{NOTES}/{topic}.json") or {}
+        return store.read(note_key(topic)) or {}
     except DamagedError:
         return {}
 
 
 def remember(store: Store, topic: str, note: Document) -> None:
     """Replace the note on a topic."""
-    store.write(f"{NOTES}/{topic}.json", note)
+    store.write(note_key(topic), note)

@@ -17,7 +17,6 @@ from distreg_dask.artifacts.keys import (
     MODELS,
     NOTES,
     SPACES,
-    TUNINGS,
     is_preferred,
 )
 from distreg_dask.core.arrays import Array
@@ -121,7 +120,7 @@ def _keep_choices(
         if (used or not precisions) and is_sound(key):
             about = store.attributes(key) or {}
             space = Space.restore(store.get(key), about)
-            tunings = list(filter(is_sound, store.children(f"{TUNINGS}/{space.name}")))
+            tunings = list(filter(is_sound, store.children(keys.tunings_folder(space.name))))
             bases = [about["basis"], *((store.read(tuning) or {})["basis"] for tuning in tunings)]
             needs.keys |= {key, *tunings, *needed_evidence(store, space.name, bases, is_sound)}
             needs.add_embeddings(space, catalog.bag_keys)

@@ -166,7 +166,7 @@ def test_an_older_study_becomes_a_hierarchy_when_it_is_first_written(tmp_path, c
     else:
         assert study.gc().mended == []
     after = json.loads(root.read_text())["attributes"]
-    assert (after["id"], after["format"]) == (before["id"], 1)
+    assert (after["id"], after["format"]) == (before["id"], 2)
     assert_is_hierarchy(folder / "study")
     assert study.verify().ok
 

@@ -139,7 +139,7 @@ def store_tiles(run: Run, gram: BlockedGram, cache_tile: Callable[[Pair, Array],
         return
     layout, found = gram.layout, layouts.newest(run.store, gram.name)
     previous = found[1] if found else Layout(layout.block_size)
-    listed = set(run.store.children(f"{keys.TILES}/{gram.name}"))
+    listed = set(run.store.children(keys.tiles_folder(gram.name)))
     missing = {
         pair
         for pair in layout.pairs()
