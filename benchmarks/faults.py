@@ -229,6 +229,11 @@ class Scene:
         study, kept = Study(path, workers=0), finished(path)
         require(study.verify().ok, "the study is damaged")
         require(contents(path) in self.states[done : done + 2], "an acknowledged row is lost")
+        if self.command == "run" and contents(path) == self.states[-1]:
+            # The kill may have come in the collection, which first frees uncommitted copies.
+            live = catalogs.load(ZarrStore.at(path)).shards
+            copies = set(path.glob(FINISHED[0])) - {path / key / "zarr.json" for key in live}
+            kept = {record: stamp for record, stamp in kept.items() if record not in copies}
 
         for step in self.steps[done:]:
             step(study)
@@ -242,7 +247,8 @@ class Scene:
             return 0
         if self.command == "run":  # It ends with a collection, which frees some objects.
             kept = {record: stamp for record, stamp in kept.items() if record.exists()}
-        require(kept.items() <= finished(path).items(), "finished work was done again")
+        again = [str(record) for record, _ in kept.items() - finished(path).items()]
+        require(not again, f"{self.command} did finished work again: {again}")
         require(result.computed["bags_embedded"] <= self.n_embedded, "a bag was embedded again")
         older = {path / record.relative_to(self.template) for record in finished(self.template)}
         return len(kept.keys() - older)

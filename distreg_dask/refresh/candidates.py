@@ -17,7 +17,7 @@ from distreg_dask.core.table import positions
 from distreg_dask.pipeline.embed.bags import embeddable
 from distreg_dask.pipeline.run import Run
 from distreg_dask.refresh.changes import FEW_BAGS, changed, earlier_catalog
-from distreg_dask.refresh.checks import Trial
+from distreg_dask.refresh.checks import ModelPredictions
 
 _SAMPLED_BAGS = 2000
 # Errors below these shares of a target's deviation count as equal. Classes that are well apart
@@ -74,8 +74,8 @@ def compare(run: Run, catalog: Catalog, new: Model, old: Model) -> Candidate:
 
     sample = np.sort(in_random_order(catalog, usable, seed=0)[:_SAMPLED_BAGS])
     held_out = np.intersect1d(positions(new.held_out["bag_keys"], catalog.bag_keys), usable)
-    new_trial = Trial.of(run, catalog, new, sample)
-    old_trial = Trial.of(run, catalog, old, np.union1d(sample, held_out))
+    new_trial = ModelPredictions.of(run, catalog, new, sample)
+    old_trial = ModelPredictions.of(run, catalog, old, np.union1d(sample, held_out))
     earlier = earlier_catalog(run.store, catalog, models.summary(run.store, old.number)["version"])
     shift, degradation = {}, {}
     for target in shared:
@@ -122,7 +122,7 @@ class _Columns:
         one_hot: Array = as_text(labels)[:, None] == np.array(self.target.classes, object)
         return one_hot.astype(float)
 
-    def predicted(self, trial: Trial, catalog_rows: Array) -> Array:
+    def predicted(self, trial: ModelPredictions, catalog_rows: Array) -> Array:
         """Return a trial's predictions for some of its bags."""
         places = np.searchsorted(trial.catalog_rows, catalog_rows)
         return self._widened(trial.model, trial.predicted[places])
@@ -141,7 +141,7 @@ class _Columns:
 
 
 def _ratios(
-    columns: _Columns, new: Model, old_trial: Trial, earlier: Catalog, held_out: Array
+    columns: _Columns, new: Model, old_trial: ModelPredictions, earlier: Catalog, held_out: Array
 ) -> Iterator[float]:
     """Yield the ratio of the two models' errors on each kind of bag, if there are enough of it.
 

@@ -75,7 +75,7 @@ class Review:
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class ModelPredictions:
     """A model's predictions for the bags at some increasing `catalog_rows`.
 
     Attributes
@@ -91,7 +91,7 @@ class Trial:
     nearest: Array
 
     @classmethod
-    def of(cls, run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> Trial:
+    def of(cls, run: Run, catalog: Catalog, model: Model, catalog_rows: Array) -> ModelPredictions:
         """Predict from stored embeddings, which the fit that follows finds ready."""
         rows = with_recovery(run, partial(_scored, run, catalog, model, catalog_rows))
         predicted = model.outcomes.calibrated(rows["scores"])

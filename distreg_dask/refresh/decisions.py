@@ -52,7 +52,7 @@ class Decision:
 
 
 def accept(workspace: Workspace) -> Decision:
-    """Let the recorded breaches go. Whatever has come since the run that found them is checked."""
+    """Accept the breaches that the last run found. What has come since is still checked."""
     workspace.require_study()
     with workspace.open_for_ingest() as (run, _):
         catalog, state = catalogs.load(run.store), service.read(run.store)
@@ -79,7 +79,7 @@ def accept(workspace: Workspace) -> Decision:
             notes.append(f"Model {pin} is pinned, and stays in service until it is unpinned.")
         sentences = [*_skipping(state), *reasons, *(breach.sentence for breach in state.breaches)]
         decision = Decision(bool(sentences), sentences, files, state.held, notes=notes)
-        return _concluded(run, "accept", decision)
+        return _recorded(run, "accept", decision)
 
 
 def reject(workspace: Workspace, names: Sequence[str] = ()) -> Decision:
@@ -118,7 +118,7 @@ def reject(workspace: Workspace, names: Sequence[str] = ()) -> Decision:
         decision = Decision(
             bool(sentences or files), sentences, files, candidate, add=added, notes=notes
         )
-        return _concluded(run, "reject", decision)
+        return _recorded(run, "reject", decision)
 
 
 def _blamed(catalog: Catalog, breaches: Sequence[Breach]) -> list[Delivery]:
@@ -200,7 +200,7 @@ def _settled(
     )
 
 
-def _concluded(run: Run, command: Literal["accept", "reject"], decision: Decision) -> Decision:
+def _recorded(run: Run, command: Literal["accept", "reject"], decision: Decision) -> Decision:
     """Add the model in service to a decision, and record the decision if it changed anything."""
     files, model = list(dict.fromkeys(decision.files)), models.in_service(run.store) or None
     if decision.changed:

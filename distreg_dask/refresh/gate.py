@@ -25,7 +25,7 @@ from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.refresh.candidates import Candidate, compare
 from distreg_dask.refresh.changes import batches, changed, earlier_catalog
-from distreg_dask.refresh.checks import Review, Trial, new_rows
+from distreg_dask.refresh.checks import ModelPredictions, Review, new_rows
 from distreg_dask.refresh.deliveries import Delivery, deliveries_since, held_files
 from distreg_dask.settings import RegressionSettings
 from distreg_dask.workspace import Workspace
@@ -73,7 +73,7 @@ def check_and_serve(workspace: Workspace, config: Config, may_fit: bool) -> Verd
 
 @dataclass(frozen=True, eq=False)
 class _Gate:
-    """The steps of one run. They share an account, since the checks embed bags for the fit."""
+    """The steps of one run. They count their work together, since the checks embed bags."""
 
     workspace: Workspace
     run: Run
@@ -96,7 +96,7 @@ class _Gate:
         if not len(rows):
             return None, []
 
-        trial = Trial.of(self._working(), catalog, model, rows)
+        trial = ModelPredictions.of(self._working(), catalog, model, rows)
         review = trial.review()
         for key in review.idle(checks):
             self.run.warn(f"checks.{key} limits nothing, since no target has that score.")

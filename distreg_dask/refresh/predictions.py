@@ -19,7 +19,7 @@ from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.readers import ReadOptions, Source, expand
 from distreg_dask.refresh.arrivals import Skipped, list_inputs, warn_of_skipped
-from distreg_dask.refresh.run_state import recall, remember
+from distreg_dask.refresh.run_state import read_note, write_note
 from distreg_dask.workspace import Workspace
 from distreg_storage import fingerprint
 
@@ -72,7 +72,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         bags = [catalog.bag_keys, catalog.fields] if asked.by or not files else None
         request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
         topic = f"predict-{fingerprint(asked.output)}"
-        last = recall(run.store, topic)
+        last = read_note(run.store, topic)
         if last.get("request") == request:
             # A dated output stays up to date under the name that it was given at the time.
             output = asked.output_name(**last.get("placeholders", {}))
@@ -89,7 +89,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         rows = (
             _of_files(predictor, files, options, asked.by, errors)
             if files
-            else _own(predictor, asked)
+            else _predict_own_bags(predictor, asked)
         )
 
         skipped = [{"file": name, "error": error} for name, error in sorted(errors.items())]
@@ -109,11 +109,11 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
             "errors": {name: [stamps[name], error] for name, error in errors.items()},
             "scoring": asdict(scoring),
         }
-        remember(run.store, topic, note)
+        write_note(run.store, topic, note)
         return scoring
 
 
-def _own(predictor: Predictor, asked: PredictSettings) -> Table:
+def _predict_own_bags(predictor: Predictor, asked: PredictSettings) -> Table:
     """A bag that awaits a covariate cannot be scored as yet."""
     catalog = predictor.catalog
     wanted = np.flatnonzero(~(catalog.labelled & asked.unlabelled))

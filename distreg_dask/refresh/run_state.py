@@ -4,7 +4,7 @@ from distreg_dask.artifacts.keys import note_key
 from distreg_storage import DamagedError, Document, Store
 
 
-def recall(store: Store, topic: str) -> Document:
+def read_note(store: Store, topic: str) -> Document:
     """Return the last note on a topic, or an empty one."""
     try:
         return store.read(note_key(topic)) or {}
@@ -12,6 +12,6 @@ def recall(store: Store, topic: str) -> Document:
         return {}
 
 
-def remember(store: Store, topic: str, note: Document) -> None:
+def write_note(store: Store, topic: str, note: Document) -> None:
     """Replace the note on a topic."""
     store.write(note_key(topic), note)

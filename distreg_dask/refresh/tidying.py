@@ -3,7 +3,7 @@
 from distreg_dask.artifacts.keys import MODELS, SERVICE, VERSIONS
 from distreg_dask.artifacts.models import pinned
 from distreg_dask.config import Config
-from distreg_dask.refresh.run_state import recall, remember
+from distreg_dask.refresh.run_state import read_note, write_note
 from distreg_dask.upkeep import collect
 from distreg_dask.workspace import Workspace, translate_storage_errors
 from distreg_storage import Document, Ledger, Store
@@ -15,12 +15,12 @@ def tidy(workspace: Workspace, config: Config) -> None:
 
     def work() -> None:
         state = _state(store, config)
-        if recall(store, "gc") == state:
+        if read_note(store, "gc") == state:
             return
         if busy := collect(workspace, state["keep"], False).busy:
             workspace.monitor.note(f"Nothing is freed this time: {busy}.")
         else:
-            remember(store, "gc", _state(store, config))
+            write_note(store, "gc", _state(store, config))
 
     with translate_storage_errors():
         workspace.monitor.stage("gc", work)

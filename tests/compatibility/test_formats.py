@@ -97,7 +97,8 @@ def test_plain_zarr_opens_every_object_of_a_study(current):
             assert theirs.keys() == ours.keys()
             assert all(theirs[name].tolist() == ours[name].tolist() for name in ours)
             seen.add(key.partition("/")[0])
-    assert seen == {"catalogs", "shards", "fits", "embeddings", "spaces", "layouts", "tiles"}
+    derived = {"embeddings", "spaces", "evidence", "layouts", "tiles"}
+    assert seen == {"catalogs", "shards", "fits", *derived}
 
 
 def newer(root):

@@ -140,6 +140,7 @@ def test_a_fit_keeps_to_its_version_while_another_writes(fitted):
 )
 def test_an_interrupted_fit_goes_on_from_where_it_was(fitted, title, embedded, most_tiles):
     fitted.add(names(24, 30))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     interrupting = hooked(fitted, title, lambda: signal.raise_signal(signal.SIGINT))
     with interrupting, pytest.raises(KeyboardInterrupt):
         fitted.fit()

@@ -77,14 +77,14 @@ def test_the_add_and_the_fit_of_a_scheduled_run(tmp_path, prefix, version):
     assert (study.status().version, study.status().models) == (version, [])
 
 
-def test_a_scheduled_run_that_tries_skipped_files_again(tmp_path):
+def test_a_scheduled_run_that_only_records_a_renamed_file(tmp_path):
     deliver(tmp_path, "inbox/a.csv", long_table(0, 20))
-    deliver(tmp_path, "inbox/bad.csv", long_table(20, 2).drop(columns="x1"))
     study = Study(tmp_path / "study", 0)
-    assert study.refresh(Config.load(write_config(tmp_path))).skipped_files
+    study.refresh(Config.load(write_config(tmp_path)))
+    (tmp_path / "inbox/a.csv").rename(tmp_path / "inbox/b.csv")
     version = study.status().version
     with refused_if_suspended_at("open", "catalogs/"):
-        study.refresh(Config.load(write_config(tmp_path, data={"bag": "bag"})))
+        study.refresh(Config.load(write_config(tmp_path)))
     assert study.status().version == version
 
 

@@ -178,7 +178,7 @@ def warn_of_table(run: Run, table: TargetTable) -> None:
         run.warn(f"Skipped {rows} of targets with no bag: {listing(table.unmatched)}.")
 
 
-def settle_fields(head: Catalog, catalog: Catalog) -> tuple[Catalog, int]:
+def finish_fields(head: Catalog, catalog: Catalog) -> tuple[Catalog, int]:
     """Renumber the bags whose covariates differ from `head`'s, and count the relabelled ones."""
     relabelled = fields.differing(head, catalog, catalog.roles.fields)
     # A covariate is part of a bag's embedding, and a target is not.
@@ -234,7 +234,7 @@ def _apply(
         replaced = change.ids[(change.catalog_rows >= 0) & ~change.same]
         leaving = positions(head.part_ids, replaced) >= 0
         catalog = corrections.overrule_points(run.store, head, catalog, leaving, replaced)
-    catalog, relabelled = settle_fields(head, catalog)
+    catalog, relabelled = finish_fields(head, catalog)
     catalog = replace(catalog, sources=known_files.updated(head, files, outdated))
     result = replace(result, relabelled=relabelled, repaired=int(repaired.sum()))
     changed = known_files.any_unknown(head, files) or catalog.identity() != head.identity()

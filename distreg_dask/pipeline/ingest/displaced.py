@@ -67,14 +67,14 @@ def erase(store: Store, catalog: Catalog, ids: Array) -> Catalog:
             if (positions(store.get(key, ["ids"])["ids"], ids) >= 0).any():
                 _write(store, parts, others, read(store, parts.take(others)))
         except (DamagedError, shards.DamagedPoints):
-            catalog = past_withdrawal(catalog, parts.take(others))
+            catalog = forbid_withdrawal(catalog, parts.take(others))
             parts = parts.take(parts["key"] != key)
     fields = catalog.displaced_fields
     fields = fields.take(positions(fields["id"], ids) < 0)
     return replace(catalog, displaced_parts=parts, displaced_fields=fields)
 
 
-def past_withdrawal(catalog: Catalog, given_up: Table) -> Catalog:
+def forbid_withdrawal(catalog: Catalog, given_up: Table) -> Catalog:
     """Record that the deliveries which displaced some parts or fields can no longer be undone."""
     undo_from = catalog.files["undo_from"].copy()
     rows = positions(given_up["by"], catalog.files["number"])
@@ -94,7 +94,7 @@ def expire(catalog: Catalog, before: float, served_version: int) -> Catalog:
     )
     old_parts |= ~parts["lost"] & (parts["until"] <= served_version)
     for given_up in (parts.take(old_parts), values.take(old_values)):
-        catalog = past_withdrawal(catalog, given_up)
+        catalog = forbid_withdrawal(catalog, given_up)
     return replace(
         catalog, displaced_parts=parts.take(~old_parts), displaced_fields=values.take(~old_values)
     )

@@ -39,6 +39,7 @@ def validate_model(store: Store, model: Model) -> None:
     for view_name, folder in model.space.folders.items():
         if type(encoder.views[view_name].embedding) in BUILT_IN:
             _validate_state(encoder.views[view_name].state, dim)
+            _validate_width(encoder.views[view_name].state, centres.get(view_name))
         if (probe := encoder.views[view_name].probe) is not None:
             _require("probe", type(encoder.views[view_name].embedding) not in BUILT_IN)
             _require("probe", probe.has_shape(dim))
@@ -81,6 +82,14 @@ def _validate_state(state: State, dim: int) -> None:
     }
     for name, array in state.items():
         _require(name, name in rules and rules[name](array))
+
+
+def _validate_width(state: State, centre: Array | None) -> None:
+    """Require a state to give new bags as many features as the stored ones have."""
+    factors = [len(state[name]) for name in ("directions", "reference") if name in state]
+    factors += [state[name].item() for name in ("n_quantiles", "n_features") if name in state]
+    if factors:
+        _require("embedding's width", centre is not None and len(centre) == np.prod(factors))
 
 
 def _is_piece(arrays: Mapping[str, Array], count: int, dim: int, centre: Array | None) -> bool:

@@ -14,7 +14,7 @@ from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table, blank, grouped, positions
 from distreg_dask.errors import InputError, counted
 from distreg_dask.pipeline.ingest import displaced, fields, shard_writer
-from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, settle_fields
+from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, finish_fields
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.ingest.statements import hash_name, in_force, statements_of
 from distreg_dask.pipeline.run import Run
@@ -161,7 +161,7 @@ def _withdrawn(run: Run, head: Catalog, starts: dict[int, int]) -> tuple[AddResu
         displaced_parts=parts.take(~undone),
         displaced_fields=values.take(~replaced),
     )
-    catalog, relabelled = settle_fields(head, catalog)
+    catalog, relabelled = finish_fields(head, catalog)
     result = replace(AddResult.of(head, change, head.schema), relabelled=relabelled)
     return result, tracker.store(catalog)
 

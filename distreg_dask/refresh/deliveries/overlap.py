@@ -181,7 +181,7 @@ def _sum_links(
 
 
 def _links_if_equal(table: Table, first: Array, second: Array) -> Links:
-    """Link two sets of parts if, bag by bag, they hold the same rows. Rows are dealt in order."""
+    """Link two sets of parts if, bag by bag, they hold the same rows. Parts pair up in order."""
     first, second = (
         side[np.argsort(table["bag"][side], kind="stable")] for side in (first, second)
     )

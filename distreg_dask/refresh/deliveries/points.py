@@ -19,8 +19,8 @@ from distreg_dask.refresh.deliveries.overlap import PartPool, find_overlap
 from distreg_dask.refresh.deliveries.resolution import Arrival, Resolution, Resolver
 from distreg_dask.refresh.deliveries.tracking import (
     DELETION,
-    Decision,
     Differences,
+    FileDecision,
     FileTracker,
     TrackedFile,
     find_renamed,
@@ -266,7 +266,7 @@ class PointsPlanner:
         parts, roles = self._intake.parts, self._catalog.roles
         fields.by_bag(parts, new["part"], new["bag"], len(change.ids), roles, names)
 
-    def _ignore(self, arrival: Arrival, decision: Decision, reason: str) -> None:
+    def _ignore(self, arrival: Arrival, decision: FileDecision, reason: str) -> None:
         """Leave a file unread until it changes."""
         file = self._row_for(arrival)
         file.decision, file.subject, file.reason = decision, arrival.digest, reason

@@ -128,7 +128,7 @@ class Resolver:
         self._yield_to_changed_files(result, arrivals)
         self._find_conflicts(result, by_owner)
         for arrival in arrivals:
-            if reason := self._doubt(result, arrival, departed):
+            if reason := self._ambiguity(result, arrival, departed):
                 result.held.setdefault(arrival.owner, reason)
         return result
 
@@ -243,7 +243,9 @@ class Resolver:
                         "If the two overlap, deliver it again without the repeated rows."
                     )
 
-    def _doubt(self, result: Resolution, arrival: Arrival, departed: dict[int, TrackedFile]) -> str:
+    def _ambiguity(
+        self, result: Resolution, arrival: Arrival, departed: dict[int, TrackedFile]
+    ) -> str:
         """Say why an arrival could as well replace a departed file as add to it, if it could."""
         file = arrival.rewrites
         if file is not None and file.number in departed:

@@ -14,7 +14,7 @@ from distreg_dask.config import Config
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.ingest import displaced
-from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, read_sources, settle_fields
+from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, finish_fields, read_sources
 from distreg_dask.pipeline.ingest.statements import in_force
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, ReadOptions, Source
@@ -82,7 +82,7 @@ class _Update:
 
         catalog = replace(update.catalog, schema=tables.schema)
         catalog = self._with_fields(catalog, intake, update, tables)
-        catalog, relabelled = settle_fields(head, catalog)
+        catalog, relabelled = finish_fields(head, catalog)
         result = AddResult.of(head, change, catalog.schema)
         result = replace(
             result, relabelled=relabelled, repaired=update.repaired, skipped_files=self._skipped()

@@ -18,7 +18,7 @@ from distreg_dask.readers import Source
 from distreg_dask.readers.sources import Listing
 
 FileKind = Literal["points", "labels"]
-Decision = Literal["", "held", "accepted", "rejected", "refused"]
+FileDecision = Literal["", "held", "accepted", "rejected", "refused"]
 DELETION = "deletion"  # The subject of a decision on a file's disappearance.
 
 
@@ -45,7 +45,7 @@ class TrackedFile:
     stamp: str = ""
     digest: str = ""
     state: Literal["present", "gone", "kept"] = "present"
-    decision: Decision = ""
+    decision: FileDecision = ""
     subject: str = ""
     reason: str = ""
     shares: bool = False

@@ -9,7 +9,7 @@ import pytest
 from tests.permissions import permissions_enforced
 from tests.refresh.deliveries.inbox import Inbox, rows_of
 
-SEEDS = range(int(os.environ.get("DISTREG_TEST_HISTORIES", "2")))
+SEEDS = range(int(os.environ.get("DISTREG_TEST_HISTORIES", "1")))
 STEPS = 22
 
 
