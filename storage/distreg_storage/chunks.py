@@ -82,18 +82,24 @@ def write_chunks(
     """Write every chunk of an array under `path`, each followed by its checksum."""
     array = np.atleast_1d(array)
     for index, start in enumerate(range(0, len(array) if array.size else 0, layout.chunk_rows)):
-        chunk = array[start : start + layout.chunk_rows]
-        if layout.data_type == "string":
-            payloads = [np.frombuffer(_text_codec().encode(chunk.astype(object)), np.uint8)]
-        else:
-            padding = np.zeros((layout.chunk_rows - len(chunk), *chunk.shape[1:]), chunk.dtype)
-            little = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
-            payloads = [_as_bytes(little), _as_bytes(padding)]
-        checksum = 0
-        for payload in payloads:
-            checksum = google_crc32c.extend(checksum, payload)
-        buffers: Buffers = [*(payload.data for payload in payloads), checksum.to_bytes(4, "little")]
+        buffers = encode_chunk(layout, array[start : start + layout.chunk_rows])
         files.write(f"{path}/{layout.chunk_name(index)}", buffers, durable)
+
+
+def encode_chunk(layout: ArrayLayout, rows: NDArray[Any]) -> Buffers:
+    """Return the bytes of one chunk: its rows, padded to the chunk's size, and their checksum."""
+    lacking = layout.chunk_rows - len(rows)
+    if layout.data_type == "string":
+        texts = np.concatenate([rows.astype(object), np.full(lacking, "", object)])
+        payloads = [np.frombuffer(_text_codec().encode(texts), np.uint8)]
+    else:
+        padding = np.zeros((lacking, *rows.shape[1:]), rows.dtype)
+        little = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<"))
+        payloads = [_as_bytes(little), _as_bytes(padding)]
+    checksum = 0
+    for payload in payloads:
+        checksum = google_crc32c.extend(checksum, payload)
+    return [*(payload.data for payload in payloads), checksum.to_bytes(4, "little")]
 
 
 def read_chunks(
