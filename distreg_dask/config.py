@@ -238,13 +238,18 @@ class Config:
 
 
 def compute_overrides(
-    workers: int | None = None, scheduler: str | None = None, memory: int | str | None = None
+    workers: int | None = None,
+    scheduler: str | None = None,
+    memory: int | str | None = None,
+    dashboard: bool = False,
 ) -> dict[str, Any]:
     """Return the keys of ``[compute]`` that these arguments override, for `Config.load`.
 
     A run uses either a local cluster or a scheduler, so giving one clears the config's other.
     """
     overrides: dict[str, Any] = {} if memory is None else {"memory": memory}
+    if dashboard:
+        overrides["dashboard"] = True
     if workers is not None or scheduler is not None:
         overrides |= {"workers": workers, "scheduler": scheduler}
     return overrides

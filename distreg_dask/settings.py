@@ -164,6 +164,7 @@ class ComputeSettings(Section):
     workers: Annotated[Annotated[int, Field(ge=0)] | None, Auto] = None
     scheduler: str | None = None
     memory: Annotated[Count | None, BeforeValidator(_check_memory), Auto] = None
+    dashboard: bool = False
     gram: Literal["auto", "memory", "disk", "recompute"] = "auto"
     block_size: Annotated[Count | None, Auto] = None
 

@@ -74,6 +74,9 @@ class Study:
         A client of a running cluster, to use instead. The study leaves it open.
     memory : int or str, optional
         The memory budget of each worker, in bytes or as text such as ``"4GB"``.
+    dashboard : bool, default False
+        Work on a cluster, and pass a link to its dashboard to `progress`, which is then True
+        unless it is a `Monitor`. A local cluster serves the dashboard on loopback.
     progress : bool or Monitor, default False
         True draws progress bars on stderr. A `Monitor` receives the progress instead.
 
@@ -96,12 +99,12 @@ class Study:
         scheduler: str | None = None,
         client: Any = None,
         memory: int | str | None = None,
+        dashboard: bool = False,
         progress: bool | Monitor = False,
     ) -> None:
-        compute = ComputeSettings.of(
-            "compute", {"workers": workers, "scheduler": scheduler, "memory": memory}
-        )
-        if progress is True:
+        where = {"workers": workers, "scheduler": scheduler, "memory": memory}
+        compute = ComputeSettings.of("compute", {**where, "dashboard": dashboard})
+        if progress is True or (dashboard and not progress):
             from distreg_dask.runtime.progress import ConsoleMonitor
 
             progress = ConsoleMonitor()
@@ -139,6 +142,7 @@ class Study:
             compute.workers,
             scheduler=compute.scheduler,
             memory=compute.memory,
+            dashboard=compute.dashboard,
             progress=progress,
         )
 
@@ -896,6 +900,6 @@ def _given_settings(embedding: Any, keywords: Mapping[str, Any]) -> dict[str, di
     """Return, by section, the settings that a caller has given."""
     if isinstance(embedding, Settings) and not keywords:
         return embedding.given()
-    for key in keywords.keys() & {"workers", "scheduler", "memory"}:
+    for key in keywords.keys() & {"workers", "scheduler", "memory", "dashboard"}:
         raise InputError(f"{key} belongs to the study, not to one fit: give it to Study(...).")
     return sections_of(keywords if embedding is _AUTO else {"name": embedding, **keywords})

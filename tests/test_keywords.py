@@ -19,7 +19,7 @@ SETTINGS = {
     name: field
     for section in (EmbeddingSettings, RegressionSettings, ComputeSettings)
     for name, field in section.model_fields.items()
-    if name not in ("embedding", "retune", "workers", "scheduler", "memory")
+    if name not in ("embedding", "retune", "workers", "scheduler", "memory", "dashboard")
 }
 READ_OPTIONS = {field.name: field.default for field in fields(ReadOptions)}
 FITTING_METHODS = {

@@ -60,7 +60,9 @@ def experiment(
     from distreg_dask.runtime.provider import ExecutorProvider
     from distreg_dask.settings import ComputeSettings
 
-    with ExecutorProvider(ComputeSettings.of("compute", vars(compute))) as executors:
+    with ExecutorProvider(
+        ComputeSettings.of("compute", vars(compute)), monitor=ConsoleMonitor()
+    ) as executors:
         result = run_experiment(
             name,
             output,

@@ -33,19 +33,20 @@ class ComputeFlags:
         Use the Dask cluster at this address.
     memory : str, optional
         The memory of each worker, such as 4GB.
+    dashboard : bool
+        Print a link to Dask's dashboard. A local cluster serves it on loopback.
     """
 
     workers: int | None = None
     scheduler: str | None = None
     memory: str | None = None
+    dashboard: bool = False
 
     def open_study(self, location: str) -> "Study":
         """Open the study at `location` with these flags, showing progress on stderr."""
         from distreg_dask.study import Study
 
-        return Study(
-            location, self.workers, scheduler=self.scheduler, memory=self.memory, progress=True
-        )
+        return Study(location, **vars(self), progress=True)
 
 
 @Parameter(name="*", group="Model")
@@ -107,7 +108,7 @@ class ModelFlags:
         for section, values in flags.items():
             given = {key: value for key, value in values.items() if value not in (None, ())}
             sections.setdefault(section, {}).update(given)
-        sections["compute"] |= compute_overrides(compute.workers, compute.scheduler, compute.memory)
+        sections["compute"] |= compute_overrides(**vars(compute))
         return Config.load(self.config, sections, like)
 
 

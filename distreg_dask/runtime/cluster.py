@@ -18,7 +18,7 @@ _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 # Dask tells malloc to return every freed array to the system, so each new tile costs a page fault
 # for every page. These thresholds let a worker reuse the memory of a few tiles.
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
-# This monitoring serves only the dashboard, which is off, and takes a tenth of a core per process.
+# This monitoring serves only the dashboard, and takes a tenth of a core per process.
 _NO_MONITORING = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -30,7 +30,9 @@ _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @contextmanager
-def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator[Client]:
+def connect(
+    workers: int, scheduler: str | None, memory: int | None, dashboard: bool = False
+) -> Iterator[Client]:
     """Yield a client of `scheduler` or, if that is None, of a new local cluster on loopback."""
     with ExitStack() as stack:
         stack.enter_context(
@@ -40,7 +42,7 @@ def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator
         logger = logging.getLogger("distributed")
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
-        address = scheduler or stack.enter_context(_local_cluster(workers, memory))
+        address = scheduler or stack.enter_context(_local_cluster(workers, memory, dashboard))
         try:
             client = Client(
                 address, set_as_default=False, direct_to_workers=scheduler is None or None
@@ -57,20 +59,21 @@ def connect(workers: int, scheduler: str | None, memory: int | None) -> Iterator
 
 
 @contextmanager
-def _local_cluster(workers: int, memory: int | None) -> Iterator[LocalCluster]:
+def _local_cluster(workers: int, memory: int | None, dashboard: bool) -> Iterator[LocalCluster]:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         # This is a new worker that is running a script with no main guard. The parent reports it.
         raise SystemExit(1)
     before, environment = dict(os.environ), dask.config.get(_WORKER_ENVIRONMENT) | _MALLOC
+    monitoring = {} if dashboard else _NO_MONITORING
     try:
-        with dask.config.set({**_NO_MONITORING, _WORKER_ENVIRONMENT: environment}):
+        with dask.config.set({**monitoring, _WORKER_ENVIRONMENT: environment}):
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
                 memory_limit=memory or worker_memory(workers),
                 host="127.0.0.1",
                 dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
-                scheduler_kwargs={"dashboard": False},
+                scheduler_kwargs={"dashboard": dashboard},
                 silence_logs=logging.CRITICAL,
                 preload=[_IGNORE_CTRL_C],
             )

@@ -39,6 +39,10 @@ class Monitor:
     def note(self, text: str) -> None:
         """Receive a note about a decision that the run made."""
 
+    def dashboard(self, url: str) -> None:
+        """Receive the address of Dask's dashboard, if that was asked for."""
+        self.note(f"Dask's dashboard is at {url}")
+
     def warn(self, text: str) -> None:
         """Receive a warning for the user."""
         warnings.warn(text, DistregWarning, stacklevel=4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from typing import Any, Self
 
 from distreg_dask.errors import InputError
@@ -19,7 +20,7 @@ class ExecutorProvider:
     Parameters
     ----------
     compute
-        The user's ``workers``, ``scheduler`` and ``memory``.
+        The user's ``workers``, ``scheduler``, ``memory`` and ``dashboard``.
     client
         A `distributed.Client` to use. The provider never closes it.
     store
@@ -39,6 +40,10 @@ class ExecutorProvider:
             raise InputError(
                 "Give --workers for a local cluster or --scheduler for another, not both."
             )
+        if compute.workers == 0 and compute.dashboard:
+            raise InputError(
+                "--workers 0 starts no cluster, so there is no dashboard. Leave out one of them."
+            )
         self._compute, self._client, self._store = compute, client, store
         self._monitor = monitor or Monitor()
         self._cluster: Executor | None = None
@@ -47,16 +52,18 @@ class ExecutorProvider:
     def get(self, large: bool, bags: int = 0) -> Executor:
         """Return the executor for a job.
 
-        A cluster that the user asked for, or that is already connected, runs every job. If the
-        user has not chosen, a `large` job starts a local cluster, provided that the machine has
-        room for two workers on a job of that many `bags`. Any other job runs on threads.
+        A cluster that the user asked for, or that is already connected, runs every job. To ask for
+        a dashboard is to ask for a cluster. If the user has not chosen, a `large` job starts a
+        local cluster, provided that the machine has room for two workers on a job of that many
+        `bags`. Any other job runs on threads.
         """
         compute = self._compute
         if self._cluster is None:
             workers = compute.workers or affordable_workers(compute.memory, bags)
             requested = self._client is not None or compute.scheduler or compute.workers
-            if requested or (compute.workers is None and large and workers > 1):
-                self._cluster = self._connect(workers)
+            worthwhile = compute.workers is None and large and workers > 1
+            if requested or compute.dashboard or worthwhile:
+                self._cluster = self._connect(max(1, workers))
         return self._cluster or ThreadExecutor(compute.memory)
 
     def close(self) -> None:
@@ -79,11 +86,21 @@ class ExecutorProvider:
         with ExitStack() as resources:
             if client is None:
                 client = resources.enter_context(
-                    connect(workers, compute.scheduler, compute.memory)
+                    connect(workers, compute.scheduler, compute.memory, compute.dashboard)
                 )
+            if compute.dashboard:
+                self._announce_dashboard(client)
             executor = DaskExecutor(client, compute.memory, self._monitor)
             resources.enter_context(closing(executor))
             if self._store is not None:
                 executor.check(self._store)
             self._resources = resources.pop_all()
         return executor
+
+    def _announce_dashboard(self, client: Any) -> None:
+        is_local = self._client is None and not self._compute.scheduler
+        if is_local and find_spec("bokeh") is None:
+            self._monitor.warn(
+                "Dask's dashboard needs Bokeh for its plots: pip install 'distreg-dask[dashboard]'."
+            )
+        self._monitor.dashboard(client.dashboard_link)

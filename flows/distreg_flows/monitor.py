@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from prefect import get_client, get_run_logger, task
+from prefect.artifacts import create_link_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
@@ -67,6 +68,10 @@ class PrefectMonitor(Monitor):
 
     def note(self, text: str) -> None:
         get_run_logger().info("%s", without_secrets(text))
+
+    def dashboard(self, url: str) -> None:
+        super().dashboard(url)
+        create_link_artifact(url, "Dask's dashboard", key="distreg-dashboard")
 
     def warn(self, text: str) -> None:
         get_run_logger().warning("%s", without_secrets(text))
