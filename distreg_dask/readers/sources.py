@@ -72,6 +72,8 @@ class Source:
         The frame or `Bags`, if it is in memory.
     members : tuple of Source
         The files of a folder of ``key=value`` partitions, if each can also be read on its own.
+    size : int
+        The bytes of its files, or 0 if that is not known.
 
     Examples
     --------
@@ -89,13 +91,19 @@ class Source:
     content: Any = field(default=None, repr=False, compare=False)
     _modified: float = field(default=0.0, repr=False, compare=False)
     members: tuple[Source, ...] = field(default=(), repr=False, compare=False)
+    size: int = field(default=0, repr=False, compare=False)
+    _display_name: str = field(default="", repr=False, compare=False)
 
     @property
     def display_name(self) -> str:
         """The name to use in messages. A path inside the working folder is made relative."""
         if self.layout == "memory":
             return f"the {type(self.content).__name__}"
-        return self.name.removeprefix(os.getcwd() + os.sep)
+        return self._display_name or self.name.removeprefix(os.getcwd() + os.sep)
+
+    def for_worker(self) -> Source:
+        """Return a small copy that has the same `display_name` in any working folder."""
+        return replace(self, members=(), _display_name=self.display_name)
 
     def open(self) -> IO[bytes]:
         """Open the file for reading bytes."""
@@ -351,7 +359,8 @@ class _PatternSearch:
         stamps = "\n".join(f"{path} {_make_stamp(details)}" for path, details in files.items())
         stamp = hashlib.blake2b(os.fsencode(stamps), digest_size=16).hexdigest()
         modified = max(map(_modified_at, files.values()), default=0)
-        source = self._source(folder, stamp, layout, listed, modified)
+        size = sum(details.get("size") or 0 for details in files.values())
+        source = replace(self._source(folder, stamp, layout, listed, modified), size=size)
         data = [path for path in sorted(files) if not is_hidden(path[len(folder) :])]
         if layout == "partitioned" and all(
             "=" in posixpath.dirname(path[len(folder) :]) and split_name(path)[1] == "parquet"
@@ -362,7 +371,8 @@ class _PatternSearch:
         self.sources.append(source)
 
     def _file(self, path: str, details: Details, listed: bool) -> Source:
-        return self._source(path, _make_stamp(details), "file", listed, _modified_at(details))
+        source = self._source(path, _make_stamp(details), "file", listed, _modified_at(details))
+        return replace(source, size=details.get("size") or 0)
 
     def _source(self, path: str, stamp: str, layout: Layout, listed: bool, time: float) -> Source:
         return Source(self._name(path), stamp, layout, listed, self._filesystem, path, None, time)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -51,6 +51,18 @@ class RowBatch:
         return RowBatch(columns, np.asarray(self.rows)[mask], self.native_numbers)
 
 
+class Portion(Protocol):
+    """Some consecutive rows of a source, which a task can open on their own. It is picklable."""
+
+    @property
+    def rows(self) -> int:
+        """About how many rows it has."""
+
+    @property
+    def has_whole_bags(self) -> bool:
+        """Whether the format promises that no other portion has rows of its bags."""
+
+
 @dataclass(frozen=True)
 class SourceTable:
     """An open source, whose rows can be read in batches.
@@ -69,6 +81,8 @@ class SourceTable:
     has_generated_ids : whether the bags' ids are only their positions or their arrays' names
     decimal : the decimal mark to assume if no cell shows it, or None to ask the user
     notes : warnings for the user, to which reading may add
+    split : cuts the table, in order, into portions of at most about so many rows, if its format
+        can read one without the others
     """
 
     display_name: str
@@ -85,6 +99,7 @@ class SourceTable:
     has_generated_ids: bool = False
     decimal: str | None = "."
     notes: list[str] = field(default_factory=list)
+    split: Callable[[int], Sequence[Portion]] | None = None
 
     def __post_init__(self) -> None:
         limits.check_columns(self.display_name, len(self.columns))

@@ -20,7 +20,7 @@ from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source, describe_error, split_name
-from distreg_dask.readers.table import RowBatch, SourceTable
+from distreg_dask.readers.table import Portion, RowBatch, SourceTable
 
 # The module that has the function `open_<format>`, and what messages call the format.
 _FORMATS = {
@@ -51,9 +51,14 @@ _SIGNATURES = {
 
 @contextmanager
 def open_table(
-    source: Source, options: ReadOptions, schema: Schema | None, *, is_target_table: bool = False
+    source: Source,
+    options: ReadOptions,
+    schema: Schema | None,
+    *,
+    is_target_table: bool = False,
+    portion: Portion | None = None,
 ) -> Iterator[SourceTable]:
-    """Open any source. Whatever is wrong with its content is raised as an `InputError`."""
+    """Open any source, or a portion of it. A fault in its content is raised as `InputError`."""
     with ExitStack() as resources:
         with _translate_errors(source, "a file"):
             kind, file = _detect_format(source, resources)
@@ -61,7 +66,7 @@ def open_table(
         with _translate_errors(source, title):
             opener = getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")
             table: SourceTable = opener(
-                ReadContext(source, options, schema, is_target_table, resources, file)
+                ReadContext(source, options, schema, is_target_table, resources, file, portion)
             )
 
         def read(columns: Sequence[str]) -> Iterator[RowBatch]:

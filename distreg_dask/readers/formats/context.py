@@ -16,6 +16,7 @@ from distreg_dask.errors import InputError
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source
+from distreg_dask.readers.table import Portion
 
 _DECOMPRESSORS: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}
 
@@ -31,6 +32,7 @@ class ReadContext:
     is_target_table : whether the source is the table of targets, rather than points
     resources : an exit stack that is closed when the table is no longer needed
     handle : the open file, if the source is a single file
+    portion : the only rows that the table is to yield, as its ``split`` gave them
     """
 
     source: Source
@@ -39,6 +41,7 @@ class ReadContext:
     is_target_table: bool
     resources: ExitStack
     handle: IO[bytes] | None
+    portion: Portion | None = None
 
     @property
     def display_name(self) -> str:

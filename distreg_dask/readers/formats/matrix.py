@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,23 @@ import pyarrow as pa
 from distreg_dask.core.arrays import Array
 from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import decode_column
-from distreg_dask.readers.table import Column, RowBatch, SourceTable
+from distreg_dask.readers.table import Column, Portion, RowBatch, SourceTable
 
 ColumnReader = Callable[[int, int], Column]  # It reads rows start:stop of one column.
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """A `Portion` of a matrix: its rows from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    has_whole_bags: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The number of rows."""
+        return self.stop - self.start
 
 
 def numbered_columns(dim: int) -> tuple[str, ...]:
@@ -36,21 +52,36 @@ def matrix_table(
     points: Callable[[int, int], Array],
     others: Mapping[str, ColumnReader],
     step: int | None = None,
+    *,
+    portion: Portion | None = None,
+    offsets: Array | None = None,
+    chunk_rows: int | None = None,
 ) -> SourceTable:
-    """Build a table of `length` rows, which is read `step` rows at a time.
+    """Build a table of `length` rows, or of a `RowRange` of them, which is read `step` at a time.
 
     ``points(start, stop)`` returns rows of the matrix, whose columns are called `names`. The
-    columns in `others` are read only when they are asked for.
+    columns in `others` are read only when they are asked for. The table can be split if it has
+    `chunk_rows`, the rows that are decoded together, and is then cut between the bags' `offsets`.
     """
     step = step or limits.batch_rows(len(names))
+    first, last = (portion.start, portion.stop) if isinstance(portion, RowRange) else (0, length)
+    if last > length:
+        raise ValueError("it has lost rows since it was opened")
 
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         wanted = set(columns)
-        for start in range(0, length, step):
-            stop = min(start + step, length)
+        for aligned in range(first - first % step, last, step):
+            start, stop = max(aligned, first), min(aligned + step, last)
             by_column = zip(names, np.ascontiguousarray(points(start, stop).T), strict=True)
             cells = {name: to_column(values) for name, values in by_column if name in wanted}
             cells |= {name: rows(start, stop) for name, rows in others.items() if name in wanted}
             yield RowBatch(cells, range(start, stop))
 
-    return SourceTable(display_name, (*names, *others), read)
+    def split(rows: int) -> list[RowRange]:
+        unit = chunk_rows or 1
+        cuts = np.append(np.arange(0, length, max(unit, rows - rows % unit)), length)
+        if offsets is not None:
+            cuts = np.unique(offsets[np.searchsorted(offsets, cuts, "right") - 1])
+        return [RowRange(*pair, offsets is not None) for pair in pairwise(cuts.tolist())]
+
+    return SourceTable(display_name, (*names, *others), read, split=split if chunk_rows else None)
