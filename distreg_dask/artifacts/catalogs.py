@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts.keys import CATALOGS, DIGEST_BITS, VERSIONS, content_key, join_bag_keys
+from distreg_dask.artifacts.chains import Chain
+from distreg_dask.artifacts.keys import DIGEST_BITS, VERSIONS, join_bag_keys
+from distreg_dask.artifacts.segments import fingerprint_table
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import Table, blank
+from distreg_dask.core.table import Table, blank, positions
 from distreg_dask.readers import Schema
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
@@ -60,9 +63,12 @@ _COLUMNS: dict[str, dict[str, Any]] = {
 
 
 def zero_table(name: str, rows: int = 0) -> Table:
-    """Return one of a catalog's tables with its fixed columns, filled with zeros."""
+    """Return one of a catalog's tables with its fixed columns, filled with zeros and blanks."""
     kinds = {c: kind if isinstance(kind, tuple) else (kind,) for c, kind in _COLUMNS[name].items()}
-    return Table({c: np.zeros((rows, *width), dtype) for c, (dtype, *width) in kinds.items()})
+    return Table(
+        (column, np.full(rows, "", object) if dtype is object else np.zeros((rows, *width), dtype))
+        for column, (dtype, *width) in kinds.items()
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +91,7 @@ class Catalog:
     shards : the keys that ``bags["shard"]`` indexes
     next_ordinal : the ordinal that the next new bag gets
     digests_from : the first ordinal whose derived data carries a digest
+    chain : the tables of `version` as they are stored, with which `commit` compares these
     """
 
     version: int = 0
@@ -100,6 +107,7 @@ class Catalog:
     shards: tuple[str, ...] = ()
     next_ordinal: int = 0
     digests_from: int = 0
+    chain: Chain = field(default_factory=Chain, repr=False)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -164,43 +172,45 @@ class Catalog:
 
     def identity(self) -> str:
         """Fingerprint the bags, their labels and their shards, but not their source files."""
-        shards = np.array(self.shards, object)[self.bags["shard"]]
-        return fingerprint(self.roles.to_json(), Table(self.bags, shard=shards))
+        homes = np.array([int(fingerprint(key)[:16], 16) for key in self.shards], np.uint64)
+        bags = Table(self.bags, shard=homes[self.bags["shard"]])
+        return fingerprint(self.roles.to_json(), fingerprint_table(bags))
 
     def fingerprint(self) -> str:
         """Fingerprint all that a commit would store."""
-        others = [getattr(self, table) for table in _COLUMNS if table != "bags"]
-        return fingerprint(self.identity(), [t for t in others if len(next(iter(t.values())))])
-
-    def _stored(self) -> tuple[dict[str, Array], Document]:
-        """Return the arrays and attributes to store. Columns that users name get numbers."""
-        arrays, names = {}, {}
-        for table in _COLUMNS:
-            for index, (name, column) in enumerate(getattr(self, table).items()):
-                if len(column) or table in ("bags", "parts"):
-                    stored = f"{table}.{index if ':' in name else name}"
-                    arrays[stored], names[stored] = column, name
-        return arrays, {"columns": names}
+        others = {name: getattr(self, name) for name in _COLUMNS if name != "bags"}
+        filled = {name: fingerprint_table(table) for name, table in others.items() if table.height}
+        return fingerprint(self.identity(), filled)
 
 
 def load(store: Store, version: int | None = None) -> Catalog:
-    """Load a version of the catalog, by default the newest."""
-    ledger = Ledger(store, VERSIONS)
-    version = ledger.head() if version is None else version
+    """Load a version of the catalog, by default the newest. Its arrays are read-only."""
+    version = Ledger(store, VERSIONS).head() if version is None else version
     if version == 0:
         return Catalog()
     manifest = read_manifest(store, version)
-    try:
-        tables = _read_tables(store, manifest["catalogs"][0])
-    except DamagedError:
-        tables = _read_tables(store, manifest["catalogs"][1])
+    return _catalog_of(version, manifest, Chain.read(store, segments_of(manifest)))
+
+
+def _catalog_of(version: int, manifest: Document, chain: Chain) -> Catalog:
+    """Complete stored tables: one that is not stored is empty, and such a column is 0."""
+    tables = {name: Table(chain.tables.get(name, {})) for name in _COLUMNS}
+    for name, table in tables.items():
+        for column, zero in zero_table(name, 1).items():
+            table.setdefault(column, np.broadcast_to(zero, (table.height, *zero.shape[1:])))
+    keys = manifest.get("shards", ())  # Format 1 lists them in the manifest.
+    if (shards := chain.tables.get("shards")) is not None:
+        keys, numbers = shards["key"], shards["number"]
+        if not np.array_equal(numbers, np.arange(len(numbers))):
+            tables["bags"]["shard"] = np.searchsorted(numbers, tables["bags"]["shard"])
     return Catalog(
         version,
         Schema.from_json(manifest["schema"]) if manifest["schema"] else None,
         **tables,
-        shards=tuple(manifest["shards"]),
+        shards=tuple(keys),
         next_ordinal=manifest["next_ordinal"],
         digests_from=manifest["digests_from" if "digests_from" in manifest else "next_ordinal"],
+        chain=chain,
     )
 
 
@@ -213,52 +223,108 @@ def read_manifest(store: Store, version: int) -> Document:
     return manifest
 
 
+def segments_of(manifest: Document) -> list[list[str]]:
+    """Return the two keys of each of a version's segments, the base first."""
+    return list(manifest["segments"]) if "segments" in manifest else [manifest["catalogs"]]
+
+
 def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Catalog | None:
-    """Commit a catalog as the version after its own. Returns None if another writer was first."""
-    used, shard = np.unique(catalog.bags["shard"], return_inverse=True)
-    catalog = replace(
-        catalog,
-        version=catalog.version + 1,
-        bags=Table(catalog.bags, shard=shard),
-        shards=tuple(catalog.shards[index] for index in used),
-    )
+    """Commit a catalog as the version after its own, writing only what differs from that one.
+
+    Returns None if another writer was first.
+    """
+    ledger, parent = Ledger(store, VERSIONS), catalog.chain
+    earlier = ledger.read(catalog.version) if catalog.version else {"segments": []}
+    if earlier is None or segments_of(earlier) != parent.copies:
+        return None  # Garbage collection has freed or rewritten that version since it was loaded.
+    tables, created = _stored_tables(catalog, earlier), now()
+    changes = parent.compare(tables)
+    chain = parent.extend(store, tables, changes)
+    removed_since = None
+    if len(chain.stored) > 1:
+        removes = _removes_bags(parent, tables, changes)
+        removed_since = earlier.get("removed_since") or (created if removes else None)
     manifest = {
         "format": FORMAT_VERSION,
-        "created": now(),
+        "created": created,
         "change": dict(change),
         "n_bags": len(catalog),
         "n_points": int(catalog.bags["size"].sum()),
         "next_ordinal": catalog.next_ordinal,
         "digests_from": catalog.digests_from,
         "schema": catalog.schema and catalog.schema.to_json(),
-        "catalogs": write_tables(store, catalog),
-        "shards": list(catalog.shards),
+        "segments": chain.copies,
+        "removed_since": removed_since,
     }
-    return catalog if Ledger(store, VERSIONS).commit(catalog.version, manifest) else None
+    version = catalog.version + 1
+    return _catalog_of(version, manifest, chain) if ledger.commit(version, manifest) else None
 
 
-def write_tables(store: Store, catalog: Catalog) -> list[str]:
-    """Write two copies of the tables, since nothing else says which bag owns which points."""
-    arrays, attributes = catalog._stored()
-    keys = [f"{content_key(CATALOGS, arrays, attributes)}-{copy}" for copy in "ab"]
-    for key in keys:
-        store.put(key, arrays, attributes, durable=True)
-    return keys
+def to_erase(store: Store, kept: Iterable[int], grace: timedelta) -> list[tuple[int, int]]:
+    """Return the `kept` versions to store again, so that their segments lose removed bags.
+
+    Each comes with the kept version before it, or 0. They start at the first in whose segments a
+    removed bag has lain for the time of `grace`, since later ones may share those segments.
+    """
+    pairs, shared = list(pairwise([0, *sorted(kept)])), []
+    for index, (_, version) in enumerate(pairs):
+        manifest = read_manifest(store, version)
+        since, stored = manifest.get("removed_since"), segments_of(manifest)
+        # The last segment has live rows only, and what an earlier version needs stays anyway.
+        is_erased = not since or all(copies in shared for copies in stored[:-1])
+        if not is_erased and datetime.now(UTC) - datetime.fromisoformat(str(since)) >= grace:
+            return [(later, previous) for previous, later in pairs[index:]]
+        shared = stored
+    return []
+
+
+def store_again(store: Store, version: int, previous: int, confirm: Callable[[], None]) -> None:
+    """Store a version as one delta on a `previous` one, or a base, under an exclusive lease."""
+    manifest, parent = read_manifest(store, version), load(store, previous).chain
+    tables = _stored_tables(load(store, version), manifest)
+    chain = parent.extend(store, tables, parent.compare(tables), merge=False)
+    confirm()
+    stored = {"segments": chain.copies, "removed_since": manifest["created"] if previous else None}
+    Ledger(store, VERSIONS).rewrite(version, manifest | stored)
+
+
+def _stored_tables(catalog: Catalog, earlier: Document) -> dict[str, Table]:
+    """Return the tables to store, with one of the shards that are in use.
+
+    A stored bag names its shard by a number that lasts, so that dropping one shard does not change
+    the rows of all the bags in later ones. `earlier` is the manifest of the catalog's version.
+    """
+    known = {key: number for number, key in enumerate(earlier.get("shards", ()))}
+    if (shards := catalog.chain.tables.get("shards")) is not None:
+        known = dict(zip(shards["key"], shards["number"].tolist(), strict=True))
+    homes, unused = catalog.bags["shard"], count(max(known.values(), default=-1) + 1)
+    numbers, keys = np.arange(len(catalog.shards)), {}
+    for index in np.flatnonzero(np.bincount(homes)):
+        key = catalog.shards[index]
+        numbers[index] = known[key] = known[key] if key in known else next(unused)
+        keys[known[key]] = key
+    tables = {name: getattr(catalog, name) for name in _COLUMNS}
+    if not np.array_equal(numbers, np.arange(len(numbers))):
+        tables["bags"] = Table(catalog.bags, shard=numbers[homes])
+    used = sorted(keys)
+    shards = Table(number=np.array(used, np.int64), key=np.array([*map(keys.get, used)], object))
+    return tables | {"shards": shards}
+
+
+def _removes_bags(parent: Chain, tables: Mapping[str, Table], changes: Mapping[str, Array]) -> bool:
+    """Return whether a change drops a row that names a bag which the study does not have."""
+    for name, sources in changes.items():
+        if (ids := parent.tables.get(name, Table()).get("id")) is not None:
+            dropped = np.ones(len(ids), bool)
+            dropped[sources[sources >= 0]] = False
+            if dropped.any() and (positions(ids[dropped], tables["bags"]["id"]) < 0).any():
+                return True
+    return False
 
 
 def now() -> str:
     """Return the time, as manifests record it."""
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _read_tables(store: Store, key: str) -> dict[str, Table]:
-    """Read the tables. One that is not stored is empty, and a column that is not stored is 0."""
-    arrays = store.get(key)
-    tables = {table: Table() for table in _COLUMNS}
-    for stored, name in (store.attributes(key) or {})["columns"].items():
-        tables[stored.partition(".")[0]][name] = arrays[stored]
-    heights = {name: len(next(iter(table.values()), ())) for name, table in tables.items()}
-    return {name: Table(zero_table(name, heights[name]) | tables[name]) for name in tables}
 
 
 def in_random_order(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
 
+# Text with no Python object for each cell. One of up to 15 bytes takes 16, and not about 70.
+TEXT = np.dtype(object)
+_SLICE_ROWS = 1 << 16
+
 
 class Table(dict[str, Array]):
-    """A dictionary of arrays that have the same length. Text is held as str objects."""
+    """A dictionary of arrays that have the same length. Text is held as str objects or `TEXT`."""
+
+    @property
+    def height(self) -> int:
+        """The number of rows."""
+        return len(next(iter(self.values()), ()))
 
     def take(self, rows: slice | Array) -> Table:
         """Return the table of the given rows."""
@@ -20,13 +29,12 @@ class Table(dict[str, Array]):
     def stack(cls, tables: Sequence[Table]) -> Table:
         """Concatenate the rows of `tables`. A column that one lacks gets missing values there."""
         examples = {name: column for table in tables for name, column in table.items()}
-        heights = [len(next(iter(table.values()))) for table in tables]
         return cls(
             {
                 name: np.concatenate(
                     [
-                        table[name] if name in table else blank(example, height)
-                        for table, height in zip(tables, heights, strict=True)
+                        table[name] if name in table else blank(example, Table(table).height)
+                        for table in tables
                     ]
                 )
                 for name, example in examples.items()
@@ -34,9 +42,19 @@ class Table(dict[str, Array]):
         )
 
 
+def is_text(column: Array) -> bool:
+    """Return whether a column holds text."""
+    return column.dtype.kind in "OT"
+
+
+def slices(count: int, size: int = _SLICE_ROWS) -> Iterator[slice]:
+    """Cut `count` rows into slices, for work whose temporary arrays or objects must stay small."""
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
 def blank(like: Array, count: int) -> Array:
     """Return `count` missing values for a column like `like`: empty text, or NaN."""
-    return np.full(count, "", object) if like.dtype == object else np.full(count, np.nan)
+    return np.full(count, "", like.dtype) if is_text(like) else np.full(count, np.nan)
 
 
 def positions(values: Array, among: Array) -> Array:

@@ -17,7 +17,7 @@ def tidy(workspace: Workspace, config: Config) -> None:
         state = _state(store, config)
         if read_note(store, "gc") == state:
             return
-        if busy := collect(workspace, state["keep"], False).busy:
+        if busy := collect(workspace, state["keep"], grace=config.data.keep_removed).busy:
             workspace.monitor.note(f"Nothing is freed this time: {busy}.")
         else:
             write_note(store, "gc", _state(store, config))

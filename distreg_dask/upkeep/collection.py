@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog
@@ -61,8 +62,13 @@ class Collection:
     refused: dict[str, str] = field(default_factory=dict)
 
 
-def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Collection:
-    """Delete all that is not needed by the `keep` newest models, those in use or the next fit."""
+def collect(
+    workspace: Workspace, keep: int = 3, dry_run: bool = False, grace: timedelta = timedelta()
+) -> Collection:
+    """Delete all that is not needed by the `keep` newest models, those in use or the next fit.
+
+    Erasing a removed bag from the catalog rewrites all of it, so it waits for a time of `grace`.
+    """
     if keep < 1:
         raise InputError(f"--keep is {keep}, but should be at least 1.")
     with translate_storage_errors():
@@ -70,7 +76,7 @@ def collect(workspace: Workspace, keep: int = 3, dry_run: bool = False) -> Colle
         exclusive = lease.exclusive_if_writable if dry_run else lease.exclusive
         try:
             with exclusive(workspace.store) as confirm:
-                result = _Collector(workspace, confirm, dry_run).run(keep, root_is_damaged)
+                result = _Collector(workspace, confirm, dry_run).run(keep, root_is_damaged, grace)
         except lease.BusyError as error:
             return Collection(dry_run, busy=str(error))
     if result.refused:
@@ -91,7 +97,7 @@ class _Collector:
         self._confirm = confirm
         self.freed, self.compacted = Counter[str](), Counter[str]()
 
-    def run(self, keep: int, root_is_damaged: bool) -> Collection:
+    def run(self, keep: int, root_is_damaged: bool, grace: timedelta) -> Collection:
         store = self.store
         catalog, models = catalogs.load(store), Ledger(store, MODELS).numbers()
         damaged_keys = repair.load_damage_list(store)
@@ -109,8 +115,9 @@ class _Collector:
             for folder, rows in needs.rows.items() if not self.refused else ():
                 self._compact_pieces(compaction.piece_merges(store, piece_listing.of(folder), rows))
             if not self.refused and self._compact_shards(catalog):
-                latest = catalogs.load(store)
-                self._free_unneeded(needs_of(store, latest, keep, PieceListing(store)))
+                needs = self._free_after_writing(keep)
+            if not (self.refused or self.dry_run) and self._erase_removed(needs, grace):
+                self._free_after_writing(keep)
         kept = needs.models if self.dry_run else set(Ledger(store, MODELS).numbers())
         return Collection(
             dry_run=self.dry_run,
@@ -129,6 +136,11 @@ class _Collector:
             self._confirm()
         except lease.BusyError as error:
             raise RunError(str(error)) from None
+
+    def _free_after_writing(self, keep: int) -> Needs:
+        needs = needs_of(self.store, catalogs.load(self.store), keep, PieceListing(self.store))
+        self._free_unneeded(needs)
+        return needs
 
     def _free_unneeded(self, needs: Needs) -> None:
         """Delete ledger entries before the objects that they name, so that a kill does no harm."""
@@ -207,10 +219,24 @@ class _Collector:
         if not moved:
             return False
         self.confirm()
+        with self._writing_catalogs():
+            return catalogs.commit(self.store, catalog, {"compacted": moved}) is not None
+
+    def _erase_removed(self, needs: Needs, grace: timedelta) -> bool:
+        """Rewrite the kept versions without removed bags, and return whether any was."""
+        if not (stale := catalogs.to_erase(self.store, needs.versions - {0}, grace)):
+            return False
+        with self._writing_catalogs():
+            for version, previous in stale:
+                catalogs.store_again(self.store, version, previous, self.confirm)
+        return True
+
+    @contextmanager
+    def _writing_catalogs(self) -> Iterator[None]:
+        """Count the space that new segments take against what is freed."""
         before = self.store.files.size(CATALOGS)
-        committed = catalogs.commit(self.store, catalog, {"compacted": moved})
+        yield
         self.freed[CATALOGS] -= self.store.files.size(CATALOGS) - before
-        return committed is not None
 
     def _fits_on_disk(self, group: Sequence[Remnant]) -> bool:
         free = self.store.files.free_space()

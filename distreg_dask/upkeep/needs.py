@@ -142,9 +142,10 @@ def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:
     """An old version keeps its catalog, which names a model's bags, but not its points."""
     for version in sorted(needs.versions - {0}):
         try:
-            if version != catalog.version:
-                catalogs.load(store, version)
-            needs.keys.update(catalogs.read_manifest(store, version)["catalogs"])
+            chain = (
+                catalog.chain if version == catalog.version else catalogs.load(store, version).chain
+            )
+            needs.keys.update(*chain.copies)
         except DamagedError:
             if version == catalog.version:
                 raise

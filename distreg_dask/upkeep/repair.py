@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.keys import DERIVED, HISTORY, MODELS, SERVICE, VERSIONS
+from distreg_dask.artifacts.segments import Segment
 from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.upkeep.needs import Needs
 from distreg_dask.workspace import Workspace, study_folders
@@ -73,15 +74,15 @@ def repair_study(
             with suppress(DamagedError):
                 repaired += [ledger.key(number)] if ledger.repair(number) else []
     for version in needs.versions - {0}:
-        copies = catalogs.read_manifest(store, version)["catalogs"]
-        for key in copies if version == max(needs.versions) else set(copies).intersection(keys):
-            if find_damage(store, key, required=True):
-                _copy_object(store, next(copy for copy in copies if _is_readable(store, copy)), key)
-                repaired.append(key)
+        for copies in catalogs.segments_of(catalogs.read_manifest(store, version)):
+            for key in copies if version == max(needs.versions) else set(copies).intersection(keys):
+                if find_damage(store, key, required=True):
+                    Segment(store, tuple(copies)).restore(key)
+                    repaired.append(key)
     for key in needs.keys.intersection(keys):
         # Only other programs read an array's own zarr.json, and the object's record determines it.
         if find_damage(store, key) and _is_readable(store, key):
-            _copy_object(store, key, key)
+            store.put(key, store.get(key), store.attributes(key), durable=True)
             repaired.append(key)
     for key in keys:
         if key.startswith(f"{HISTORY}/") and find_damage(store, key):
@@ -111,7 +112,3 @@ def _is_readable(store: ZarrStore, key: str) -> bool:
     except DamagedError:
         return False
     return True
-
-
-def _copy_object(store: ZarrStore, source: str, target: str) -> None:
-    store.put(target, store.get(source), store.attributes(source), durable=True)

@@ -154,7 +154,7 @@ class _Verifier:
             self.checked += 1
             yield from (_describe(error, "record") for error in ledger.find_damage(version))
             with suppress(DamagedError):
-                copies.update(catalogs.read_manifest(self.store, version)["catalogs"])
+                copies.update(*catalogs.segments_of(catalogs.read_manifest(self.store, version)))
         for error in self._check_keys("catalogs", sorted(copies), required=True):
             yield _describe(error, "record")
 

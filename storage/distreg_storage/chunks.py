@@ -19,6 +19,7 @@ from distreg_storage.errors import DamagedError
 from distreg_storage.files import Buffers, Files
 
 CHUNK_BYTES = 8 << 20
+TEXT_CHUNK_ROWS = 1 << 18
 _NUMERIC_TYPES = {"bool", "float32", "float64"} | {
     f"{u}int{b}" for u in ("", "u") for b in (8, 16, 32, 64)
 }
@@ -36,14 +37,14 @@ class ArrayLayout:
     def of(cls, array: NDArray[Any]) -> ArrayLayout:
         """Return the layout in which to store an array.
 
-        The chunks are of nearly equal size, since Zarr pads the last one to full size. An array of
-        text is a single chunk.
+        The chunks are of nearly equal size, since Zarr pads the last one to full size. Text is cut
+        every `TEXT_CHUNK_ROWS` rows, so that a reader can decode a chunk at a time.
         """
         text = array.dtype.kind in "OUT"
         if not text and array.dtype.name not in _NUMERIC_TYPES:
             raise TypeError(f"an array of {array.dtype} cannot be stored")
-        chunks = 1 if text else max(1, math.ceil(array.nbytes / CHUNK_BYTES))
-        rows = max(1, math.ceil(len(np.atleast_1d(array)) / chunks))
+        height, chunks = len(np.atleast_1d(array)), max(1, math.ceil(array.nbytes / CHUNK_BYTES))
+        rows = max(1, min(height, TEXT_CHUNK_ROWS) if text else math.ceil(height / chunks))
         return cls("string" if text else array.dtype.name, array.shape, rows)
 
     @property
@@ -90,7 +91,9 @@ def encode_chunk(layout: ArrayLayout, rows: NDArray[Any]) -> Buffers:
     """Return the bytes of one chunk: its rows, padded to the chunk's size, and their checksum."""
     lacking = layout.chunk_rows - len(rows)
     if layout.data_type == "string":
-        texts = np.concatenate([rows.astype(object), np.full(lacking, "", object)])
+        texts = np.concatenate(
+            [rows.astype(object), np.full((lacking, *rows.shape[1:]), "", object)]
+        )
         payloads = [np.frombuffer(_text_codec().encode(texts), np.uint8)]
     else:
         padding = np.zeros((lacking, *rows.shape[1:]), rows.dtype)
@@ -116,7 +119,7 @@ def read_chunks(
         return np.empty((max(0, stop - start), *rest), dtype)
 
     indices = range(start // step, math.ceil(stop / step))
-    out = np.empty((len(indices), step, *rest), dtype) if not text else None
+    out = np.empty((len(indices), step, *rest), dtype)
     for position, index in enumerate(indices):
         chunk = f"{name}/{layout.chunk_name(index)}"
         try:
@@ -124,7 +127,7 @@ def read_chunks(
         except FileNotFoundError:
             raise DamagedError(key, f"{chunk} is missing") from None
         with file:
-            if out is None:
+            if text:
                 data = np.frombuffer(file.read(), np.uint8)
                 payload, checksum = data[:-4], data[-4:].tobytes()
             else:
@@ -133,9 +136,10 @@ def read_chunks(
                 checksum = file.read(5)
         if checksum != google_crc32c.value(payload).to_bytes(4, "little"):
             raise DamagedError(key, f"{chunk} fails its checksum")
-    whole = _text_codec().decode(payload) if out is None else out
+        if text:
+            out[position] = _text_codec().decode(payload).reshape(step, *rest)
     first = indices[0] * step
-    result: NDArray[Any] = whole.reshape(-1, *rest)[start - first : stop - first]
+    result: NDArray[Any] = out.reshape(-1, *rest)[start - first : stop - first]
     return result if layout.shape else result.reshape(())
 
 

@@ -86,9 +86,16 @@ class Ledger:
         entry = self.read(number)
         if entry is None:
             raise DamagedError(self.key(number), "it is missing")
-        for suffix in (_ENTRY, _COPY):
-            self.store.write(self.key(number, suffix), entry)
+        self.rewrite(number, entry)
         return True
+
+    def rewrite(self, number: int, document: Document) -> None:
+        """Replace an entry with one that means the same. Call this only under an exclusive lease.
+
+        The copy goes first, so that the entry itself shows whether the work was finished.
+        """
+        for suffix in (_COPY, _ENTRY):
+            self.store.write(self.key(number, suffix), document)
 
     def _highest_used(self) -> int:
         return max(self._numbers_with(_ENTRY, _COPY, _SPENT), default=0)

@@ -38,6 +38,10 @@ def damage_kinds(world):
     return [damage.kind for damage in world.study.verify().damaged]
 
 
+def copies_of(world, version):
+    return catalogs.read_manifest(world.store, version)["segments"][-1]
+
+
 def shard_of(world, bag):
     catalog = catalogs.load(world.store)
     return world.path / catalog.shards[catalog.bags["shard"][list(catalog.ids).index(bag)]]
@@ -80,8 +84,8 @@ def test_gc_repairs_whatever_verify_found(fitted, corrupt):
     patterns = [
         *CHUNKS.values(),
         "encoders/*/points.mean/c/0",
-        f"{catalogs.read_manifest(fitted.store, 2)['catalogs'][0]}/bags.id/c/0",
-        f"{catalogs.read_manifest(fitted.store, 1)['catalogs'][1]}/bags.id/zarr.json",
+        f"{copies_of(fitted, 2)[0]}/zarr.json",
+        f"{copies_of(fitted, 1)[1]}/zarr.json",
         "shards/*/points/zarr.json",
         "fits/*/coefficients/zarr.json",
         "versions/00000002.json",
@@ -100,7 +104,7 @@ def test_gc_repairs_whatever_verify_found(fitted, corrupt):
 
 @pytest.mark.parametrize("corrupt", CORRUPTIONS)
 def test_a_copy_stands_in_for_the_newest_manifest_and_catalog(fitted, corrupt):
-    corrupt(fitted.path / catalogs.read_manifest(fitted.store, 2)["catalogs"][0] / "bags.row/c/0")
+    corrupt(fitted.path / copies_of(fitted, 2)[0] / "zarr.json")
     corrupt(fitted.path / "versions/00000002.json")
     fitted.assert_stored()
     assert fitted.add(["late"]).version == 3
@@ -108,8 +112,8 @@ def test_a_copy_stands_in_for_the_newest_manifest_and_catalog(fitted, corrupt):
 
 
 def test_with_both_catalogs_lost_nothing_is_guessed_or_deleted(fitted):
-    for key in catalogs.read_manifest(fitted.store, 2)["catalogs"]:
-        flip_bit(fitted.path / key / "bags.row/c/0")
+    for key in copies_of(fitted, 2):
+        flip_bit(fitted.path / key / "zarr.json")
     assert "data" in damage_kinds(fitted)
     before = files_in(fitted.path)
     for command in (fitted.fit, fitted.study.gc, fitted.study.predict):

@@ -142,7 +142,7 @@ def test_what_gc_compacts_survives_the_deletion_of_the_originals(disk):
 
 
 def test_what_gc_repairs_survives(disk):
-    flip_bit(min(disk.world.path.glob("catalogs/*/bags.id/c/0")))
+    flip_bit(min(disk.world.path.glob("catalogs/*/zarr.json")))
     disk.sync_all()
     assert disk.world.study.gc().mended
     assert disk.cut().study.verify().ok
