@@ -1,27 +1,20 @@
 """Read-only access to Zarr stores that other programs wrote, in format 2 or 3."""
 
-import math
 from typing import Any
 
 import zarr
 from zarr.storage import FsspecStore, LocalStore
 
 
-def open_foreign(filesystem: Any, path: str) -> Any:
-    """Open the group or array at a path of an fsspec file system. Chunks are read lazily."""
-    if "file" in filesystem.protocol:
-        return zarr.open(LocalStore(path, read_only=True), mode="r")
-    return zarr.open(FsspecStore.from_mapper(filesystem.get_mapper(path), read_only=True), mode="r")
+def open_foreign(filesystem: Any, root: str, path: str = "", zarr_format: Any = None) -> Any:
+    """Open a group or an array of the store at `root`. Chunks are read lazily.
 
-
-def arrays_in(group: Any) -> dict[str, Any]:
-    """Return the arrays of a group and of its direct subgroups, sorted by path."""
-    members = sorted(group.members(max_depth=1), key=lambda member: member[0])
-    return {path: node for path, node in members if isinstance(node, zarr.Array)}
-
-
-def count_chunks(array: Any) -> tuple[int, int]:
-    """Return an array's numbers of stored and of all chunks. Others read as the fill value."""
-    sizes = zip(array.shape, array.chunks, strict=True)
-    expected = math.prod(math.ceil(length / chunk) for length, chunk in sizes)
-    return int(array.nchunks_initialized), expected
+    Consolidated metadata is ignored, since a writer that appends need not bring it up to date.
+    Giving `zarr_format` saves the requests for the other format's metadata.
+    """
+    store = (
+        LocalStore(root, read_only=True)
+        if "file" in filesystem.protocol
+        else FsspecStore.from_mapper(filesystem.get_mapper(root), read_only=True)
+    )
+    return zarr.open(store, path=path, mode="r", zarr_format=zarr_format, use_consolidated=False)

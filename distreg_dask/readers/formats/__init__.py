@@ -33,8 +33,8 @@ _FORMATS = {
     "fcs": ("fcs", "FCS"),
     "npy": ("npy", "a NumPy array"),
     "npz": ("npy", "a NumPy archive"),
-    "zarr": ("stores", "Zarr"),
-    "bags": ("arrays", "bags"),
+    "zarr": ("arrays.stores", "Zarr"),
+    "bags": ("arrays.in_memory", "bags"),
     "h5ad": ("anndata", "AnnData"),
     "frame": ("frames", "a table"),
 }
@@ -60,17 +60,17 @@ def open_table(
 ) -> Iterator[SourceTable]:
     """Open any source, or a portion of it. A fault in its content is raised as `InputError`."""
     with ExitStack() as resources:
-        with _translate_errors(source, "a file"):
+        with translate_errors(source, "a file"):
             kind, file = _detect_format(source, resources)
         module, title = _FORMATS[kind]
-        with _translate_errors(source, title):
+        with translate_errors(source, title):
             opener = getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")
             table: SourceTable = opener(
                 ReadContext(source, options, schema, is_target_table, resources, file, portion)
             )
 
         def read(columns: Sequence[str]) -> Iterator[RowBatch]:
-            with _translate_errors(source, title):
+            with translate_errors(source, title):
                 yield from table.read(columns)
 
         yield replace(table, read=read)
@@ -96,7 +96,7 @@ def _detect_format(source: Source, resources: ExitStack) -> tuple[str, IO[bytes]
 
 
 @contextmanager
-def _translate_errors(source: Source, title: str) -> Iterator[None]:
+def translate_errors(source: Source, title: str) -> Iterator[None]:
     """Turn the many exceptions that parsers raise on damaged input into `InputError`.
 
     A failure of the network or the store becomes `ConnectionError` instead.

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.arrays import Array
 from distreg_dask.readers import limits
-from distreg_dask.readers.formats.arrays import group_table
+from distreg_dask.readers.formats.arrays.tables import group_table
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.matrix import ColumnReader, matrix_table, to_column
 from distreg_dask.readers.table import SourceTable
@@ -38,16 +38,7 @@ def open_npz(context: ReadContext) -> SourceTable:
         arrays[member.filename.removesuffix(".npy")] = _NpyArray(handle, member.file_size)
     if list(arrays) == ["arr_0"]:  # What numpy.savez calls an array that was given no name.
         arrays = {context.options.points or "points": arrays["arr_0"]}
-    shapes = {array.shape[1:] for array in arrays.values()}
-    if context.options.points or "points" in arrays or [len(shape) for shape in shapes] != [1]:
-        return group_table(context, arrays)
-    group = {
-        "points": np.concatenate([array[:] for array in arrays.values()]),
-        "offsets": offsets_of(np.array([array.shape[0] for array in arrays.values()])),
-        "ids": np.array(list(arrays)),
-    }
-    # Arrays named "X" or "arr_1" in two files are not the same bag, so these are not real ids.
-    return replace(group_table(context, group), has_generated_ids=True)
+    return replace(group_table(context, arrays), split=None)  # A member is read from its start.
 
 
 def _record_field_reader(records: Any, name: str) -> ColumnReader:

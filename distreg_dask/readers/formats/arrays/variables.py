@@ -1,0 +1,152 @@
+"""A user's array, decoded by the conventions of CF and xarray, and the files that hold it."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import math
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distreg_dask.core.arrays import Array
+
+_ENCODING_KEYS = ("scale_factor", "add_offset", "_Unsigned", "dtype", "units", "calendar")
+_TIME_UNITS = re.compile(r"(day|hour|minute|(?:milli|micro|nano)?second)s? since (.+)")
+_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+
+
+class ChunkFile(NamedTuple):
+    """A file that holds rows `start` to `stop` of an array, from index `depth` of the next axis."""
+
+    key: str
+    start: int
+    stop: int
+    depth: int
+
+
+class Variable:
+    """An array that is read by ranges of its first axis.
+
+    Parameters
+    ----------
+    array : a Zarr array, or anything with a shape and a dtype whose first axis can be sliced
+    lead : the name of the dimension to put first, if the array has it
+    fill_is_missing : whether a fill value other than zero marks missing cells even in an array
+        that xarray did not write
+    """
+
+    def __init__(self, array: Any, lead: str | None = None, fill_is_missing: bool = False) -> None:
+        self._array, self._metadata = array, getattr(array, "metadata", None)
+        self.attrs: Mapping[str, Any] = dict(getattr(array, "attrs", {}))
+        names = getattr(self._metadata, "dimension_names", None)
+        names = tuple(names or self.attrs.get("_ARRAY_DIMENSIONS", ()))
+        self._axis = names.index(lead) if lead is not None and lead in names else 0
+        self.dims: tuple[str, ...] = self._lead_first(names) if all(names) else ()
+        self.shape: tuple[int, ...] = self._lead_first(array.shape)
+        self.chunks: tuple[int, ...] = self._lead_first(getattr(array, "chunks", None) or (1,))
+        self.dtype = np.dtype(array.dtype)
+        self.fill_value = getattr(array, "fill_value", None)
+        self.missing = self._missing_values(fill_is_missing) if self.is_numeric else []
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it holds real numbers or booleans."""
+        return self.dtype.kind in "biuf"
+
+    @property
+    def is_time(self) -> bool:
+        """Whether it holds dates, as such or as a count of units since one."""
+        return self.dtype.kind == "M" or bool(_TIME_UNITS.match(str(self.attrs.get("units"))))
+
+    @property
+    def fills_with_missing(self) -> bool:
+        """Whether a chunk that is not stored reads as missing values."""
+        fill = self.fill_value
+        return self.is_numeric and fill is not None and bool(fill != fill or fill in self.missing)
+
+    def stored(self, start: int, stop: int) -> Array:
+        """Return some rows as they are stored."""
+        if not self._axis:
+            return np.asarray(self._array[start:stop])
+        block = self._array[(*[slice(None)] * self._axis, slice(start, stop))]
+        return np.moveaxis(block, self._axis, 0)
+
+    def read(self, start: int, stop: int, masked: bool = True) -> Array:
+        """Return some rows, unpacked and, if `masked`, with NaN for each missing value."""
+        values, attrs = self.stored(start, stop), self.attrs
+        if not self.is_numeric:
+            return values
+        if attrs.get("dtype") == "bool":
+            return values.astype(bool)
+        absent = np.isin(values, self.missing) if masked and self.missing else None
+        if values.dtype.kind in "iu" and "_Unsigned" in attrs:
+            kind = "u" if str(attrs["_Unsigned"]).lower() == "true" else "i"
+            values = values.astype(f"{kind}{values.itemsize}")
+        if "scale_factor" in attrs or "add_offset" in attrs:
+            scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
+            values = values.astype(np.float64) * np.squeeze(scale) + np.squeeze(offset)
+        if absent is not None:
+            values = np.where(absent, np.nan, values.astype(np.result_type(values, np.float32)))
+        return self._as_times(values)
+
+    def files(self, start: int, stop: int) -> Iterator[ChunkFile]:
+        """Yield the files that some rows lie in, stored or not. A file may be a shard of chunks."""
+        sizes = self._lead_first(self._array.shards or self._array.chunks)
+        counts = (math.ceil(n / size) for n, size in zip(self.shape[1:], sizes[1:], strict=True))
+        leading = range(start // sizes[0], math.ceil(stop / sizes[0]))
+        for first, *rest in itertools.product(leading, *map(range, counts)):
+            index = (*rest[: self._axis], first, *rest[self._axis :])
+            key = f"{self._array.path}/{self._array.metadata.encode_chunk_key(index)}".lstrip("/")
+            depth = rest[0] * sizes[1] if rest else 0
+            yield ChunkFile(key, first * sizes[0], (first + 1) * sizes[0], depth)
+
+    def describe(self, growing_axes: int = 1) -> str:
+        """Describe all that decides what its files mean, except the lengths of its first axes."""
+        metadata = self._array.metadata.to_dict()
+        stored = {k: v for k, v in metadata.items() if k not in ("shape", "attributes")}
+        encoding = [self.attrs.get(key) for key in _ENCODING_KEYS]
+        missing = [float(value) for value in self.missing]
+        return str(
+            [sorted(stored.items()), self.dims, self.shape[growing_axes:], encoding, missing]
+        )
+
+    def _lead_first(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        axis = self._axis
+        return (*values[axis : axis + 1], *values[:axis], *values[axis + 1 :])
+
+    def _missing_values(self, fill_is_missing: bool) -> list[Any]:
+        """Return the stored numbers that stand for a missing value, other than NaN."""
+        values = np.ravel(self.attrs.get("missing_value", [])).tolist()
+        values += np.ravel(self.attrs.get("_FillValue", [])).tolist()
+        # In Zarr format 2, xarray keeps its _FillValue as the array's own fill value.
+        by_xarray = "_ARRAY_DIMENSIONS" in self.attrs and self._array.metadata.zarr_format == 2
+        if by_xarray or (fill_is_missing and self.fill_value):
+            values.append(self.fill_value)
+        numbers = [_parse_fill_value(value) for value in values if value is not None]
+        numbers = [number for number in numbers if not math.isnan(number)]
+        # A marker such as -999.9 is stored in the precision of its array.
+        return [self.dtype.type(n) for n in numbers] if self.dtype.kind == "f" else numbers
+
+    def _as_times(self, values: Array) -> Array:
+        """Turn counts since a date into dates, since two stores seldom count from the same one."""
+        match = _TIME_UNITS.match(str(self.attrs.get("units")))
+        if match is None or self.attrs.get("calendar", "standard") not in _CALENDARS:
+            return values
+        import pandas as pd
+
+        times = pd.Timestamp(match[2]).tz_localize(None) + pd.to_timedelta(values.ravel(), match[1])
+        return np.asarray(times, "datetime64[ns]").reshape(values.shape)
+
+
+def _parse_fill_value(value: Any) -> Any:
+    """In Zarr format 3, xarray writes a float's _FillValue as the Base64 of its eight bytes."""
+    if not isinstance(value, str):
+        return value
+    return struct.unpack("<d", base64.b64decode(value))[0] if value.endswith("=") else float(value)

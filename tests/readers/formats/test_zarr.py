@@ -1,0 +1,180 @@
+"""The ways in which people hold bags in Zarr. Where xarray wrote a store, it is the oracle."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+
+from distreg_dask.errors import InputError
+from distreg_dask.readers import ReadOptions, expand, limits
+from distreg_dask.readers.formats import open_table
+from tests.zarr_layouts import IGNORE_ZARR_WARNINGS, LAYOUTS, make_bags, padded, write_arrays
+
+pytestmark = IGNORE_ZARR_WARNINGS
+BAGS = make_bags(7)
+ROWS = [(bag, *row) for bag, points in BAGS.items() for row in points.tolist()]
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(limits, "batch_rows", lambda columns: 16)
+
+
+@pytest.fixture(params=[2, 3], ids=["zarr 2", "zarr 3"])
+def zarr_format(request):
+    return request.param
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_bags_whole_and_in_portions(
+    read, tmp_path, layout, zarr_format
+):
+    path = tmp_path / "bags.zarr"
+    LAYOUTS[layout](path, BAGS, zarr_format)
+    result = read(path, target="y")
+    assert result.rows == ROWS
+    assert result.field("y") == [points[0, 0] for points in BAGS.values()]
+    assert not result.notes
+
+    (source,), options, cells = expand(path), ReadOptions(target="y"), []
+    with open_table(source, options, None) as table:
+        portions = pickle.loads(pickle.dumps(table.split(8)))
+    assert len(portions) > 1
+    for portion in portions:
+        with open_table(source, options, result.schema, portion=portion) as table:
+            names = ["bag", *result.schema.numeric]
+            for batch in table.read(names):
+                cells += zip(*(batch.columns[name].to_pylist() for name in names), strict=True)
+    assert cells == ROWS
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {"dtype": "int16", "scale_factor": 0.01, "add_offset": 40.0, "_FillValue": -32768},
+        {
+            "dtype": "int8",
+            "scale_factor": 0.05,
+            "add_offset": -6.0,
+            "_FillValue": -1,
+            "_Unsigned": "true",
+        },
+        {"dtype": "float32", "_FillValue": -999.9},
+        {"dtype": "float32", "missing_value": -999.9, "_FillValue": None},
+        {"dtype": "int32", "_FillValue": -9999},
+    ],
+)
+def test_encodings_are_decoded_as_xarray_does(read, tmp_path, encoding, zarr_format):
+    values = padded(BAGS, np.nan).astype(float)
+    values[0, 0, 1] = np.nan
+    labels = np.append(np.arange(6) / 2, np.nan)
+    dataset = xr.Dataset(
+        {"spectra": (("site", "obs", "band"), values), "y": ("site", labels)},
+        {"site": list(BAGS), "band": ["red", "green"]},
+    )
+    path, encodings = tmp_path / "bags.zarr", {"spectra": encoding, "y": encoding}
+    dataset.to_zarr(path, encoding=encodings, zarr_format=zarr_format)
+    decoded = xr.open_zarr(path, chunks=None)
+    points = decoded["spectra"].values.reshape(-1, 2)
+
+    with pytest.raises(InputError, match=r"row 0, column 'green' \(bag 'b00'\).*1 missing value"):
+        read(path)
+    result = read(path, target="y", missing="impute")
+    assert (result.schema.numeric, list(result.bags.ids)) == (("red", "green"), list(BAGS))
+    np.testing.assert_array_equal(result.bags.points, points[~np.isnan(points).all(axis=1)])
+    np.testing.assert_array_equal(result.field("y"), decoded["y"])
+
+
+def test_dimensions_are_found_by_name_and_dates_are_ids(read, tmp_path):
+    days = pd.date_range("2024-03-01", periods=7)
+    points = xr.DataArray(padded(BAGS, np.nan), {"day": days, "v": ["p", "q"]}, ("day", "obs", "v"))
+    points.transpose("obs", "day", "v").to_dataset(name="points").to_zarr(tmp_path / "a.zarr")
+    result = read(tmp_path / "a.zarr", bag="day")
+    assert list(pd.to_datetime(list(result.bags.ids))) == list(days)
+    np.testing.assert_array_equal(result.bags.points, np.concatenate(list(BAGS.values())))
+
+    points.isel(v=[1, 0]).to_dataset(name="points").to_zarr(tmp_path / "b.zarr")
+    assert read(tmp_path / "b.zarr", result.schema).rows == result.rows
+
+
+def test_a_study_of_unnamed_columns_goes_on_by_position(read, tmp_path):
+    LAYOUTS["offsets"](tmp_path / "a.zarr", BAGS)
+    LAYOUTS["xarray"](tmp_path / "b.zarr", BAGS)
+    assert read(tmp_path / "b.zarr", read(tmp_path / "a.zarr").schema).rows == ROWS
+
+
+def test_a_frame_saved_by_xarray_is_a_table(read, tmp_path):
+    frame = pd.DataFrame({"bag": list("abab"), "u": [1.0, 2, 3, 4], "kind": list("ppqq")})
+    frame.to_xarray().to_zarr(tmp_path / "table.zarr")
+    result = read(tmp_path / "table.zarr")
+    assert result.schema.features == ("u", "kind")
+    assert result.rows == read(frame).rows
+
+
+def test_stale_consolidated_metadata_hides_no_bags(read, tmp_path, zarr_format):
+    path = tmp_path / "bags.zarr"
+    LAYOUTS["offsets"](path, dict(list(BAGS.items())[:3]), zarr_format)
+    zarr.consolidate_metadata(path)
+    LAYOUTS["offsets"](path, BAGS, zarr_format)
+    assert zarr.open_group(path, mode="r")["ids"].shape == (3,)
+    assert read(path).rows == ROWS
+
+
+def test_lost_shards_are_counted_as_files(read, tmp_path):
+    path = tmp_path / "bags.zarr"
+    write_arrays(path, {"offsets": np.arange(0, 601, 100)})
+    zarr.create_array(path, name="points", data=np.ones((600, 2)), chunks=(10, 2), shards=(100, 2))
+    assert not read(path).notes
+    for shard in range(5):
+        (path / f"points/c/{shard}/0").unlink()
+    with pytest.raises(InputError, match="lacks 5 of its 6 chunks"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "chunk", "message"),
+    [("members", "b01/c/0/0", "'b01' lacks 1 "), ("lengths", "points/c/0/1/0", "lacks 1 chunk")],
+)
+def test_a_lost_chunk_is_reported(read, tmp_path, layout, chunk, message):
+    LAYOUTS[layout](tmp_path / "bags.zarr", BAGS)
+    (tmp_path / "bags.zarr" / chunk).unlink()
+    assert message in read(tmp_path / "bags.zarr").warnings
+
+
+def test_zeros_are_not_taken_for_padding(read, tmp_path):
+    write_arrays(tmp_path / "a.zarr", {"points": padded(BAGS, 0, width=20)}, chunks=20)
+    result = read(tmp_path / "a.zarr")
+    assert set(result.bags.sizes) == {20}
+    assert "add an array 'lengths'" in result.warnings
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (
+            {"points": np.ones((6, 2)), "counts": np.array([2, 3])},
+            "add up to the number of points, 6",
+        ),
+        (
+            {"points": np.ones((2, 3, 2)), "lengths": np.array([2, 4])},
+            "from 1 to the padded length",
+        ),
+        ({"points": np.full((1, 3, 2), np.nan), "ids": np.array(["a"])}, "lacks 1 of its 1 chunk"),
+        (
+            {"u": np.ones(6), "v": np.ones(5), "offsets": np.array([0, 2, 6])},
+            r"'v' has shape \(5,\)",
+        ),
+        (
+            {"a": np.ones((2, 2)), "b": np.ones((3, 2)), "c": np.ones((3, 3))},
+            "'c' is not a bag of 2",
+        ),
+        ({"a": np.ones((2, 2, 2)), "b": np.ones((2, 2, 2))}, "Choose from 'a', 'b' with --points"),
+    ],
+)
+def test_arrays_that_do_not_fit_are_refused(read, tmp_path, arrays, message):
+    write_arrays(tmp_path / "bags.zarr", arrays)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "bags.zarr")
