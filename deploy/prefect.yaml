@@ -8,7 +8,7 @@
 name: distreg
 pull: []  # The flows come with the installed package.
 
-# `refresh` and `score` run on request, for the study that was deployed last.
+# `refresh`, `embed` and `score` run on request, for the study that was deployed last.
 deployments:
   - name: refresh
     description: Add new files, check the model in service, fit and predict.
@@ -18,13 +18,20 @@ deployments:
       scheduler: "{{ $DISTREG_SCHEDULER }}"
     concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
     work_pool: {name: distreg}
-    # This step registers both flows under the study's own name too, schedules that refresh, and
-    # starts its first run.
+    # This step registers the three flows under the study's own name too. It schedules that
+    # refresh, or that embed if the config has [embed] and no target, and starts its first run.
     push:
       - distreg_flows.deployments.register:
           <<: *study
           work_pool: distreg
           interval: 3600  # Or, for example, cron: "0 4 * * *"
+
+  - name: embed
+    description: Add new files, embed their bags and write the vectors. It needs no labels.
+    entrypoint: distreg_flows.flows.embed
+    parameters: *study
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+    work_pool: {name: distreg}
 
   - name: score
     description: Predict the bags in some files. Give it `files` and `output`.

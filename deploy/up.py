@@ -27,6 +27,7 @@ DEPLOYMENTS = Path(__file__).resolve().with_name("prefect.yaml")
 POOL = "distreg"
 LOOPBACK = ("--host", "127.0.0.1")
 NO_DASHBOARD = ("--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+DASHBOARD = ("--dashboard", "--dashboard-address", "127.0.0.1:8787")
 # A service is given up on when it has stopped this many times within this many seconds.
 MOST_STOPS, STOPS_WITHIN_SECONDS = 3, 600
 
@@ -119,7 +120,8 @@ def serve(services: Services, options: argparse.Namespace) -> None:
     server = ("server", "start", *LOOPBACK, "--port", options.port)
     services.start("prefect-server", "prefect", *server, "--ui" if options.ui else "--no-ui")
     dask = (*LOOPBACK, *NO_DASHBOARD)
-    services.start("dask-scheduler", "dask", "scheduler", *dask, "--port", options.dask_port)
+    watched = (*LOOPBACK, *DASHBOARD) if options.dashboard else dask
+    services.start("dask-scheduler", "dask", "scheduler", *watched, "--port", options.dask_port)
     # Dask's own default is a share for every core, however few workers there are.
     memory = options.memory or worker_memory(options.workers)
     size = ("--nworkers", options.workers, "--nthreads", 1, "--memory-limit", memory)
@@ -151,6 +153,9 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=4200, help="Prefect's port; by default 4200")
     parser.add_argument("--dask-port", type=int, default=8786, help="Dask's port; by default 8786")
     parser.add_argument("--no-ui", dest="ui", action="store_false", help="serve only Prefect's API")
+    parser.add_argument(
+        "--dashboard", action="store_true", help="serve Dask's dashboard at 127.0.0.1:8787"
+    )
     parser.add_argument("--home", type=Path, help="the folder for logs and Prefect's database")
     options = parser.parse_args()
     try:

@@ -15,15 +15,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from distreg_dask.errors import InputError, suggestion
-from distreg_dask.output import PathOrUrl, is_parquet
+from distreg_dask.output import PathOrUrl, output_kind
 from distreg_dask.readers import ReadOptions
 from distreg_dask.settings import Count, Duration, Names, Positive, Section, Settings
 
 Sections = dict[str, dict[str, Any]]
 
 _FIT_SECTIONS = tuple(Settings.model_fields)
-_SECTIONS = ("data", *_FIT_SECTIONS, "predict", "checks")
-_PATH_KEYS = {"data": ("study", "files", "targets"), "predict": ("files", "output", "targets")}
+_SECTIONS = ("data", *_FIT_SECTIONS, "embed", "predict", "checks")
+_PATH_KEYS = {
+    "data": ("study", "files", "targets"),
+    "predict": ("files", "output", "targets"),
+    "embed": ("output",),
+}
 # What `predict.output` may hold in braces, with a regular expression for each one's values.
 _PLACEHOLDERS = {"date": r"\d{4}-\d\d-\d\d", "run": r"\d+", "model": r"\d+"}
 Proportion = Annotated[float, Field(ge=0, le=1)]
@@ -51,6 +55,12 @@ class DataSettings(Section):
     keep_removed: Duration = timedelta(days=7)
 
 
+class EmbedSettings(Section):
+    """The ``[embed]`` section, with which a run embeds every bag, and writes the vectors."""
+
+    output: str | None = None
+
+
 class PredictSettings(Section):
     """The ``[predict]`` section: what a run predicts. With no `files`, the bags of the study."""
 
@@ -69,17 +79,10 @@ class PredictSettings(Section):
             name = name.replace(f"{{{key}}}", str(value))
         return name
 
-    def is_output(self, name: str) -> bool:
-        """Return whether some run may have written its predictions to this path or URL."""
-        pattern = re.escape((self.output or "").removeprefix("file://"))
-        for key, values in _PLACEHOLDERS.items():
-            pattern = pattern.replace(re.escape(f"{{{key}}}"), values)
-        return re.fullmatch(pattern, name) is not None
-
     def check(self) -> None:
         """Refuse keys that conflict, so that a run does not find out only after its fit."""
         if self.output is not None:
-            is_parquet(self.output)
+            output_kind(self.output)
         elif self.files or self.unlabelled:
             raise InputError(
                 '[predict] has no output. Add one, such as output = "predictions.csv".'
@@ -143,6 +146,8 @@ class Config:
         The ``[predict]`` section.
     checks : Checks
         The ``[checks]`` section.
+    embed : EmbedSettings, optional
+        The ``[embed]`` section, if there is one.
 
     Examples
     --------
@@ -156,6 +161,7 @@ class Config:
     settings: Settings
     predict: PredictSettings
     checks: Checks
+    embed: EmbedSettings | None = None
 
     @classmethod
     def load(
@@ -195,9 +201,9 @@ class Config:
             {} if path is None else _resolve_paths(_read_toml(Path(path)), Path(path).parent)
         )
         layers = [from_file, _resolve_paths(overrides, Path())]
-        data, predict, checks = (
+        data, embed, predict, checks = (
             {key: value for layer in layers for key, value in layer.get(section, {}).items()}
-            for section in ("data", "predict", "checks")
+            for section in ("data", "embed", "predict", "checks")
         )
         reading = {
             field.name: data.pop(field.name) for field in fields(ReadOptions) if field.name in data
@@ -214,8 +220,11 @@ class Config:
             ),
             PredictSettings.of("predict", predict),
             Checks.of("checks", checks),
+            EmbedSettings.of("embed", embed) if any("embed" in layer for layer in layers) else None,
         )
         config.predict.check()
+        if config.embed and config.embed.output is not None:
+            output_kind(config.embed.output, zarr=True)
         return config
 
     @property
@@ -224,6 +233,23 @@ class Config:
         if self.data.study is None:
             raise InputError('The config names no study. Add study = "my-study" under [data].')
         return self.data.study
+
+    @property
+    def only_embeds(self) -> bool:
+        """Whether the config has an ``[embed]`` section, and nothing that asks for a model."""
+        labels = self.reading.target or self.reading.targets is not None
+        modelling = self.settings.regression.model_fields_set or self.predict.output
+        return self.embed is not None and not (labels or modelling)
+
+    @property
+    def output_pattern(self) -> str:
+        """A regular expression for every path or URL that a run may have written an output to."""
+        outputs = (self.predict.output, self.embed and self.embed.output)
+        names = [name.removeprefix("file://").rstrip("/") for name in outputs if name]
+        pattern = "|".join(map(re.escape, names)) or "(?!)"
+        for key, values in _PLACEHOLDERS.items():
+            pattern = pattern.replace(re.escape(f"{{{key}}}"), values)
+        return f"({pattern})(/.*)?"
 
     @property
     def reading_to_predict(self) -> ReadOptions:
@@ -292,6 +318,8 @@ def _resolve_paths(sections: Mapping[str, Any], folder: Path) -> Sections:
         if not isinstance(value, str) or "://" in value:
             return value
         path = os.path.abspath(folder / os.path.expanduser(value))
+        if key == "output" and value.endswith("/"):  # The slash says that it is a folder.
+            return os.path.join(path, "")
         if key != "files" or not glob.has_magic(value) or os.path.exists(path):
             return path
         # The value is a glob pattern, but the folder's own name must be matched literally.

@@ -60,13 +60,18 @@ class ReadKeywords(FrameKeywords, total=False):
     weight: str | None
 
 
-class SettingKeywords(TypedDict, total=False):
-    """The settings of one fit: the keys of ``[embedding]``, ``[regression]`` and ``[compute]``."""
+class EncoderKeywords(TypedDict, total=False):
+    """The keys of ``[embedding]`` that every embedding has."""
 
     standardize: bool
     ignore: str | Sequence[str]
     max_points: int | Literal["auto"] | None
     random_state: int
+
+
+class SettingKeywords(EncoderKeywords, total=False):
+    """The settings of one fit: the keys of ``[embedding]``, ``[regression]`` and ``[compute]``."""
+
     task: Literal["auto", "regress", "classify"]
     target: str | Sequence[str]
     range: Sequence[float] | Mapping[str, Sequence[float]] | None
@@ -85,8 +90,8 @@ class SettingKeywords(TypedDict, total=False):
     block_size: int | Literal["auto"] | None
 
 
-class FitKeywords(SettingKeywords, total=False):
-    """The settings, and the built-in embeddings' arguments, so that type checkers accept those."""
+class EmbedKeywords(EncoderKeywords, total=False):
+    """Those keys, and the built-in embeddings' arguments, so that type checkers accept them."""
 
     n_directions: int | Literal["auto"]
     n_quantiles: int
@@ -100,6 +105,10 @@ class FitKeywords(SettingKeywords, total=False):
     reference_weights: ArrayLike | None
 
 
+class FitKeywords(SettingKeywords, EmbedKeywords, total=False):
+    """The settings, and the built-in embeddings' arguments."""
+
+
 def lists_read_options(method: Method) -> Method:
     """Show the fields of `ReadOptions` in a method's signature, in place of its ``**options``."""
     types = ReadKeywords.__annotations__
@@ -111,14 +120,22 @@ def lists_read_options(method: Method) -> Method:
 
 def lists_settings(method: Method) -> Method:
     """Show each setting and ``**embedding_arguments`` in a signature, for its ``**settings``."""
+    return _list_settings(method, SettingKeywords.__annotations__)
+
+
+def lists_embedding_settings(method: Method) -> Method:
+    """Do as `lists_settings` does, with only the settings of ``[embedding]``."""
+    return _list_settings(method, EncoderKeywords.__annotations__)
+
+
+def _list_settings(method: Method, annotations: Mapping[str, Any]) -> Method:
     defaults = {
         name: field.default
         for section in (EmbeddingSettings, RegressionSettings, ComputeSettings)
         for name, field in section.model_fields.items()
     }
     keywords = [
-        _keyword(name, defaults[name], annotation)
-        for name, annotation in SettingKeywords.__annotations__.items()
+        _keyword(name, defaults[name], annotation) for name, annotation in annotations.items()
     ]
     rest = Parameter("embedding_arguments", Parameter.VAR_KEYWORD, annotation=Any)
     return _replace_var_keyword(method, [*keywords, rest])

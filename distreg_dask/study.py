@@ -15,10 +15,18 @@ from distreg_dask.artifacts.history import History
 from distreg_dask.artifacts.keys import FOLDERS
 from distreg_dask.core.embeddings import Embedding
 from distreg_dask.errors import InputError
-from distreg_dask.keywords import FitKeywords, ReadKeywords, lists_read_options, lists_settings
+from distreg_dask.keywords import (
+    EmbedKeywords,
+    FitKeywords,
+    ReadKeywords,
+    lists_embedding_settings,
+    lists_read_options,
+    lists_settings,
+)
 from distreg_dask.output import PathOrUrl, atomic_write, is_parquet, write_tables
 from distreg_dask.pipeline.embed.export import StudyEmbeddings
 from distreg_dask.pipeline.embed.lazy_array import LazyArray
+from distreg_dask.pipeline.embed.update import EmbedResult, forget_encoder, update_embeddings
 from distreg_dask.pipeline.fit.driver import FitResult, fit
 from distreg_dask.pipeline.fit.dry_run import Forecast, forecast
 from distreg_dask.pipeline.fit.inputs import settings_of
@@ -261,6 +269,75 @@ class Study:
         self._workspace.create()
         with self._workspace.open_for_writing((0, bags * points * dim)) as run:
             return into_study(run, simulation)
+
+    @lists_embedding_settings
+    def embed(
+        self,
+        embedding: str | Embedding | Settings = _AUTO,
+        *,
+        output: PathOrUrl | None = None,
+        like: int | None = None,
+        retune: bool = False,
+        **settings: Unpack[EmbedKeywords],
+    ) -> EmbedResult:
+        """Embed the bags that are not embedded yet, with no labels and no model.
+
+        The first call with some settings freezes their encoder, so the vectors of later calls are
+        comparable. A `fit` with the same settings reuses the embeddings, and `gc` keeps them.
+
+        Parameters
+        ----------
+        embedding, like, **settings
+            As for `fit`, of whose settings only those of the embedding count.
+        output : str or path, optional
+            Where to write the vectors and ids: a ``.zarr`` store, a folder of Parquet parts such as
+            ``"vectors/"``, or one ``.parquet`` or ``.csv`` file.
+        retune : bool, default False
+            Fit the encoder again, to today's bags. Earlier vectors are then no longer comparable.
+
+        Returns
+        -------
+        EmbedResult
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.embed("sliced", n_directions=4, n_quantiles=8, output="vectors.zarr").views
+        {'sliced': 32}
+        """
+        asked = self._fit_arguments(embedding, settings, like, False)[0].embedding
+        location = None if output is None else os.fspath(output)
+        self._workspace.require_study()
+        with self._workspace.open_for_ingest() as (run, _):
+            return update_embeddings(run, self._workspace.executor_for, asked, location, retune)
+
+    @lists_embedding_settings
+    def forget_embeddings(
+        self, embedding: str | Embedding | Settings = _AUTO, **settings: Unpack[EmbedKeywords]
+    ) -> bool:
+        """Let `gc` free the encoder and the embeddings that `embed` keeps for some settings.
+
+        Parameters
+        ----------
+        embedding, **settings
+            As for `embed`.
+
+        Returns
+        -------
+        bool
+            Whether there were any.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> study.forget_embeddings("sliced")
+        False
+        """
+        self._workspace.require_study()
+        with self._workspace.open_for_ingest() as (run, _):
+            return forget_encoder(run, _make_settings(embedding, settings).embedding)
 
     @lists_settings
     def fit(
@@ -563,13 +640,15 @@ class Study:
         with self._workspace.open_for_analysis() as run:
             write_report(run, _load_model(run, model), output)
 
-    def refresh(self, config: Config | PathOrUrl) -> Refresh:
+    def refresh(self, config: Config | PathOrUrl, *, only_embed: bool = False) -> Refresh:
         """Add new files, check, fit and predict, as ``distreg run`` does but without Prefect.
 
         Parameters
         ----------
         config : Config, str or path
             A loaded config, or the path of a config file.
+        only_embed : bool, default False
+            Add and embed, as the ``embed`` flow does, but neither fit nor predict.
 
         Returns
         -------
@@ -588,7 +667,7 @@ class Study:
         from distreg_dask.refresh import refresh
 
         loaded = config if isinstance(config, Config) else Config.load(config)
-        return refresh(self._workspace, loaded)
+        return refresh(self._workspace, loaded, only_embed)
 
     def accept(self) -> Decision:
         """Accept the breaches that the last scheduled run found.

@@ -10,6 +10,7 @@ from distreg_dask.errors import counted, in_bytes, listing
 
 if TYPE_CHECKING:  # Importing these at run time would slow down every command's `--help`.
     from distreg_dask.artifacts.history import Entry, History
+    from distreg_dask.pipeline.embed.update import EmbedResult
     from distreg_dask.pipeline.fit.driver import FitResult
     from distreg_dask.pipeline.fit.dry_run import Forecast
     from distreg_dask.pipeline.ingest.add_remove import AddResult
@@ -37,6 +38,22 @@ def describe_addition(result: AddResult, dry_run: bool = False) -> list[str]:
         *_describe_skipped_files(result.skipped_files),
         f"{f'Bags: {counts}' if counts else 'No bag changed'}. {state}",
     ]
+
+
+def describe_embedding(result: EmbedResult) -> list[str]:
+    """Describe the bags that `embed` has embedded, their vectors, and where those are."""
+    new, width = result.computed["bags_embedded"], sum(result.views.values())
+    lines = [f"Embedded {counted(new, 'new bag')}. The study has {result.n_bags:,} embedded."]
+    rows = [("encoder", result.encoder)]
+    if result.views:
+        rows.append(("views", ", ".join(f"{name} ({n:,})" for name, n in result.views.items())))
+    lines += align_columns(rows)
+    if result.written:
+        vectors = f"{counted(result.n_bags, 'vector')} of {counted(width, 'number')}"
+        lines.append(f"Wrote {vectors} to {result.output}.")
+    elif result.output:
+        lines.append(f"{result.output} is up to date.")
+    return lines
 
 
 def describe_fit(result: FitResult) -> list[str]:
@@ -90,6 +107,7 @@ def describe_refresh(result: Refresh) -> list[str]:
     # The run's own list of skipped files includes those that its `add` step skipped.
     lines = [line for line in describe_addition(result.add) if not line.startswith("Skipped ")]
     lines += _describe_skipped_files(result.skipped_files)
+    lines += describe_embedding(result.embed) if result.embed else []
     lines += _describe_review(result.review) if result.review else []
     lines += describe_fit(result.fit) if result.fit else ["No model was fitted."]
     lines += _describe_candidate(result.candidate) if result.candidate else []

@@ -41,6 +41,7 @@ def run(command, **environment):
     [
         ("README.md", ["demo/report.html", "predictions.csv"]),
         ("docs/tutorial.md", ["report.html", "model.zip", "predictions.parquet"]),
+        ("docs/vectors.md", ["vectors.zarr/zarr.json"]),
         ("docs/python.md", ["model.zip", "study/zarr.json"]),
     ],
 )

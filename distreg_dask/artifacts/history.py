@@ -39,7 +39,7 @@ class Entry:
     breaches : those that the run found, or that the decision settled
     fitted : the model that the run made
     model : the model in service afterwards
-    output : the table of predictions that the run wrote
+    output : the predictions that the run wrote, or else the vectors
     error : why the run failed
     """
 

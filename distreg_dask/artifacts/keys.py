@@ -36,6 +36,7 @@ PIN = "pin.json"
 NOTES = "notes"
 
 ENCODERS = "encoders"
+FROZEN_ENCODERS = "frozen"
 SPACES = "spaces"
 TUNINGS = "tunings"
 EVIDENCE = "evidence"
@@ -46,7 +47,18 @@ SOLUTIONS = "solutions"
 ANALYSES = "analyses"
 
 # The folders whose content can be computed again, and all the folders of a study.
-DERIVED = (ENCODERS, SPACES, TUNINGS, EVIDENCE, EMBEDDINGS, LAYOUTS, TILES, SOLUTIONS, ANALYSES)
+DERIVED = (
+    ENCODERS,
+    FROZEN_ENCODERS,
+    SPACES,
+    TUNINGS,
+    EVIDENCE,
+    EMBEDDINGS,
+    LAYOUTS,
+    TILES,
+    SOLUTIONS,
+    ANALYSES,
+)
 FOLDERS = (
     VERSIONS,
     CATALOGS,
@@ -125,6 +137,11 @@ def recipe(settings: EmbeddingSettings, columns: Sequence[Sequence[str]]) -> str
 def encoder_key(recipe: str, bag_keys: Array) -> str:
     """Return the key of the encoder that is fitted to some bags."""
     return f"{ENCODERS}/{_versioned('survey', fingerprint(recipe, hashable_bags(bag_keys)))}"
+
+
+def frozen_encoder_key(recipe: str) -> str:
+    """Return the key of the document that names the encoder that is frozen for a recipe."""
+    return f"{FROZEN_ENCODERS}/{_versioned('embed', recipe)}.json"
 
 
 def view_folders(encoder: Encoder, versioned: bool = True) -> dict[str, str]:

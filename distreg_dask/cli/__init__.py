@@ -16,6 +16,7 @@ _COMMANDS = {
     "add": ("data", "Add bags or labels to a study, creating the study if need be."),
     "remove": ("data", "Remove bags from a study."),
     "simulate": ("data", "Generate bags, as a study or as a table."),
+    "embed": ("models", "Keep the bags' embeddings up to date, with no labels and no model."),
     "fit": ("models", "Fit a model, reusing the work of earlier fits."),
     "predict": ("models", "Predict the bags in some files, or the bags of the study."),
     "evaluate": ("evaluate", "Cross-validate a fit, and compare it with simple baselines."),

@@ -49,10 +49,9 @@ class ComputeFlags:
         return Study(location, **vars(self), progress=True)
 
 
-@Parameter(name="*", group="Model")
 @dataclass(frozen=True)
-class ModelFlags:
-    """The flags that say what model to fit.
+class EmbeddingFlags:
+    """The flags that say how bags are embedded.
 
     Attributes
     ----------
@@ -60,6 +59,25 @@ class ModelFlags:
         A TOML file of settings. Flags override it.
     embedding : str, optional
         auto (the default), sliced, sinkhorn, mean, exact, or the name of an installed plug-in.
+    ignore : tuple of str
+        Leave out the features and covariates that match this pattern.
+    set : tuple of str
+        Set any key of a config file, as SECTION.KEY=VALUE. Repeat the flag for several.
+    """
+
+    config: str | None = None
+    embedding: str | None = None
+    ignore: tuple[str, ...] = ()
+    set: tuple[str, ...] = ()
+
+
+@Parameter(name="*", group="Model")
+@dataclass(frozen=True)
+class ModelFlags(EmbeddingFlags):
+    """The flags that say what model to fit.
+
+    Attributes
+    ----------
     kernel : str, optional
         The kernel between bags: auto, gaussian, laplace, matern32, matern52, cauchy or linear.
     length_scale : str, optional
@@ -70,24 +88,16 @@ class ModelFlags:
         By default, text targets are classes and numbers are not.
     target : tuple of str
         Fit only this one of the study's targets. Repeat the flag for several.
-    ignore : tuple of str
-        Leave out the features and covariates that match this pattern.
     gram : {"auto", "memory", "disk", "recompute"}, optional
         Where the Gram matrix is kept between the solver's passes over it.
-    set : tuple of str
-        Set any key of a config file, as SECTION.KEY=VALUE. Repeat the flag for several.
     """
 
-    config: str | None = None
-    embedding: str | None = None
     kernel: str | None = None
     length_scale: str | None = None
     ridge: str | None = None
     task: Literal["regress", "classify"] | None = None
     target: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
     gram: Literal["auto", "memory", "disk", "recompute"] | None = None
-    set: tuple[str, ...] = ()
 
     def load_config(self, compute: ComputeFlags, like: "Settings | None" = None) -> "Config":
         """Start from `like`, and override it with the config file and then with the flags."""

@@ -1,7 +1,12 @@
-"""The commands that fit and use models."""
+"""The commands that embed bags, and fit and use models."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from distreg_dask.cli.flags import (
     ComputeFlags,
+    EmbeddingFlags,
     JsonFlag,
     ModelFlags,
     OutputFlag,
@@ -12,7 +17,55 @@ from distreg_dask.cli.flags import (
 from distreg_dask.cli.show import show
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.summaries import describe_fit, describe_plan
+from distreg_dask.summaries import describe_embedding, describe_fit, describe_plan
+
+if TYPE_CHECKING:
+    from distreg_dask.settings import Settings
+
+
+def embed(
+    study: str,
+    /,
+    *,
+    output: Annotated[str | None, Parameter(name=["--output", "-o"], metavar="PATH")] = None,
+    embedding_flags: Annotated[
+        EmbeddingFlags, Parameter(name="*", group="Embedding")
+    ] = EmbeddingFlags(),
+    like: int | None = None,
+    retune: bool = False,
+    forget: bool = False,
+    compute: ComputeFlags = ComputeFlags(),
+    json: JsonFlag = False,
+) -> None:
+    """Keep the bags' embeddings up to date, with no labels and no model.
+
+    Parameters
+    ----------
+    study
+        The study's folder or URL.
+    output
+        Write the vectors and ids to a .zarr store, a folder of Parquet parts such as vectors/, or
+        one .parquet or .csv file. By default, to the config's embed.output, if it has one.
+    like
+        Reuse the settings that this model was asked for. Other flags override them.
+    retune
+        Fit the encoder again, to today's bags. Earlier vectors are then no longer comparable.
+    forget
+        Embed nothing, and let `distreg gc` free the encoder and embeddings of these settings.
+    """
+    flags = ModelFlags(**vars(embedding_flags))
+    config = flags.load_config(compute, _settings_like(study, like, compute))
+    if forget and (output or retune):
+        raise InputError("--forget embeds nothing. Give it neither -o nor --retune.")
+    with open_from_config(study, config) as opened:
+        if forget:
+            found = opened.forget_embeddings(config.settings)
+            line = "`distreg gc` may now free them." if found else "These settings have none."
+            show({"forgotten": found}, [f"Forgetting the embeddings: {line}"], json)
+            return
+        output = output or (config.embed.output if config.embed else None)
+        result = opened.embed(config.settings, output=output, retune=retune)
+    show(result, describe_embedding(result), json)
 
 
 def fit(
@@ -39,11 +92,7 @@ def fit(
     dry_run
         Print the memory, disk and rough time of each stage, and fit nothing.
     """
-    earlier = None
-    if like is not None:
-        with compute.open_study(study) as opened:
-            earlier = opened.settings(like)
-    config = model_flags.load_config(compute, earlier)
+    config = model_flags.load_config(compute, _settings_like(study, like, compute))
     with open_from_config(study, config) as opened:
         if dry_run:
             plan = opened.plan(config.settings, retune=retune)
@@ -51,6 +100,13 @@ def fit(
         else:
             result = opened.fit(config.settings, retune=retune)
             show(result, describe_fit(result), json)
+
+
+def _settings_like(study: str, model: int | None, compute: ComputeFlags) -> "Settings | None":
+    if model is None:
+        return None
+    with compute.open_study(study) as opened:
+        return opened.settings(model)
 
 
 def predict(

@@ -1,5 +1,5 @@
 """Writing results for other programs to read: single `files`, and `folders` that workers fill."""
 
-from distreg_dask.output.files import PathOrUrl, atomic_write, is_parquet, write_tables
+from distreg_dask.output.files import PathOrUrl, atomic_write, is_parquet, output_kind, write_tables
 
-__all__ = ["PathOrUrl", "atomic_write", "is_parquet", "write_tables"]
+__all__ = ["PathOrUrl", "atomic_write", "is_parquet", "output_kind", "write_tables"]

@@ -6,10 +6,10 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import fsspec
 import numpy as np
@@ -22,6 +22,7 @@ from distreg_dask.readers.filesystems import has_buckets, require_bucket
 
 PathOrUrl = str | os.PathLike[str]
 
+_TABLE_SUFFIXES = (".csv", ".parquet", ".pq")
 # Text that a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?!\d*\.?\d*([eE][+-]?\d+)?$)")
 
@@ -29,11 +30,36 @@ _FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?!\d*\.?\d*([eE][+-]?\d+)?$)")
 def is_parquet(location: PathOrUrl) -> bool:
     """Return True for a Parquet file's name and False for a CSV file's. Refuse any other name."""
     suffix = Path(location).suffix.lower()
-    if suffix not in (".csv", ".parquet", ".pq"):
+    if suffix not in _TABLE_SUFFIXES:
         raise InputError(
             f"{without_secrets(os.fspath(location))}: end the output's name in .csv or .parquet."
         )
     return suffix != ".csv"
+
+
+def output_kind(location: PathOrUrl, zarr: bool = False) -> Literal["file", "parts", "zarr"]:
+    """Return whether a name is that of a table file, a folder of Parquet parts or a Zarr store.
+
+    A folder's name ends in a slash, or has no extension. Zarr is refused unless `zarr` is set.
+    """
+    name = os.fspath(location)
+    suffix = Path(name).suffix.lower()
+    if suffix == ".zarr":
+        if zarr:
+            return "zarr"
+    elif name.endswith(("/", os.sep)) or (name and not suffix):
+        return "parts"
+    elif suffix in _TABLE_SUFFIXES:
+        return "file"
+    raise InputError(
+        f"{without_secrets(name)}: end the output's name in {'.zarr, ' * zarr}.csv or .parquet, or "
+        "in a slash for a folder of Parquet parts."
+    )
+
+
+def part_name(number: int) -> str:
+    """Return the name of a Parquet part. Readers take the parts in the order of their names."""
+    return f"part-{number:08d}.parquet"
 
 
 @contextmanager
@@ -70,13 +96,18 @@ def atomic_write(location: PathOrUrl) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_tables(tables: Iterable[Table], location: PathOrUrl) -> None:
-    """Write tables with the same columns one after another, as CSV or Parquet by extension."""
+def write_tables(
+    tables: Iterable[Table], location: PathOrUrl, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write tables with the same columns one after another, as CSV or Parquet by extension.
+
+    Parquet keeps the `metadata` in its schema.
+    """
     as_parquet = is_parquet(location)
     with atomic_write(location) as file:
         writer = None
         for table in tables:
-            batch = _to_arrow(table if as_parquet else _escape_formulas(table))
+            batch = _to_arrow(table if as_parquet else _escape_formulas(table), metadata)
             writer = writer or (parquet.ParquetWriter if as_parquet else csv.CSVWriter)(
                 file, batch.schema
             )
@@ -85,9 +116,18 @@ def write_tables(tables: Iterable[Table], location: PathOrUrl) -> None:
             writer.close()
 
 
-def _to_arrow(table: Table) -> pa.Table:
+def parquet_bytes(table: Table, metadata: Mapping[str, str] | None = None) -> bytes:
+    """Return a table as the content of a Parquet file."""
+    file = pa.BufferOutputStream()
+    texts = [name for name, column in table.items() if column.dtype == object]
+    parquet.write_table(_to_arrow(table, metadata), file, use_dictionary=texts)
+    return bytes(file.getvalue())
+
+
+def _to_arrow(table: Table, metadata: Mapping[str, str] | None) -> pa.Table:
     return pa.table(
-        {n: pa.array(c, pa.string() if c.dtype == object else None) for n, c in table.items()}
+        {n: pa.array(c, pa.string() if c.dtype == object else None) for n, c in table.items()},
+        metadata=metadata,
     )
 
 

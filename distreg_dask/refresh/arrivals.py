@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,8 +55,10 @@ def list_inputs(patterns: Sequence[str], config: Config, others: Sequence[Source
     own = [config.data.study.removeprefix("file://")] if config.data.study else []
     excluded = tuple(f"{path.rstrip('/')}/" for path in (*own, *(other.name for other in others)))
 
+    is_output = re.compile(config.output_pattern).fullmatch
+
     def is_input(name: str) -> bool:
-        return not (f"{name}/".startswith(excluded) or config.predict.is_output(name))
+        return not (f"{name}/".startswith(excluded) or is_output(name))
 
     found = list_sources(list(patterns))
     return replace(

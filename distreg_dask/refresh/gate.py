@@ -53,7 +53,7 @@ def check_and_serve(workspace: Workspace, config: Config, may_fit: bool) -> Verd
         breaches += standing
 
         fitted = None
-        if gate.can_fit() and may_fit and not (reasons or breaches):
+        if may_fit and gate.can_fit() and not (reasons or breaches):
             fitted = gate.fit()
             candidate, breaches = gate.check_candidate(fitted.model, catalog.version)
             if not breaches:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, keys, layouts, models, service
+from distreg_dask.artifacts import catalogs, frozen_encoders, keys, layouts, models, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.evidence import needed_evidence
@@ -43,9 +43,9 @@ class Needs:
     bag_keys: dict[str, Array] = field(default_factory=dict)
     rows: dict[str, dict[str, Array]] = field(default_factory=dict)
 
-    def add_embeddings(self, space: Space, *groups: Array) -> None:
-        """Keep every view of a space for some more groups of bags."""
-        for folder in space.folders.values():
+    def add_embeddings(self, folders: Mapping[str, str], *groups: Array) -> None:
+        """Keep the views in some `folders` for some more groups of bags."""
+        for folder in folders.values():
             known = self.bag_keys.get(folder, groups[0])
             self.bag_keys[folder] = np.unique(np.concatenate([known, *groups]))
 
@@ -58,6 +58,7 @@ def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: Piece
     precisions = _keep_models(store, catalog, keep, piece_listing, needs)
     for recipe in store.children(SPACES):
         _keep_choices(store, catalog, recipe, precisions, needs)
+    _keep_frozen_encoders(store, catalog, needs)
     _keep_versions(store, catalog, needs)
     needs.keys.update(key for key in store.children(NOTES) if find_damage(store, key) is None)
     for key in store.children(ANALYSES):
@@ -95,7 +96,7 @@ def _keep_models(
                 needs.models.add(number)
                 needs.versions.add(entry["version"])
                 needs.keys.add(entry["fit"])
-                needs.add_embeddings(model.space, model.bag_keys, catalog.bag_keys)
+                needs.add_embeddings(model.space.folders, model.bag_keys, catalog.bag_keys)
                 precisions.setdefault(model.space.name, set()).add(entry["settings"]["precision"])
     return precisions
 
@@ -123,10 +124,22 @@ def _keep_choices(
             tunings = list(filter(is_sound, store.children(keys.tunings_folder(space.name))))
             bases = [about["basis"], *((store.read(tuning) or {})["basis"] for tuning in tunings)]
             needs.keys |= {key, *tunings, *needed_evidence(store, space.name, bases, is_sound)}
-            needs.add_embeddings(space, catalog.bag_keys)
+            needs.add_embeddings(space.folders, catalog.bag_keys)
             for dtype in used or ("float32", "float64"):
                 _keep_tiles(store, space, keys.gram_name(space.name, dtype), needs)
             return
+
+
+def _keep_frozen_encoders(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:
+    """Keep each encoder that ``distreg embed`` has frozen, and its embeddings of the live bags."""
+    for key in store.children(keys.FROZEN_ENCODERS):
+        with suppress(DamagedError):
+            stored = frozen_encoders.object_key(store, key)
+            if stored is not None and find_damage(store, stored, required=True) is None:
+                # The record is not restored, since that needs the code of a user's own embedding.
+                folders = (store.attributes(stored) or {})["embeddings"]
+                needs.keys |= {key, stored}
+                needs.add_embeddings(folders, catalog.bag_keys)
 
 
 def _keep_tiles(store: ZarrStore, space: Space, name: str, needs: Needs) -> None:
@@ -135,7 +148,7 @@ def _keep_tiles(store: ZarrStore, space: Space, name: str, needs: Needs) -> None
             key, layout = found
             needs.keys |= {key, *(layout.tile_key(name, pair) for pair in layout.pairs())}
             # New bags are tiled against whole blocks, masked members included.
-            needs.add_embeddings(space, layout.bag_keys)
+            needs.add_embeddings(space.folders, layout.bag_keys)
 
 
 def _keep_versions(store: ZarrStore, catalog: Catalog, needs: Needs) -> None:

@@ -73,6 +73,7 @@ def _key_figures(result: Refresh) -> dict[str, Any]:
     for name in ("prediction_shift", "degradation") if result.candidate else ():
         values = getattr(result.candidate, name)
         by_target |= {f"{name}:{target}": value for target, value in values.items()}
+    embedded = [step.computed["bags_embedded"] for step in (result.embed, fit) if step]
     return {
         "run": result.run,
         "model": result.model,
@@ -83,7 +84,7 @@ def _key_figures(result: Refresh) -> dict[str, Any]:
         "relabelled": added.relabelled,
         "removed": added.removed,
         "skipped_files": len(result.skipped_files),
-        "bags_embedded": fit and fit.computed["bags_embedded"],
+        "bags_embedded": sum(embedded) if embedded else None,
         "tiles": fit and fit.computed["tiles"],
         "iterations": fit and fit.solver["iterations"],
         "distance": review and review.distance,

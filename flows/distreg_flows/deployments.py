@@ -16,7 +16,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from distreg_dask.config import Config
 from distreg_dask.errors import InputError
-from distreg_flows.flows import refresh, require_absolute, score
+from distreg_flows.flows import embed, refresh, require_absolute, score
 from distreg_flows.naming import study_slug
 
 # A refresh that overlaps another is dropped, since the next one will find the same files. A batch
@@ -54,25 +54,34 @@ def serve(configs: Sequence[str], scheduler: str | None = None, **schedule: Any)
 def _deployments(
     config: str, scheduler: str | None, schedule: dict[str, Any]
 ) -> list[RunnerDeployment]:
-    """Return a study's deployments of `refresh` and of `score`."""
+    """Return a study's deployments, of which the first has the schedule.
+
+    That is `embed` if the config asks for no model, and otherwise `refresh`.
+    """
     # A config that only the worker's machine can read has nothing but its path to go by.
-    name = study_slug(Config.load(config).study if os.path.exists(config) else config)
+    loaded = Config.load(config) if os.path.exists(config) else None
+    name = study_slug(loaded.study if loaded else config)
+    scheduled, other = (embed, refresh) if loaded and loaded.only_embeds else (refresh, embed)
     common: dict[str, Any] = {
         "name": name,
         "parameters": {"config": config, "scheduler": scheduler or None},
         "entrypoint_type": EntrypointType.MODULE_PATH,
     }
     return [
-        RunnerDeployment.from_flow(refresh, concurrency_limit=_DROP_NEW, **common, **schedule),
+        RunnerDeployment.from_flow(scheduled, concurrency_limit=_DROP_NEW, **common, **schedule),
+        RunnerDeployment.from_flow(other, concurrency_limit=_DROP_NEW, **common),
         RunnerDeployment.from_flow(score, concurrency_limit=_QUEUE, **common),
     ]
 
 
 def _start(deployments: list[RunnerDeployment], work_pool: str | None) -> None:
-    """Register a study's deployments, and refresh it now instead of after a whole interval."""
-    refresh_id, _ = (deployment.apply(work_pool_name=work_pool) for deployment in deployments)
+    """Register a study's deployments, and run the first now instead of after a whole interval."""
+    first, second, _ = (cast(UUID, each.apply(work_pool_name=work_pool)) for each in deployments)
     with prefect.get_client(sync_client=True) as client:
-        client.create_flow_run_from_deployment(cast(UUID, refresh_id))
+        # The second had the schedule if the config has since gained or lost its target.
+        for entry in client.read_deployment(second).schedules:
+            client.delete_deployment_schedule(second, entry.id)
+        client.create_flow_run_from_deployment(first)
 
 
 def _move_shared_schedule(config: str) -> None:

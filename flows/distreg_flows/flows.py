@@ -62,6 +62,39 @@ def refresh(config: str, scheduler: str | None = None) -> dict[str, Any]:
     return asdict(_refresh(_load_config(config, scheduler), lambda result: None))
 
 
+@flow(name="distreg-embed", persist_result=False, timeout_seconds=DEADLINE_SECONDS)
+def embed(config: str, scheduler: str | None = None) -> dict[str, Any]:
+    """Add new files to a study, embed their bags, and write ``embed.output``. It needs no labels.
+
+    Parameters
+    ----------
+    config : str
+        The absolute path of a TOML config file.
+    scheduler : str, optional
+        The address of a Dask scheduler. It overrides the cluster that the config names.
+
+    Returns
+    -------
+    dict
+        What `refresh` returns. Its ``embed`` is what ``distreg embed --json`` prints.
+
+    Raises
+    ------
+    ChecksFailed
+        If a limit in the config's ``[checks]`` section is breached.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from distreg_flows.flows import embed
+    >>> _ = Path("bags.csv").write_text("bag,x\\na,0.5\\na,1.5\\nb,2.0\\n")
+    >>> _ = Path("config.toml").write_text('[data]\\nstudy = "study"\\nfiles = "bags.csv"')
+    >>> embed(str(Path("config.toml").resolve()))["embed"]["n_bags"]
+    2
+    """
+    return asdict(_refresh(_load_config(config, scheduler), lambda result: None, only_embed=True))
+
+
 @flow(name="distreg-score", persist_result=False, timeout_seconds=DEADLINE_SECONDS)
 def score(
     config: str,
@@ -174,7 +207,9 @@ def run_refresh_flow(config: Config, on_result: Callable[[Refresh], None]) -> No
     Prefect stores them and a config may hold credentials.
     """
 
-    @flow(name=refresh.name, persist_result=False, timeout_seconds=DEADLINE_SECONDS)
+    name = embed.name if config.only_embeds else refresh.name
+
+    @flow(name=name, persist_result=False, timeout_seconds=DEADLINE_SECONDS)
     def run() -> None:
         _refresh(config, on_result)
 
@@ -187,9 +222,11 @@ def run_refresh_flow(config: Config, on_result: Callable[[Refresh], None]) -> No
         ) from None
 
 
-def _refresh(config: Config, on_result: Callable[[Refresh], None]) -> Refresh:
+def _refresh(
+    config: Config, on_result: Callable[[Refresh], None], only_embed: bool = False
+) -> Refresh:
     with redact_errors(), Study.from_config(config, progress=PrefectMonitor()) as study:
-        result = study.refresh(config)
+        result = study.refresh(config, only_embed=only_embed)
         on_result(result)
         wait_for_server()
         publish_refresh(result, study.location)

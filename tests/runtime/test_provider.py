@@ -1,6 +1,8 @@
+import httpx
+import psutil
 import pytest
 
-from distreg_dask import InputError
+from distreg_dask import InputError, Monitor
 from distreg_dask.runtime import memory
 from distreg_dask.runtime.cluster import connect
 from distreg_dask.runtime.provider import ExecutorProvider
@@ -30,3 +32,24 @@ def test_a_given_client_runs_every_job_and_stays_open():
 def test_workers_and_a_scheduler_are_not_both_accepted():
     with pytest.raises(InputError, match="not both"):
         ExecutorProvider(ComputeSettings(workers=2, scheduler="tcp://127.0.0.1:1"))
+
+
+def test_a_dashboard_is_served_on_loopback_on_request_and_only_then():
+    class Links(Monitor):
+        def dashboard(self, url):
+            links.append(url)
+
+    links = []
+    with ExecutorProvider(ComputeSettings(), monitor=Links()) as executors:
+        executors.get(large=False)
+    assert links == []
+    asked = ComputeSettings(workers=1, dashboard=True)
+    with ExecutorProvider(asked, monitor=Links()) as executors:
+        executors.get(large=False)
+        (link,) = links
+        assert link.startswith("http://127.0.0.1:")
+        assert "Dask: Status" in httpx.get(link, trust_env=False, timeout=120).text
+        sockets = psutil.Process().net_connections()
+        assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+    with pytest.raises(InputError, match="no dashboard"):
+        ExecutorProvider(ComputeSettings(workers=0, dashboard=True))

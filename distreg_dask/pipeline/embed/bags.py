@@ -59,7 +59,7 @@ def _embed_missing(
         written |= pieces
         run.embedded.update(embedded_keys.tolist())
         unseen += categories
-    warn_of_unseen(run, unseen, " To learn from them, fit with --retune.")
+    warn_of_unseen(run, unseen, " To learn from them, give --retune.")
     return index.with_pieces(written)
 
 

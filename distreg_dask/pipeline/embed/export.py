@@ -38,6 +38,12 @@ def as_vectors(views: Mapping[str, Embedded], weights: Mapping[str, float]) -> A
     return np.hstack(columns)
 
 
+def as_table(bag: str, ids: Array, vectors: Array) -> Table:
+    """Return the ids under the name `bag`, and the vectors as the columns ``e1``, ``e2``, …."""
+    columns = {f"e{number}": column for number, column in enumerate(vectors.T, 1)}
+    return Table({f"{bag}_" if bag in columns else bag: ids, **columns})
+
+
 @dataclass(frozen=True, eq=False)
 class NystromFeatures:
     """Coordinates for a view that has no vectors: its projection on the span of some bags."""
@@ -124,10 +130,9 @@ class StudyEmbeddings:
         return as_vectors(views, self.geometry.weights)
 
     def tables(self, bag: str) -> Iterator[Table]:
-        """Yield each block's ids under the name `bag`, and its vectors as ``e1``, ``e2``, …."""
+        """Yield each block as a table, with its ids under the name `bag`."""
         for index, ids in enumerate(np.split(self.ids, np.cumsum(self.sizes)[:-1])):
-            columns = enumerate(self.vectors(index).T, 1)
-            yield Table({bag: ids, **{f"e{number}": column for number, column in columns}})
+            yield as_table(bag, ids, self.vectors(index))
 
     def tile(self, kernel: Kernel | None, row: int, column: int) -> Array:
         """Return a float64 tile of the kernel matrix, or of squared distances if there is none."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, keys, layouts, shards
+from distreg_dask.artifacts import catalogs, frozen_encoders, keys, layouts, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
@@ -21,6 +21,7 @@ from distreg_dask.core.search import sample_size
 from distreg_dask.core.simd.products import accumulate
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import NARROW_VIEW, SMALL_STUDY
+from distreg_dask.pipeline.embed.freezing import frozen_key
 from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind
 from distreg_dask.pipeline.fit.precision import default_dtype
@@ -98,12 +99,14 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     trial = in_random_order(catalog, labelled, 0)[:_TRIAL_BAGS]
     affordable = min(_TRIAL_POINTS, shards.SHARD_BYTES // shards.row_bytes(catalog.roles))
     trial = np.sort(trial[next(batches(catalog.bags["size"][trial], affordable))])
-    if (space := decision.space) is None:
-        here = replace(run, executor=ThreadExecutor(executor.memory, slots=1))
-        asked = settings.embedding
-        encoder, _ = encoders.compute_encoder(here, catalog, trial, asked, len(labelled))
-    else:
+    space, asked = decision.space, settings.embedding
+    if space is not None:
         encoder = space.encoder
+    elif not retune and (frozen := frozen_encoders.read(run.store, frozen_key(catalog, asked))):
+        encoder = frozen.for_fit(len(catalog))
+    else:
+        here = replace(run, executor=ThreadExecutor(executor.memory, slots=1))
+        encoder, _ = encoders.compute_encoder(here, catalog, trial, asked, len(labelled))
     encoders.require_memory(run, catalog, np.arange(len(catalog)), encoder.points)
 
     bags = shards.read(run.store, catalog, trial)

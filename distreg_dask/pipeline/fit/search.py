@@ -12,6 +12,7 @@ from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningStore
 from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.encoder import Encoder, Geometry, centred
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.labels import Labels
@@ -19,6 +20,7 @@ from distreg_dask.core.search import Choice, choose
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import embed
+from distreg_dask.pipeline.embed.freezing import encoder_for_fit
 from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.run import Run
@@ -54,7 +56,7 @@ class Search:
         for note in decision.notes:
             self.run.note(note)
         if (space := decision.space) is None:
-            return self._freeze_space()
+            return self._freeze_space(retune)
         self.freshness.save()
         if (tuning := decision.tuning) is None:
             tuning = self.tune(space)
@@ -62,11 +64,14 @@ class Search:
             self.tunings(space).save(tuning)
         return space, tuning
 
-    def _freeze_space(self) -> tuple[Space, Tuning]:
+    def _freeze_space(self, retune: bool) -> tuple[Space, Tuning]:
         run, catalog, rows, asked = self.run, self.catalog, self.labelled, self.settings.embedding
-        encoder, statistics = run.stage(
-            "survey", partial(encoders.fit_encoder_with_statistics, run, catalog, rows, asked)
-        )
+
+        def survey() -> tuple[Encoder, BagStatistics | None]:
+            lent = None if retune else encoder_for_fit(run, catalog, rows, asked)
+            return lent or encoders.fit_encoder_with_statistics(run, catalog, rows, asked)
+
+        encoder, statistics = run.stage("survey", survey)
         if statistics is None:
             statistics = run.stage(
                 "survey", partial(encoders.measure_bags, run, catalog, encoder.points, rows)
