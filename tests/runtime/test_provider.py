@@ -48,7 +48,7 @@ def test_a_dashboard_is_served_on_loopback_on_request_and_only_then():
         executors.get(large=False)
         (link,) = links
         assert link.startswith("http://127.0.0.1:")
-        assert "Dask: Status" in httpx.get(link, trust_env=False, timeout=120).text
+        assert "Bokeh.embed" in httpx.get(link, trust_env=False, timeout=120).text
         sockets = psutil.Process().net_connections()
         assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
     with pytest.raises(InputError, match="no dashboard"):
