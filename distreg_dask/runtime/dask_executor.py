@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 import pickle
 import time
-import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from functools import reduce
+from queue import Empty, SimpleQueue
+from typing import Any
 
-import cloudpickle
-from distributed import Client, Future, KilledWorker
+from distributed import Client, KilledWorker
 from distributed.comm.core import CommClosedError
 
 from distreg_dask.errors import InputError, RunError, without_secrets
+from distreg_dask.runtime.dask_jobs import Job, call_pickled, new_key, pickled
 from distreg_dask.runtime.executor import Item, Result, Shared, partition
 from distreg_dask.runtime.memory import machine_memory
 from distreg_dask.runtime.monitor import Monitor
@@ -27,6 +27,9 @@ from distreg_storage.root import read_root_id
 _WAIT_SECONDS = 120
 _QUIET_SECONDS = 5
 _POLL_SECONDS = 2
+_TASKS_PER_SLOT = 2  # One task runs while the next is on its way.
+# Results that finish before an earlier one wait in this process, up to this size in all.
+_EARLY_BYTES = 100_000_000
 _NO_WORKER = ("The Dask cluster has no worker", "Start one")
 _ALL_PAUSED = (
     "Every Dask worker is paused for lack of memory",
@@ -34,16 +37,8 @@ _ALL_PAUSED = (
 )
 
 
-class _Task(NamedTuple):
-    """A future, the pickles needed to submit it again, and whether it is meant for one worker."""
-
-    future: Future[Any]
-    pickled: tuple[bytes, ...]
-    placed: bool
-
-
 class DaskExecutor:
-    """An `Executor` on the workers of a client. No task depends on another's result.
+    """An `Executor` on the workers of a client.
 
     No function is sent to the scheduler or to a worker before its software has been compared with
     that of this process.
@@ -57,11 +52,12 @@ class DaskExecutor:
         self._client, self._memory, self._monitor = client, memory, monitor or Monitor()
         self._store: ZarrStore | None = None
         self._workers: dict[str, Any] = {}
+        self._next_poll = 0.0
         with self._translate_errors():
             self._check_software()
             # An adaptive cluster starts a worker only for a waiting task, and keeps its last one
             # only while that holds a result. This task does both until `close`.
-            self._demand = client.submit(int, key=_new_key())
+            self._demand = client.submit(int, key=new_key())
         try:
             self._refresh_workers()
         except BaseException:
@@ -93,16 +89,24 @@ class DaskExecutor:
         items: Iterable[Item],
         affinity: Sequence[int] = (),
     ) -> Iterator[Result]:
-        self._refresh_workers()
-        pickled, addresses = _pickle(function), self._slot_addresses()
-        with _task_queue() as running:
-            for index, item in enumerate(items):
-                address = addresses[affinity[index] % len(addresses)] if affinity else None
-                running.append(self._submit(pickled, _pickle(item), worker=address))
-                if len(running) > 2 * self.slots:
-                    yield self._next_result(running)
-            while running:
-                yield self._next_result(running)
+        work = pickled(function)
+        jobs = (
+            Job(work, [pickled(item)], affinity[index : index + 1])
+            for index, item in enumerate(items)
+        )
+        return (pickle.loads(result) for (result,) in self._run(jobs, placed=bool(affinity)))
+
+    def reduce(
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        combine: Callable[[Result, Result], Result],
+        affinity: Sequence[int] = (),
+    ) -> Result:
+        job = Job(pickled(function), [*map(pickled, items)], affinity, pickled(combine))
+        (results,) = self._run([job], placed=bool(affinity))
+        total: Result = reduce(combine, map(pickle.loads, results))
+        return total
 
     def map_partitions(
         self,
@@ -111,16 +115,8 @@ class DaskExecutor:
         items: Sequence[Item],
         costs: Sequence[float],
     ) -> Iterator[Result]:
-        self._refresh_workers()
-        pickled, common, addresses = _pickle(function), _pickle(shared), self._slot_addresses()
-        with _task_queue() as running:
-            for address, part in zip(
-                addresses, partition(items, costs, len(addresses)), strict=True
-            ):
-                if part:  # If its worker dies, another takes the partition and loads what it needs.
-                    running.append(self._submit(pickled, common, _pickle(part), worker=address))
-            while running:
-                yield self._next_result(running)
+        parts = [part for part in partition(items, costs, self.slots) if part]
+        return self.map(lambda part: function(shared, part), parts, range(len(parts)))
 
     def run_in_each_process(self, function: Callable[[], object]) -> None:
         if self._client.status == "running":
@@ -135,14 +131,104 @@ class DaskExecutor:
         self._store = store
         self._check_study(store, list(self._workers))
 
-    def _slot_addresses(self) -> list[str]:
-        """Return the address of each slot's worker.
+    def _run(self, jobs: Iterable[Job], placed: bool) -> Iterator[list[bytes]]:
+        """Yield the jobs' results in order, and submit another job whenever any one finishes.
+
+        So a slow worker holds up only the tasks that it has, and one that joins is given some.
+        """
+        if not placed or time.monotonic() > self._next_poll:
+            self._refresh_workers()  # A task that is not placed may go to a worker that is new.
+        waiting, finished = enumerate(jobs), SimpleQueue[Job]()
+        running: dict[Job, int] = {}
+        early: dict[int, list[bytes] | Exception] = {}
+        turn = early_bytes = 0
+        try:
+            while True:
+                room = _TASKS_PER_SLOT * self.slots - len(running)
+                room = max(0, room) if early_bytes < _EARLY_BYTES else 0
+                for index, job in itertools.islice(waiting, room):
+                    running[job] = index
+                    self._submit(job, finished)
+                if turn in early:
+                    if isinstance(results := early.pop(turn), Exception):
+                        raise results
+                    turn, early_bytes = turn + 1, early_bytes - sum(map(len, results))
+                    yield results
+                elif not running:
+                    return
+                elif over := self._wait(running, finished):
+                    early[running.pop(over)] = results = self._fetch(over)
+                    if isinstance(results, Exception):
+                        waiting = enumerate(())
+                    else:
+                        early_bytes += sum(map(len, results))
+        finally:
+            for job in running:
+                job.release()
+
+    def _submit(self, job: Job, finished: SimpleQueue[Job]) -> None:
+        with self._translate_errors():
+            job.submit(self._client, self._slot_addresses(), finished.put)
+
+    def _wait(self, running: Collection[Job], finished: SimpleQueue[Job]) -> Job | None:
+        """Return a job that has finished, or else None once it is time to check on the cluster."""
+        with suppress(Empty):
+            while (patience := self._next_poll - time.monotonic()) > 0:
+                if (job := finished.get(timeout=patience)) in running and job.is_over():
+                    return job
+        self._refresh_workers()
+        for job in self._stranded(running):
+            job.release()
+            job.affinity = ()
+            self._submit(job, finished)
+        # A result that was lost with its worker, and computed again, is not announced again.
+        return next(filter(Job.is_over, running), None)
+
+    def _fetch(self, job: Job) -> list[bytes] | Exception:
+        """Return a job's results, or the error to raise when its turn comes."""
+        try:
+            with self._translate_errors():
+                if job.has_failed():  # A worker that has only just joined may be the cause.
+                    self._check_software()
+                return job.results(self._client)
+        except Exception as error:
+            return error
+        finally:
+            job.release()
+
+    def _stranded(self, running: Collection[Job]) -> list[Job]:
+        """Return the jobs that Dask would leave waiting, though some worker could run them.
+
+        Dask leaves a paused worker its tasks. It also does not give a new worker the tasks that
+        were submitted for a dead one while there were none.
+        """
+        stalled = [address for address, worker in self._workers.items() if _is_stalled(worker)]
+        orphans = {job for job in running if not job.workers <= self._workers.keys()}
+        if not stalled and not orphans:
+            return []
+        with self._translate_errors():
+            assigned = self._client.processing()
+        stuck = {key for address in stalled for key in assigned.get(address, ())}
+        started = {key for keys in assigned.values() for key in keys}
+        return [
+            job
+            for job in running
+            if not job.is_over()
+            and (stuck & job.keys or (job in orphans and not started & job.keys))
+        ]
+
+    def _slot_addresses(self) -> list[str | None]:
+        """Return the address of each slot's worker, or None if that is paused.
 
         The workers are sorted by name, which a restarted worker keeps, so that a restart does not
-        move the other workers' partitions.
+        move the other workers' slots.
         """
-        by_name = sorted(self._workers, key=lambda address: str(self._workers[address]["name"]))
-        return [address for address in by_name for _ in range(self._workers[address]["nthreads"])]
+        by_name = sorted(self._workers.items(), key=lambda entry: str(entry[1]["name"]))
+        return [
+            None if _is_stalled(worker) else address
+            for address, worker in by_name
+            for _ in range(worker["nthreads"])
+        ]
 
     def _check_software(self) -> set[str]:
         """Refuse a scheduler or a worker with other software, and return the workers that answered.
@@ -166,47 +252,6 @@ class DaskExecutor:
                     "for which the workers have credentials."
                 )
 
-    def _submit(self, *pickled: bytes, worker: str | None = None) -> _Task:
-        """Submit a task. It runs on `worker` if that is alive, and otherwise on any worker."""
-        placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        with self._translate_errors():
-            future = self._client.submit(
-                _call_pickled, tuple(Software.here()), *pickled, key=_new_key(), **placement
-            )
-        return _Task(future, pickled, placed=worker is not None)
-
-    def _next_result(self, running: deque[_Task]) -> Any:
-        """Return the oldest task's result, checking on the cluster while waiting for it."""
-        while not self._wait_briefly(running[0].future):
-            self._refresh_workers()
-            if self._is_stranded(running[0]) and not running[0].future.done():
-                running[0].future.release()
-                running[0] = self._submit(*running[0].pickled)
-        with self._translate_errors():
-            future = running.popleft().future
-            if future.status == "error":  # A worker that has only just joined may be the cause.
-                self._check_software()
-            return future.result()
-
-    def _wait_briefly(self, future: Future[Any]) -> bool:
-        """Wait a moment for a task, and return whether it is done."""
-        with suppress(TimeoutError), self._translate_errors():
-            future.exception(timeout=_POLL_SECONDS)
-        return bool(future.done())
-
-    def _is_stranded(self, task: _Task) -> bool:
-        """Return whether Dask would leave a task waiting, though some worker could run it.
-
-        Dask leaves a paused worker its tasks. It also does not give a new worker the tasks that
-        were submitted for a dead one while there were none.
-        """
-        with self._translate_errors():
-            assigned = self._client.processing()
-        for address, keys in assigned.items():
-            if task.future.key in keys:
-                return address in self._workers and _is_stalled(self._workers[address])
-        return task.placed
-
     def _list_workers(self) -> dict[str, Any]:
         return dict(self._client.scheduler_info(n_workers=-1)["workers"])
 
@@ -228,6 +273,7 @@ class DaskExecutor:
                     "the command again: finished work is kept."
                 )
             time.sleep(0.2)
+        self._next_poll = time.monotonic() + _POLL_SECONDS
 
     def _checked_workers(self) -> dict[str, Any]:
         """Check the workers that have joined, and return and remember all that have passed."""
@@ -262,37 +308,10 @@ class DaskExecutor:
             ) from None
 
 
-@contextmanager
-def _task_queue() -> Iterator[deque[_Task]]:
-    """Yield a queue for tasks, and cancel any that are still in it at the end."""
-    running: deque[_Task] = deque()
-    try:
-        yield running
-    finally:
-        for task in running:
-            task.future.release()
-
-
 def _is_stalled(worker: dict[str, Any]) -> bool:
     """Return whether a worker is paused. One that is still finishing a task may yet resume."""
     busy = worker["metrics"].get("task_counts", {}).get("executing")
     return worker["status"] == "paused" and not busy
-
-
-def _new_key() -> str:
-    """Return a key for a task. Dask would return the old result for a key that it still holds."""
-    return f"distreg-{uuid.uuid4().hex}"
-
-
-def _pickle(value: object) -> bytes:
-    """Pickle a value once. Dask would search it for futures, and pickle it, for every task."""
-    return bytes(cloudpickle.dumps(value, protocol=5))
-
-
-def _call_pickled(sender: tuple[str, str], function: bytes, *arguments: bytes) -> Any:
-    """Run a task. A worker can be given one as it joins, before the driver has checked it."""
-    Software(*sender).require("A worker", Software.here())
-    return pickle.loads(function)(*map(pickle.loads, arguments))
 
 
 def _study_id_on_worker(store: ZarrStore) -> str:
@@ -306,7 +325,7 @@ def lazy_array(shape_chunks: Sequence[Sequence[int]], dtype: str, chunk: Callabl
     """Return a Dask array whose chunk (i, j) is ``chunk(i, j)``, given each axis's chunk sizes."""
     import dask.array
 
-    name, task = _new_key(), (_call_pickled, tuple(Software.here()), _pickle(chunk))
+    name, task = new_key(), (call_pickled, tuple(Software.here()), pickled(chunk))
     indices = itertools.product(*(range(len(sizes)) for sizes in shape_chunks))
-    graph = {(name, *index): (*task, *map(_pickle, index)) for index in indices}
+    graph = {(name, *index): (*task, *map(pickled, index)) for index in indices}
     return dask.array.Array(graph, name, tuple(map(tuple, shape_chunks)), dtype=dtype)

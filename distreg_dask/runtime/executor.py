@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, reduce
 from itertools import chain, islice
 from typing import Protocol, TypeVar
 
@@ -44,8 +44,20 @@ class Executor(Protocol):
     ) -> Iterator[Result]:
         """Yield ``function(item)`` in order, taking only a few items in advance.
 
-        With `affinity`, item i goes to the process to which `map_partitions` would send partition
-        number ``affinity[i]``.
+        With `affinity`, item i goes to slot number ``affinity[i]``. A slot stays with its process
+        as long as that is alive, so what a process caches in one call serves the next.
+        """
+
+    def reduce(
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        combine: Callable[[Result, Result], Result],
+        affinity: Sequence[int] = (),
+    ) -> Result:
+        """Run ``function(item)`` for all of one or more items at once, and combine the results.
+
+        `combine` must be associative, since processes combine their results on the way here.
         """
 
     def map_partitions(
@@ -110,6 +122,15 @@ class ThreadExecutor:
                     yield running.popleft().result()
             finally:
                 pool.shutdown(cancel_futures=True)
+
+    def reduce(
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        combine: Callable[[Result, Result], Result],
+        affinity: Sequence[int] = (),
+    ) -> Result:
+        return reduce(combine, self.map(function, items))
 
     def map_partitions(
         self,

@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster
 from distreg_dask import DistregWarning, InputError, RunError, Study
 from distreg_dask.runtime import dask_executor
 from distreg_dask.runtime.dask_executor import DaskExecutor
+from distreg_dask.runtime.dask_jobs import call_pickled
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.runtime.software import Software
 from tests.services import FIXED, PATIENCE, OutsideCluster, eventually, long_table
@@ -89,7 +90,7 @@ def test_a_worker_with_another_python_is_sent_no_function_whenever_it_joins(tmp_
 
 def test_a_worker_that_gets_a_task_before_its_check_does_not_load_it():
     with pytest.raises(InputError, match=r"A worker has Python .* this process has 3\.99"):
-        dask_executor._call_pickled(("3.99", Software.here().distreg), b"foreign bytecode")
+        call_pickled(("3.99", Software.here().distreg), b"foreign bytecode")
 
 
 @pytest.mark.filterwarnings("ignore:The Dask cluster has no worker")
