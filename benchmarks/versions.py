@@ -2,8 +2,8 @@
 
     python -m benchmarks.versions [BAGS] [--changes N]
 
-The study has labelled bags of 1 to 5 points. A change's bytes are the sizes of all the files that it
-creates or replaces in the study, with both copies of the catalog's segment and of the manifest.
+The study has labelled bags of 1 to 5 points. A change's bytes are the sizes of all the files that
+it creates or replaces in the study, with both copies of the catalog's segment and of the manifest.
 """
 
 import argparse

@@ -905,7 +905,7 @@ class Study:
                 run, catalogs.load(run.store), _load_model(run, model)
             ).with_nystrom_features(run)
         chunks = [stored.sizes, stored.vectors(0).shape[1:]]
-        return LazyArray(stored.ids, lazy_array(chunks, "float64", stored.vectors))
+        return LazyArray(stored.ids.astype(object), lazy_array(chunks, "float64", stored.vectors))
 
     def gram(self, model: int | None = None, *, distances: bool = False) -> LazyArray:
         """Return a model's kernel between every pair of bags.
@@ -936,7 +936,7 @@ class Study:
             loaded = _load_model(run, model)
             stored = StudyEmbeddings.of(run, catalogs.load(run.store), loaded)
         tile = partial(stored.tile, None if distances else loaded.kernel)
-        return LazyArray(stored.ids, lazy_array([stored.sizes] * 2, "float64", tile))
+        return LazyArray(stored.ids.astype(object), lazy_array([stored.sizes] * 2, "float64", tile))
 
     def close(self) -> None:
         """Stop any cluster that the study started. The study can still be used afterwards.

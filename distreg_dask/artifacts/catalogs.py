@@ -17,7 +17,7 @@ from distreg_dask.artifacts.segments import fingerprint_table
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import Table, blank, positions
+from distreg_dask.core.table import TEXT, Table, constant, pick, positions, slices
 from distreg_dask.readers import Schema
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
@@ -31,7 +31,7 @@ _PROVENANCE = {"origin": np.int64, "since": np.int64}
 _DISPLACEMENT = {"id": object, "by": np.int64, "until": np.int64, "time": float}
 _COLUMNS: dict[str, dict[str, Any]] = {
     "bags": {
-        "id": object,
+        "id": TEXT,
         **dict.fromkeys(("ordinal", "shard", "row", "size"), np.int64),
         "effective": float,
         "digest": (np.uint64, 3),
@@ -109,12 +109,16 @@ class Catalog:
     digests_from: int = 0
     chain: Chain = field(default_factory=Chain, repr=False)
 
+    def __post_init__(self) -> None:
+        if self.ids.dtype != TEXT:
+            object.__setattr__(self, "bags", Table(self.bags, id=self.ids.astype(TEXT)))
+
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def ids(self) -> Array:
-        """The bags' ids."""
+        """The bags' ids, as `TEXT`."""
         return self.bags["id"]
 
     @property
@@ -125,14 +129,18 @@ class Catalog:
     @cached_property
     def bag_keys(self) -> Array:
         """The increasing keys that tie derived data to each bag's points and covariates."""
-        hashes, fields = self.bags["digest"][:, 0].copy(), self.fields
-        for name in sorted(self.roles.covariates):
-            given = is_given(fields[name])  # A covariate that comes later must not change a key.
-            values = fields[name][given]
-            cells = hash_texts(values)[:, 0] if values.dtype == object else values.view(np.uint64)
-            hashes[given] = combine_hashes(hashes[given], cells ^ hash_texts([name])[0, 0])
-        digests = np.maximum(hashes >> np.uint64(64 - DIGEST_BITS), 1)
-        return join_bag_keys(self.ordinals, np.where(self.ordinals < self.digests_from, 0, digests))
+        bag_keys, fields = np.empty(len(self), np.int64), self.fields
+        for rows in slices(len(self)):
+            hashes, ordinals = self.bags["digest"][rows, 0].copy(), self.ordinals[rows]
+            for name in sorted(self.roles.covariates):
+                # A covariate that comes later must not change a key.
+                values = fields[name][rows][given := is_given(fields[name][rows])]
+                cells = hash_texts(values)[:, 0] if values.dtype == object else values.view("u8")
+                hashes[given] = combine_hashes(hashes[given], cells ^ hash_texts([name])[0, 0])
+            digests = np.maximum(hashes >> np.uint64(64 - DIGEST_BITS), 1)
+            digests[ordinals < self.digests_from] = 0
+            bag_keys[rows] = join_bag_keys(ordinals, digests)
+        return bag_keys
 
     @property
     def roles(self) -> Schema:
@@ -143,7 +151,7 @@ class Catalog:
     def fields(self) -> dict[str, Array]:
         """The bag-level columns by name. One that has had no value yet is blank."""
         stored = {n[6:]: column for n, column in self.bags.items() if n.startswith("field:")}
-        return {**{name: blank(np.empty(0), len(self)) for name in self.roles.fields}, **stored}
+        return {**dict.fromkeys(self.roles.fields, constant(np.nan, len(self))), **stored}
 
     @property
     def labelled(self) -> Array:
@@ -164,10 +172,14 @@ class Catalog:
         ids: Array = self.ids[np.searchsorted(self.ordinals, self.parts["ordinal"])]
         return ids
 
+    def rows_of(self, ids: Array) -> Array:
+        """Return the row of the bag with each id, or -1 where there is none."""
+        return np.arange(len(self)) if ids is self.ids else positions(ids, self.ids)
+
     def subset(self, rows: Array) -> Catalog:
         """Return the catalog of the bags at some `rows`, which must stay in order."""
-        bags = self.bags.take(rows)
-        parts = self.parts.take(np.isin(self.parts["ordinal"], bags["ordinal"]))
+        bags = self.bags.pick(rows)
+        parts = self.parts.pick(np.isin(self.parts["ordinal"], bags["ordinal"]))
         return replace(self, bags=bags, parts=parts)
 
     def identity(self) -> str:
@@ -329,7 +341,6 @@ def now() -> str:
 
 def in_random_order(catalog: Catalog, catalog_rows: Array, seed: int) -> Array:
     """Shuffle rows in an order that the bags' content decides, so any prefix is a fair sample."""
-    order: Array = catalog_rows[
-        order_by_hash(catalog.bags["digest"][catalog_rows, 0], catalog.ids[catalog_rows], seed)
-    ]
+    digests, ids = (pick(c, catalog_rows) for c in (catalog.bags["digest"][:, 0], catalog.ids))
+    order: Array = catalog_rows[order_by_hash(digests, ids, seed)]
     return order

@@ -16,7 +16,7 @@ import numpy as np
 from distreg_dask.artifacts import segments
 from distreg_dask.artifacts.segments import Copies, Segment, column_bytes, equal_rows, same_type
 from distreg_dask.core.arrays import Array, ranges
-from distreg_dask.core.table import Table, blank, is_text, positions, slices
+from distreg_dask.core.table import Table, blank, is_text, positions, quick_hashes, slices
 from distreg_storage import Store
 
 # Segments are always merged while the result has at most this many bytes.
@@ -182,11 +182,13 @@ def _read_columns(
     for name in newest.tables[table]:
         last, pieces = newest.column(table, name), []
         for (segment, _), count in zip(editing[:-1], counts, strict=False):
-            piece = segment.column(table, name) if name in segment.tables[table] else None
-            usable = piece is not None and same_type(piece, last)
-            pieces.append(piece if usable else _missing(name, last, count))
-        column = np.concatenate([*pieces, last], dtype=last.dtype, casting="unsafe")
-        del pieces, piece
+            pieces.append(
+                segment.column(table, name) if name in segment.tables[table] else last[:0]
+            )
+            if len(pieces[-1]) != count or not same_type(pieces[-1], last):
+                pieces[-1] = _missing(name, last, count)
+        column = np.concatenate([*pieces, last])
+        del pieces
         yield name, column if only_appended else column[picked]
 
 
@@ -250,7 +252,7 @@ def _hash_rows(table: Table, rows: Array) -> Array:
     hashes = np.zeros(len(rows), np.uint64)
     for column in table.values():
         if is_text(column):
-            lanes = np.fromiter(map(hash, column[rows]), np.int64, len(rows))[:, None]
+            lanes = quick_hashes(column[rows])[:, None]
         else:
             lanes = column[rows].reshape(len(rows), -1)
         for lane in segments.bits_of(lanes).T:

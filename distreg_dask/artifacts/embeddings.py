@@ -10,7 +10,7 @@ import numpy as np
 from distreg_dask.artifacts import keys
 from distreg_dask.core.arrays import Array, ranges
 from distreg_dask.core.hilbert import Embedded, embedded_from_arrays
-from distreg_dask.core.table import grouped, positions
+from distreg_dask.core.table import grouped, pick, positions
 from distreg_storage import Store
 
 DIGESTS = "digests"
@@ -104,24 +104,26 @@ class ViewIndex:
     @classmethod
     def of(cls, store: Store, folder: str) -> ViewIndex:
         """List a view's folder. Where pieces overlap, the one whose key sorts first is used."""
-        nothing = np.empty(0, np.int64)
+        nothing = np.empty(0, np.int32)
         held = {key: bag_keys_in(store, key) for key in store.children(folder)}
-        return cls(folder, [], nothing, nothing, nothing).with_pieces(held)
+        return cls(folder, [], np.empty(0, np.int64), nothing, nothing).with_pieces(held)
 
     def with_pieces(self, held: Mapping[str, Array]) -> ViewIndex:
         """Return the index with more pieces, given the bag keys that each holds, by its key."""
         piece_keys = sorted({*self.piece_keys, *held})
         rank = {key: position for position, key in enumerate(piece_keys)}
         known, added = (
-            np.array([rank[key] for key in group], np.int64) for group in (self.piece_keys, held)
+            np.array([rank[key] for key in group], np.int32) for group in (self.piece_keys, held)
         )
-        sizes = np.array([len(bag_keys) for bag_keys in held.values()], np.int64)
+        sizes = [len(bag_keys) for bag_keys in held.values()]
         bag_keys = np.concatenate([self.bag_keys, *held.values()])
         pieces = np.concatenate([known[self.pieces], np.repeat(added, sizes)])
-        rows = np.concatenate([self.rows, ranges(0 * sizes, sizes)])
-        by_piece = np.argsort(pieces, kind="stable")
-        first = by_piece[np.unique(bag_keys[by_piece], return_index=True)[1]]
-        return ViewIndex(self.folder, piece_keys, bag_keys[first], pieces[first], rows[first])
+        rows = np.concatenate([self.rows, *(np.arange(size, dtype=np.int32) for size in sizes)])
+        order = np.lexsort((pieces, bag_keys))
+        bag_keys.sort()
+        is_first = np.r_[True, bag_keys[1:] != bag_keys[:-1]][: len(order)]
+        order, bag_keys = pick(order, is_first), pick(bag_keys, is_first)
+        return ViewIndex(self.folder, piece_keys, bag_keys, pieces[order], rows[order])
 
     def locate(self, bag_keys: Array) -> PieceRows:
         """Return where to read some bags, all of which this view must hold."""

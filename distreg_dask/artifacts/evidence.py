@@ -13,7 +13,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics, ColumnSummary
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import Table
+from distreg_dask.core.table import Table, slices
 from distreg_dask.readers.grouping.digests import hash_texts
 from distreg_storage import Store, fingerprint
 
@@ -39,8 +39,11 @@ class SeenBags:
     ) -> SeenBags:
         """Describe the bags of a catalog that have any of the `targets`."""
         rows, fields = labelled_rows(catalog, targets), catalog.fields
-        ids = hash_texts(catalog.ids[rows])[:, 0]
-        rows, ids = rows[np.argsort(ids)], np.sort(ids)
+        ids = np.empty(len(rows), np.uint64)
+        for cut in slices(len(rows)):
+            ids[cut] = hash_texts(catalog.ids[rows[cut]])[:, 0]
+        rows = rows[np.argsort(ids)]
+        ids.sort()
         return cls(
             Table(id=ids, digest=catalog.bags["digest"][rows, 0], size=catalog.bags["size"][rows]),
             Table({name: fields[name][rows] for name in (*targets, *covariates)}),

@@ -143,7 +143,7 @@ def same_type(left: Array, right: Array) -> bool:
 def equal_rows(left: Array, right: Array) -> Array:
     """Compare two columns of the same type row by row. Numbers are compared bit by bit."""
     equal: Array = left == right if is_text(left) else bits_of(left) == bits_of(right)
-    return equal.all(axis=tuple(range(1, equal.ndim)))
+    return np.asarray(equal.all(axis=tuple(range(1, equal.ndim))))
 
 
 def is_equal(left: Array, right: Array) -> bool:

@@ -96,7 +96,7 @@ class Selection:
             categories,
         )
         chosen: BagArray = span[self.rows - self.rows[0]]
-        return replace(chosen, ids=self.ids, covariates=self.covariates)
+        return replace(chosen, ids=self.ids.astype(object), covariates=self.covariates)
 
 
 def select(catalog: Catalog, catalog_rows: Array, min_tasks: int = 1) -> list[Selection]:

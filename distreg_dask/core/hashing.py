@@ -16,17 +16,17 @@ def order_by_hash(digests: Array, ids: Array, seed: int) -> Array:
     Any prefix of it is a random sample, which changes little when bags are added. Identical bags
     are told apart by the order of their ids, so that they are not all drawn together.
     """
-    order = np.argsort(digests, kind="stable")
-    repeats = digests[order][1:] == digests[order][:-1]
-    tied = np.flatnonzero(np.r_[repeats, False] | np.r_[False, repeats])
-    by_id = order[tied][np.argsort(ids[order[tied]].astype(np.dtypes.StringDType()), kind="stable")]
-    order[tied] = by_id[np.argsort(digests[by_id], kind="stable")]
-    sorted_digests = digests[order]
-    copy_number = (np.arange(len(order)) - np.searchsorted(sorted_digests, sorted_digests)).astype(
-        np.uint64
-    )
-    salt = scramble(np.array([seed], np.uint64))
-    permutation: Array = order[np.argsort(scramble(scramble(sorted_digests ^ salt) + copy_number))]
+    ordered = np.sort(digests)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    del ordered
+    tied = np.flatnonzero(np.isin(digests, repeated))
+    by_id = tied[np.argsort(ids[tied].astype(np.dtypes.StringDType()), kind="stable")]
+    tied = by_id[np.argsort(digests[by_id], kind="stable")]
+    copy_numbers = np.arange(len(tied)) - np.searchsorted(digests[tied], digests[tied])
+    draws = scramble(digests ^ scramble(np.array([seed], np.uint64)))
+    draws[tied] += copy_numbers.astype(np.uint64)
+    draws = scramble(draws)
+    permutation: Array = np.argsort(draws)
     return permutation
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv, parquet
 
-from distreg_dask.core.table import Table
+from distreg_dask.core.table import Table, is_text
 from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.readers.filesystems import has_buckets, require_bucket
 
@@ -119,14 +119,14 @@ def write_tables(
 def parquet_bytes(table: Table, metadata: Mapping[str, str] | None = None) -> bytes:
     """Return a table as the content of a Parquet file."""
     file = pa.BufferOutputStream()
-    texts = [name for name, column in table.items() if column.dtype == object]
+    texts = [name for name, column in table.items() if is_text(column)]
     parquet.write_table(_to_arrow(table, metadata), file, use_dictionary=texts)
     return bytes(file.getvalue())
 
 
 def _to_arrow(table: Table, metadata: Mapping[str, str] | None) -> pa.Table:
     return pa.table(
-        {n: pa.array(c, pa.string() if c.dtype == object else None) for n, c in table.items()},
+        {n: pa.array(c, pa.string() if is_text(c) else None) for n, c in table.items()},
         metadata=metadata,
     )
 
@@ -140,7 +140,7 @@ def _escape_formulas(table: Table) -> Table:
     return Table(
         (
             escape(name),
-            np.array([*map(escape, column)], object) if column.dtype == object else column,
+            np.array([*map(escape, column)], object) if is_text(column) else column,
         )
         for name, column in table.items()
     )

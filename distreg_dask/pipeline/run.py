@@ -6,12 +6,33 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
+from distreg_dask.artifacts.keys import split_bag_keys
+from distreg_dask.core.arrays import Array
 from distreg_dask.runtime.executor import Executor, Item
 from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import Store, ZarrStore
 from distreg_storage.overlay import OverlayFiles
 
 Result = TypeVar("Result")
+
+
+class BagTally:
+    """Counts distinct bags, in a byte for each ordinal."""
+
+    def __init__(self) -> None:
+        self._seen = np.zeros(0, bool)
+
+    def update(self, bag_keys: Array) -> None:
+        """Count those of some bags that have not been counted."""
+        ordinals = split_bag_keys(np.asarray(bag_keys, np.int64))[0]
+        if (lacking := ordinals.max(initial=-1) + 1 - len(self._seen)) > 0:
+            self._seen = np.pad(self._seen, (0, lacking + len(self._seen) // 4))
+        self._seen[ordinals] = True
+
+    def __len__(self) -> int:
+        return int(self._seen.sum())
 
 
 @dataclass
@@ -27,7 +48,7 @@ class Run:
     confirm: Callable[[], None] = lambda: None
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     computed: Counter[str] = field(default_factory=Counter)
-    embedded: set[int] = field(default_factory=set)
+    embedded: BagTally = field(default_factory=BagTally)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -149,7 +149,7 @@ class _Verifier:
         return [error for error in found if error is not None]
 
     def _check_versions(self) -> Iterator[Damage]:
-        ledger, copies = Ledger(self.store, VERSIONS), set()
+        ledger, copies = Ledger(self.store, VERSIONS), set[str]()
         for version in ledger.numbers():
             self.checked += 1
             yield from (_describe(error, "record") for error in ledger.find_damage(version))

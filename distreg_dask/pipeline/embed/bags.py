@@ -57,7 +57,7 @@ def _embed_missing(
     written: dict[str, Array] = {}
     for embedded_keys, pieces, categories in raise_unconverged(results):
         written |= pieces
-        run.embedded.update(embedded_keys.tolist())
+        run.embedded.update(embedded_keys)
         unseen += categories
     warn_of_unseen(run, unseen, " To learn from them, give --retune.")
     return index.with_pieces(written)

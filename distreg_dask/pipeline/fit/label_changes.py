@@ -5,6 +5,8 @@ small study pass. docs/operations.md lists the limits.
 """
 
 from collections.abc import Iterable
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.labels import as_text, is_given
 from distreg_dask.core.scaling import covariates_as_points
-from distreg_dask.core.table import positions
+from distreg_dask.core.table import positions, slices
 
 # The limits on how many bags may be new, gone or newly labelled are never lower than this.
 _FEWEST_BAGS = 8
@@ -88,7 +90,12 @@ def _distribution_change(name: str, before: Array, after: Array) -> str | None:
     numeric = [] if levels else [name]
 
     def measure(values: Array) -> BagStatistics:
-        numbers = np.arange(len(values))
+        """Measure all of some values or, if there are very many, a priority sample of them."""
+        cuts = list(slices(len(values))) or [slice(0, 0)]
+        return reduce(add, (measure_run(values[cut], cut.start) for cut in cuts))
+
+    def measure_run(values: Array, first: int) -> BagStatistics:
+        numbers = first + np.arange(len(values))
         if levels:
             bags = covariates_as_points({name: values}, numbers)
             return BagStatistics.of(bags, numbers, numeric, levels)

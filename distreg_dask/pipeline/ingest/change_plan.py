@@ -9,7 +9,7 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.table import Table, positions
+from distreg_dask.core.table import Table, constant, factorize, is_every_row, positions
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.ingest import known_files
 from distreg_dask.readers import Parts
@@ -55,11 +55,16 @@ class Change:
         `dropped` is a mask over ``catalog.parts``.
         """
         owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
-        ids = np.array(list(dict.fromkeys([*new["id"], *catalog.ids[owners[dropped]]])), object)
+        leaving = catalog.ids[owners[dropped]]
+        ids, codes = factorize(np.concatenate([new["id"], leaving]) if len(leaving) else new["id"])
         catalog_rows = positions(ids, catalog.ids)
-        new = Table(new, bag=positions(new["id"], ids))
-        bags, rows = positions(owners, catalog_rows), np.arange(len(owners))
-        old = Table(catalog.parts, bag=bags, part=rows, kept=~dropped).take(bags >= 0)
+        new = Table(new, bag=codes[: len(new["id"])])
+        bags = np.full(len(catalog), -1)
+        bags[catalog_rows[catalog_rows >= 0]] = np.flatnonzero(catalog_rows >= 0)
+        rows = np.flatnonzero(bags[owners] >= 0)
+        old = Table(
+            catalog.parts.take(rows), bag=bags[owners[rows]], part=rows, kept=~dropped[rows]
+        )
         digests = _total(old, new, "digest", len(ids))
         same = catalog_rows >= 0
         same[same] = (digests[same] == catalog.bags["digest"][catalog_rows[same]]).all(axis=1)
@@ -71,7 +76,7 @@ class Change:
 
     def twins(self) -> Array:
         """Return, for each old part, the new part of the same bag with the same rows, or -1."""
-        return positions(part_keys(self.old), part_keys(self.new))
+        return _twins(self.old, self.new)
 
     def require_weight(self, names: Array) -> None:
         """Raise `FileRefused` if a bag would have no weight. `names` are the files' names."""
@@ -101,8 +106,8 @@ def new_parts(catalog: Catalog, parts: Parts, files: Table) -> Table:
         mass=parts.masses,
         content=files["content"][parts.source],
         digest=parts.digests,
-        origin=np.zeros(len(parts), np.int64),
-        since=np.full(len(parts), catalog.version + 1),
+        origin=constant(0, len(parts)),
+        since=constant(catalog.version + 1, len(parts)),
         part=np.arange(len(parts)),
         file=parts.source,
         used=np.ones(len(parts), bool),
@@ -124,12 +129,12 @@ def plan(catalog: Catalog, parts: Parts, files: Table, mode: Mode, outdated: Arr
         new["used"] = ~again & (new["file"] == first_copy)
     else:
         # A file that gave a bag some of its rows says nothing new when it is added again.
-        unknown = positions(part_keys(change.new), part_keys(change.old)) < 0
-        differs = np.isin(np.arange(len(change.ids)), change.new["bag"][unknown])
-        differs |= mode == "replace"
+        differs = np.full(len(change.ids), mode == "replace")
+        differs[change.new["bag"][_twins(change.new, change.old) < 0]] = True
         dropped[change.old["part"]] = differs[change.old["bag"]]
         new["used"] = differs[change.new["bag"]]
 
+    del change
     change = Change.of(catalog, new, dropped)
     change.require_weight(files["name"])
     change.refuse(
@@ -149,7 +154,16 @@ def part_keys(parts: Table) -> Array:
     return keys
 
 
+def _twins(parts: Table, among: Table) -> Array:
+    """Return, for each part, the one `among` others of the same bag with the same rows, or -1."""
+    if not (parts.height and among.height):
+        return constant(-1, parts.height)
+    return positions(part_keys(parts), part_keys(among))
+
+
 def _total(old: Table, new: Table, column: str, count: int) -> Array:
+    if not old["kept"].any() and new["used"].all() and is_every_row(new["bag"], count):
+        return new[column]  # Each bag is one new part, as most are, and needs no copy.
     total = np.zeros((count, *new[column].shape[1:]), new[column].dtype)
     for parts, chosen in ((old, old["kept"]), (new, new["used"])):
         np.add.at(total, parts["bag"][chosen], parts[column][chosen])

@@ -7,7 +7,7 @@ import numpy as np
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import Table, positions
+from distreg_dask.core.table import Table, pick
 from distreg_dask.pipeline.ingest import displaced, fields
 from distreg_dask.pipeline.ingest.statements import statements_of
 from distreg_storage import Store
@@ -22,15 +22,16 @@ def overrule_points(
     """
     named = head.sources["content"][head.sources["name"] != ""]
     from_file = (head.parts["origin"] > 0) | np.isin(head.parts["content"], named)
-    parts = Table(head.parts, id=head.part_ids).take(leaving & from_file)
+    parts = head.parts.take(leaving & from_file)
+    parts["id"] = head.ids[np.searchsorted(head.ordinals, parts["ordinal"])]
     overruled = Table.stack([head.overruled, Table({name: parts[name] for name in head.overruled})])
     return displaced.erase(store, replace(catalog, overruled=overruled), ids)
 
 
 def overrule_fields(head: Catalog, catalog: Catalog) -> Catalog:
     """Record each value of `head` that `catalog` has changed, as a statement of no file."""
-    rows = positions(head.ids, catalog.ids)
-    ids, tables, now = head.ids[rows >= 0], [catalog.statements], catalog.fields
+    rows = catalog.rows_of(head.ids)
+    ids, tables, now = pick(head.ids, rows >= 0), [catalog.statements], catalog.fields
     for name, column in head.fields.items():
         old = column[rows >= 0]
         changed = is_given(old) & fields.cells_differ(old, now[name][rows[rows >= 0]])

@@ -8,7 +8,7 @@ import numpy as np
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import as_text, is_given
-from distreg_dask.core.table import Table, blank, positions
+from distreg_dask.core.table import Table, blank, is_every_row, pick, positions
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.ingest.change_plan import FileRefused
 from distreg_dask.readers import Parts, Schema
@@ -24,6 +24,9 @@ def by_bag(
     columns = Table()
     for name, values in parts.fields.items():
         if schema.aggregate and name in schema.targets:
+            continue
+        if is_every_row(chosen, len(parts)) and is_every_row(bags, count):
+            columns[name] = values
             continue
         given = is_given(values[chosen])
         rows, owners = chosen[given], bags[given]
@@ -42,6 +45,8 @@ def by_bag(
 
 def aggregated(catalog: Catalog) -> Table:
     """Return the weighted mean of each aggregated target over each bag's parts."""
+    if not any(name.startswith("mean:") for name in catalog.parts):
+        return Table()
     owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
     masses = catalog.parts["mass"]
     return Table(
@@ -61,14 +66,15 @@ def weighted_means(values: Array, masses: Array, owners: Array, count: int) -> A
 
 def assign(catalog: Catalog, ids: Array, columns: Mapping[str, Array], erase: bool) -> Catalog:
     """Give values to those of the bags that exist. A blank clears a value only if `erase`."""
-    catalog_rows = positions(ids, catalog.ids)
-    bags = Table(catalog.bags)
+    if not columns:
+        return catalog
+    catalog_rows, bags = catalog.rows_of(ids), Table(catalog.bags)
     for name, values in columns.items():
         rows = (catalog_rows >= 0) & (erase | is_given(values))
-        stored = bags.get(f"field:{name}", blank(values, len(catalog)))
+        stored = bags[f"field:{name}"] if f"field:{name}" in bags else blank(values, len(catalog))
         stored, values = _to_common_type(name, stored, values, name in catalog.roles.fields)
-        bags[f"field:{name}"] = stored.copy()
-        bags[f"field:{name}"][catalog_rows[rows]] = values[rows]
+        stored = bags[f"field:{name}"] = stored.copy()
+        stored[pick(catalog_rows, rows)] = pick(values, rows)
     return replace(catalog, bags=bags)
 
 
@@ -89,7 +95,8 @@ def _to_common_type(name: str, stored: Array, values: Array, has_role: bool) -> 
 
 def cells_differ(old: Array, new: Array) -> Array:
     """Compare two columns of a field cell by cell. Blanks of any type are equal."""
-    differ: Array = (is_given(old) | is_given(new)) & (old.astype(object) != new)
+    unequal = old != new if old.dtype == new.dtype else old.astype(object) != new
+    differ: Array = (is_given(old) | is_given(new)) & unequal
     return differ
 
 
@@ -108,6 +115,8 @@ def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
 
 def renumbered(catalog: Catalog, changed: Array) -> Catalog:
     """Give new ordinals to some bags, so that what was computed for them is not used again."""
+    if not changed.any():
+        return catalog
     ordinals = catalog.ordinals.copy()
     ordinals[changed] = catalog.next_ordinal + np.arange(changed.sum())
     owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])

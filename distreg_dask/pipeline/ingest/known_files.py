@@ -10,7 +10,7 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import SKETCH, Catalog
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.table import Table
+from distreg_dask.core.table import Table, slices
 from distreg_dask.readers import Intake
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 
@@ -21,11 +21,12 @@ _PADDING = np.iinfo(np.uint64).max
 def describe(intake: Intake) -> Table:
     """Return the rows of `Catalog.sources` for the files that were read."""
     parts, records = intake.parts, intake.sources
-    hashes = hash_texts(parts.ids)[:, 0].copy()
-    for lane in parts.digests.T:
-        hashes = combine_hashes(hashes, lane.copy())
     contents = np.zeros(len(records), np.uint64)
-    np.add.at(contents, parts.source, hashes)
+    for rows in slices(len(parts)):
+        hashes = hash_texts(parts.ids[rows])[:, 0].copy()
+        for lane in parts.digests[rows].T:
+            hashes = combine_hashes(hashes, lane.copy())
+        np.add.at(contents, parts.source[rows], hashes)
     sketches = np.full((len(records), SKETCH), _PADDING)
     for row, record in zip(sketches, records, strict=True):
         row[: len(record.sketch)] = record.sketch

@@ -10,16 +10,15 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog, zero_table
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import Table, positions
+from distreg_dask.core.table import Table, is_text, positions
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 
 
 def hash_values(values: Array) -> Array:
     """Hash a column of text or of numbers. A blank of either type is 0."""
-    is_text = values.dtype == object
-    hashes = hash_texts(values)[:, 0] if is_text else (values + 0.0).view(np.uint64) + np.uint64(1)
-    return np.where(is_given(values), hashes, np.uint64(0))
+    if is_text(values):
+        return np.where(values != "", hash_texts(values)[:, 0], np.uint64(0))
+    return np.where(np.isnan(values), np.uint64(0), (values + 0.0).view(np.uint64) + np.uint64(1))
 
 
 def hash_name(name: str) -> np.uint64:

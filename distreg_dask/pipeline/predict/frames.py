@@ -58,7 +58,7 @@ def predictions(
     table = predictor.table(rows, interval, by)
     if output is not None:
         write_tables([table], output)
-    return pd.DataFrame(table)
+    return pd.DataFrame(table.with_objects())
 
 
 def predict_with_file(
