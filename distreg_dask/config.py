@@ -44,6 +44,8 @@ class DataSettings(Section):
         How many of the newest models a run keeps.
     sync : {"inbox", "mirror"}
         Whether the rows of a deleted file stay in the study, or leave with it.
+    lookalikes : {"hold", "add"}
+        What to do with a file of common values that seems to repeat another, but may not.
     keep_removed : timedelta
         For how long the points and labels that a run has removed or replaced can be restored.
     """
@@ -52,6 +54,7 @@ class DataSettings(Section):
     files: Names = ()
     keep_models: Count = 5
     sync: Literal["inbox", "mirror"] = "inbox"
+    lookalikes: Literal["hold", "add"] = "hold"
     keep_removed: Duration = timedelta(days=7)
 
 

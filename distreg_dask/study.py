@@ -669,11 +669,16 @@ class Study:
         loaded = config if isinstance(config, Config) else Config.load(config)
         return refresh(self._workspace, loaded, only_embed)
 
-    def accept(self) -> Decision:
+    def accept(self, *, append: bool = False) -> Decision:
         """Accept the breaches that the last scheduled run found.
 
         A held model enters service, the deliveries in breach are no longer checked, and the next
         run takes in the files that were held. What has changed since that run is still checked.
+
+        Parameters
+        ----------
+        append : bool
+            Add the rows of the held files to those that they may repeat, and replace none.
 
         Returns
         -------
@@ -689,7 +694,7 @@ class Study:
         """
         from distreg_dask.refresh import accept
 
-        return accept(self._workspace)
+        return accept(self._workspace, append)
 
     def reject(self, *files: PathOrUrl | Iterable[PathOrUrl]) -> Decision:
         """Withdraw the deliveries that are in breach, and restore what they displaced.

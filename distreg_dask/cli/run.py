@@ -48,7 +48,7 @@ def run(
             show(result, describe_refresh(result), json)
 
 
-def accept(study: str, /, *, json: JsonFlag = False) -> None:
+def accept(study: str, /, *, append: bool = False, json: JsonFlag = False) -> None:
     """Accept the breaches that the last run found.
 
     Parameters
@@ -56,8 +56,10 @@ def accept(study: str, /, *, json: JsonFlag = False) -> None:
     study
         The study's folder or URL. A held model enters service, the deliveries in breach are no
         longer checked, and the next run takes in the files that were held.
+    append
+        Add the rows of the held files to those that they may repeat, and replace none.
     """
-    decision = ComputeFlags().open_study(study).accept()
+    decision = ComputeFlags().open_study(study).accept(append=append)
     show(decision, describe_decision(decision, accepted=True), json)
 
 

@@ -75,14 +75,19 @@ def list_folder(filesystem: Any, folder: str) -> dict[str, Details]:
     return {path: entry for path, entry in named.items() if path != folder}
 
 
-def files_under(filesystem: Any, folder: str) -> dict[str, Details]:
-    """Return the details of every file below a folder, sorted by path, or raise `OSError`."""
+def files_under(
+    filesystem: Any, folder: str, on_error: ErrorHandler | None = None
+) -> dict[str, Details]:
+    """Return the details of every file below a folder, sorted by path.
+
+    A folder that cannot be listed raises `OSError`, unless that can be passed to `on_error`.
+    """
 
     def fail(path: str, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             raise error
 
-    found = _walk(filesystem, folder, fail)
+    found = _walk(filesystem, folder, on_error or fail)
     return dict(sorted((path, entry) for path, entry in found if entry["type"] != "directory"))
 
 

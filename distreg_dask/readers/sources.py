@@ -9,7 +9,6 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
@@ -131,7 +130,8 @@ class Listing:
     faults : dict
         A sentence for each dangling link, entry that cannot be examined and folder that cannot be
         listed, by the name that a source there would have. Nothing is known of what is at or below
-        such a name. A Zarr store or partitioned folder with a fault inside is a fault as a whole.
+        such a name. A Zarr store with a fault inside is a fault as a whole. A partitioned folder
+        with one cannot be read, but its `members` can.
     root : str
         The deepest folder that holds the fixed part of every pattern, spelled as the sources' names
         are. It is empty if there is no such folder, as for patterns in two buckets.
@@ -351,11 +351,16 @@ class _PatternSearch:
             self._visit(child, entries[child], listed=True)
 
     def _add_data_set(self, folder: str, layout: Layout, listed: bool) -> None:
-        """Add a folder that is one source. Raise unless all its files can be examined."""
-        files = {}
-        for path, details in files_under(self._filesystem, folder).items():
-            with suppress(FileNotFoundError):  # A writer has just renamed or deleted it.
+        """Add a folder that is one source.
+
+        A fault inside it is raised, unless it has `members` that can be read without the rest.
+        """
+        files, faults = {}, dict[str, OSError]()
+        for path, details in files_under(self._filesystem, folder, faults.__setitem__).items():
+            try:
                 files[path] = self._examine(path, details)
+            except OSError as error:
+                faults[path] = error
         stamps = "\n".join(f"{path} {_make_stamp(details)}" for path, details in files.items())
         stamp = hashlib.blake2b(os.fsencode(stamps), digest_size=16).hexdigest()
         modified = max(map(_modified_at, files.values()), default=0)
@@ -368,6 +373,11 @@ class _PatternSearch:
         ):
             members = tuple(self._file(path, files[path], listed=True) for path in data)
             source = replace(source, members=members)
+        for path, fault in faults.items():
+            if not isinstance(fault, FileNotFoundError):  # Else a writer has just deleted it.
+                if not source.members:
+                    raise fault
+                self._record_fault(path, fault)
         self.sources.append(source)
 
     def _file(self, path: str, details: Details, listed: bool) -> Source:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -68,7 +69,10 @@ class TargetTable:
 
 
 def read_targets(
-    options: ReadOptions, schema: Schema | None, bag_ids: Iterable[str]
+    options: ReadOptions,
+    schema: Schema | None,
+    bag_ids: Iterable[str],
+    was_bag: Callable[[Array], Array] | None = None,
 ) -> TargetTable:
     """Read the table of targets, and match its rows to bags.
 
@@ -80,6 +84,8 @@ def read_targets(
         The roles fixed so far, if there are any.
     bag_ids : iterable of str
         The ids of the bags that rows may refer to.
+    was_bag : callable, optional
+        Returns the mask of those among some ids that were once bags. Their rows are left out.
 
     Returns
     -------
@@ -104,9 +110,11 @@ def read_targets(
     resolved = [matcher.resolve(text) for text in written]
     _check_ids(table, batch, id_column, written, resolved)
     unmatched = tuple(text for text, bag in zip(written, resolved, strict=True) if bag is None)
+    if unmatched and was_bag is not None:
+        unmatched = tuple(compress(unmatched, ~was_bag(np.array(unmatched, object))))
     if unmatched and options.unmatched == "error":
         raise InputError(
-            f"{table.locate(batch, resolved.index(None), id_column)}: there is no bag "
+            f"{table.locate(batch, list(written).index(unmatched[0]), id_column)}: there is no bag "
             f"{unmatched[0]!r:.60} ({counted(len(unmatched), 'such id')} in all). "
             f"{matcher.hint(unmatched[0])} To leave out such rows, give --unmatched skip."
         )

@@ -34,7 +34,7 @@ def take_in(workspace: Workspace, config: Config) -> tuple[AddResult, Skipped]:
             inbox, absent = _list_inbox(run, config, head)
             if inbox is None:
                 return AddResult(version=head.version, n_bags=len(head)), []
-            added = synchronise(run, inbox, config, prepare)
+            added = synchronise(run, head, inbox, config, prepare)
             if added.skipped_files and not added.version:
                 raise InputError(_nothing_read(added.skipped_files))
             return added, added.skipped_files + absent

@@ -51,14 +51,14 @@ class Decision:
     notes: list[str] = field(default_factory=list)
 
 
-def accept(workspace: Workspace) -> Decision:
+def accept(workspace: Workspace, append: bool = False) -> Decision:
     """Accept the breaches that the last run found. What has come since is still checked."""
     workspace.require_study()
     with workspace.open_for_ingest() as (run, _):
         catalog, state = catalogs.load(run.store), service.read(run.store)
         files = [delivery.file for delivery in _blamed(catalog, state.breaches)]
         reasons, notes = _recorded_held_files(catalog, state)
-        files += accept_held(run) if reasons else []
+        files += accept_held(run, append) if reasons else []
 
         def let_go(newest: Service) -> Service:
             for breach in state.breaches:
@@ -88,11 +88,12 @@ def reject(workspace: Workspace, names: Sequence[str] = ()) -> Decision:
     with workspace.open_for_ingest() as (run, _):
         catalog, state = catalogs.load(run.store), service.read(run.store)
         if names:
-            deliveries, reasons = _named(catalog, names)
+            deliveries, held = _named(catalog, names)
+            reasons = list(held.values())
             breaches, notes = _settled_by(catalog, state.breaches, deliveries), list[str]()
         else:
             deliveries, breaches = _blamed(catalog, state.breaches), state.breaches
-            reasons, notes = _recorded_held_files(catalog, state)
+            held, (reasons, notes) = {}, _recorded_held_files(catalog, state)
         if any(breach.by_hand for breach in breaches):
             notes.append(
                 "Changes that came in no delivery cannot be withdrawn, and the next run checks "
@@ -103,7 +104,7 @@ def reject(workspace: Workspace, names: Sequence[str] = ()) -> Decision:
         skipped = [] if names else state.skipped
 
         # The data goes first: after a kill, the breach still stands and can be rejected again.
-        files = reject_held(run) if reasons else []
+        files = reject_held(run, held) if reasons else []
         added = withdraw(run, deliveries) if deliveries else None
         run.confirm()
         service.update(
@@ -148,18 +149,13 @@ def _settled_by(
     return list(filter(is_settled, breaches))
 
 
-def _named(catalog: Catalog, names: Sequence[str]) -> tuple[list[Delivery], list[str]]:
-    """Return the latest delivery under each name, and the reasons of the held files named."""
+def _named(catalog: Catalog, names: Sequence[str]) -> tuple[list[Delivery], dict[str, str]]:
+    """Return the latest delivery under each name, and by name the reasons of the held files."""
     latest = {delivery.file: delivery for delivery in deliveries_since(catalog, 0)}
     held = {entry["file"]: entry["reason"] for entry in held_files(catalog)}
     files = dict.fromkeys(_find_file(name, [*{**latest, **held}]) for name in names)
-    if held.keys() & files.keys() and (others := held.keys() - files.keys()):
-        raise InputError(
-            f"Held files are rejected together. Name {listing(sorted(others))} too, or first "
-            "remove from the inbox those that should not be rejected."
-        )
     deliveries = [latest[file] for file in files if file not in held]
-    return deliveries, [held[file] for file in files if file in held]
+    return deliveries, {file: held[file] for file in files if file in held}
 
 
 def _find_file(name: str, known: Sequence[str]) -> str:

@@ -3,11 +3,12 @@ import os
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
 from distreg_dask.errors import InputError, without_secrets
-from distreg_dask.readers import expand, list_sources
+from distreg_dask.readers import ReadOptions, expand, gather, list_sources
 
 
 def names(patterns, **keywords):
@@ -91,13 +92,16 @@ def test_a_folder_that_can_hold_no_match_is_no_fault(save, tmp_path, monkeypatch
     assert names(tmp_path / "day*/*.csv") == ["a.csv"]
 
 
-def test_a_partitioned_folder_is_never_listed_in_part(save, tmp_path, monkeypatch):
-    for name in ("lake/day=1/a.parquet", "lake/day=2/a.parquet", "other.csv"):
-        save("x\n1\n", name)
+def test_a_partitioned_folder_is_never_read_in_part(save, tmp_path, monkeypatch):
+    for name in ("lake/day=1/a.parquet", "lake/day=2/a.parquet"):
+        pd.DataFrame({"x": [1]}).to_parquet(save("", name))
     deny(monkeypatch, "scandir", tmp_path / "lake/day=2")
     listing = list_sources(tmp_path)
-    assert [source.name for source in listing.sources] == [f"{tmp_path}/other.csv"]
-    assert list(listing.faults) == [f"{tmp_path}/lake"]
+    (lake,) = listing.sources
+    assert [file.name for file in lake.members] == [f"{tmp_path}/lake/day=1/a.parquet"]
+    assert list(listing.faults) == [f"{tmp_path}/lake/day=2"]
+    with pytest.raises(InputError, match="permissions"), gather([lake], ReadOptions(bag="day")):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,14 @@ Mode: TypeAlias = Literal["add", "replace", "append"]
 
 
 class FileRefused(InputError):
-    """A fault that shows only among other rows. `file` indexes the sources that were read."""
+    """A fault that shows only among other rows.
 
-    def __init__(self, message: str, file: int) -> None:
+    `file` indexes the sources that were read, and so does `other`, the one that it contradicts.
+    """
+
+    def __init__(self, message: str, file: int, other: int = -1) -> None:
         super().__init__(message)
-        self.file = file
+        self.file, self.other = file, other
 
 
 @dataclass(frozen=True, eq=False)

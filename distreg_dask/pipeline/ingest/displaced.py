@@ -82,6 +82,13 @@ def forbid_withdrawal(catalog: Catalog, given_up: Table) -> Catalog:
     return replace(catalog, files=Table(catalog.files, undo_from=undo_from))
 
 
+def has_expired(catalog: Catalog, before: float) -> bool:
+    """Return whether anything that is kept was displaced `before` a time."""
+    return any(
+        (t["time"] < before).any() for t in (catalog.displaced_parts, catalog.displaced_fields)
+    )
+
+
 def expire(catalog: Catalog, before: float, served_version: int) -> Catalog:
     """Let go of what committed versions displaced `before` a time, and of spent copies.
 

@@ -39,6 +39,7 @@ def by_bag(
                 f"{names[parts.source[first]]} and {values[second]} in "
                 f"{names[parts.source[second]]}. Make them agree, or use --aggregate mean.",
                 int(parts.source[second]),
+                int(parts.source[first]),
             )
     return columns
 

@@ -9,9 +9,11 @@ module          job
 `tracking`      which files are new, changed or gone since the last run
 `chance`        how likely rows are to be equal by chance
 `overlap`       which parts of a bag have rows in common
+`lookalikes`    which files of common values seem to repeat one another
 `edits`         whether rows that differ are the same rows, corrected
 `resolution`    which parts stay, which leave, and which files must be held
 `points`        applying that to the catalog
+`label_files`   reading each table of targets on its own
 `labels`        applying the labels and covariates that files have changed
 `sync`          one run's whole update, and its commit
 `decisions`     accepting, rejecting and withdrawing deliveries

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -71,17 +71,23 @@ def held_files(catalog: Catalog) -> list[dict[str, str]]:
     return [{"file": name, "reason": reason} for name, reason in pairs]
 
 
-def accept_held(run: Run) -> list[str]:
-    """Have the next run take in the held files as they are now, and return their names."""
+def accept_held(run: Run, append: bool = False) -> list[str]:
+    """Have the next run take in the held files as they are now, and return their names.
+
+    Their rows take the place of those that they may repeat or, with `append`, are added to them.
+    """
 
     def accept(file: TrackedFile) -> None:
-        file.decision = "accepted"
+        file.decision = "appended" if append and file.subject != DELETION else "accepted"
 
     return _decide(run, accept)
 
 
-def reject_held(run: Run) -> list[str]:
-    """Ignore the held files as they are now, keep the rows of deleted ones, and name them all."""
+def reject_held(run: Run, names: Collection[str] = ()) -> list[str]:
+    """Ignore the held files as they are now, keep the rows of deleted ones, and name them all.
+
+    If `names` are given, the other files stay held.
+    """
 
     def reject(file: TrackedFile) -> None:
         if file.subject == DELETION:
@@ -90,14 +96,17 @@ def reject_held(run: Run) -> list[str]:
         else:
             file.decision = "rejected"
 
-    return _decide(run, reject)
+    return _decide(run, reject, names)
 
 
-def _decide(run: Run, decide: Callable[[TrackedFile], None]) -> list[str]:
+def _decide(
+    run: Run, decide: Callable[[TrackedFile], None], names: Collection[str] = ()
+) -> list[str]:
     while True:
         head = catalogs.load(run.store)
         tracker = FileTracker(head)
         held = [file for file in tracker if file.decision == "held"]
+        held = [file for file in held if file.name in names or not names]
         for file in held:
             decide(file)
         if not held or commit(run, tracker.store(head), AddResult()):

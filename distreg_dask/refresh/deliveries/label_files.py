@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import xxhash
 
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
@@ -13,7 +14,9 @@ from distreg_dask.errors import InputError
 from distreg_dask.pipeline.ingest.add_remove import warn_of_table
 from distreg_dask.pipeline.ingest.statements import hash_values
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, Schema, Source, TargetTable, read_targets
+from distreg_dask.readers import ReadOptions, Schema, Source, read_targets
+from distreg_dask.readers.filesystems import is_outage
+from distreg_dask.readers.sources import describe_error
 from distreg_dask.refresh.deliveries.labels import StatedFields
 from distreg_dask.refresh.deliveries.tracking import (
     Differences,
@@ -52,37 +55,31 @@ def read_label_files(
     differences: Differences,
 ) -> LabelTables:
     """Read every table for the bags `ids`, and record in the `tracker` those that can be used."""
-    tables, renamed = LabelTables(schema), find_renamed(differences.missing)
-    claimed = {file for _, file in differences.listed}
-    digests = {file.digest: file.number for file in tracker if file.kind == "labels"}
-    found: list[tuple[tuple[bool, float], Source, TrackedFile | None, str]] = []
-    for source, file in differences.listed:
-        try:
-            digest = file.digest if file and file.stamp == source.stamp else _digest(source)
-        except PermissionError as error:
-            tables.errors[source.name] = f"It cannot be read ({error}). Check its permissions."
-            continue
-        if file is None and digest in renamed and renamed[digest] not in claimed:
-            claimed.add(file := renamed[digest])
-            file.name, file.path = source.name, differences.path_of(source)
-        is_new = file is None or (file.digest != digest and digest not in digests)
-        age = source.modified() if is_new or file is None else file.number
-        found.append(((is_new and digest not in digests, age), source, file, digest))
+    tables, was_bag = LabelTables(schema), _former_bags(head)
+    known = {file.digest: file.number for file in tracker if file.kind == "labels"}
 
-    for (is_new, _), source, file, digest in sorted(found, key=lambda entry: entry[0]):
+    def age(entry: tuple[Source, TrackedFile | None, str]) -> tuple[bool, float]:
+        source, file, digest = entry
+        is_new = digest not in known
+        return is_new, source.modified() if is_new or file is None else file.number
+
+    for source, file, digest in sorted(_identify(differences, tables.errors), key=age):
         if file is not None and file.decided("rejected", digest):
             file.stamp, file.state = source.stamp, "present"
             continue
+        # Rows with no bag are an error only the first time.
+        unmatched = "skip" if digest in known else options.unmatched
         try:
-            table = _read(head, source, options, tables.schema, ids, strict=is_new)
+            its_options = replace(options, targets=source, unmatched=unmatched)
+            table = read_targets(its_options, tables.schema, ids, was_bag)
         except InputError as error:
             tables.errors[source.name] = str(error)
             continue
-        if is_new:
-            warn_of_table(run, table)
         file = file or tracker.new("labels", source.name, differences.path_of(source))
-        if file.digest != digest and digest in digests:
-            tables.copied.add(digests[digest])
+        if digest not in known:
+            warn_of_table(run, table)
+        elif digest != file.digest:
+            tables.copied.add(known[digest])
         file.stamp, file.digest, file.state = source.stamp, digest, "present"
         file.clear_decision()
         origins = np.full(len(table.ids), file.number)
@@ -90,34 +87,38 @@ def read_label_files(
         tables.schema = table.extend(tables.schema)
         tables.read.add(file.number)
 
-    for file in differences.missing:
-        if file not in claimed and file.state != "kept":
+    for file in differences.unclaimed:
+        if file.state != "kept":
             file.state = "gone"
             tables.deleted.add(file.number)
     return tables
 
 
-def _read(
-    head: Catalog, source: Source, options: ReadOptions, schema: Schema, ids: Array, strict: bool
-) -> TargetTable:
-    """Read one table. A row for a bag that the study once had is no error, and is left out."""
-    options = replace(options, targets=source)
-    table = read_targets(replace(options, unmatched="skip"), schema, ids)
-    unmatched = np.array(table.unmatched, object)
-    former = np.concatenate([head.overruled["id"], head.displaced_parts["id"]])
-    was_bag = np.isin(
-        hash_values(unmatched), np.concatenate([head.statements["bag"], hash_values(former)])
-    )
-    if strict and options.unmatched == "error" and not was_bag.all():
-        read_targets(options, schema, [*ids, *unmatched[was_bag]])  # This raises the error.
-    return replace(table, unmatched=tuple(unmatched[~was_bag]))
+def _identify(
+    differences: Differences, errors: dict[str, str]
+) -> Iterator[tuple[Source, TrackedFile | None, str]]:
+    """Yield each table with the file that had its name or else its content, and its digest."""
+    renamed = find_renamed(differences.missing)
+    for source, file in differences.listed:
+        try:
+            digest = file.digest if file and file.stamp == source.stamp else _digest(source)
+        except OSError as error:
+            if is_outage(error):
+                raise
+            errors[source.name] = f"It cannot be read ({describe_error(error, source.name)})."
+            continue
+        yield source, file or differences.claim(source, renamed.get(digest)), digest
+
+
+def _former_bags(head: Catalog) -> Callable[[Array], Array]:
+    """Return a function that masks the ids of bags which the study has had."""
+    removed = np.concatenate([head.overruled["id"], head.displaced_parts["id"]])
+    hashes = np.concatenate([head.statements["bag"], hash_values(removed)])
+    return lambda ids: np.isin(hash_values(ids), hashes)
 
 
 def _digest(source: Source) -> str:
     if source.layout != "file":
         return source.stamp
-    digest = xxhash.xxh3_128()
     with source.open() as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()

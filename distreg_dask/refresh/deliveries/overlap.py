@@ -2,14 +2,15 @@
 
 Equal rows are evidence of that only if they are unlikely to be equal by chance. Measurements with
 many digits are, and ratings from 1 to 5 are not. Rows of the second kind count only where whole
-files add up to one another, which their digests show because digests are sums.
+files add up to one another, which their digests show because digests are sums. Weaker signs of a
+repeat make two files lookalikes.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import bdtrc
@@ -23,6 +24,7 @@ from distreg_dask.pipeline.ingest.change_plan import part_keys
 from distreg_dask.pipeline.ingest.shard_writer import TakeParts
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_bag_rows
 from distreg_dask.refresh.deliveries import chance
+from distreg_dask.refresh.deliveries.lookalikes import Comparison, OwnerPair
 from distreg_storage import Store
 
 _MIN_ROWS = 8  # A part of varied rows is distinctive from this size on, however few their digits.
@@ -87,13 +89,20 @@ class PartPool:
 
 @dataclass(frozen=True, eq=False)
 class Overlap:
-    """The rows that parts share: for `certain`, and `possibly` only by chance.
+    """What parts and files have in common.
 
-    The second kind is measured only between new parts and those of files that are leaving.
+    Attributes
+    ----------
+    certain, possibly : the rows that parts share, for certain or perhaps by chance. The second kind
+        is measured only between new parts and those of files that are leaving
+    lookalikes : the (other, new) owners of which one seems to repeat the other
+    contained : the (other, new) owners of which the first has the rows of the second, if by chance
     """
 
-    certain: Links
-    possibly: Links
+    certain: Links = field(default_factory=dict)
+    possibly: Links = field(default_factory=dict)
+    lookalikes: set[OwnerPair] = field(default_factory=set)
+    contained: set[OwnerPair] = field(default_factory=set)
 
 
 def find_overlap(pool: PartPool, leaving: Collection[int], names: dict[int, str]) -> Overlap:
@@ -104,8 +113,9 @@ def find_overlap(pool: PartPool, leaving: Collection[int], names: dict[int, str]
     table = pool.table
     crowded = np.bincount(table["bag"])[table["bag"]] > 1
     if not crowded.any():
-        return Overlap({}, {})
-    certain = _twin_links(pool) | _sum_links(pool, crowded, leaving, names)
+        return Overlap()
+    by_digest = _twin_links(pool) | _sum_links(pool, crowded, leaving, names)
+    certain, lookalikes = _without_coincidences(pool, by_digest, leaving)
     matched = np.zeros(len(crowded), np.int64)
     for pair, shared in certain.items():
         matched[list(pair)] += shared
@@ -116,14 +126,16 @@ def find_overlap(pool: PartPool, leaving: Collection[int], names: dict[int, str]
     groups = [members[group] for _, group in grouped(table["bag"][members])]
     sizes = np.array([table["size"][group].sum() for group in groups], np.int64)
     beginnings: list[tuple[int, int, int]] = []
+    comparison = Comparison(table.take(members))
     for cut in shards.cut(sizes, pool.catalog.roles):
         bags = pool.read(some := np.concatenate(groups[cut]))
         hashes = pool.row_hashes(bags)
         beginnings += _beginnings(pool, some, hashes)
+        comparison.add(table.take(some), hashes)
         for pair, shared, is_certain in _row_links(pool, some, bags, hashes, leaving):
             (certain if is_certain else possibly).setdefault(pair, shared)
     certain |= _extension_links(pool, beginnings)
-    return Overlap(certain, possibly)
+    return Overlap(certain, possibly, lookalikes | comparison.lookalikes(), comparison.contained())
 
 
 def file_sizes(pool: PartPool) -> Counter[int]:
@@ -152,6 +164,44 @@ def _twin_links(pool: PartPool) -> Links:
         if shared == larger or shared >= max(needed, _MIN_TWIN_ROWS):
             links |= twins
     return links
+
+
+def _without_coincidences(
+    pool: PartPool, links: Links, leaving: Collection[int]
+) -> tuple[Links, set[OwnerPair]]:
+    """Return the `links` by digest that chance cannot explain, and the owners of the others.
+
+    A file that stays beside another may equal it by chance if it is tiny, or nearly constant, as
+    rainfall is. If they are equal only in most bags, nothing says what the other bags' rows are.
+    """
+    owner, sizes = pool.table["owner"].tolist(), file_sizes(pool)
+    shared, linked = Counter[OwnerPair](), defaultdict(set)
+    for (first, second), rows in links.items():
+        if owner[first] not in leaving:
+            shared[owner[first], owner[second]] += rows
+            linked[owner[second]].add(second)
+    explained = Counter[int]()
+    for pair, rows in shared.items():
+        explained.update(dict.fromkeys(pair, rows))
+    plain = {new for new, parts in linked.items() if not _are_distinctive(pool, sorted(parts))}
+    doubtful = {
+        pair for pair in shared if pair[1] in plain or all(explained[o] < sizes[o] for o in pair)
+    }
+    kept = {(a, b): rows for (a, b), rows in links.items() if (owner[a], owner[b]) not in doubtful}
+    return kept, doubtful
+
+
+def _are_distinctive(pool: PartPool, parts: list[int]) -> bool:
+    """Return whether some parts of one file are too varied to come again by chance."""
+    digests = pool.table["digest"][parts, 0]
+    unique = np.array(parts)[_number_copies(digests)[1] == 1]
+    if not 0 < len(unique) < _MIN_TWIN_ROWS:
+        return len(unique) > 0
+    bags = pool.read(unique[next(shards.cut(pool.table["size"][unique], pool.catalog.roles))])
+    hashes = pool.row_hashes(bags)
+    return bool(
+        chance.is_precise(bags).any() or np.sum(hashes[1:] != hashes[:-1]) >= _MIN_TWIN_ROWS
+    )
 
 
 def _sum_links(

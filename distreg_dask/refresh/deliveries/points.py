@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.config import DataSettings
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table, grouped, positions
 from distreg_dask.errors import counted
@@ -80,10 +81,11 @@ class PointsPlanner:
         intake: Intake,
         tracker: FileTracker,
         differences: Differences,
-        mirror: bool,
+        data: DataSettings,
     ) -> None:
         self._run, self._catalog, self._intake = run, catalog, intake
-        self._tracker, self._differences, self._mirror = tracker, differences, mirror
+        self._tracker, self._differences, self._mirror = tracker, differences, data.sync == "mirror"
+        self._contradicted: dict[TrackedFile, int] = {}  # By refused file, the other's owner.
         self._files = known_files.describe(intake)
         self._arrivals = self._identify()
         self._new = new_parts(catalog, intake.parts, self._files)
@@ -92,13 +94,16 @@ class PointsPlanner:
         rewritten = {arrival.rewrites for arrival in self._arrivals}
         self._missing = [file for file in differences.missing if file not in rewritten]
         leaving = {f.number for f in (*differences.just_left, *rewritten) if f is not None}
+        self._leaving = leaving
         names = {0: "the rows that were added by hand", **{f.number: f.name for f in tracker}}
         names |= {-1 - index: name for index, name in enumerate(self._files["name"])}
         self._overlap = find_overlap(self._pool, leaving, names)
         self._overruled = _match_overruled(catalog.overruled, self._new, leaving)
         overruled = np.zeros(len(self._pool.is_new), bool)
         overruled[self._pool.is_new] = self._overruled
-        self._resolver = Resolver(self._pool, self._overlap, overruled, names)
+        self._resolver = Resolver(
+            self._pool, self._overlap, overruled, names, data.lookalikes == "hold"
+        )
 
     def plan(self, max_removed: float) -> PointsPlan:
         """Plan for all the files, leaving out one after another those that cannot be taken in."""
@@ -111,7 +116,11 @@ class PointsPlanner:
             # What has gone may live on in a file that is held, so it waits for the decision too.
             waiting = self._resolver.linked_files(held)
             plan = self._plan(arrivals, [file for file in missing if file.number not in waiting])
-            reasons = plan.resolution.held or self._excess_removals(plan, max_removed)
+            reasons = (
+                plan.resolution.held
+                or self._returning_rows(plan)
+                or self._excess_removals(plan, max_removed)
+            )
             for arrival in (arrival for arrival in arrivals if arrival.owner in reasons):
                 reason = f"{arrival.source.name} is held. {reasons[arrival.owner]}"
                 self._row_for(arrival).hold(arrival.digest, reason)
@@ -128,7 +137,10 @@ class PointsPlanner:
                 except FileRefused as error:
                     if error.file < 0:
                         raise
-                    self._ignore(arrival := self._arrivals[error.file], "refused", str(error))
+                    file = self._ignore(
+                        arrival := self._arrivals[error.file], "refused", str(error)
+                    )
+                    self._contradicted[file] = -1 - error.other
                     held.add(arrival.owner)
             arrivals = [arrival for arrival in arrivals if arrival.owner not in held]
 
@@ -176,8 +188,11 @@ class PointsPlanner:
         contents = dict(
             zip(catalog.parts["origin"].tolist(), catalog.parts["content"].tolist(), strict=True)
         )
-        renamed, arrivals = find_renamed(self._differences.missing), []
-        claimed = {file for _, file in listed.values()}
+        # A file that went long ago may be equalled by chance, which only its rows can show.
+        renamed = find_renamed(
+            file for file in self._differences.missing if file.state != "gone" or file.decision
+        )
+        arrivals = []
         totals, new_totals = self._totals()
         by_rows = {totals.get(file.number): file for file in self._differences.just_left}
         for index, record in enumerate(self._intake.sources):
@@ -185,9 +200,7 @@ class PointsPlanner:
             earlier = renamed.get(record.digest)
             if earlier is None and rows and (twin := by_rows.get(rows)):
                 earlier = twin if twin.stamp == source.stamp or rows[0] >= _MIN_TWIN_ROWS else None
-            if file is None and earlier is not None and earlier not in claimed:
-                claimed.add(file := earlier)
-                file.name, file.path = source.name, self._differences.path_of(source)
+            if file is None and (file := self._differences.claim(source, earlier)):
                 file.stamp = ""  # If it is held, the next run must read it again.
             content = int(self._files["content"][index])
             unchanged = file is not None and (
@@ -231,10 +244,34 @@ class PointsPlanner:
         change = Change.of(self._catalog, new, causes != 0)
         return PointsPlan(list(arrivals), missing, deleted, resolution, change, causes)
 
+    def _returning_rows(self, plan: PointsPlan) -> dict[int, str]:
+        """Return the arrivals that would bring back rows which a person removed, with the reason.
+
+        That happens when their file is compacted with one that has given the bag other rows since.
+        """
+        overruled, old, new = self._catalog.overruled, plan.change.old, plan.change.new
+        bags = positions(overruled["id"], plan.change.ids)
+        gone = (bags >= 0) & np.isin(overruled["origin"], list(self._leaving))
+        removed, others = np.zeros((2, len(plan.change.ids)), np.uint64)
+        np.add.at(removed, bags[gone], overruled["digest"][gone, 0])
+        np.add.at(others, old["bag"][~old["kept"]], old["digest"][~old["kept"], 0])
+        returning = new.take(new["digest"][:, 0] == (removed + others)[new["bag"]])
+        returning = returning.take(removed[returning["bag"]] != 0)
+        decided = {
+            arrival.owner for arrival in plan.arrivals if arrival.accepted or arrival.appended
+        }
+        return {
+            owner: f"It has rows of bag {bag!r} that were removed or replaced by hand, among that "
+            "bag's other rows. Deliver it again without them, or run `distreg accept` to have "
+            "them back."
+            for owner, bag in zip((-1 - returning["file"]).tolist(), returning["id"], strict=True)
+            if owner not in decided
+        }
+
     def _excess_removals(self, plan: PointsPlan, limit: float) -> dict[int, str]:
         """Return the causes of a removal that is beyond the limit, each with the reason."""
         change, catalog = plan.change, self._catalog
-        accepted = [arrival.owner for arrival in plan.arrivals if arrival.accepted]
+        accepted = [a.owner for a in plan.arrivals if a.accepted or a.appended]
         accepted += [file.number for file in plan.deleted if file.decided("accepted", DELETION)]
         causes = plan.causes[change.old["part"]]
         unaccepted = (causes != 0) & ~np.isin(causes, accepted)
@@ -266,11 +303,12 @@ class PointsPlanner:
         parts, roles = self._intake.parts, self._catalog.roles
         fields.by_bag(parts, new["part"], new["bag"], len(change.ids), roles, names)
 
-    def _ignore(self, arrival: Arrival, decision: FileDecision, reason: str) -> None:
+    def _ignore(self, arrival: Arrival, decision: FileDecision, reason: str) -> TrackedFile:
         """Leave a file unread until it changes."""
         file = self._row_for(arrival)
         file.decision, file.subject, file.reason = decision, arrival.digest, reason
         file.stamp, file.state = arrival.source.stamp, "present"
+        return file
 
     def _row_for(self, arrival: Arrival) -> TrackedFile:
         """Return the tracked file that stands for an arrival which is not taken in."""
@@ -305,6 +343,8 @@ class PointsPlanner:
         for owner in plan.resolution.sharing:
             if owner > 0 and self._tracker[owner].state == "present":
                 self._tracker[owner].shares = True
+        for file, other in self._contradicted.items():
+            file.contradicts = numbers.get(other, 0)
         return numbers
 
     def _surviving_rows(self, resolution: Resolution) -> Array:

@@ -48,6 +48,11 @@ class Arrival:
         return self.predecessor is not None and self.predecessor.decided("accepted", self.digest)
 
     @property
+    def appended(self) -> bool:
+        """Whether a person has said of this content, after it was held, that its rows are new."""
+        return self.predecessor is not None and self.predecessor.decided("appended", self.digest)
+
+    @property
     def rewrites(self) -> TrackedFile | None:
         """Its predecessor, if no run has seen that one deleted or it has the same points."""
         file = self.predecessor
@@ -77,12 +82,19 @@ class Resolution:
 class Resolver:
     """Weighs the evidence on a pool once, and resolves it for any choice of the files.
 
-    `overruled` masks the new parts that a person has already removed or replaced.
+    `overruled` masks the new parts that a person has already removed or replaced. Unless it
+    `holds_lookalikes`, rows that may be equal by chance are taken to be new.
     """
 
     def __init__(
-        self, pool: PartPool, overlap: Overlap, overruled: Array, names: dict[int, str]
+        self,
+        pool: PartPool,
+        overlap: Overlap,
+        overruled: Array,
+        names: dict[int, str],
+        holds_lookalikes: bool,
     ) -> None:
+        self._holds_lookalikes = holds_lookalikes
         self._pool, self._overlap, self._overruled, self._names = pool, overlap, overruled, names
         self._owner: list[int] = pool.table["owner"].tolist()
         self._size: list[int] = pool.table["size"].tolist()
@@ -130,6 +142,8 @@ class Resolver:
         for arrival in arrivals:
             if reason := self._ambiguity(result, arrival, departed):
                 result.held.setdefault(arrival.owner, reason)
+        self._settle_lookalikes(result, by_owner, departed)
+        result.held = {o: reason for o, reason in result.held.items() if not by_owner[o].appended}
         return result
 
     def _is_revision(self, arrival: Arrival, file: TrackedFile) -> bool:
@@ -235,7 +249,7 @@ class Resolver:
                 arrival, other = arrivals[self._owner[second]], self._owner[first]
                 if arrival.accepted:
                     self._displace(result, first, arrival.owner)
-                elif arrival.owner not in result.held:
+                elif arrival.owner not in result.held and not self._was_beside(arrival, first):
                     result.held[arrival.owner] = (
                         f"It repeats {counted(rows, 'row')} of bag {self._ids([second])[0]!r} from "
                         f"{self._names[other]}, but each has rows there that the other lacks. If "
@@ -254,34 +268,70 @@ class Resolver:
                 return (
                     f"It has other rows than before for {counted(len(both), 'bag')}, such as "
                     f"{self._ids(both[:1])[0]!r}. To add them to the earlier rows, give the file a "
-                    "new name. To take them in place of those, run `distreg accept` or, if the "
-                    'file is always a snapshot of all its data, set data.sync = "mirror".'
+                    "new name, or run `distreg accept --append`. To take them in place of those, "
+                    "run `distreg accept` or, if the file is always a snapshot of all its data, "
+                    'set data.sync = "mirror".'
                 )
-        for old in self._possibly_compacted.get(arrival.owner, ()):
-            parts = self._parts[old][result.stays[self._parts[old]]]
-            if len(parts) and old in departed and departed[old].state == "present":
-                if not arrival.accepted:
-                    return (
-                        f"It has all the rows of {self._names[old]}, which has gone, but they are "
-                        "common values and could be there by chance. If it takes that file's "
-                        "place, run `distreg accept`. If its rows are new, deliver them in two "
-                        "files."
-                    )
-                for part in parts.tolist():
-                    self._displace(result, part, arrival.owner)
         return ""
 
+    def _settle_lookalikes(
+        self, result: Resolution, arrivals: dict[int, Arrival], departed: dict[int, TrackedFile]
+    ) -> None:
+        """Hold each file that may repeat another, unless a person has decided on it."""
+        overlap, stays = self._overlap, result.stays
+        # Files that were read again go first, since what was decided on them settles the rest.
+        for other, new in sorted(overlap.contained | overlap.lookalikes):
+            if new in arrivals and (file := arrivals[new].predecessor) and file.shares:
+                before, after = self._in_common(other, new)
+                after = after[stays[before] & ~self._were_stored(arrivals[new], after)]
+                if arrivals[new].unchanged and len(after):
+                    stays[after] = False
+                    result.sharing.add(new)
+
+        just_left = {number for number, file in departed.items() if file.state == "present"}
+        compacted = {pair for pair in self._possibly_compacted if pair[0] in just_left}
+        for other, new in sorted(overlap.lookalikes | compacted):
+            # Of two files that were both read, one that has not changed is not to blame.
+            if new in arrivals and arrivals[new].unchanged:
+                other, new = new, other
+            if new not in arrivals or arrivals[new].unchanged:
+                continue
+            before, after = self._in_common(other, new)
+            before = before[stays[before] & stays[after]]
+            if arrivals[new].accepted:
+                for part in before.tolist():
+                    self._displace(result, part, new)
+                    result.sharing.add(other)
+            elif len(before) and self._holds_lookalikes and other not in result.held:
+                result.held.setdefault(
+                    new,
+                    f"It seems to repeat rows of {self._names[other]}, as in bag "
+                    f"{self._ids(before[:1])[0]!r}, but they are common values and could be equal "
+                    "by chance. If it takes the place of those rows, run `distreg accept`. If the "
+                    "two overlap, deliver it again without the repeated rows. If its rows are new, "
+                    "run `distreg accept --append` or, if files never repeat one another, set "
+                    f'data.lookalikes = "add". {_REJECT}',
+                )
+
+    def _were_stored(self, arrival: Arrival, parts: Array | list[int]) -> Array:
+        """Return the mask of some parts in whose bags the arrival's predecessor has rows."""
+        bags, file = self._pool.table["bag"], arrival.predecessor
+        return np.isin(bags[parts], bags[self._parts[file.number]] if file else [])
+
+    def _was_beside(self, arrival: Arrival, part: int) -> bool:
+        """Return whether a file that has not changed is already stored beside another's part."""
+        return (
+            arrival.unchanged and self._owner[part] >= 0 and self._were_stored(arrival, [part])[0]
+        )
+
     @cached_property
-    def _possibly_compacted(self) -> dict[int, list[int]]:
-        """By arrival, the files all of whose rows it has, though perhaps by chance."""
-        shared, found = Counter(self._shared), defaultdict(list)
+    def _possibly_compacted(self) -> set[tuple[int, int]]:
+        """The (old, new) owners of which the new one has all rows of the other, if by chance."""
+        shared = Counter(self._shared)
         for (first, second), rows in self._overlap.possibly.items():
             if (first, second) not in self._overlap.certain:
                 shared[self._owner[first], self._owner[second]] += rows
-        for (old, new), rows in shared.items():
-            if old > 0 and rows >= self._file_sizes[old]:
-                found[new].append(old)
-        return found
+        return {pair for pair, rows in shared.items() if rows >= self._file_sizes[pair[0]]}
 
     def _columns_agree(self, old: int, new: int) -> bool:
         if (old, new) not in self._agreement:

@@ -37,18 +37,21 @@ class Inbox:
     options: ReadOptions
 
 
-def synchronise(run: Run, inbox: Inbox, config: Config, prepare: Callable[[], None]) -> AddResult:
-    """Bring the study's data up to date with an inbox.
+def synchronise(
+    run: Run, head: Catalog, inbox: Inbox, config: Config, prepare: Callable[[], None]
+) -> AddResult:
+    """Bring the study's data, whose newest version is `head`, up to date with an inbox.
 
     `prepare` is called before anything is written. The result's ``skipped_files`` has every file
     that is there and cannot be used, each of which is tried again by the next run.
     """
     while True:
-        result, catalog = _Update(run, catalogs.load(run.store), inbox, config).make(prepare)
+        result, catalog = _Update(run, head, inbox, config).make(prepare)
         if catalog is None:
             return result
         if committed := commit(run, catalog, result):
             return committed
+        head = catalogs.load(run.store)
 
 
 class _Update:
@@ -69,7 +72,9 @@ class _Update:
         with read_sources(run, self._to_read(), self._options(), head.schema, True) as intake:
             self.errors |= {source.name: reason for source, reason in intake.skipped}
             catalog = replace(head, schema=intake.schema or head.schema)
-            planner = PointsPlanner(run, catalog, intake, self.tracker, self.points, self.mirror)
+            planner = PointsPlanner(
+                run, catalog, intake, self.tracker, self.points, self.config.data
+            )
             plan = planner.plan(self.config.checks.max_removed)
             change = plan.change
             untouched = np.delete(head.ids, change.catalog_rows[change.catalog_rows >= 0])
@@ -87,22 +92,24 @@ class _Update:
         result = replace(
             result, relabelled=relabelled, repaired=update.repaired, skipped_files=self._skipped()
         )
-        state = self._service()
+        state, catalog = self._service(), self.tracker.store(catalog)
         # While a breach stands, `distreg reject` may need all that was displaced.
         keep_seconds = self.config.data.keep_removed.total_seconds()
         oldest = 0 if state.breaches else time.time() - keep_seconds
-        catalog = displaced.expire(self.tracker.store(catalog), oldest, served_version=0)
-        # A study that has not followed files before starts to do so when one of them changes.
-        is_idle = not len(self.stored.files["number"]) and not (intake.sources or plan.deleted)
-        is_idle &= not any(file.decision for file in self.tracker)
-        if (
-            catalog.identity() == head.identity()
-            if is_idle
-            else catalog.fingerprint() == self.stored.fingerprint()
-        ):
+        has_news = self._has_news(catalog, bool(intake.sources or plan.deleted))
+        if not has_news and not displaced.has_expired(catalog, oldest):
             return result, None
-        # Spent copies are not worth a version of their own.
         return result, displaced.expire(catalog, oldest, state.version)
+
+    def _has_news(self, catalog: Catalog, points_changed: bool) -> bool:
+        """Return whether a catalog is worth a version.
+
+        Starting to follow files that were added by hand, or by an earlier release, is not.
+        """
+        has_decisions = any(file.decision for file in self.tracker)
+        if len(self.stored.files["number"]) or points_changed or has_decisions:
+            return catalog.fingerprint() != self.stored.fingerprint()
+        return catalog.identity() != self.head.identity()
 
     def _to_read(self) -> list[Source]:
         """Return the changed files, and the others on which a change may bear.
@@ -112,12 +119,12 @@ class _Update:
         """
         changed, deleted = self.points.changed, self.points.just_left if self.mirror else []
         names = {source.name for source, _ in changed}
-        revised = [file.name for file in (*(file for _, file in changed), *deleted) if file]
+        revised = {file.number for file in (*(file for _, file in changed), *deleted) if file}
         rows_may_leave = revised or (self.mirror and self.points.missing)
 
         def is_affected(file: TrackedFile) -> bool:
             if file.decision == "refused":
-                return any(name in file.reason for name in revised)
+                return file.contradicts in revised
             return bool(rows_may_leave) and file.shares
 
         return [

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -18,7 +19,7 @@ from distreg_dask.readers import Source
 from distreg_dask.readers.sources import Listing
 
 FileKind = Literal["points", "labels"]
-FileDecision = Literal["", "held", "accepted", "rejected", "refused"]
+FileDecision = Literal["", "held", "accepted", "appended", "rejected", "refused"]
 DELETION = "deletion"  # The subject of a decision on a file's disappearance.
 
 
@@ -32,8 +33,9 @@ class TrackedFile:
     stamp, digest : its size and time, and a hash of its content, when it was last taken in
     state : ``gone`` once it has been deleted, or ``kept`` if its rows stay even in a mirror
     decision, subject, reason : what was decided about one content of the file, or about its
-        `DELETION`. ``held`` awaits a person, who makes it ``accepted`` or ``rejected``. ``refused``
-        contradicts another file
+        `DELETION`. ``held`` awaits a person, who makes it ``accepted``, ``appended`` or
+        ``rejected``. ``refused`` contradicts another file
+    contradicts : the number of that other file
     shares : whether the study has some of its rows from another file
     undo_from : the earliest version from which its changes can still be withdrawn
     """
@@ -48,6 +50,7 @@ class TrackedFile:
     decision: FileDecision = ""
     subject: str = ""
     reason: str = ""
+    contradicts: int = 0
     shares: bool = False
     undo_from: int = 0
 
@@ -91,6 +94,23 @@ class Differences:
     def just_left(self) -> list[TrackedFile]:
         """The files that were there at the last run, and are not now."""
         return [file for file in self.missing if file.state == "present"]
+
+    def claim(self, source: Source, file: TrackedFile | None) -> TrackedFile | None:
+        """Take a source for a missing `file` under a new name, unless another source is that."""
+        if file is None or file in self._claimed:
+            return None
+        self._claimed.add(file)
+        file.name, file.path = source.name, self.path_of(source)
+        return file
+
+    @property
+    def unclaimed(self) -> list[TrackedFile]:
+        """The missing files that have come back neither under their own names nor under others."""
+        return [file for file in self.missing if file not in self._claimed]
+
+    @cached_property
+    def _claimed(self) -> set[TrackedFile]:
+        return {file for _, file in self.listed if file}
 
     def path_of(self, source: Source) -> str:
         """Return a source's name relative to the root."""
@@ -232,5 +252,8 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _is_hidden(name: str, listing: Listing) -> bool:
-    """Return whether a fault of the listing leaves it unknown whether a file is there."""
-    return any(f"{name}/".startswith(f"{fault.rstrip('/')}/") for fault in listing.faults)
+    """Return whether a fault of the listing leaves it unknown whether a file is there, whole."""
+    return any(
+        f"{name}/".startswith(f"{fault.rstrip('/')}/") or fault.startswith(f"{name}/")
+        for fault in listing.faults
+    )

@@ -91,8 +91,8 @@ class Inbox:
         with self.study._workspace.open_for_ingest() as (run, _):
             return decision(run, *arguments)
 
-    def accept(self):
-        assert self.decide(deliveries.accept_held)
+    def accept(self, append=False):
+        assert self.decide(deliveries.accept_held, append)
         return self.run()
 
     def held(self):

@@ -53,6 +53,27 @@ def test_a_file_that_changes_a_bag_outranks_the_correction_of_that_bag_alone(eit
     assert (either.labels()["b3"], either.labels()["b4"]) == (33, -4)
 
 
+def test_a_compaction_that_would_bring_back_removed_rows_is_held(either, table):
+    either.study.remove("b1")
+    either.put("b.csv", more := either.draw(["b1"]))
+    either.run()
+    either.delete("a.csv", "b.csv")
+    either.put("all.csv", table, more)
+    either.run()
+    either.assert_holds(table.query("bag != 'b1'"), more, held=["all.csv"])
+    either.accept()
+    either.assert_holds(table, more)
+
+
+def test_one_held_file_is_rejected_and_another_stays_held(either, table):
+    for name, bag in (("b.csv", "b1"), ("c.csv", "b2")):
+        either.put(name, table[table["bag"] == bag][:6], either.draw([bag]))
+    either.run()
+    assert either.study.reject("b.csv").files == [str(either.path("b.csv"))]
+    either.run()
+    either.assert_holds(table, held=["c.csv"])
+
+
 def test_withdrawing_a_delivery_restores_what_it_displaced(either, table):
     labels, version = either.labels(), either.catalog.version
     changed = table[24:].assign(y=table["y"] * 60)

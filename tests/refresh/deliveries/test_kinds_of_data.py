@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.permissions import permissions_enforced
 from tests.refresh.deliveries.inbox import ids
 
 
@@ -88,6 +89,22 @@ def test_each_partition_of_a_lake_is_a_delivery(either, known_whole):
     shutil.rmtree(either.path("day=d0"))
     either.run()
     either.assert_holds(*(days[1:] if either.config.data.sync == "mirror" else days))
+
+
+def test_a_fault_in_one_partition_hides_no_other(mirror):
+    mirror.set("data", files="inbox")
+    days = [mirror.draw(ids(day, day + 5)) for day in range(3)]
+    for day in range(2):
+        put_parquet(mirror, f"day=d{day}/part.parquet", days[day])
+    mirror.run()
+    put_parquet(mirror, "day=d2/part.parquet", days[2])
+    mirror.path("day=d1/dangling.parquet").symlink_to("nowhere")
+    mirror.path("day=d0").chmod(0)
+    with permissions_enforced():
+        mirror.run()
+    mirror.path("day=d0").chmod(0o755)
+    assert mirror.skipped == ["day=d0", "dangling.parquet"]
+    mirror.assert_holds(*days)
 
 
 def test_renaming_the_file_that_names_a_bag_renames_the_bag(inbox):

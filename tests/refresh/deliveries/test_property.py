@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -13,17 +14,26 @@ SEEDS = range(int(os.environ.get("DISTREG_TEST_HISTORIES", "1")))
 STEPS = 22
 
 
+def is_in_second_half(rows):
+    return np.arange(len(rows)) >= len(rows) // 2
+
+
 class Folder:
     """Does things to an inbox's files, and keeps the rows that a person would then expect.
 
-    The events take the name of a file. Every row that is drawn is unique.
+    The events take the name of a file. Rows are measurements, each of which is unique, or else
+    ratings, which have only nine values.
     """
 
-    def __init__(self, inbox, mirror):
+    def __init__(self, inbox, mirror, ratings):
+        self.ratings = ratings
         self.inbox, self.mirror, self.rng = inbox, mirror, inbox.rng
         self.files, self.left, self.removed, self.relabelled = {}, Counter(), Counter(), {}
         self.n_names = self.n_bags = 0
-        self.reused, self.denied, self.busy = set(), set(), set()
+        self.start_step()
+
+    def start_step(self):
+        self.reused, self.denied, self.busy, self.repeats = set(), set(), set(), {}
 
     def expected(self):
         return self.left + rows_of(*self.files.values()) - self.removed
@@ -35,12 +45,18 @@ class Folder:
 
     def new_rows(self):
         """Draw rows for new bags, and for some old ones that no one has corrected."""
-        corrected = {row[0] for row in self.removed} | set(self.relabelled)
         old = [f"b{n}" for n in self.rng.permutation(self.n_bags)[: self.rng.integers(3)]]
         new = [f"b{self.n_bags + n}" for n in range(self.rng.integers(2, 5))]
         self.n_bags += len(new)
-        bags = [bag for bag in old if bag not in corrected] + new
+        return self.draw([bag for bag in old if bag not in self.corrected()] + new)
+
+    def draw(self, bags):
+        if self.ratings:
+            return self.inbox.ratings(bags, self.rng.integers(15, 40))
         return self.inbox.draw(bags, self.rng.integers(2, 16))
+
+    def corrected(self):
+        return {row[0] for row in self.removed} | set(self.relabelled)
 
     def write(self, name, *tables):
         self.files[name] = pd.concat(tables, ignore_index=True)
@@ -69,7 +85,9 @@ class Folder:
 
     def rewrite(self, name):
         table = self.files[name].copy()
-        table.loc[self.rng.integers(len(table)), "x2"] = round(self.rng.normal(), 6)
+        table.loc[self.rng.integers(len(table)), "x2"] = round(
+            self.rng.normal(), 0 if self.ratings else 6
+        )
         self.revise(name, table)
         if self.rng.random() < 0.5:
             self.rename(name)
@@ -85,6 +103,34 @@ class Folder:
         live = {row[0] for row in rows_of(table) - self.removed}
         self.removed -= Counter(row for row in rows_of(table) if row[0] in live)
         self.write(self.new_name(), table.sample(frac=1, random_state=0))
+
+    def overlap(self, name):
+        """Deliver a window that begins with the second half of each of a file's bags."""
+        table = self.files[name]
+        self.repeat(name, table[table.groupby("bag")["x1"].transform(is_in_second_half)])
+
+    def export_again(self, name):
+        """Deliver all of a file's rows again with a few more, in another order."""
+        self.repeat(name, self.files[name], shuffle=True)
+
+    def repeat(self, name, again, shuffle=False):
+        bags = again["bag"].unique()
+        # No one could tell that a handful of ratings are repeats.
+        if self.corrected() & set(bags) or (self.ratings and len(again) < 50):
+            return
+        more = self.inbox.ratings(bags, 3) if self.ratings else self.inbox.draw(bags, 3)
+        self.files[new := self.new_name()], self.repeats[new] = more, name
+        both = pd.concat([again, more])
+        self.inbox.put(new, both.sample(frac=1, random_state=0) if shuffle else both)
+
+    def mend(self, held):
+        """Leave the repeated rows out of held files, and delete the originals of the others."""
+        for name, original in self.repeats.items():
+            if name in held:
+                self.inbox.put(name, self.files[name])
+            else:
+                self.take_away(original)
+                self.files[name] = pd.read_csv(self.inbox.path(name))
 
     def split(self, name):
         if len(self.files[name]) > 1:
@@ -128,7 +174,7 @@ class Folder:
 EVENTS = [
     *(Folder.deliver, Folder.deliver, Folder.grow, Folder.truncate, Folder.rewrite, Folder.rename),
     *(Folder.compact, Folder.split, Folder.delete, Folder.reuse_name, Folder.move_root),
-    *(Folder.touch, Folder.deny_access),
+    *(Folder.touch, Folder.deny_access, Folder.overlap, Folder.export_again),
 ]
 
 
@@ -141,7 +187,8 @@ def refresh(inbox):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_row_is_lost_or_doubled_without_a_breach(tmp_path, sync, seed):
     inbox = Inbox(tmp_path / "root", seed, data={"sync": sync})
-    folder, log, n_breaches = Folder(inbox, sync == "mirror"), [], 0
+    ratings = (seed + (sync == "mirror")) % 2 == 0
+    folder, log, n_breaches = Folder(inbox, sync == "mirror", ratings), [], 0
     for _ in range(5):
         folder.deliver(None)
     refresh(inbox)
@@ -150,7 +197,7 @@ def test_no_row_is_lost_or_doubled_without_a_breach(tmp_path, sync, seed):
             log.append(by_hand := inbox.rng.choice([folder.remove_by_hand, folder.relabel_by_hand]))
             by_hand()
         before = folder.expected()
-        folder.busy, folder.reused, folder.denied = set(), set(), set()
+        folder.start_step()
         for event in inbox.rng.choice(EVENTS, inbox.rng.integers(1, 3)):
             idle = [name for name in folder.files if name not in folder.busy]
             event, name = (event, inbox.rng.choice(idle)) if idle[1:] else (Folder.deliver, None)
@@ -162,7 +209,8 @@ def test_no_row_is_lost_or_doubled_without_a_breach(tmp_path, sync, seed):
         for name in folder.denied:
             inbox.path(name).chmod(0o644)
 
-        if held := inbox.held():
+        folder.mend(held := inbox.held())
+        if held:
             n_breaches += 1
             assert result.breaches
             stored = inbox.rows()
