@@ -190,7 +190,7 @@ def _restoring(
     new |= {"id": parts["id"], "part": np.arange(count), "used": np.ones(count, bool)}
     new |= {"file": parts["origin"], "origin": np.where(parts["origin"] > 0, parts["by"], 0)}
     pool = PartPool.of(run.store, head, new, take)
-    for first, second in find_overlap(pool, (), {}).certain:
+    for first, second in find_overlap(pool, (), {}, np.zeros_like(pool.is_new)).certain:
         if pool.is_new[first] or not dropped[pool.table["part"][first]]:
             new["used"][pool.table["part"][second]] = False
     if skipped := int((~new["used"]).sum()):

@@ -8,6 +8,7 @@ from distreg_dask.refresh.deliveries.overlap import PartPool
 
 _SAMPLED_ROWS = 100_000
 _MIN_STEPS = 10  # Fewer steps from row to row could be correlated by chance.
+_MIN_CHANGES = 7  # Rows that change less often could be equal, but for one, by chance.
 _MIN_CORRELATION = 0.99
 _MIN_KAPPA = 0.8
 
@@ -15,9 +16,9 @@ _MIN_KAPPA = 0.8
 def columns_agree(pool: PartPool, old: Array, new: Array) -> bool:
     """Return whether each `new` part repeats the `old` one beside it row by row, but for edits.
 
-    That is so if it begins with the same rows, or if every column that varies in both has nearly
-    the same values, or the same ones in other units. Steps from row to row are compared, since
-    sorted or seasonal columns look alike in any two files.
+    That is so if it begins with the same rows but one, or if every column that varies in both has
+    nearly the same values, or the same ones in other units. Steps from row to row are compared,
+    since sorted or seasonal columns look alike in any two files.
     """
     sizes = np.minimum(pool.table["size"][old], pool.table["size"][new])
     sample = next(
@@ -27,7 +28,9 @@ def columns_agree(pool: PartPool, old: Array, new: Array) -> bool:
         bags.regroup(ranges(bags.offsets[:-1], sizes[sample]), sizes[sample], slice(None))
         for bags in (pool.read(old[sample]), pool.read(new[sample]))
     )
-    if np.array_equal(pool.row_hashes(before), pool.row_hashes(after)):
+    rows, later_rows = pool.row_hashes(before), pool.row_hashes(after)
+    may_differ = 1 if np.sum(rows[1:] != rows[:-1]) >= _MIN_CHANGES else 0
+    if np.sum(rows != later_rows) <= may_differ:
         return True
     within = np.ones(len(before.points), bool)
     within[before.offsets[:-1]] = False

@@ -147,6 +147,7 @@ def _weigh(rows: Array, other: Array, lead: int, run: int, evidence: Array) -> N
     size, total = len(rows), len(rows) + len(other)
     share, log_chance, chi_squared = size / total, 0.0, 0.0
     n_values = row = start = 0
+    slack, log_likeliest = -size, -_log_choose(total, size)
     for stop in range(1, len(other) + 1):
         if stop < len(other) and other[stop] == other[start]:
             continue
@@ -157,10 +158,14 @@ def _weigh(rows: Array, other: Array, lead: int, run: int, evidence: Array) -> N
             return  # The other lacks a row.
         copies, start, n_values = count + stop - start, stop, n_values + 1
         log_chance += _log_chance_of_at_most_half(copies, size, total)
+        slack, log_likeliest = slack + copies // 2, log_likeliest + _log_choose(copies, copies // 2)
         deviation = max(abs(count - share * copies), 0.5)  # Whole numbers often agree exactly.
         chi_squared += deviation**2 / (copies * share * (1 - share))
-    # At each place, a change from row to row matches with a chance of at most a half.
-    evidence[_LOG_CHANCE] = min(log_chance, math.log(len(other)) - run * math.log(2))
+    # Two more bounds on that chance. Parts of nearly one size can hold one another in only a few
+    # ways. And at each place, a change from row to row matches with a chance of at most a half.
+    by_ways = log_likeliest + _log_choose(slack + n_values - 1, slack)
+    by_order = math.log(len(other)) - run * math.log(2)
+    evidence[_LOG_CHANCE] = min(log_chance, by_ways, by_order)
     evidence[_CONTAINED] = 1
     if size >= _MIN_SIZE_RATIO * len(other):
         evidence[_CHI_SQUARED], evidence[_FREEDOM] = chi_squared, n_values - 1

@@ -9,7 +9,7 @@ repeat make two files lookalikes.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +31,7 @@ _MIN_ROWS = 8  # A part of varied rows is distinctive from this size on, however
 _MIN_TWIN_ROWS = 20  # So many rows in equal parts make files alike, if they are nearly all of one.
 _MIN_TWIN_PART = 3
 _FALSE_LINKS = 1e-4  # The chance that is risked of linking any parts whose rows are independent.
+_MAX_SUMMANDS = 12
 _MAX_COPIES = 16  # A row is paired with this many of its copies in other files.
 
 # The number of rows that each pair of parts has in common, by their increasing rows in the pool.
@@ -105,16 +106,19 @@ class Overlap:
     contained: set[OwnerPair] = field(default_factory=set)
 
 
-def find_overlap(pool: PartPool, leaving: Collection[int], names: dict[int, str]) -> Overlap:
+def find_overlap(
+    pool: PartPool, leaving: Collection[int], names: dict[int, str], overruled: Array
+) -> Overlap:
     """Link each new part to the other parts of its bag that hold some of its rows.
 
     `leaving` are the owners whose files have just gone or been rewritten, and `names` sort owners.
+    `overruled` masks the new parts whose rows the study no longer has, since a person removed them.
     """
     table = pool.table
     crowded = np.bincount(table["bag"])[table["bag"]] > 1
     if not crowded.any():
         return Overlap()
-    by_digest = _twin_links(pool) | _sum_links(pool, crowded, leaving, names)
+    by_digest = _twin_links(pool) | _sum_links(pool, crowded, overruled, leaving, names)
     certain, lookalikes = _without_coincidences(pool, by_digest, leaving)
     matched = np.zeros(len(crowded), np.int64)
     for pair, shared in certain.items():
@@ -205,29 +209,58 @@ def _are_distinctive(pool: PartPool, parts: list[int]) -> bool:
 
 
 def _sum_links(
-    pool: PartPool, crowded: Array, leaving: Collection[int], names: dict[int, str]
+    pool: PartPool,
+    crowded: Array,
+    overruled: Array,
+    leaving: Collection[int],
+    names: dict[int, str],
 ) -> Links:
-    """Link files that add up to others: a run of them compacted, split, or divided anew."""
+    """Link files that add up to others: some of them compacted, split, or divided anew."""
     table = pool.table
-    parts = dict(grouped(table["owner"]))
-    owners = sorted(set(table["owner"][crowded].tolist()), key=lambda owner: names.get(owner, ""))
+    parts = {owner: rows[~overruled[rows]] for owner, rows in grouped(table["owner"])}
+    owners = sorted(
+        set(table["owner"][crowded & ~overruled].tolist()), key=lambda owner: names.get(owner, "")
+    )
     new, old = [o for o in owners if o < 0], [o for o in owners if o > 0]
     gone = [owner for owner in old if owner in leaving]
     totals = {owner: table["digest"][parts[owner], 0].sum() for owner in owners}
 
-    def runs(candidates: list[int], wholes: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-        sums = np.cumsum([np.uint64(0), *(totals[owner] for owner in candidates)], dtype=np.uint64)
-        for whole in wholes if len(candidates) > 1 else ():
-            ends = positions(sums + totals[whole], sums)
-            for start in np.flatnonzero(ends > np.arange(len(sums)) + 1):
-                yield [whole], candidates[start : ends[start]]
+    def summands(candidates: list[int], wholes: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+        terms, sums = (
+            np.array([totals[o] for o in side], np.uint64) for side in (candidates, wholes)
+        )
+        for whole, chosen in _find_sums(terms, sums):
+            yield [wholes[whole]], [candidates[index] for index in chosen]
 
     links: Links = {}
-    for one, other in (*runs(old, new), *runs(gone, new), *runs(new, owners), (gone, new)):
+    for one, other in (
+        *summands(old, new),
+        *summands(gone, new),
+        *summands(new, owners),
+        (gone, new),
+    ):
         if one and other and not set(one) & set(other):
             sides = (np.concatenate([parts[owner] for owner in side]) for side in (one, other))
             links |= _links_if_equal(table, *sides)
     return links
+
+
+def _find_sums(terms: Array, wholes: Array) -> Iterator[tuple[int, Iterable[int]]]:
+    """Yield the index of each whole that is a sum of several terms, with the indices of those.
+
+    Of a few terms every subset is tried, and of more every run of neighbours.
+    """
+    if len(terms) <= _MAX_SUMMANDS:
+        subsets = np.arange(1 << len(terms))[:, None] >> np.arange(len(terms)) & 1
+        subsets = subsets[subsets.sum(axis=1) > 1]
+        found = positions(wholes, subsets.astype(np.uint64) @ terms)
+        yield from ((int(w), np.flatnonzero(subsets[found[w]])) for w in np.flatnonzero(found >= 0))
+        return
+    sums = np.cumsum([np.uint64(0), *terms], dtype=np.uint64)
+    for index, whole in enumerate(wholes):
+        ends = positions(sums + whole, sums)
+        for start in np.flatnonzero(ends > np.arange(len(sums)) + 1):
+            yield index, range(start, ends[start])
 
 
 def _links_if_equal(table: Table, first: Array, second: Array) -> Links:

@@ -97,10 +97,10 @@ class PointsPlanner:
         self._leaving = leaving
         names = {0: "the rows that were added by hand", **{f.number: f.name for f in tracker}}
         names |= {-1 - index: name for index, name in enumerate(self._files["name"])}
-        self._overlap = find_overlap(self._pool, leaving, names)
         self._overruled = _match_overruled(catalog.overruled, self._new, leaving)
         overruled = np.zeros(len(self._pool.is_new), bool)
         overruled[self._pool.is_new] = self._overruled
+        self._overlap = find_overlap(self._pool, leaving, names, overruled)
         self._resolver = Resolver(
             self._pool, self._overlap, overruled, names, data.lookalikes == "hold"
         )
@@ -114,7 +114,7 @@ class PointsPlanner:
         missing, held = list(self._missing), set[int]()
         while True:
             # What has gone may live on in a file that is held, so it waits for the decision too.
-            waiting = self._resolver.linked_files(held)
+            waiting = self._resolver.neighbouring_files(held)
             plan = self._plan(arrivals, [file for file in missing if file.number not in waiting])
             reasons = (
                 plan.resolution.held

@@ -111,6 +111,12 @@ class Resolver:
         """Return the tracked files with which some arrivals have rows in common."""
         return {old for old, new in self._shared if new in owners and old > 0}
 
+    def neighbouring_files(self, owners: Collection[int]) -> set[int]:
+        """Return the tracked files that have rows in the same bags as some arrivals."""
+        table = self._pool.table
+        bags = table["bag"][np.isin(table["owner"], list(owners))]
+        return {o for o in table["owner"][np.isin(table["bag"], bags)].tolist() if o > 0}
+
     def resolve(
         self,
         arrivals: list[Arrival],
@@ -297,7 +303,8 @@ class Resolver:
             if new not in arrivals or arrivals[new].unchanged:
                 continue
             before, after = self._in_common(other, new)
-            before = before[stays[before] & stays[after]]
+            is_open = [sum(self._neighbours.get(p, {}).values()) < self._size[p] for p in after]
+            before = before[stays[before] & stays[after] & np.array(is_open, bool)]
             if arrivals[new].accepted:
                 for part in before.tolist():
                     self._displace(result, part, new)

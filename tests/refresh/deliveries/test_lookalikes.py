@@ -152,6 +152,18 @@ def test_independent_files_are_seldom_lookalikes(draw):
     assert alarms <= 1
 
 
+def test_the_chance_of_lying_in_another_part_is_never_understated():
+    rng = np.random.default_rng(0)
+    for size, more in itertools.product((1, 3, 6), (0, 1, 4)):
+        rows = rng.integers(0, 3, size + more).astype(np.uint64)
+        both = np.concatenate([np.sort(rows[:size]), np.sort(rows)])
+        draws = np.array(list(itertools.combinations(both, size)))
+        counts = np.stack([(draws == value).sum(axis=1) for value in range(3)], axis=1)
+        exact = (2 * counts <= np.bincount(both.astype(int), minlength=3)).all(axis=1).mean()
+        lookalikes._weigh(both[:size], both[size:], 0, 0, evidence := np.zeros(8))
+        assert exact - 1e-9 <= np.exp(evidence[lookalikes._LOG_CHANCE]) <= 1.5 * exact
+
+
 def test_the_search_agrees_with_comparing_every_shift():
     def changes(rows):
         return int(np.count_nonzero(np.diff(rows)))

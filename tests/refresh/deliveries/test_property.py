@@ -8,10 +8,21 @@ import pandas as pd
 import pytest
 
 from tests.permissions import permissions_enforced
-from tests.refresh.deliveries.inbox import Inbox, rows_of
+from tests.refresh.deliveries.inbox import Inbox
 
 SEEDS = range(int(os.environ.get("DISTREG_TEST_HISTORIES", "1")))
 STEPS = 22
+
+
+def rows_of(*tables):
+    """Count each (bag, x1, x2, serial). Only the model knows the rows' serial numbers."""
+    return Counter(
+        row for t in tables for row in t[["bag", "x1", "x2", "serial"]].itertuples(False)
+    )
+
+
+def without_serials(rows):
+    return Counter(row[:3] for row in rows)
 
 
 def is_in_second_half(rows):
@@ -29,7 +40,7 @@ class Folder:
         self.ratings = ratings
         self.inbox, self.mirror, self.rng = inbox, mirror, inbox.rng
         self.files, self.left, self.removed, self.relabelled = {}, Counter(), Counter(), {}
-        self.n_names = self.n_bags = 0
+        self.n_names = self.n_bags = self.n_rows = 0
         self.start_step()
 
     def start_step(self):
@@ -50,17 +61,20 @@ class Folder:
         self.n_bags += len(new)
         return self.draw([bag for bag in old if bag not in self.corrected()] + new)
 
-    def draw(self, bags):
+    def draw(self, bags, points=None):
         if self.ratings:
-            return self.inbox.ratings(bags, self.rng.integers(15, 40))
-        return self.inbox.draw(bags, self.rng.integers(2, 16))
+            table = self.inbox.ratings(bags, points or self.rng.integers(15, 40))
+        else:
+            table = self.inbox.draw(bags, points or self.rng.integers(2, 16))
+        self.n_rows += len(table)
+        return table.assign(serial=self.n_rows + np.arange(-len(table), 0))
 
     def corrected(self):
         return {row[0] for row in self.removed} | set(self.relabelled)
 
     def write(self, name, *tables):
         self.files[name] = pd.concat(tables, ignore_index=True)
-        self.inbox.put(name, self.files[name])
+        self.inbox.put(name, self.files[name].drop(columns="serial"))
 
     def revise(self, name, table):
         """Write a revision. A bag whose rows it changes is no longer overruled in that file."""
@@ -118,19 +132,18 @@ class Folder:
         # No one could tell that a handful of ratings are repeats.
         if self.corrected() & set(bags) or (self.ratings and len(again) < 50):
             return
-        more = self.inbox.ratings(bags, 3) if self.ratings else self.inbox.draw(bags, 3)
-        self.files[new := self.new_name()], self.repeats[new] = more, name
-        both = pd.concat([again, more])
-        self.inbox.put(new, both.sample(frac=1, random_state=0) if shuffle else both)
+        both = pd.concat([again, more := self.draw(bags, 3)])
+        self.write(new := self.new_name(), both.sample(frac=1, random_state=0) if shuffle else both)
+        self.repeats[new], self.files[new] = (name, self.files[new]), more
 
     def mend(self, held):
         """Leave the repeated rows out of held files, and delete the originals of the others."""
-        for name, original in self.repeats.items():
+        for name, (original, table) in self.repeats.items():
             if name in held:
-                self.inbox.put(name, self.files[name])
+                self.write(name, self.files[name])
             else:
                 self.take_away(original)
-                self.files[name] = pd.read_csv(self.inbox.path(name))
+                self.files[name] = table
 
     def split(self, name):
         if len(self.files[name]) > 1:
@@ -214,8 +227,8 @@ def test_no_row_is_lost_or_doubled_without_a_breach(tmp_path, sync, seed):
             n_breaches += 1
             assert result.breaches
             stored = inbox.rows()
-            assert not (before & expected) - stored, log
-            assert not stored - (before | expected), log
+            assert not without_serials(before & expected) - stored, log
+            assert not stored - without_serials(before | expected), log
             log.append(held)
             for name in () if folder.mirror else folder.reused & set(held):
                 folder.rename(name)
@@ -224,7 +237,7 @@ def test_no_row_is_lost_or_doubled_without_a_breach(tmp_path, sync, seed):
                 assert not refresh(inbox).breaches, log[-4:]
         else:
             assert not result.breaches, log[-4:]
-        stored = inbox.rows()
+        stored, expected = inbox.rows(), without_serials(expected)
         assert (stored - expected, expected - stored) == ({}, {}), log[-4:]
 
         bags = {row[0] for row in stored}
