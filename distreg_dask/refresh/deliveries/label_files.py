@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from io import BufferedReader
+from typing import cast
 
 import numpy as np
 
@@ -121,4 +123,4 @@ def _digest(source: Source) -> str:
     if source.layout != "file":
         return source.stamp
     with source.open() as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
