@@ -37,6 +37,7 @@ from distreg_dask.pipeline.ingest.simulate import Simulation, into_study
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.frames import predictions
 from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.predict.resident import ResidentModel
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
@@ -117,6 +118,7 @@ class Study:
 
             progress = ConsoleMonitor()
         self._workspace = Workspace(location, compute, client, progress or Monitor())
+        self._resident = ResidentModel(self._workspace.store, self._workspace.open_in_process)
 
     @classmethod
     def from_config(
@@ -533,7 +535,9 @@ class Study:
         >>> list(study.predict(interval=0.8).columns)
         ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual']
         """
-        sources = _flatten(files)
+        sources = expand(_flatten(files))
+        if by is None and (predictor := self._resident.predictor(sources, model)):
+            return predictions(predictor, sources, unlabelled, interval, by, output, **options)
         with self._workspace.open_in_process() as run:
             loaded, catalog = _load_model(run, model), catalogs.load(run.store)
             predictor = Predictor(run, loaded, catalog, self._workspace.executor_for)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
@@ -72,7 +74,8 @@ class Workspace:
     `open_for_ingest`    once the study exists  threads of this process
     ===================  =====================  ==========================
 
-    Where no lease can be written, the run's checkpoints go to a temporary folder.
+    Where no lease can be written, the run's checkpoints go to a temporary folder. A command of
+    several steps opens the study for each within `hold`, so that they share a lease and a cache.
     """
 
     def __init__(
@@ -83,12 +86,14 @@ class Workspace:
         self.compute, self.monitor = compute, monitor
         self._has_outside_cluster = client is not None or bool(compute.scheduler)
         self._probed = False
+        self._holder: str | None = None
+        self._confirm: Callable[[], None] = lambda: None
         self._executors = ExecutorProvider(compute, client, self.store, monitor)
 
     def exists(self) -> bool:
         """Return whether the study exists. Raise if another Zarr group is in its place."""
         with translate_storage_errors():
-            return read_root_id(self.store, "study") is not None
+            return self._holder is not None or read_root_id(self.store, "study") is not None
 
     def require_study(self) -> None:
         """Raise `InputError` unless the study exists."""
@@ -120,11 +125,44 @@ class Workspace:
             ) from None
 
     @contextmanager
+    def hold(self) -> Iterator[Workspace]:
+        """Yield a workspace that keeps one writer's lease on the study, which must exist.
+
+        Its `store` caches what it reads. A study of an older format is migrated first.
+        """
+        if self._holder is not None:
+            yield self
+            return
+        holder = uuid.uuid4().hex
+        with (
+            translate_storage_errors(),
+            lease.shared(self.store, self.monitor.warn, holder) as confirm,
+            self.store.cached() as store,
+        ):
+            self.require_exclusive_create()
+            migrate(self.store, "study", study_folders(self.store))
+            held = copy(self)
+            held.store, held._holder, held._confirm = store, holder, confirm
+            yield held
+
+    @contextmanager
+    def hold_alone(self, dry_run: bool) -> Iterator[tuple[ZarrStore, Callable[[], None]]]:
+        """Yield the store under an exclusive lease, and `Lease.confirm`. Or raise `BusyError`."""
+        self._confirm()  # After a lapse, the cache may hold what another collection has deleted.
+        with (
+            lease.exclusive_if_writable(self.store)
+            if dry_run
+            else lease.exclusive(self.store, self._holder) as confirm,
+            self.store.alone() as store,
+        ):
+            yield store, confirm
+
+    @contextmanager
     def open_for_writing(self, size: JobSize = (0, 0)) -> Iterator[Run]:
         """Yield a run that may commit."""
         self.require_study()
-        with translate_storage_errors(), self._writer_lease() as confirm:
-            yield Run(self.store, self._executor(size), self.monitor, confirm)
+        with self.hold() as held, translate_storage_errors():
+            yield Run(held.store, held._executor(size), self.monitor, held._confirm)
 
     @contextmanager
     def open_for_reading(self, size: JobSize = (0, 0)) -> Iterator[Run]:
@@ -149,13 +187,13 @@ class Workspace:
     def open_in_process(self) -> Iterator[Run]:
         """Yield a run that commits nothing, and that neither starts nor connects to a cluster."""
         self.require_study()
-        with (
-            translate_storage_errors(),
-            lease.shared_if_writable(self.store, self.monitor.warn) as writable,
-        ):
+        with translate_storage_errors(), ExitStack() as resources:
             store = self.store
-            with suppress(OSError):  # Many commands write nothing, and need no temporary folder.
-                store = store if writable else ZarrStore(OverlayFiles.of(store.files))
+            if self._holder is None:
+                if not resources.enter_context(lease.shared_if_writable(store, self.monitor.warn)):
+                    with suppress(OSError):  # Many commands need no temporary folder.
+                        store = ZarrStore(OverlayFiles.of(store.files))
+                store = resources.enter_context(store.cached())
             yield Run(store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
@@ -169,10 +207,12 @@ class Workspace:
 
             @cache
             def prepare() -> None:
-                self.create()
-                run.confirm = resources.enter_context(self._writer_lease())
+                if not exists:
+                    self.create()
+                held = resources.enter_context(self.hold())
+                run.store, run.confirm = held.store, held._confirm
 
-            if self.exists() and not dry_run:
+            if (exists := self.exists()) and not dry_run:
                 prepare()
             yield run, prepare
 
@@ -201,11 +241,3 @@ class Workspace:
 
     def _executor(self, size: JobSize) -> Executor:
         return self.executor_for(*(self.size() if size == "study" else size))
-
-    @contextmanager
-    def _writer_lease(self) -> Iterator[Callable[[], None]]:
-        """Hold a shared lease, and migrate a study of an older format before writing to it."""
-        with lease.shared(self.store, self.monitor.warn) as confirm:
-            self.require_exclusive_create()
-            migrate(self.store, "study", study_folders(self.store))
-            yield confirm

@@ -9,9 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http import HTTPStatus
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pandas as pd
@@ -268,6 +271,50 @@ def minio_bucket(folder):
             yield url
     finally:
         stop_with_children(server, grace_seconds=10)
+
+
+@contextmanager
+def counting_relay():
+    """Put a relay before the S3 server of the environment, and yield its list of the requests."""
+    from s3fs import S3FileSystem
+
+    requests, port = [], urlsplit(os.environ["AWS_ENDPOINT_URL"]).port
+
+    class Relay(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def relay(self):
+            target = urlsplit(self.path)
+            prefix = parse_qs(target.query).get("prefix")
+            requests.append(f"LIST /{prefix[0]}" if prefix else f"{self.command} {target.path}")
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            with closing(HTTPConnection("127.0.0.1", port)) as server:
+                server.request(self.command, self.path, body, dict(self.headers))
+                reply = server.getresponse()
+                content = reply.read()
+            self.send_response_only(reply.status)
+            length = reply.headers["Content-Length"] or len(content)
+            for name, value in reply.getheaders():
+                if name.lower() not in ("content-length", "transfer-encoding", "connection"):
+                    self.send_header(name, value)
+            self.send_header("Content-Length", length)
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    class RelayServer(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with RelayServer(("127.0.0.1", 0), Relay) as relay, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.server_port}")
+        S3FileSystem.clear_instance_cache()
+        try:
+            yield requests
+        finally:
+            S3FileSystem.clear_instance_cache()
+            relay.shutdown()
 
 
 @contextmanager

@@ -105,7 +105,7 @@ class ViewIndex:
     def of(cls, store: Store, folder: str) -> ViewIndex:
         """List a view's folder. Where pieces overlap, the one whose key sorts first is used."""
         nothing = np.empty(0, np.int32)
-        held = {key: bag_keys_in(store, key) for key in store.children(folder)}
+        held = {key: bag_keys_in(store, key) for key in store.prefetching(store.children(folder))}
         return cls(folder, [], np.empty(0, np.int64), nothing, nothing).with_pieces(held)
 
     def with_pieces(self, held: Mapping[str, Array]) -> ViewIndex:

@@ -139,7 +139,7 @@ def load(store: Store, number: int | None = None) -> Model:
 
 def pinned(store: Store) -> int | None:
     """Return the number of the pinned model, if there is one."""
-    pin = store.read(PIN)
+    pin = store.recall(PIN, lambda: store.read(PIN))
     return None if pin is None else int(pin["model"])
 
 

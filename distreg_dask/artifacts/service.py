@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 from distreg_dask.artifacts.keys import MODELS, SERVICE
 from distreg_storage import DamagedError, Document, Ledger, Store
@@ -87,6 +88,14 @@ def read(store: Store) -> Service:
     return _newest(store)[1]
 
 
+def is_served(store: Store, model: int, version: int) -> bool:
+    """Return whether a model is known to have been served last, for this version of the data."""
+    with suppress(DamagedError):
+        state = read(store)
+        return (state.model, state.version) == (model, version)
+    return False
+
+
 def update(store: Store, change: Callable[[Service], Service]) -> Service:
     """Commit a change to the newest state, unless it changes nothing, and return the result."""
     while True:
@@ -94,6 +103,21 @@ def update(store: Store, change: Callable[[Service], Service]) -> Service:
         changed = change(state)
         if changed == state or Ledger(store, SERVICE).commit(number + 1, asdict(changed)):
             return changed
+
+
+def carry_over(store: Store, old: int, new: int) -> None:
+    """Record that what holds for the `old` version holds for a `new` one with the same data.
+
+    Otherwise the next scheduled run, though idle, would have this to commit and to collect.
+    """
+
+    def carried(state: Service) -> Service:
+        version, accepted = (new if v == old else v for v in (state.version, state.accepted))
+        return replace(state, version=version, accepted=accepted)
+
+    with suppress(DamagedError):
+        if _newest(store)[0]:
+            update(store, carried)
 
 
 def open_ledger(store: Store) -> None:
@@ -108,13 +132,18 @@ def open_ledger(store: Store) -> None:
 
 
 def _newest(store: Store) -> tuple[int, Service]:
+    return store.recall("the state of service", partial(_read_newest, store))
+
+
+def _read_newest(store: Store) -> tuple[int, Service]:
+    # The models are listed after the entries, so that they include any model that an entry names.
     ledger, models = Ledger(store, SERVICE), Ledger(store, MODELS)
-    number = ledger.head()
-    kept = models.numbers()
+    number = max(ledger.numbers(fresh=True), default=0)
+    kept = models.numbers(fresh=True)
     if not number:
         # Another writer may have just opened the ledger and added a candidate, which `kept` would
         # then hold, so the ledger is checked again.
-        return _newest(store) if ledger.head() else (0, _implied(models, kept))
+        return _read_newest(store) if ledger.numbers(fresh=True) else (0, _implied(models, kept))
     entry = ledger.read(number)
     if entry is None:
         raise DamagedError(ledger.key(number), "it is missing")

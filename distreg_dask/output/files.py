@@ -11,14 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Literal
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv, parquet
 
 from distreg_dask.core.table import Table, is_text
 from distreg_dask.errors import InputError, without_secrets
-from distreg_dask.readers.filesystems import has_buckets, require_bucket
+from distreg_dask.readers.filesystems import filesystem_of, has_buckets, require_bucket
 
 PathOrUrl = str | os.PathLike[str]
 
@@ -67,7 +66,7 @@ def atomic_write(location: PathOrUrl) -> Iterator[IO[bytes]]:
     """Open a file for writing that appears at its path or URL only once it is complete."""
     name = os.fspath(location)
     if "://" in name:
-        filesystem, path = fsspec.core.url_to_fs(name, use_listings_cache=False)
+        filesystem, path = filesystem_of(name)
         require_bucket(filesystem, path)
         with tempfile.TemporaryFile() as file:
             yield file

@@ -15,12 +15,21 @@ from typing import Any, TypeAlias
 from fsspec.utils import glob_translate
 
 from distreg_dask.errors import InputError
+from distreg_storage import FormatError, remote
 
 Details: TypeAlias = Mapping[str, Any]
 ErrorHandler: TypeAlias = Callable[[str, OSError], None]
 
 _BUCKET_PROTOCOLS = {"s3", "gs", "gcs", "abfs", "az", "oss"}
 _MISCONFIGURED = {"NoCredentialsError", "PartialCredentialsError", "ParamValidationError"}
+
+
+def filesystem_of(location: str) -> tuple[Any, str]:
+    """Return the fsspec file system of a path or URL, and the path there."""
+    try:
+        return remote.open_filesystem(location)
+    except FormatError as error:
+        raise InputError(str(error)) from None
 
 
 def is_local(filesystem: Any) -> bool:
@@ -54,6 +63,9 @@ def is_outage(error: BaseException) -> bool:
     library = type(cause).__module__.partition(".")[0]
     if library == "aiohttp":  # fsspec reports every failure of a web server as a missing file.
         return not isinstance(cause, ValueError) and getattr(cause, "status", 500) >= 500
+    if library in ("azure", "gcsfs"):  # Their errors have the reply's status, if there was one.
+        status = getattr(cause, "status_code", None) or getattr(cause, "code", None)
+        return not isinstance(status, int) or status in (408, 429) or status >= 500
     if library in ("aiobotocore", "botocore"):
         refused = isinstance(error, PermissionError | FileNotFoundError)
         return not refused and type(cause).__name__ not in _MISCONFIGURED

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import io
 import os
 import posixpath
 import re
@@ -15,19 +16,20 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import IO, Any, Literal, TypeAlias, cast
 
-import fsspec
-
 from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.readers.filesystems import (
     Details,
     files_under,
+    filesystem_of,
     find_matches,
     fixed_folder,
+    has_buckets,
     is_local,
     is_outage,
     list_folder,
     require_bucket,
 )
+from distreg_storage.remote import download
 
 Layout: TypeAlias = Literal["file", "zarr", "partitioned", "memory"]
 
@@ -44,6 +46,8 @@ FORMATS = {
     ".h5ad": "h5ad",
     ".zarr": "zarr",
 }
+# A file of an object store is fetched whole up to this size, since its client reads as far ahead.
+_DOWNLOAD_BYTES = 32 << 20
 _ZARR_MARKERS = {"zarr.json", ".zgroup", ".zarray"}
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
 _STAMP_KEYS = ("size", "ETag", "etag", *_TIME_KEYS)
@@ -106,6 +110,8 @@ class Source:
 
     def open(self) -> IO[bytes]:
         """Open the file for reading bytes."""
+        if 0 < self.size <= _DOWNLOAD_BYTES and has_buckets(self.filesystem):
+            return io.BytesIO(download(self.filesystem, self.path))
         return cast(IO[bytes], self.filesystem.open(self.path, "rb"))
 
     def modified(self) -> float:
@@ -302,7 +308,7 @@ class _PatternSearch:
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
-        self._filesystem, self._path = fsspec.core.url_to_fs(pattern, use_listings_cache=False)
+        self._filesystem, self._path = filesystem_of(pattern)
         self._local = is_local(self._filesystem)
         self._web = pattern.startswith(("http://", "https://"))
         self.sources: list[Source] = []
@@ -312,14 +318,22 @@ class _PatternSearch:
     def run(self) -> None:
         path, details = self._path, None
         is_pattern = glob.has_magic(path) and not self._web
-        try:
-            details = self._examine(path, None)
-        except OSError as error:
-            if not is_pattern:
-                self._record_fault(path, error)
+        # A name that looks like a pattern stands for itself if it exists. If its only wildcard is
+        # *, it is among its own matches, which saves an object store two requests.
+        matches = None
+        if is_pattern and has_buckets(self._filesystem) and not re.search(r"[?[]", path):
+            matches = find_matches(self._filesystem, path, self._record_fault)
+            details = matches.get(path)
+        else:
+            try:
+                details = self._examine(path, None)
+            except OSError as error:
+                if not is_pattern:
+                    self._record_fault(path, error)
         if details is None and is_pattern:
             self.root = self._name(fixed_folder(path))
-            matches = find_matches(self._filesystem, path, self._record_fault)
+            if matches is None:
+                matches = find_matches(self._filesystem, path, self._record_fault)
             for match, entry in matches.items():
                 if not is_hidden(PurePosixPath(match).name):
                     self._visit(match, entry, listed=True)

@@ -5,6 +5,7 @@ Each step first looks whether it has anything to do, so a run with nothing new s
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 
 from distreg_dask.config import Config
@@ -61,6 +62,11 @@ def refresh(workspace: Workspace, config: Config, only_embed: bool = False) -> R
     With `only_embed`, or a config that asks for no more, nothing is fitted or predicted.
     """
     only_embed = only_embed or config.only_embeds
+    with workspace.hold() if workspace.exists() else nullcontext(workspace) as held:
+        return _refresh(held, config, only_embed)
+
+
+def _refresh(workspace: Workspace, config: Config, only_embed: bool) -> Refresh:
     recorder = Recorder(workspace)
     with recorder.recording():
         added, skipped = take_in(workspace, config)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from distreg_dask.artifacts import catalogs
+from distreg_dask.artifacts import catalogs, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import (
     CATALOGS,
@@ -30,7 +30,7 @@ from distreg_dask.upkeep.compaction import Remnant
 from distreg_dask.upkeep.contents import PieceListing, entries
 from distreg_dask.upkeep.needs import Needs, needs_of
 from distreg_dask.workspace import Workspace, translate_storage_errors
-from distreg_storage import DamagedError, Ledger, lease
+from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 from distreg_storage.files import DISK_FULL
 
 _COLLECTED_FOLDERS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)
@@ -73,10 +73,10 @@ def collect(
         raise InputError(f"--keep is {keep}, but should be at least 1.")
     with translate_storage_errors():
         root_is_damaged = repair.find_root_damage(workspace) is not None
-        exclusive = lease.exclusive_if_writable if dry_run else lease.exclusive
         try:
-            with exclusive(workspace.store) as confirm:
-                result = _Collector(workspace, confirm, dry_run).run(keep, root_is_damaged, grace)
+            with workspace.hold_alone(dry_run) as (store, confirm):
+                collector = _Collector(workspace, store, confirm, dry_run)
+                result = collector.run(keep, root_is_damaged, grace)
         except lease.BusyError as error:
             return Collection(dry_run, busy=str(error))
     if result.refused:
@@ -91,8 +91,10 @@ def collect(
 class _Collector:
     """One garbage collection, which runs under an exclusive lease."""
 
-    def __init__(self, workspace: Workspace, confirm: Callable[[], None], dry_run: bool) -> None:
-        self.workspace, self.store, self.dry_run = workspace, workspace.store, dry_run
+    def __init__(
+        self, workspace: Workspace, store: ZarrStore, confirm: Callable[[], None], dry_run: bool
+    ) -> None:
+        self.workspace, self.store, self.dry_run = workspace, store, dry_run
         self.refused: dict[str, str] = {}
         self._confirm = confirm
         self.freed, self.compacted = Counter[str](), Counter[str]()
@@ -220,7 +222,10 @@ class _Collector:
             return False
         self.confirm()
         with self._writing_catalogs():
-            return catalogs.commit(self.store, catalog, {"compacted": moved}) is not None
+            committed = catalogs.commit(self.store, catalog, {"compacted": moved})
+        if committed is not None:
+            service.carry_over(self.store, catalog.version, committed.version)
+        return committed is not None
 
     def _erase_removed(self, needs: Needs, grace: timedelta) -> bool:
         """Rewrite the kept versions without removed bags, and return whether any was."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distreg_storage.errors import DamagedError
-from distreg_storage.files import Buffers, Files
+from distreg_storage.files import Buffers, Readable, Writable
 
 CHUNK_BYTES = 8 << 20
 TEXT_CHUNK_ROWS = 1 << 18
@@ -78,7 +78,7 @@ class ArrayLayout:
 
 
 def write_chunks(
-    files: Files, path: str, layout: ArrayLayout, array: NDArray[Any], durable: bool
+    files: Writable, path: str, layout: ArrayLayout, array: NDArray[Any], durable: bool
 ) -> None:
     """Write every chunk of an array under `path`, each followed by its checksum."""
     array = np.atleast_1d(array)
@@ -106,7 +106,7 @@ def encode_chunk(layout: ArrayLayout, rows: NDArray[Any]) -> Buffers:
 
 
 def read_chunks(
-    files: Files, key: str, name: str, layout: ArrayLayout, rows: slice | None
+    files: Readable, key: str, name: str, layout: ArrayLayout, rows: slice | None
 ) -> NDArray[Any]:
     """Read and check the chunks that hold `rows` of the array `name` in the object `key`."""
     if layout.data_type != "string" and layout.data_type not in _NUMERIC_TYPES:

@@ -1,21 +1,18 @@
-"""Reading and writing whole files on a local disk, at a URL, or in a zip archive."""
+"""The `Files` protocol, and whole files on a local disk or in a zip archive."""
 
 import errno
 import io
 import os
-import re
 import shutil
-import time
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
-from http import HTTPStatus
 from pathlib import Path
-from typing import IO, Any, Protocol, TypeAlias, TypeVar
+from typing import IO, Protocol, TypeAlias, TypeVar
 
-from distreg_storage.errors import DamagedError, FormatError, UnsafeStoreError
+from distreg_storage.errors import DamagedError, UnsafeStoreError
+from distreg_storage.remote import RemoteFiles
 
 Buffers: TypeAlias = Sequence[bytes | memoryview]
 Result = TypeVar("Result")
@@ -23,19 +20,17 @@ PARTIAL_SUFFIX = ".partial"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK)
-_CONFLICT_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
-# In ``abfss://container@account``, what comes before the @ is part of the address.
-_CONTAINER = re.compile(r"^(abfss?|wasbs?|az|oci)://[\w$-]+@")
-_CREDENTIALS = re.compile(r"://([^/]*|[^/:]*:(?!\d+/)[^@]*)@|\?")
 
 
-class Files(Protocol):
-    """Files under a `root`. Writes are atomic: a file appears whole or not at all."""
-
-    root: str
+class Readable(Protocol):
+    """Files that can be opened by their paths."""
 
     def open(self, path: str) -> IO[bytes]:
         """Open a file for reading, or raise `FileNotFoundError`."""
+
+
+class Writable(Protocol):
+    """Files that can be written whole."""
 
     def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
         """Write the buffers, one after another, as a file, and return whether it was written.
@@ -43,6 +38,16 @@ class Files(Protocol):
         A `durable` file survives a power cut once this returns. An `exclusive` write leaves an
         existing file as it is, and returns False.
         """
+
+
+class Files(Readable, Writable, Protocol):
+    """Files under a `root`. Writes are atomic: a file appears whole or not at all.
+
+    If they are remote, each operation is a request, so that few and concurrent ones pay.
+    """
+
+    root: str
+    is_remote: bool
 
     def list(self, folder: str) -> Sequence[str]:
         """Return the names directly under a folder, which need not exist."""
@@ -68,6 +73,8 @@ def files_at(location: str | os.PathLike[str]) -> Files:
 
 class LocalFiles:
     """Files on a disk, written under a temporary name and then renamed or, if exclusive, linked."""
+
+    is_remote = False
 
     def __init__(self, root: str) -> None:
         self.root = os.path.abspath(os.path.expanduser(root))
@@ -175,114 +182,10 @@ def _sync_folders(folders: Iterable[Path]) -> None:
             os.close(descriptor)
 
 
-class RemoteFiles:
-    """Files in an object store. Each process takes its credentials from its own environment."""
-
-    def __init__(self, root: str) -> None:
-        if _CREDENTIALS.search(_CONTAINER.sub("://", root)):
-            raise FormatError(
-                "A study's URL must not hold credentials or a query, since it is logged. "
-                "Put them in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            )
-        self.root = root.rstrip("/")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFiles, (self.root,)
-
-    @cached_property
-    def _filesystem(self) -> Any:
-        import fsspec
-
-        return fsspec.core.url_to_fs(self.root, use_listings_cache=False)[0]
-
-    def server(self) -> str:
-        """Return the address of the S3 server, which its URLs leave out, or else an empty one."""
-        client = getattr(self._filesystem, "s3", None)
-        return "" if client is None else str(client.meta.endpoint_url)
-
-    def _request(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        """Call a method of the file system, and raise any error of its client as `OSError`."""
-        try:
-            return getattr(self._filesystem, method)(f"{self.root}/{path}", *arguments, **options)
-        except OSError:
-            raise
-        except Exception as error:
-            raise OSError(f"{self.root}/{path}: {error}") from error
-
-    def open(self, path: str) -> IO[bytes]:
-        return io.BytesIO(self._request("cat_file", path))
-
-    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
-        data = b"".join(buffers)
-        try:
-            if exclusive:
-                return self._create(path, data)
-            self._request("pipe_file", path, data, mode="overwrite")
-        except FileNotFoundError as error:
-            if _s3_response(error).get("Error", {}).get("Code") != "NoSuchBucket":
-                raise
-            bucket = "/".join(self.root.split("/")[:3])
-            raise FormatError(
-                f"There is no bucket {bucket}. Check its name, or create it first."
-            ) from None
-        return True
-
-    def _create(self, path: str, data: bytes) -> bool:
-        """Write a file, and return True, unless another writer has created it."""
-        for pause in _CONFLICT_PAUSES:
-            try:
-                self._request("pipe_file", path, data, mode="create")
-            except OSError as error:
-                # s3fs recognizes only some servers' refusals, so the HTTP status decides.
-                status = _s3_response(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
-                if status == HTTPStatus.NOT_IMPLEMENTED:
-                    reason = "the store refuses conditional writes (If-None-Match)"
-                    raise UnsafeStoreError(self.root, reason) from None
-                if isinstance(error, FileExistsError) or status == HTTPStatus.PRECONDITION_FAILED:
-                    # If a request succeeds but its response is lost, the client retries it and
-                    # finds the file that it wrote itself. That counts as a successful write.
-                    with suppress(FileNotFoundError):
-                        return self.open(path).read() == data
-                elif status != HTTPStatus.CONFLICT:
-                    raise
-                time.sleep(pause)  # Another write of this file is under way, and may yet fail.
-            else:
-                return True
-        raise OSError(errno.EBUSY, f"{self.root}/{path} keeps conflicting with another write")
-
-    def list(self, folder: str) -> Sequence[str]:
-        try:
-            return [
-                path.rstrip("/").rpartition("/")[2] for path in self._request("ls", folder, False)
-            ]
-        except FileNotFoundError:
-            return []
-
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self._request("rm", path, recursive=True)
-            # s3fs drops the errors of a bulk deletion, but reports that of a single one.
-            for left in self._request("find", path):
-                self._filesystem.rm_file(left)
-
-    def size(self, folder: str) -> int:
-        return sum(entry["size"] for entry in self._request("find", folder, detail=True).values())
-
-    def partial_files(self, folder: str) -> Sequence[str]:
-        return []
-
-    def free_space(self) -> int | None:
-        return None
-
-
-def _s3_response(error: OSError) -> Mapping[str, Any]:
-    """Return the server's response that s3fs turned into this error, or else an empty one."""
-    response = getattr(error.__cause__, "response", None)
-    return response if isinstance(response, Mapping) else {}
-
-
 class ZipFiles:
     """The members of an open archive. They are read in place, never extracted."""
+
+    is_remote = False
 
     def __init__(self, archive: zipfile.ZipFile, root: str) -> None:
         self._archive = archive

@@ -6,7 +6,7 @@ need not coordinate, since they all write the same bytes.
 """
 
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -30,7 +30,12 @@ DOCUMENT_FOLDER = ArrayLayout("uint8", (0,), 1).metadata() | {
 
 def list_members(files: Files, folder: str) -> list[str]:
     """Return the names in a folder, without its own metadata or any temporary file."""
-    return [name for name in files.list(folder) if name[:1] != "." and name != METADATA_FILE]
+    return members_among(files.list(folder))
+
+
+def members_among(names: Iterable[str]) -> list[str]:
+    """Do as `list_members` does, given all the names in a folder."""
+    return [name for name in names if name[:1] != "." and name != METADATA_FILE]
 
 
 def consolidate(nodes: Mapping[str, Document]) -> Document:
@@ -62,8 +67,8 @@ class FolderGroups:
     def forget(self) -> None:
         """Forget which folders were checked, here and in the copies that are sent from now on.
 
-        The store calls this on every deletion. That includes the release of a lease, after which
-        another process may delete a folder.
+        The store calls this when it deletes what may be a folder. Another process deletes one only
+        between leases, and each lease has a store of its own.
         """
         self._session = uuid.uuid4().hex
         self._checked = _checked_folders(self._session)
@@ -72,6 +77,14 @@ class FolderGroups:
         """Return whether the store has a root that says that its folders are groups."""
         attributes = (self._read("") or {}).get("attributes")
         return isinstance(attributes, dict) and attributes.get(HIERARCHY_ATTRIBUTE) is True
+
+    def note_listing(self, folder: str, names: Sequence[str]) -> None:
+        """Take a folder that lists its group as checked, for the kinds of member that it holds."""
+        members = members_among(names)
+        if METADATA_FILE in names and members:
+            self._checked.add((folder, True))
+            if not _are_documents(members):
+                self._checked.add((folder, False))
 
     def ensure_above(self, key: str, is_document: bool) -> None:
         """Make the folders above a key groups, outermost first, if the store is a hierarchy."""

@@ -39,11 +39,15 @@ class BusyError(StorageError):
 
 
 class Lease:
-    """A claim on a store. A thread renews it, so it lapses if its process stops."""
+    """A claim on a store. A thread renews it, so it lapses if its process stops.
 
-    def __init__(self, store: ZarrStore, exclusive: bool) -> None:
+    Leases with the same `holder` do not conflict, so a command may collect garbage as one step.
+    """
+
+    def __init__(self, store: ZarrStore, exclusive: bool, holder: str | None = None) -> None:
         self._store, self._exclusive = store, exclusive
-        self._key = f"{FOLDER}/{uuid.uuid4().hex}.json"
+        self._prefix = f"{FOLDER}/{holder or uuid.uuid4().hex}"
+        self._key = f"{self._prefix}{'-exclusive' * exclusive}.json"
         self._empty_key: str | None = None
         self._renewed_at = time.time()
         self._lapsed = False
@@ -65,7 +69,7 @@ class Lease:
 
     def conflicts(self) -> list[Document]:
         """Return the live leases that conflict with this one, and delete those that are dead."""
-        others = _live_leases(self._store, self._key.removesuffix(".json"))
+        others = _live_leases(self._store, self._prefix)
         return [other for other in others if self._exclusive or other["exclusive"]]
 
     def release(self) -> None:
@@ -110,13 +114,13 @@ class Lease:
 
 @contextmanager
 def shared(
-    store: ZarrStore, say: Callable[[str], None] = lambda text: None
+    store: ZarrStore, say: Callable[[str], None] = lambda text: None, holder: str | None = None
 ) -> Iterator[Callable[[], None]]:
     """Hold a shared lease, after waiting for any exclusive one to end. Yield `Lease.confirm`.
 
     `say` is told what it waits for.
     """
-    lease = Lease(store, exclusive=False)
+    lease = Lease(store, exclusive=False, holder=holder)
     try:
         _wait_for(lease.conflicts, say)
         yield lease.confirm
@@ -142,9 +146,9 @@ def shared_if_writable(
 
 
 @contextmanager
-def exclusive(store: ZarrStore) -> Iterator[Callable[[], None]]:
-    """Hold the store's only lease, or raise `BusyError` at once. Yield `Lease.confirm`."""
-    lease = Lease(store, exclusive=True)
+def exclusive(store: ZarrStore, holder: str | None = None) -> Iterator[Callable[[], None]]:
+    """Hold the store alone, or raise `BusyError` at once. Yield `Lease.confirm`."""
+    lease = Lease(store, exclusive=True, holder=holder)
     try:
         _require_none(lease.conflicts())
         yield lease.confirm

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from distreg_storage.errors import DamagedError
 from distreg_storage.store import Document, Store
@@ -24,9 +25,13 @@ class Ledger:
         """Return the key of an entry or, with another `suffix`, of a file beside it."""
         return f"{self.folder}/{number:08d}.{suffix}"
 
-    def numbers(self) -> list[int]:
-        """Return the numbers of the entries, in increasing order."""
-        return self._numbers_with(_ENTRY, _COPY)
+    def numbers(self, fresh: bool = False) -> list[int]:
+        """Return the numbers of the entries, in increasing order.
+
+        Unless they must be `fresh`, they are as this command last found them: see `Store.recall`.
+        """
+        listed = partial(self._numbers_with, _ENTRY, _COPY)
+        return list(self.store.recall(self.folder, listed, fresh))
 
     def head(self) -> int:
         """Return the number of the newest entry, or 0 if there is none."""
@@ -35,7 +40,7 @@ class Ledger:
     def read(self, number: int) -> Document | None:
         """Return an entry, or None. Raise `DamagedError` only if its copy is unusable too."""
         try:
-            entry = self.store.read(self.key(number))
+            entry = self.store.read(self.key(number), immutable=True)
         except DamagedError:
             if (entry := self.store.read(self.key(number, _COPY))) is None:
                 raise
@@ -47,17 +52,16 @@ class Ledger:
         If several writers commit the same number at once, exactly one succeeds.
         """
         # A deleted entry leaves a gap, where exclusive create alone would let a stale writer in.
-        if number <= self._highest_used() or not self.store.write(self.key(number), document, True):
+        if number <= self._highest_used():
+            self.store.forget()
             return False
-        with suppress(OSError):  # The commit stands, and `repair` makes the copy later.
-            self.store.write(self.key(number, _COPY), document)
-        return True
+        return self._create(number, document)
 
     def append(self, document: Document) -> int:
         """Commit an entry that does not depend on those before it, and return its number."""
         number = self._highest_used() + 1
-        while not self.commit(number, document):
-            number += 1
+        while not self._create(number, document):
+            number = max(number, self._highest_used()) + 1
         return number
 
     def retire(self, number: int) -> None:
@@ -66,6 +70,7 @@ class Ledger:
             self.store.write(self.key(number, _SPENT), {})
         self.store.delete(self.key(number, _COPY))
         self.store.delete(self.key(number))
+        self.store.forget()
 
     def find_damage(self, number: int) -> list[DamagedError]:
         """Return the damage to an entry's two files. A copy missing after a crash is not damage."""
@@ -73,7 +78,7 @@ class Ledger:
         for suffix in (_ENTRY, _COPY):
             key = self.key(number, suffix)
             try:
-                if self.store.read(key) is None and suffix == _ENTRY:
+                if self.store.read(key, immutable=True) is None and suffix == _ENTRY:
                     found.append(DamagedError(key, "it is missing"))
             except DamagedError as error:
                 found.append(error)
@@ -81,7 +86,8 @@ class Ledger:
 
     def repair(self, number: int) -> bool:
         """Rewrite an entry and its copy unless both are intact, and return whether it did."""
-        if not self.find_damage(number) and self.store.read(self.key(number, _COPY)) is not None:
+        copy = self.key(number, _COPY)
+        if not self.find_damage(number) and self.store.read(copy, immutable=True) is not None:
             return False
         entry = self.read(number)
         if entry is None:
@@ -96,6 +102,16 @@ class Ledger:
         """
         for suffix in (_COPY, _ENTRY):
             self.store.write(self.key(number, suffix), document)
+
+    def _create(self, number: int, document: Document) -> bool:
+        try:
+            if not self.store.write(self.key(number), document, exclusive=True):
+                return False
+        finally:
+            self.store.forget()
+        with suppress(OSError):  # The commit stands, and `repair` makes the copy later.
+            self.store.write(self.key(number, _COPY), document)
+        return True
 
     def _highest_used(self) -> int:
         return max(self._numbers_with(_ENTRY, _COPY, _SPENT), default=0)

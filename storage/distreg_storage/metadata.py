@@ -6,7 +6,7 @@ from typing import Any
 import google_crc32c
 
 from distreg_storage.errors import DamagedError
-from distreg_storage.files import Files
+from distreg_storage.files import Readable
 from distreg_storage.store import Document
 
 METADATA_FILE = "zarr.json"
@@ -22,7 +22,7 @@ def encode_json(document: Document) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
 
-def read_json(files: Files, key: str, path: str) -> Document | None:
+def read_json(files: Readable, key: str, path: str) -> Document | None:
     """Return the JSON object in the file at `path`, or None if there is no such file.
 
     No checksum is checked. If the file cannot be parsed, `key` is reported as damaged.

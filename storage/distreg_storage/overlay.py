@@ -26,7 +26,7 @@ class OverlayFiles:
     def __init__(self, base: Files) -> None:
         folder = tempfile.mkdtemp(prefix="distreg-overlay-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        self.root = base.root
+        self.root, self.is_remote = base.root, base.is_remote
         self._base, self._written = base, LocalFiles(os.path.join(folder, "written"))
         self._deleted = Path(folder, "deleted")  # It has an empty file for each deleted path.
         self._deleted.mkdir()

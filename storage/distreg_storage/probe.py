@@ -4,8 +4,9 @@ import uuid
 from contextlib import suppress
 
 from distreg_storage.errors import DamagedError, UnsafeStoreError
-from distreg_storage.files import PARTIAL_SUFFIX, Files, RemoteFiles
+from distreg_storage.files import PARTIAL_SUFFIX, Files
 from distreg_storage.keys import fingerprint
+from distreg_storage.remote import RemoteFiles
 from distreg_storage.zarr_store import ZarrStore
 
 

@@ -1,7 +1,7 @@
 """The `Store` protocol, and a store that holds everything in memory."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
@@ -9,6 +9,7 @@ from distreg_storage.errors import DamagedError
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 Document: TypeAlias = dict[str, Any]
+Value = TypeVar("Value")
 
 
 class Store(Protocol):
@@ -35,20 +36,34 @@ class Store(Protocol):
         Raises `DamagedError` if the object is missing or fails a checksum.
         """
 
+    def prefetching(self, keys: Sequence[str]) -> Iterator[str]:
+        """Yield the keys of objects that are to be read, and fetch their records ahead of that."""
+
     def check(self, key: str) -> None:
-        """Read every byte of an object, and raise `DamagedError` at the first fault."""
+        """Read every stored byte of an object, and raise `DamagedError` at the first fault."""
 
     def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
         """Write a document durably. If `exclusive`, return False where one exists already."""
 
-    def read(self, key: str) -> Document | None:
-        """Return a document, or None if it is missing."""
+    def read(self, key: str, immutable: bool = False) -> Document | None:
+        """Return a document, or None if it is missing. An `immutable` one may be cached."""
 
     def children(self, folder: str) -> list[str]:
         """Return the sorted keys directly under a folder, including unfinished objects."""
 
     def delete(self, key: str) -> None:
         """Remove an object, a document or a folder, if it is there, or raise `OSError`."""
+
+    def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:
+        """Return ``ask()``, or what it returned earlier in this command, unless it must be `fresh`.
+
+        This is for what other writers may change at any time, such as a ledger's newest number, so
+        that every answer is possibly stale. The command forgets its answers whenever it tries to
+        commit: so it sees its own commits, and a commit that rests on a stale answer loses.
+        """
+
+    def forget(self) -> None:
+        """Forget the answers that `recall` has kept."""
 
 
 class MemoryStore:
@@ -75,6 +90,9 @@ class MemoryStore:
         wanted = arrays if names is None else [name for name in names if name in arrays]
         return {name: arrays[name] if rows is None else arrays[name][rows] for name in wanted}
 
+    def prefetching(self, keys: Sequence[str]) -> Iterator[str]:
+        return iter(keys)
+
     def check(self, key: str) -> None:
         self.get(key)
 
@@ -84,7 +102,7 @@ class MemoryStore:
         self._documents[key] = document
         return True
 
-    def read(self, key: str) -> Document | None:
+    def read(self, key: str, immutable: bool = False) -> Document | None:
         return self._documents.get(key)
 
     def children(self, folder: str) -> list[str]:
@@ -96,3 +114,9 @@ class MemoryStore:
         for entries in (self._objects, self._documents):
             for name in [name for name in entries if f"{name}/".startswith(f"{key}/")]:
                 del entries[name]
+
+    def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:
+        return ask()
+
+    def forget(self) -> None:
+        pass

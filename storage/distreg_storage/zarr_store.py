@@ -1,16 +1,19 @@
 """A `Store` whose objects are Zarr groups. ``FORMAT.md`` describes the bytes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
+from distreg_storage.cache import CachedFiles, ReadCache
 from distreg_storage.chunks import ArrayLayout, read_chunks, write_chunks
 from distreg_storage.errors import DamagedError
 from distreg_storage.files import Files, files_at
-from distreg_storage.hierarchy import DOCUMENT_FOLDER, OBJECT_FOLDER, FolderGroups, list_members
+from distreg_storage.hierarchy import DOCUMENT_FOLDER, OBJECT_FOLDER, FolderGroups, members_among
+from distreg_storage.inline import INLINE_BYTES, InlineChunks, PendingFiles
 from distreg_storage.metadata import (
     METADATA_FILE,
     add_checksum,
@@ -19,7 +22,11 @@ from distreg_storage.metadata import (
     read_json,
     strip_checksum,
 )
+from distreg_storage.remote import ListedFiles, RemoteFiles, concurrently
 from distreg_storage.store import Arrays, Document
+
+Value = TypeVar("Value")
+_PREFETCHED = 100  # So few records stay in the cache until they are used.
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,12 @@ class ZarrStore:
 
     An object's own ``zarr.json``, its *record*, is written last, and marks it as complete. In a
     study the folders above the objects are groups too: see `FolderGroups`.
+
+    The store of one command has a `cache`: see `cached`. Any other reads the files every time.
     """
 
     files: Files
+    cache: ReadCache | None = field(default=None, repr=False, compare=False)
     folder_groups: FolderGroups = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -41,21 +51,52 @@ class ZarrStore:
         """Return the store at a path or URL. Nothing is read or written yet."""
         return cls(files_at(location))
 
+    @contextmanager
+    def cached(self) -> Iterator["ZarrStore"]:
+        """Yield a store for one command, which must hold a lease for as long as it uses it."""
+        cache = ReadCache()
+        try:
+            yield ZarrStore(self.files, cache)
+        finally:
+            cache.close()
+
+    @contextmanager
+    def alone(self) -> Iterator["ZarrStore"]:
+        """Yield a store for the holder of the exclusive lease, which lists an object store once."""
+        files, cache = self.files, self.cache or ReadCache()
+        if isinstance(files, RemoteFiles):
+            files = ListedFiles(files.root, cache.contents())
+        self.forget()
+        try:
+            yield ZarrStore(files, cache)
+        finally:
+            self.forget()
+            self.folder_groups.forget()
+
     def put(
         self, key: str, arrays: Arrays, attributes: Document | None = None, durable: bool = False
     ) -> None:
         layouts = {name: ArrayLayout.of(array) for name, array in arrays.items()}
         self.folder_groups.ensure_above(key, is_document=False)
+        files, pending, inline = self._immutable_files, PendingFiles(), {}
+        target = pending if self.files.is_remote else files
         for name, layout in layouts.items():
-            write_chunks(self.files, f"{key}/{name}", layout, arrays[name], durable)
-            self.files.write(
-                f"{key}/{name}/{METADATA_FILE}", [encode_json(layout.metadata())], durable
-            )
-        record = {"arrays": {name: asdict(layout) for name, layout in layouts.items()}}
-        checksummed = add_checksum({**record, "content": attributes or {}})
-        self.files.write(
-            f"{key}/{METADATA_FILE}", [encode_json(group_metadata(checksummed))], durable
+            if self.files.is_remote and layout.nbytes <= INLINE_BYTES:
+                write_chunks(chunks := PendingFiles(), name, layout, arrays[name], durable)
+                inline[name] = chunks.as_text()
+                continue
+            write_chunks(target, f"{key}/{name}", layout, arrays[name], durable)
+            target.write(f"{key}/{name}/{METADATA_FILE}", [encode_json(layout.metadata())], durable)
+        concurrently(
+            lambda path: files.write(path, pending.buffers[path], durable), pending.buffers
         )
+        record = {
+            "arrays": {name: asdict(layout) for name, layout in layouts.items()},
+            "content": attributes or {},
+            **({"inline": inline} if inline else {}),
+        }
+        metadata = group_metadata(add_checksum(record))
+        files.write(f"{key}/{METADATA_FILE}", [encode_json(metadata)], durable)
 
     def attributes(self, key: str) -> Document | None:
         record = self._read_record(key)
@@ -64,48 +105,112 @@ class ZarrStore:
     def get(
         self, key: str, names: Iterable[str] | None = None, rows: slice | None = None
     ) -> dict[str, NDArray[Any]]:
-        layouts = self.layouts(key)
-        wanted = layouts if names is None else [name for name in names if name in layouts]
-        return {name: read_chunks(self.files, key, name, layouts[name], rows) for name in wanted}
+        record = self._require_record(key)
+        layouts, inline = _layouts_in(record), record.get("inline", {})
+        wanted = [*layouts] if names is None else [name for name in names if name in layouts]
+
+        def read(name: str) -> NDArray[Any]:
+            files = InlineChunks(key, inline[name]) if name in inline else self._immutable_files
+            return read_chunks(files, key, name, layouts[name], rows)
+
+        with self._dropping_if_damaged(key):
+            remote = [name for name in wanted if self.files.is_remote and name not in inline]
+            fetched = dict(zip(remote, concurrently(read, remote), strict=True))
+            return {name: fetched[name] if name in fetched else read(name) for name in wanted}
+
+    def prefetching(self, keys: Sequence[str]) -> Iterator[str]:
+        def fetch(key: str) -> None:
+            with suppress(FileNotFoundError):
+                self._immutable_files.open(f"{key}/{METADATA_FILE}").close()
+
+        for start in range(0, len(keys), _PREFETCHED):
+            batch = keys[start : start + _PREFETCHED]
+            if isinstance(self._immutable_files, CachedFiles):
+                concurrently(fetch, batch)
+            yield from batch
 
     def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
         self.folder_groups.ensure_above(key, is_document=True)
-        return self.files.write(key, [encode_json(add_checksum(document))], True, exclusive)
+        data = encode_json(add_checksum(document))
+        return self._immutable_files.write(key, [data], True, exclusive)
 
-    def read(self, key: str) -> Document | None:
-        document = read_json(self.files, key, key)
-        return None if document is None else strip_checksum(key, document)
+    def read(self, key: str, immutable: bool = False) -> Document | None:
+        with self._dropping_if_damaged(key):
+            document = read_json(self._immutable_files if immutable else self.files, key, key)
+            return None if document is None else strip_checksum(key, document)
 
     def children(self, folder: str) -> list[str]:
-        return sorted(f"{folder}/{name}" for name in list_members(self.files, folder))
+        names = self.files.list(folder)
+        self.folder_groups.note_listing(folder, names)
+        return sorted(f"{folder}/{name}" for name in members_among(names))
 
     def delete(self, key: str) -> None:
-        self.folder_groups.forget()
-        # The record goes first, so that a half-deleted object is not taken for a complete one.
+        if self.cache is not None:
+            self.cache.drop(key)
         if not key.endswith(".json"):
+            self.folder_groups.forget()
+            # The record goes first, so that a half-deleted object is not taken for a complete one.
             self.files.delete(f"{key}/{METADATA_FILE}")
         self.files.delete(key)
 
     def check(self, key: str) -> None:
-        for name, layout in self.layouts(key).items():
-            if read_json(self.files, key, f"{key}/{name}/{METADATA_FILE}") != layout.metadata():
-                raise DamagedError(key, f"{name}/{METADATA_FILE} is missing or altered")
-            read_chunks(self.files, key, name, layout, None)
+        stored = self if self.cache is None else ZarrStore(self.files)
+        with self._dropping_if_damaged(key):
+            record = stored._require_record(key)
+            inline = record.get("inline", {})
+            for name, layout in _layouts_in(record).items():
+                if name in inline:
+                    read_chunks(InlineChunks(key, inline[name]), key, name, layout, None)
+                    continue
+                if read_json(self.files, key, f"{key}/{name}/{METADATA_FILE}") != layout.metadata():
+                    raise DamagedError(key, f"{name}/{METADATA_FILE} is missing or altered")
+                read_chunks(self.files, key, name, layout, None)
+
+    def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:
+        return ask() if self.cache is None else self.cache.recall(question, ask, fresh)
+
+    def forget(self) -> None:
+        if self.cache is not None:
+            self.cache.forget()
 
     def layouts(self, key: str) -> dict[str, ArrayLayout]:
         """Return the type and shape of each array of an object, reading only its record."""
-        record = self._read_record(key)
-        if record is None:
+        return _layouts_in(self._require_record(key))
+
+    @property
+    def _immutable_files(self) -> Files | CachedFiles:
+        """The files, through the cache if there is one. The system caches those of a disk."""
+        if self.cache is None or not self.files.is_remote:
+            return self.files
+        return CachedFiles(self.files, self.cache)
+
+    @contextmanager
+    def _dropping_if_damaged(self, key: str) -> Iterator[None]:
+        """Keep nothing of a damaged object in the cache, since any process may repair it."""
+        try:
+            yield
+        except DamagedError:
+            if self.cache is not None:
+                self.cache.drop(key)
+            raise
+
+    def _require_record(self, key: str) -> Document:
+        if (record := self._read_record(key)) is None:
             raise DamagedError(key, "it is missing")
-        return {
-            name: ArrayLayout(layout["data_type"], tuple(layout["shape"]), layout["chunk_rows"])
-            for name, layout in record["arrays"].items()
-        }
+        return record
 
     def _read_record(self, key: str) -> Document | None:
-        metadata = read_json(self.files, key, f"{key}/{METADATA_FILE}")
-        if metadata is None or metadata in (OBJECT_FOLDER, DOCUMENT_FOLDER):
-            return None
-        if metadata != group_metadata(metadata.get("attributes")):
-            raise DamagedError(key, f"{METADATA_FILE} is altered")
-        return strip_checksum(key, metadata["attributes"])
+        with self._dropping_if_damaged(key):
+            metadata = read_json(self._immutable_files, key, f"{key}/{METADATA_FILE}")
+            if metadata is None or metadata in (OBJECT_FOLDER, DOCUMENT_FOLDER):
+                return None
+            if metadata != group_metadata(metadata.get("attributes")):
+                raise DamagedError(key, f"{METADATA_FILE} is altered")
+            return strip_checksum(key, metadata["attributes"])
+
+
+def _layouts_in(record: Document) -> dict[str, ArrayLayout]:
+    return {
+        name: ArrayLayout(layout["data_type"], tuple(layout["shape"]), layout["chunk_rows"])
+        for name, layout in record["arrays"].items()
+    }

@@ -221,4 +221,4 @@ def test_a_study_on_s3_is_a_hierarchy_at_no_cost_per_tile():
         pickle.loads(pickled).put("tiles/new/0", {"distances": np.zeros((2, 2))})
         requests.clear()
         pickle.loads(pickled).put("tiles/new/1", {"distances": np.zeros((2, 2))})
-        assert [method for method, _ in requests] == ["PUT"] * 3
+        assert [method for method, _ in requests] == ["PUT"]

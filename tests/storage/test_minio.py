@@ -9,7 +9,7 @@ import pytest
 from distreg_dask import Study
 from distreg_dask.artifacts import catalogs, shards
 from distreg_storage import Ledger, ZarrStore
-from distreg_storage.files import RemoteFiles
+from distreg_storage.remote import RemoteFiles
 from tests.services import PATIENCE, long_table, minio_bucket
 
 pytestmark = pytest.mark.xdist_group("minio")

@@ -145,7 +145,7 @@ def test_an_azure_container_is_not_taken_for_credentials(monkeypatch):
             return {"host": urlsplit(url).hostname}
 
         def ls(self, path, detail):
-            return [self.storage_options["host"]]
+            return [{"name": self.storage_options["host"]}]
 
     monkeypatch.setitem(import_module("fsspec.registry")._registry, "abfss", Lake)
     files = ZarrStore.at("abfss://data@lake.dfs.invalid/study").files

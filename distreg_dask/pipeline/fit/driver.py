@@ -101,10 +101,17 @@ def up_to_date(run: Run, catalog: Catalog, settings: Settings) -> FitResult | No
     latest, entry = _latest(run, request)
     if latest is None or entry["request"] != request or latest.space.encoder.changed_embeddings():
         return None
-    if not Freshness(run, catalog, labels, settings).holds():
-        return None
     # The models of release 0.1.0 have no record of why their solver stopped.
     solver = {"stop_reason": None, **entry["solver"], "iterations": 0, "passes": 0}
+    # A later model that is served for this very version had its choices judged on it, and only the
+    # passing of time can change that judgement.
+    is_settled = (
+        "stop_reason" in entry["solver"]
+        and settings.regression.retune is None
+        and service.is_served(run.store, latest.number, catalog.version)
+    )
+    if not (is_settled or Freshness(run, catalog, labels, settings).holds()):
+        return None
     return _result(run, latest.number, False, entry, solver)
 
 

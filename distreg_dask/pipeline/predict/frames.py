@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
-import fsspec
 import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
@@ -18,6 +17,7 @@ from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
+from distreg_dask.readers.filesystems import filesystem_of
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
 
@@ -74,7 +74,7 @@ def predict_with_file(
 
 def is_model_file(location: PathOrUrl) -> bool:
     """Return whether a path or URL is a file, and so not a study."""
-    filesystem, path = fsspec.core.url_to_fs(os.fspath(location), use_listings_cache=False)
+    filesystem, path = filesystem_of(os.fspath(location))
     return bool(filesystem.isfile(path))
 
 
@@ -85,6 +85,6 @@ def open_model_file(path: PathOrUrl) -> Iterator[IO[bytes]]:
         raise InputError(
             f"There is no model file at {path}. Check the path, or write one with `distreg export`."
         )
-    filesystem, inside = fsspec.core.url_to_fs(os.fspath(path), use_listings_cache=False)
+    filesystem, inside = filesystem_of(os.fspath(path))
     with filesystem.open(inside, "rb") as file:
         yield file
