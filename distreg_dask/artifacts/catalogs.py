@@ -248,7 +248,8 @@ def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Cata
     ledger, parent = Ledger(store, VERSIONS), catalog.chain
     earlier = ledger.read(catalog.version) if catalog.version else {"segments": []}
     if earlier is None or segments_of(earlier) != parent.copies:
-        return None  # Garbage collection has freed or rewritten that version since it was loaded.
+        store.forget()  # Garbage collection has freed or rewritten it since it was loaded.
+        return None
     tables, created = _stored_tables(catalog, earlier), now()
     changes = parent.compare(tables)
     chain = parent.extend(store, tables, changes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -47,7 +46,8 @@ class Moments:
             column = bags.categories[name]
             masses = np.bincount(column.codes, shares, len(column.levels))
             levels[name] = +Counter(dict(zip(column.levels, masses, strict=True)))
-        return cls(*_moments(bags.points, shares), levels)
+        mass, mean, variance = _moments(bags.points, shares, np.array([0, len(shares)]))[:, 0]
+        return cls(mass, mean, variance, levels)
 
     def __add__(self, other: Moments) -> Moments:
         mass = self.mass + other.mass
@@ -60,10 +60,7 @@ class Moments:
 
 def moments_by_bag(bags: BagArray) -> tuple[Array, Array]:
     """Return the (n, d) means and variances of each bag. The mean of no values is NaN."""
-    shares, moments = bags.shares(), np.empty((3, len(bags), bags.dim))
-    for index, (start, stop) in enumerate(pairwise(bags.offsets.tolist())):
-        moments[:, index] = _moments(bags.points[start:stop], shares[start:stop])
-    mass, mean, variance = moments
+    mass, mean, variance = _moments(bags.points, bags.shares(), bags.offsets)
     return np.where(mass > 0, mean, np.nan), variance
 
 
@@ -77,7 +74,19 @@ def unknown_shares(bags: BagArray, levels: Mapping[str, tuple[str, ...]]) -> Arr
 
 
 @compiled
-def _moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
+def _moments(points: Array, shares: Array, offsets: Array) -> Array:
+    """Return the (3, n, d) masses, means and variances of the n runs of points at `offsets`."""
+    moments = np.empty((3, len(offsets) - 1, points.shape[1]))
+    for run in range(len(offsets) - 1):
+        start, stop = offsets[run], offsets[run + 1]
+        for index, values in enumerate(_run_moments(points[start:stop], shares[start:stop])):
+            for j in range(points.shape[1]):
+                moments[index, run, j] = values[j]
+    return moments
+
+
+@compiled
+def _run_moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
     """Return the weighted mass, mean and variance of each column, skipping NaN.
 
     Sums are taken about the column's first value, so a constant column's variance is exactly 0.
