@@ -29,11 +29,9 @@ def write_piece(
     Of the pieces that hold a bag, a `preferred` one serves it.
     """
     ordinals, digests = keys.split_bag_keys(bag_keys)
-    starts = np.flatnonzero(np.diff(ordinals, prepend=-2) != 1)
-    runs = np.column_stack([ordinals[starts], np.diff(starts, append=len(ordinals))])
     arrays = embedded.to_arrays()
     key = keys.piece_key(folder, bag_keys, arrays, preferred)
-    attributes = {"runs": runs.tolist(), "vectors": list(arrays) == ["values"]}
+    attributes = {"runs": _runs(ordinals).tolist(), "vectors": list(arrays) == ["values"]}
     store.put(key, {**arrays, DIGESTS: digests}, attributes, durable)
     return key
 
@@ -45,7 +43,7 @@ def bag_keys_in(store: Store, key: str) -> Array:
         return np.empty(0, np.int64)
     runs = np.array(attributes["runs"], np.int64).reshape(-1, 2)
     digests = store.get(key, [DIGESTS]).get(DIGESTS)
-    return keys.join_bag_keys(ranges(runs[:, 0], runs[:, 1]), digests)
+    return keys.join_bag_keys(_expanded(runs), digests)
 
 
 def read_piece(store: Store, key: str, rows: Array) -> Embedded:
@@ -53,7 +51,7 @@ def read_piece(store: Store, key: str, rows: Array) -> Embedded:
     if (store.attributes(key) or {}).get("vectors"):
         first, last = int(rows.min()), int(rows.max())
         arrays = store.get(key, ["values"], slice(first, last + 1))
-        return embedded_from_arrays(arrays)[rows - first]
+        return _take(embedded_from_arrays(arrays), rows - first)
     return embedded_from_arrays(store.get(key))[rows]
 
 
@@ -65,6 +63,8 @@ class PieceRows:
     ----------
     rows : for each piece, by key, the rows to read
     order : the permutation that puts those rows, once they are joined, in the bags' order
+
+    Both are kept as runs of consecutive numbers, since every pass sends them to the workers.
     """
 
     rows: Mapping[str, Array]
@@ -72,8 +72,9 @@ class PieceRows:
 
     def read(self, store: Store) -> Embedded:
         """Read the view, which is neither centred nor weighted."""
-        groups = [read_piece(store, key, rows) for key, rows in self.rows.items()]
-        return type(groups[0]).concatenate(groups)[self.order]
+        groups = [read_piece(store, key, _expanded(runs)) for key, runs in self.rows.items()]
+        joined = type(groups[0]).concatenate(groups) if len(groups) > 1 else groups[0]
+        return _take(joined, _expanded(self.order))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,16 +131,26 @@ class ViewIndex:
         entries = np.searchsorted(self.bag_keys, bag_keys)
         groups = grouped(self.pieces[entries])
         rows = {
-            self.piece_keys[piece]: _narrow(self.rows[entries[members]])
-            for piece, members in groups
+            self.piece_keys[piece]: _runs(self.rows[entries[members]]) for piece, members in groups
         }
         order = np.argsort(np.concatenate([members for _, members in groups]))
-        return PieceRows(rows, _narrow(order))
+        return PieceRows(rows, _runs(order))
 
 
-def _narrow(rows: Array) -> Array:
-    """Cast row numbers to the narrowest type, since every pass sends them to the workers."""
-    return rows.astype(np.min_scalar_type(int(rows.max())))
+def _runs(numbers: Array) -> Array:
+    """Return the first number and the length of each run of consecutive numbers, as rows."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+    runs = np.column_stack([numbers[starts], np.diff(starts, append=len(numbers))])
+    return runs.astype(np.min_scalar_type(int(runs.max(initial=0))))
+
+
+def _expanded(runs: Array) -> Array:
+    return ranges(*runs.T.astype(np.int64))
+
+
+def _take(embedded: Embedded, rows: Array) -> Embedded:
+    """Return some rows, with no copy if they are all the rows in order."""
+    return embedded if np.array_equal(rows, np.arange(len(embedded))) else embedded[rows]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -61,14 +62,19 @@ class Layout:
         return slice(int(self.offsets[block]), int(self.offsets[block + 1]))
 
     def tile_groups(self) -> list[list[Pair]]:
-        """Group the tiles that one task must have together: with landmarks, those of a column."""
+        """Group the tiles that one task must have together: with landmarks, those of a column.
+
+        Otherwise they are in Z-order, in which a stretch of tiles touches few blocks.
+        """
         count, first = len(self.blocks), self.landmark_blocks
         if first:
             return [[(row, column) for row in range(first)] for column in range(first, count)]
-        return [[(row, column)] for row in range(count) for column in range(row, count)]
+        spread = [int(f"{block:b}", 4) for block in range(count)]  # A 0 goes before each bit.
+        pairs = combinations_with_replacement(range(count), 2)
+        return [[pair] for pair in sorted(pairs, key=lambda p: 2 * spread[p[0]] + spread[p[1]])]
 
     def pairs(self) -> list[Pair]:
-        """List the tiles of the upper triangle by row or, with landmarks, by column."""
+        """List the tiles of the upper triangle or, with landmarks, of its first rows."""
         return [pair for group in self.tile_groups() for pair in group]
 
     def area(self, pair: Pair) -> int:

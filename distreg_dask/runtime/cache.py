@@ -7,6 +7,7 @@ budget, which is the smallest that any active run gives, under these rules:
 - A run may fill any room that is free.
 - A run that needs more takes it from idle runs, since a killed driver never cleans up.
 - While it holds less than an equal share, it also takes from runs that hold more than that.
+- What a run has pinned is taken from it only once it is idle.
 """
 
 import threading
@@ -41,12 +42,14 @@ class _RunData:
 
     process_bytes: int
     last_used: float = 0.0
+    pinned_bytes: int = 0
     values: dict[tuple[str, Hashable], Any] = field(default_factory=dict)
+    pinned: dict[Hashable, Any] = field(default_factory=dict)
     section_sizes: Counter[str] = field(default_factory=Counter)
 
     @property
     def nbytes(self) -> int:
-        return self.section_sizes.total()
+        return self.section_sizes.total() + self.pinned_bytes
 
     def evict_newest(self) -> None:
         (section, _), value = self.values.popitem()
@@ -102,6 +105,28 @@ class WorkerCache:
                     run.section_sizes[self.section] += value.nbytes
         return value
 
+    def pin(self, key: Hashable, load: Callable[[], Value]) -> Value:
+        """Do as `get` does for a value that is too costly to load again, and so is always kept.
+
+        It displaces other values, even the run's own. The caller must keep within the budget.
+        """
+        with _lock:
+            value: Value | None = self._touch().pinned.get((self.section, key))
+        if value is None:
+            value = load()
+            with _lock:
+                if (self.section, key) not in (run := self._touch()).pinned:
+                    _make_room(value.nbytes)
+                    run.pinned[self.section, key] = value
+                    run.pinned_bytes += value.nbytes
+        return value
+
+    def unpin_all(self) -> None:
+        """Drop all that the run has pinned in this process."""
+        with _lock:
+            run = self._touch()
+            run.pinned, run.pinned_bytes = {}, 0
+
     def _touch(self) -> _RunData:
         """Return this run's data, and mark the run as active."""
         if self.run_id not in _runs:
@@ -125,18 +150,20 @@ def _active_runs() -> dict[str, _RunData]:
 
 
 def _make_room(nbytes: int) -> None:
-    """Evict until `nbytes` more are within the budget. `_can_hold` must have allowed them.
+    """Evict until `nbytes` more are within the budget, or only pinned values are left.
 
-    Idle runs go first. If that is not enough, the largest run holds more than an equal share,
-    because the run that asks will hold no more than one.
+    Idle runs go first, and then the largest. If `_can_hold` has allowed the bytes, that one holds
+    more than an equal share, because the run that asks will hold no more than one.
     """
     active = _active_runs()
     budget = min(run.process_bytes for run in active.values())
     while sum(run.nbytes for run in _runs.values()) + nbytes > budget:
         if idle := _runs.keys() - active.keys():
             del _runs[min(idle, key=lambda run_id: _runs[run_id].last_used)]
+        elif holders := [run for run in active.values() if run.values]:
+            max(holders, key=lambda run: run.nbytes).evict_newest()
         else:
-            max(active.values(), key=lambda run: run.nbytes).evict_newest()
+            return
 
 
 @contextmanager

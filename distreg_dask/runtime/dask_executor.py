@@ -17,7 +17,7 @@ from distributed.comm.core import CommClosedError
 
 from distreg_dask.errors import InputError, RunError, without_secrets
 from distreg_dask.runtime.dask_jobs import Job, call_pickled, new_key, pickled
-from distreg_dask.runtime.executor import Item, Result, Shared, partition
+from distreg_dask.runtime.executor import Item, Result
 from distreg_dask.runtime.memory import machine_memory
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.runtime.software import PACKAGE, Software
@@ -107,16 +107,6 @@ class DaskExecutor:
         (results,) = self._run([job], placed=bool(affinity))
         total: Result = reduce(combine, map(pickle.loads, results))
         return total
-
-    def map_partitions(
-        self,
-        function: Callable[[Shared, Sequence[Item]], Result],
-        shared: Shared,
-        items: Sequence[Item],
-        costs: Sequence[float],
-    ) -> Iterator[Result]:
-        parts = [part for part in partition(items, costs, self.slots) if part]
-        return self.map(lambda part: function(shared, part), parts, range(len(parts)))
 
     def run_in_each_process(self, function: Callable[[], object]) -> None:
         if self._client.status == "running":

@@ -13,7 +13,6 @@ from threadpoolctl import ThreadpoolController
 from distreg_dask.runtime.memory import affordable_threads, machine_memory
 
 Item = TypeVar("Item")
-Shared = TypeVar("Shared")
 Result = TypeVar("Result")
 
 
@@ -58,19 +57,6 @@ class Executor(Protocol):
         """Run ``function(item)`` for all of one or more items at once, and combine the results.
 
         `combine` must be associative, since processes combine their results on the way here.
-        """
-
-    def map_partitions(
-        self,
-        function: Callable[[Shared, Sequence[Item]], Result],
-        shared: Shared,
-        items: Sequence[Item],
-        costs: Sequence[float],
-    ) -> Iterator[Result]:
-        """Split items into one partition per slot, and yield ``function(shared, part)`` for each.
-
-        The partitions have about equal `costs`. The same items go to the same process each time,
-        as long as it is alive, so what a process caches in one call serves the next.
         """
 
     def run_in_each_process(self, function: Callable[[], object]) -> None:
@@ -131,16 +117,6 @@ class ThreadExecutor:
         affinity: Sequence[int] = (),
     ) -> Result:
         return reduce(combine, self.map(function, items))
-
-    def map_partitions(
-        self,
-        function: Callable[[Shared, Sequence[Item]], Result],
-        shared: Shared,
-        items: Sequence[Item],
-        costs: Sequence[float],
-    ) -> Iterator[Result]:
-        parts = [part for part in partition(items, costs, self.slots) if part]
-        return self.map(lambda part: function(shared, part), parts)
 
     def run_in_each_process(self, function: Callable[[], object]) -> None:
         function()

@@ -53,6 +53,17 @@ def caching_run(section_bytes=1000, process_bytes=1000):
         yield CachingRun(run_id, section_bytes, process_bytes)
 
 
+def test_a_pinned_value_displaces_others_and_is_never_displaced():
+    with caching_run() as run, caching_run() as other:
+        run.loads(10)
+        pinned = run.cache.pin("costly", lambda: np.zeros(700, np.uint8))
+        assert run.held == 300
+        other.loads(10)
+        assert run.cache.pin("costly", pytest.fail) is pinned
+        run.cache.unpin_all()
+        assert run.cache.pin("costly", lambda: np.zeros(1)) is not pinned
+
+
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)

@@ -12,25 +12,25 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.systems import Solution, StopReason, System
 
-Preconditioner = Callable[[Array], Array]
-
 
 class BlockCG:
     """The iteration on one system, by reverse communication so that many can share each pass.
 
-    The caller multiplies `request` by the operator and gives the result to `receive`, until there
-    is a `stop_reason`. Unlike the textbook method, this stops only on a residual that it has
-    recomputed from the solution. The one that it updates can drift from the truth, and then it
-    restarts, with the preconditioner that `make_preconditioner` returns at that time.
+    Until there is a `stop_reason`, the caller applies the preconditioner to `unpreconditioned`,
+    if that is not None, and gives the result to `receive_preconditioned`. It then multiplies
+    `request` by the operator, and gives the result to `receive`.
+
+    Unlike the textbook method, this stops only on a residual that it has recomputed from the
+    solution. The one that it updates can drift from the truth, and then it restarts.
     """
 
-    def __init__(self, system: System, make_preconditioner: Callable[[], Preconditioner]):
+    def __init__(self, system: System):
         self.system = system
         self.solution = np.zeros_like(system.targets)
         self.iterations = 0
         self.stop_reason: StopReason | None = None
         self.fitted = np.zeros((len(system.targets), 0))  # solution @ K over all rows
-        self._make_preconditioner = make_preconditioner
+        self.unpreconditioned: Array | None = None
         self._norms = np.linalg.norm(system.targets, axis=1)
         self._last_true_residual = np.inf
         self._broke_down = False
@@ -54,9 +54,26 @@ class BlockCG:
         else:
             self._step(self._directions, shifted)
 
+    def receive_preconditioned(self, preconditioned: Array) -> None:
+        """Take M⁻¹ times `unpreconditioned`, and make W·M⁻¹·Wᵀ = I and the next directions."""
+        orthogonal, self.unpreconditioned = self.unpreconditioned, None
+        assert orthogonal is not None
+        try:
+            lower = np.linalg.cholesky(preconditioned @ orthogonal.T)
+        except np.linalg.LinAlgError:
+            self._break_down()
+            return
+        inverse, mixing = np.linalg.inv(lower), self._triangle.T @ lower
+        self._basis, directions = inverse @ orthogonal, inverse @ preconditioned
+        if self._directions is None:
+            self._sigma, self._directions = mixing, directions
+        else:
+            self._sigma = self._sigma @ mixing
+            self._directions = directions + mixing.T @ self._directions
+
     def recompute_residual(self) -> None:
         """Make the next pass recompute the residual, and go on from there with a fresh basis."""
-        self._directions = None
+        self._directions = self.unpreconditioned = None
         self._last_true_residual = np.inf
 
     def result(self, coefficients: Array, fitted: Array) -> Solution:
@@ -81,30 +98,33 @@ class BlockCG:
             self.stop_reason = StopReason.STAGNATED
 
     def _restart(self, residuals: Array) -> None:
-        self._precondition, self._broke_down = self._make_preconditioner(), False
-        self._basis, self._directions, self._sigma = self._orthonormalise(residuals)
+        self._broke_down = False
+        self._orthogonalise(residuals)
 
     def _step(self, directions: Array, shifted: Array) -> None:
         self.iterations += 1
         try:
             inverse = np.linalg.inv(directions @ shifted.T)
-            basis, preconditioned, mixing = self._orthonormalise(self._basis - inverse @ shifted)
-        except np.linalg.LinAlgError:  # Rounding has made the matrix look singular.
-            self._directions, self._broke_down = None, True
+        except np.linalg.LinAlgError:
+            self._break_down()
             return
-        self.solution = self.solution + self._sigma @ inverse @ directions
-        self._basis, self._sigma = basis, self._sigma @ mixing
-        self.residual = self._relative(self._sigma @ basis)
-        goes_on = self.system.tolerance * 0.9 < self.residual < np.inf
-        self._directions = preconditioned + mixing.T @ directions if goes_on else None
+        remainder = self._basis - inverse @ shifted
+        if not np.isfinite(residual := self._relative(self._sigma @ remainder)):
+            self._break_down()
+            return
+        self.solution, self.residual = self.solution + self._sigma @ inverse @ directions, residual
+        if residual > self.system.tolerance * 0.9:
+            self._orthogonalise(remainder)
+        else:
+            self._directions = None
 
-    def _orthonormalise(self, vectors: Array) -> tuple[Array, Array, Array]:
-        """Return W, M⁻¹W and σ such that vectors = σW and W·M⁻¹·Wᵀ = I."""
-        orthogonal, triangle = np.linalg.qr(vectors.T)
-        preconditioned = self._precondition(orthogonal.T)
-        lower = np.linalg.cholesky(preconditioned @ orthogonal)
-        inverse = np.linalg.inv(lower)
-        return inverse @ orthogonal.T, inverse @ preconditioned, triangle.T @ lower
+    def _orthogonalise(self, vectors: Array) -> None:
+        orthogonal, self._triangle = np.linalg.qr(vectors.T)
+        self.unpreconditioned = orthogonal.T
+
+    def _break_down(self) -> None:
+        """Turn to the true residual, since rounding has made a matrix look singular."""
+        self._directions, self._broke_down = None, True
 
     def _relative(self, residuals: Array) -> float:
         scale = np.where(self._norms > 0, self._norms, np.inf)

@@ -15,7 +15,7 @@ from scipy.linalg import cholesky, solve_triangular
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.block_cg import BlockCG, PassCallback
-from distreg_dask.core.solver.systems import Solution, System, split_like
+from distreg_dask.core.solver.systems import Solution, System, distinct_masks, split_like
 
 
 class NystromOperator(Protocol):
@@ -26,33 +26,41 @@ class NystromOperator(Protocol):
     def landmark_kernel(self) -> Array:
         """Return the (m, m) float64 K, with enough jitter on its diagonal to outweigh rounding."""
 
-    def project(self, vectors: Array, rows: Array) -> tuple[Array, Array]:
-        """Return ``vectors @ Zᵀ`` for (k, n) vectors, and an estimate of ZZᵀ over bags `rows`."""
+    def project(self, vectors: Array, mask: Array) -> tuple[Array, Array]:
+        """Return ``vectors @ Zᵀ`` for (k, n) vectors, and an estimate of ZZᵀ over a mask's bags."""
 
-    def normal_matvec(self, coefficients: Array, masks: Array) -> tuple[Array, Array]:
-        """Return the (k, n) values ``coefficients @ Z``, and (k, m) ``(values * masks) @ Zᵀ``."""
+    def normal_matvec(
+        self, coefficients: Array, masks: Array, mask_of: Array, watched: Array
+    ) -> tuple[Array, Array]:
+        """Return ``values[:, watched]`` and the (k, m) ``(values * masks[mask_of]) @ Zᵀ``.
+
+        The values are ``coefficients @ Z``, and need never be all in one place.
+        """
 
 
 def solve_on_landmarks(
     operator: NystromOperator,
     systems: Sequence[System],
+    watched: Array,
     *,
     max_iterations: int,
     on_pass: PassCallback,
 ) -> list[Solution]:
-    """Solve as `solve` does, except that starts and coefficients are (k, m), over the landmarks."""
-    size, penalty = operator.size, operator.landmark_kernel()
-    rows = np.unique(np.concatenate([system.rows for system in systems]))
-    targets = [system.scatter(system.targets, size) for system in systems]
-    projected, normal_matrix = operator.project(np.concatenate(targets), rows)
+    """Solve as `solve` does, except that starts and coefficients are (k, m), over the landmarks.
+
+    The solutions have fitted values at the increasing rows `watched` only.
+    """
+    penalty = operator.landmark_kernel()
+    masks, mask_of = distinct_masks(systems, operator.size)
+    rights, normal_matrix = _project(operator, systems, masks.any(axis=0))
     factors = {
-        ridge: _cholesky_factor(normal_matrix / len(rows), penalty, ridge)
+        ridge: _cholesky_factor(normal_matrix, penalty, ridge)
         for ridge in {system.ridge for system in systems}
     }
     del normal_matrix
     whitened = [
-        _PreconditionedSystem(system, factors[system.ridge], right, size)
-        for system, right in zip(systems, split_like(projected, targets), strict=True)
+        _PreconditionedSystem(system, factors[system.ridge], right, mask)
+        for system, right, mask in zip(systems, rights, mask_of, strict=True)
     ]
 
     for passes in range(1, max_iterations + 2):
@@ -60,15 +68,28 @@ def solve_on_landmarks(
             break
         for each in active if passes > max_iterations else ():
             each.method.recompute_residual()
-        requests = [each.to_coefficients(each.method.request()) for each in active]
-        masks = np.repeat([each.mask for each in active], [len(r) for r in requests], axis=0)
-        both = operator.normal_matvec(np.concatenate(requests), masks)
+        requests = [each.request() for each in active]
+        mask_of = np.repeat([each.mask for each in active], [len(r) for r in requests])
+        both = operator.normal_matvec(np.concatenate(requests), masks, mask_of, watched)
         values, products = (split_like(array, requests) for array in both)
         for each, request, fitted, product in zip(active, requests, values, products, strict=True):
             each.fitted = fitted  # A method's last request is its solution.
             each.method.receive(each.whiten(product + each.system.shift * request @ penalty))
         on_pass([each.method for each in whitened], lambda: [each.solution() for each in whitened])
     return [each.method.result(each.solution(), each.fitted) for each in whitened]
+
+
+def _project(
+    operator: NystromOperator, systems: Sequence[System], mask: Array
+) -> tuple[list[Array], Array]:
+    """Return each system's Zy, and ZZᵀ per bag. Targets that systems share are sent once."""
+    distinct = {id(system.targets): system for system in systems}
+    targets = [system.scatter(system.targets, operator.size) for system in distinct.values()]
+    stacked = np.concatenate(targets) if len(targets) > 1 else targets[0]
+    projected, normal_matrix = operator.project(stacked, mask)
+    normal_matrix /= mask.sum()
+    rights = dict(zip(distinct, split_like(projected, targets), strict=True))
+    return [rights[id(system.targets)] for system in systems], normal_matrix
 
 
 def _cholesky_factor(normal_matrix: Array, penalty: Array, ridge: float) -> Array:
@@ -82,15 +103,21 @@ def _cholesky_factor(normal_matrix: Array, penalty: Array, ridge: float) -> Arra
 class _PreconditionedSystem:
     """One system in the variables Lᵀβ, for which its matrix is near the identity."""
 
-    def __init__(self, system: System, lower: Array, right: Array, size: int) -> None:
+    def __init__(self, system: System, lower: Array, right: Array, mask: int) -> None:
         self.system, self._lower, self._scale = system, lower, np.sqrt(len(system.rows))
-        self.mask = np.isin(np.arange(size), system.rows)
+        self.mask = mask
         self.fitted = np.empty((len(right), 0))
         start = None if system.start is None else system.start @ lower * self._scale
         inner = replace(
             system, rows=np.arange(len(lower)), targets=self.whiten(right), ridge=0.0, start=start
         )
-        self.method = BlockCG(inner, lambda: lambda vectors: vectors)
+        self.method = BlockCG(inner)
+
+    def request(self) -> Array:
+        """Return the coefficients whose product is needed next."""
+        if self.method.unpreconditioned is not None:  # The variables are preconditioned already.
+            self.method.receive_preconditioned(self.method.unpreconditioned)
+        return self.to_coefficients(self.method.request())
 
     def whiten(self, vectors: Array) -> Array:
         """Apply L⁻¹."""

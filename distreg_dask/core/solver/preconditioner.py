@@ -1,119 +1,154 @@
 """Randomly pivoted Cholesky (Díaz et al., arXiv:2304.12465): K ≈ FᵀF, for every ridge at once."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.simd.products import along_columns, along_rows
-from distreg_dask.core.solver.systems import Operator, System
+from distreg_dask.core.solver.systems import Operator, System, split_like
 
-# A function like `map`, which may share the work among threads.
-ThreadMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+_ROUNDS = 4  # Pivots are drawn in this many batches, each of which costs trips to the workers.
+# A function of a matrix A, which returns W with W·A·Wᵀ = I.
+Whiten = Callable[[Array], Array]
 
-_ROUNDS = 4  # Pivots are drawn in this many batches, each of which costs a trip to the workers.
-STRIP = 2048  # Columns of the factor that a thread takes at once.
+
+class Factor(Protocol):
+    """The (r, n) matrix F, wherever it is held.
+
+    F has the operator's precision, but is applied in float64: any F gives a valid preconditioner.
+
+    Attributes
+    ----------
+    rank : r
+    revision : a number that changes whenever an entry may have, if only by rounding
+    """
+
+    rank: int
+    revision: int
+
+    def extend(self, pivots: Array, whiten: Whiten) -> Array:
+        """Append the rows W·R, where R is ``(K − FᵀF)[pivots]`` and W whitens ``R[:, pivots]``.
+
+        Returns the (n,) squared norms of the new rows' columns.
+        """
+
+    def gram(self, mask: Array) -> Array:
+        """Return FFᵀ over the columns of a mask, in float64."""
+
+    def along_rows(self, vectors: Array) -> Array:
+        """Return ``vectors @ Fᵀ``."""
+
+    def along_columns(self, vectors: Array) -> Array:
+        """Return ``vectors @ F``."""
+
+
+class DenseFactor:
+    """A `Factor` that is one array in this process."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator, self._matrix = operator, np.empty((0, operator.size), operator.dtype)
+        self.rank = self.revision = 0
+
+    def extend(self, pivots: Array, whiten: Whiten) -> Array:
+        remainder = self._operator.columns(pivots) - self._matrix[:, pivots].T @ self._matrix
+        added = whiten(remainder[:, pivots]) @ remainder
+        self._matrix = np.concatenate([self._matrix, added])
+        self.rank, self.revision = len(self._matrix), self.revision + 1
+        return squared_column_norms(added)
+
+    def gram(self, mask: Array) -> Array:
+        columns = self._matrix[:, mask].astype(np.float64, copy=False)
+        return np.asarray(columns @ columns.T)
+
+    def along_rows(self, vectors: Array) -> Array:
+        return along_rows(self._matrix, vectors)
+
+    def along_columns(self, vectors: Array) -> Array:
+        return along_columns(self._matrix, vectors)
 
 
 class PivotedCholesky:
-    """A partial Cholesky factor F of the operator, pivoted among `rows`, that can be grown.
+    """The preconditioner that a partial Cholesky `factor` of the operator gives. It can grow."""
 
-    F has the operator's precision, but is applied in float64: any F gives a valid preconditioner.
-    """
-
-    def __init__(
-        self,
-        operator: Operator,
-        rows: Array,
-        rng: np.random.Generator,
-        thread_map:
-        # A function like `map`, which may share the work among threads.
-        ThreadMap = map,
-    ) -> None:
-        self._operator, self._rng, self._thread_map = operator, rng, thread_map
-        diagonal = operator.diagonal()
-        self._scale = float(diagonal.max())
-        self._residual_diagonal = np.zeros_like(diagonal)
-        self._residual_diagonal[rows] = diagonal[rows]
-        self._factor = np.empty((0, len(diagonal)), operator.dtype)
-        self._gram = np.empty((0, 0))
+    def __init__(self, operator: Operator, factor: Factor, rng: np.random.Generator) -> None:
+        self._factor, self._rng, self._dtype = factor, rng, operator.dtype
+        self._residual_diagonal = operator.diagonal().copy()
+        # A pivot near the entries' own rounding would be divided by noise.
+        self._noise = 100 * float(np.finfo(operator.dtype).eps * self._residual_diagonal.max())
+        self._revision = factor.revision
+        self._grams: dict[bytes, Array] = {}
+        self._woodbury = WeakKeyDictionary[System, tuple[Array, float]]()
 
     @property
     def rank(self) -> int:
         """The number of rows of F."""
-        return len(self._factor)
+        return self._factor.rank
 
-    def grow(self, rank: int) -> None:
-        """Draw pivots in proportion to the residual diagonal, until `rank` or until that is 0."""
-        filled = self.rank
-        factor = np.empty((rank, self._factor.shape[1]), self._factor.dtype)
-        factor[:filled] = self._factor
-        batch = max(32, -(-(rank - filled) // _ROUNDS))
-        while filled < rank and (candidates := np.count_nonzero(self._residual_diagonal)):
-            probabilities = self._residual_diagonal / self._residual_diagonal.sum()
-            count = min(batch, rank - filled, int(candidates))
-            pivots = np.sort(
-                self._rng.choice(len(probabilities), count, replace=False, p=probabilities)
+    def grow(self, rank: int, rows: Array) -> None:
+        """Draw pivots among `rows` in proportion to the residual diagonal, until `rank` or 0."""
+        batch, diagonal = max(32, -(-(rank - self.rank) // _ROUNDS)), self._residual_diagonal
+        while self.rank < rank and (candidates := np.count_nonzero(weights := diagonal[rows])):
+            count = min(batch, rank - self.rank, int(candidates))
+            pivots = np.sort(self._rng.choice(rows, count, False, weights / weights.sum()))
+            diagonal -= self._factor.extend(
+                pivots, lambda matrix: _whitener(matrix, self._noise).astype(self._dtype)
             )
-            columns = self._operator.columns(pivots)
-            # A pivot near the columns' own rounding would be divided by noise.
-            noise = 100 * np.finfo(columns.dtype).eps * self._scale
-            known = factor[:filled, pivots]
-            whitener = _whitener(columns[:, pivots] - known.T @ known, noise).astype(factor.dtype)
-            grown = factor[: (filled := filled + len(whitener))]
-            extend = partial(_extend, grown, known, whitener, columns)
-            self._residual_diagonal -= np.concatenate(
-                list(self._thread_map(extend, _strips(len(probabilities))))
-            )
-            self._residual_diagonal[pivots] = 0
-            self._residual_diagonal[self._residual_diagonal < 2 * noise] = 0
-        self._factor = factor[:filled]
-        self._gram = self._gram_over(np.arange(factor.shape[1]))
+            diagonal[pivots] = 0
+            diagonal[diagonal < 2 * self._noise] = 0
 
-    def preconditioner(self, system: System) -> Callable[[Array], Array]:
-        """Return an approximate inverse of a system's matrix, by the Woodbury identity."""
-        factor, size = self._factor, self._factor.shape[1]
-        gram = self._gram - self._gram_over(np.setdiff1d(np.arange(size), system.rows, True))
-        # The part of K that F misses acts like more ridge. Below the floor, the subtraction in the
-        # Woodbury identity would leave only rounding.
-        shift = system.shift + self._residual_diagonal[system.rows].mean()
-        shift = max(shift, 1e-12 * np.trace(self._gram))
-        whitener = _whitener(gram + shift * np.eye(len(gram)), 0.0)
+    def apply(self, systems: Sequence[System], vectors: Sequence[Array]) -> list[Array]:
+        """Multiply each system's vectors by an approximate inverse of its matrix.
 
-        def apply(vectors: Array) -> Array:
-            inner = along_rows(factor, system.scatter(vectors, size)) @ whitener.T @ whitener
-            result: Array = (vectors - along_columns(factor, inner)[:, system.rows]) / shift
-            return result
+        This is the Woodbury identity, in which all the systems share two products with F.
+        """
+        if not self.rank:
+            return list(vectors)
+        size, given = len(self._residual_diagonal), list(zip(systems, vectors, strict=True))
+        scattered = np.concatenate([system.scatter(each, size) for system, each in given])
+        inner = split_like(self._factor.along_rows(scattered), vectors)
+        whiteners, shifts = zip(*self._woodbury_terms(systems), strict=True)
+        solved = [each @ w.T @ w for each, w in zip(inner, whiteners, strict=True)]
+        explained = split_like(self._factor.along_columns(np.concatenate(solved)), vectors)
+        return [
+            (each - part[:, system.rows]) / shift
+            for (system, each), part, shift in zip(given, explained, shifts, strict=True)
+        ]
 
-        return apply
+    def _woodbury_terms(self, systems: Sequence[System]) -> list[tuple[Array, float]]:
+        """Return for each system a shift s, after the whitener of FFᵀ + sI over its rows."""
+        if self._revision != self._factor.revision:
+            self._revision = self._factor.revision
+            self._grams.clear()
+            self._woodbury.clear()
+        for system in systems:
+            if system not in self._woodbury:
+                outside = np.ones(len(self._residual_diagonal), bool)
+                whole = self._gram(outside)
+                outside[system.rows] = False
+                gram = whole - self._gram(outside) if outside.any() else whole.copy()
+                # The part of K that F misses acts like more ridge. Below the floor, the subtraction
+                # in the Woodbury identity would leave only rounding.
+                shift = system.shift + self._residual_diagonal[system.rows].mean()
+                shift = max(shift, 1e-12 * np.trace(whole))
+                gram[np.diag_indices_from(gram)] += shift
+                self._woodbury[system] = _whitener(gram, 0.0), shift
+        return [self._woodbury[system] for system in systems]
 
-    def _gram_over(self, columns: Array) -> Array:
-        """Return FFᵀ over some columns, in float64."""
-
-        def strip_product(strip: slice) -> Array:
-            part = self._factor.take(columns[strip], axis=1).astype(np.float64, copy=False)
-            product: Array = part @ part.T
-            return product
-
-        gram = np.zeros((self.rank, self.rank))
-        for product in self._thread_map(strip_product, _strips(len(columns))):
-            gram += product
-        return gram
-
-
-def _strips(count: int) -> list[slice]:
-    return [slice(start, start + STRIP) for start in range(0, count, STRIP)]
+    def _gram(self, mask: Array) -> Array:
+        if (key := mask.tobytes()) not in self._grams:
+            # Only the first, which is over all the columns, and the latest are kept.
+            self._grams = dict(islice(self._grams.items(), 1)) | {key: self._factor.gram(mask)}
+        return self._grams[key]
 
 
-def _extend(factor: Array, known: Array, whitener: Array, columns: Array, strip: slice) -> Array:
-    """Fill in a strip of the factor's last rows, and return what they explain of the diagonal."""
-    remainder = columns[:, strip] - known.T @ factor[: len(known), strip]
-    added = np.matmul(whitener, remainder, out=factor[len(known) :, strip])
-    explained: Array = np.einsum("ij,ij->j", added, added)
-    return explained
+def squared_column_norms(matrix: Array) -> Array:
+    """Return what some rows of F explain of the operator's diagonal."""
+    return np.asarray(np.einsum("ij,ij->j", matrix, matrix))
 
 
 def _whitener(matrix: Array, noise: float) -> Array:

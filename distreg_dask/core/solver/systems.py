@@ -13,6 +13,7 @@ from distreg_dask.core.arrays import Array
 class Operator(Protocol):
     """A symmetric positive semi-definite (n, n) matrix K, wherever its entries come from."""
 
+    size: int
     dtype: str
 
     def multiply(self, vectors: Array) -> Array:
@@ -76,7 +77,7 @@ class Solution:
     ----------
     coefficients : (k, m) array
     fitted : (k, n) array
-        The coefficients times K, at all the operator's rows, including those outside the system.
+        The coefficients times K, at all the operator's rows or else at those that were asked for.
     residual : the largest relative residual, recomputed from the coefficients
     """
 
@@ -85,6 +86,18 @@ class Solution:
     residual: float
     iterations: int
     stop_reason: StopReason
+
+
+def distinct_masks(systems: Sequence[System], size: int) -> tuple[Array, Array]:
+    """Return (d, size) masks of the systems' rows, and the index of each system's own.
+
+    Systems that share one array of rows, as those of several ridges do, share a mask.
+    """
+    distinct = {id(system.rows): system.rows for system in systems}
+    masks = np.zeros((len(distinct), size), bool)
+    for mask, rows in zip(masks, distinct.values(), strict=True):
+        mask[rows] = True
+    return masks, np.array([list(distinct).index(id(system.rows)) for system in systems])
 
 
 def split_like(stacked: Array, arrays: Sequence[Array]) -> list[Array]:

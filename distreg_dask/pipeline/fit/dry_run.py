@@ -130,6 +130,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     )
     side = shape.landmarks or plan.preconditioner.rank
     factoring = (8 * side**3 if shape.landmarks else 4 * shape.n_bags * side**2) * flop
+    shared_factoring = factoring * (plan.preconditioner.row_bytes > 0)
     new_tiles = shape.tile_bytes * new_share * plan.stored
     tiling = new_tiles * (distance / shape.itemsize + 1 / _WRITE_BYTES_PER_SECOND)
     embedded = len(sizes) * sum(view.nbytes for view in views.values()) / len(bags)
@@ -168,7 +169,13 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     stages["gram"] = stage(
         plan.worker_peak - plan.cached + plan.block_memory, idle, new_tiles, tiling
     )
-    stages["solve"] = stage(plan.worker_peak, plan.driver_peak, 0, passes, factoring)
+    stages["solve"] = stage(
+        plan.worker_peak,
+        plan.driver_peak,
+        0,
+        passes + shared_factoring,
+        factoring - shared_factoring,
+    )
     resolved = {
         "solver": "landmarks" if shape.landmarks else "exact",
         "landmarks": shape.landmarks or None,

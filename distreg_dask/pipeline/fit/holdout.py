@@ -77,7 +77,7 @@ class ValidationSplit:
     def predictions(
         self, ridges: Sequence[float], solutions: Sequence[RidgeSolution]
     ) -> list[Array]:
-        return [solution.predictions[self.rows] for solution in solutions]
+        return [solution.predictions_at(self.rows) for solution in solutions]
 
 
 def _validation_rows(training: TrainingSet) -> Array:

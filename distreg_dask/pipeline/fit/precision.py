@@ -55,18 +55,23 @@ class PrecisionCheck:
         """Whether the tiles are float32, and the user has left the precision open."""
         return self.training.operator.dtype == "float32" and self.settings.precision is None
 
+    @property
+    def rows(self) -> Array:
+        """The increasing rows of the sample, which the solver must watch."""
+        return np.sort(self.training.rows[:_CHECKED_BAGS])
+
     def measure(self, solutions: Sequence[RidgeSolution]) -> tuple[Array, Array]:
         """Return each solution's rounding error, in the units of `MAX_ROUNDING`.
 
         The same work also gives each sampled bag's squared distance to the nearest other one in the
         support, which is returned second.
         """
-        training = self.training
-        sample = np.sort(training.rows[:_CHECKED_BAGS])
-        in_support = np.isin(np.arange(len(training.bag_keys)), training.support)
+        training, sample = self.training, self.rows
+        in_support = np.zeros(training.operator.support_size, bool)
+        in_support[training.support] = True
         coefficients = np.hstack([solution.coefficients for solution in solutions])
         exact, nearest = training.operator.predict_in_float64(sample, coefficients, in_support)
-        fitted = np.hstack([each.predictions[sample] - each.intercept for each in solutions])
+        fitted = np.hstack([each.predictions_at(sample) - each.intercept for each in solutions])
         errors = np.sqrt(np.mean((exact - fitted) ** 2, axis=0)).reshape(len(solutions), -1)
         return (errors / training.label_scales).max(axis=1), nearest
 

@@ -31,7 +31,7 @@ from distreg_dask.pipeline.gram.tiles import BlockedGram, GramBags, store_tiles
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
 from distreg_dask.runtime.cache import cache_scope
-from distreg_dask.settings import Settings
+from distreg_dask.settings import RegressionSettings, Settings
 from distreg_storage import Document
 
 _SMALL_STUDY_TOLERANCE = 1e-8  # Where passes are cheap, the solver tries for this residual.
@@ -77,15 +77,16 @@ def fit_regression(
 
     def solve(operator: KernelOperator, tuning: Tuning) -> Regression:
         training = TrainingSet.of(operator, catalog, labels, settings.embedding.random_state)
-        solver = Solver(operator, settings.regression, scratch)
         start = WarmStart.from_model(previous, space, training)
-        return _solve(training, solver, catalog.roles, space, tuning, start, ranges)
+        return _solve(
+            training, settings.regression, scratch, catalog.roles, space, tuning, start, ranges
+        )
 
     def tile_and_solve(dtype: str, tuning: Tuning) -> Regression:
         with cache_scope(run.executor) as run_id:
             gram = BlockedGram.of(run, space, index, bags, dtype, settings.compute, run_id, scratch)
             operator = _operator(run, gram, Kernel(tuning.kernel, tuning.length_scale), bags)
-            run.stage("gram", lambda: store_tiles(run, gram, operator.tiles.cache_tile))
+            run.stage("gram", lambda: store_tiles(run, gram, operator.kernel_tiles))
             with operator.blas_threads():
                 return run.stage("solve", partial(solve, operator, tuning))
 
@@ -120,7 +121,8 @@ def _operator(run: Run, gram: BlockedGram, kernel: Kernel, bags: GramBags) -> Ke
 
 def _solve(
     training: TrainingSet,
-    solver: Solver,
+    settings: RegressionSettings,
+    scratch: bool,
     schema: Schema,
     space: Space,
     tuning: Tuning,
@@ -128,9 +130,10 @@ def _solve(
     ranges: Mapping[str, tuple[float, float]],
 ) -> Regression:
     """Refine the ridge if that is still to do, solve, check the result, and calibrate it."""
-    operator, settings = training.operator, solver.settings
+    operator = training.operator
     holdout = choose_holdout(training, settings.fit_intercept)
     check = PrecisionCheck(training, settings)
+    solver = Solver(operator, settings, np.union1d(holdout.rows, check.rows), scratch)
     if not tuning.settled:
         tuning, coefficients = refine_ridge(training, holdout, solver, check, tuning)
         start = start if coefficients is None else WarmStart(coefficients, coefficients)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -34,7 +35,7 @@ _REMEDIES = {
 
 @dataclass(frozen=True, eq=False)
 class RidgeProblem:
-    """A ridge regression of `labels` over an operator's n rows, from an (n, width) `start`."""
+    """A ridge regression of `labels` over an operator's n rows, from `start` coefficients."""
 
     labels: Labels
     ridge: float
@@ -48,19 +49,24 @@ class RidgeSolution:
 
     Attributes
     ----------
-    coefficients : (n, width), zero for a bag outside the support
+    coefficients : (operator.support_size, width), zero for a bag outside the support
     intercept : (width,)
-    predictions : (n, width), for every row, labelled or not
+    watched, predictions : some increasing rows, labelled or not, and a row of predictions for each
     residual : the largest relative residual, recomputed from the coefficients
     stop_reason : why the iteration on the target with that residual ended
     """
 
     coefficients: Array
     intercept: Array
+    watched: Array
     predictions: Array
     residual: float = 0.0
     iterations: int = 0
     stop_reason: StopReason = StopReason.CONVERGED
+
+    def predictions_at(self, rows: Array) -> Array:
+        """Return the predictions for some of the watched rows."""
+        return np.asarray(self.predictions[np.searchsorted(self.watched, rows)])
 
     def convergence_error(self, ridge: float, tolerance: float) -> ConvergenceError:
         """Return the error for a solution that is short of `tolerance`, with its remedy."""
@@ -75,11 +81,13 @@ class RidgeSolution:
 class Solver:
     """Solves batches of problems on one operator, and keeps the residual of every pass.
 
-    A `scratch` solver writes no checkpoints.
+    Solutions have predictions at the increasing rows `watched` only, since a large study has no
+    room for all. A `scratch` solver writes no checkpoints.
     """
 
     operator: KernelOperator
     settings: RegressionSettings
+    watched: Array
     scratch: bool = False
     history: list[float] = field(default_factory=list)
 
@@ -87,23 +95,20 @@ class Solver:
         self, title: str, problems: Sequence[RidgeProblem], max_iterations: int
     ) -> list[RidgeSolution]:
         """Solve all the problems in the same passes, going on from a checkpoint if there is one."""
-        shape = problems[0].labels.matrix.shape
-        intercepts = [self._intercept(problem.labels) for problem in problems]
-        results = [
-            RidgeSolution(np.zeros(shape), mean, np.zeros(shape) + mean) for mean in intercepts
-        ]
-
-        # Targets that label the same bags share a system, as its right-hand sides.
-        systems, owners = [], []
-        for index, (problem, intercept) in enumerate(zip(problems, intercepts, strict=True)):
-            for rows, columns in problem.labels.groups():
-                if len(rows):
-                    support = np.ix_(self.operator.support(rows), columns)
-                    targets = problem.labels.matrix[np.ix_(rows, columns)] - intercept[columns]
-                    start = None if problem.start is None else problem.start[support].T.copy()
-                    ridge, tolerance = problem.ridge, problem.tolerance
-                    systems.append(System(rows, targets.T.copy(), ridge, tolerance, start))
-                    owners.append((index, columns, support))
+        operator, watched = self.operator, self.watched
+        centre = cache(self._centre)  # Problems that share their labels share their targets.
+        results, systems, owners = [], [], []
+        for index, problem in enumerate(problems):
+            intercept, groups = centre(problem.labels)
+            zeros = np.zeros((operator.support_size, len(intercept)))
+            results.append(
+                RidgeSolution(zeros, intercept, watched, np.tile(intercept, (len(watched), 1)))
+            )
+            for rows, columns, targets in groups:
+                support = np.ix_(operator.support(rows), columns)
+                start = None if problem.start is None else problem.start[support].T.copy()
+                systems.append(System(rows, targets, problem.ridge, problem.tolerance, start))
+                owners.append((index, columns, support))
 
         solutions = self._iterate(title, systems, max_iterations)
         for (index, columns, support), solution in zip(owners, solutions, strict=True):
@@ -118,14 +123,21 @@ class Solver:
             results[index] = result
         return results
 
-    def _intercept(self, labels: Labels) -> Array:
-        """Return each column's mean, taken about one of its values so a constant's is exact."""
-        intercept = np.zeros(labels.matrix.shape[1])
-        for rows, columns in labels.groups() if self.settings.fit_intercept else ():
+    def _centre(self, labels: Labels) -> tuple[Array, list[tuple[Array, Array, Array]]]:
+        """Return the intercept, and the rows, columns and centred targets of each system.
+
+        Columns that label the same bags share a system, as its right-hand sides.
+        """
+        intercept, groups = np.zeros(labels.matrix.shape[1]), []
+        for rows, columns in labels.groups():
             if len(rows):
                 given = labels.matrix[np.ix_(rows, columns)]
-                intercept[columns] = given[0] + (given - given[0]).mean(axis=0)
-        return intercept
+                if self.settings.fit_intercept:
+                    # The mean is taken about one of the values, so that a constant's is exact.
+                    intercept[columns] = given[0] + (given - given[0]).mean(axis=0)
+                given -= intercept[columns]
+                groups.append((rows, columns, np.ascontiguousarray(given.T)))
+        return intercept, groups
 
     def _iterate(self, title: str, systems: list[System], max_iterations: int) -> list[Solution]:
         operator = self.operator
@@ -157,7 +169,7 @@ class Solver:
 
         with run.monitor.progress(title, 1) as report:
             rank = self.settings.preconditioner_rank
-            solutions = operator.solve(systems, max_iterations, rank, on_pass)
+            solutions = operator.solve(systems, self.watched, max_iterations, rank, on_pass)
         if any(solution.iterations for solution in solutions):
             save([solution.coefficients for solution in solutions])
         return solutions

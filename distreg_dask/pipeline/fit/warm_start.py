@@ -15,7 +15,7 @@ from distreg_dask.pipeline.fit.training_set import TrainingSet
 
 @dataclass(frozen=True, eq=False)
 class WarmStart:
-    """The (n, width) initial coefficients of the full fit, and of the fit that holds bags out."""
+    """The initial coefficients of the full fit, and of the fit that holds bags out."""
 
     full: Array | None = None
     holdout: Array | None = None
@@ -26,6 +26,6 @@ class WarmStart:
         same = (space.name, training.labels.targets)
         if model is None or (model.space.name, model.targets) != same:
             return cls()
-        rows = positions(training.bag_keys, model.bag_keys)
+        rows = positions(training.bag_keys[: training.operator.support_size], model.bag_keys)
         starts = (model.coefficients, model.held_out.get("coefficients", model.coefficients))
         return cls(*(np.where((rows >= 0)[:, None], start[rows], 0.0) for start in starts))

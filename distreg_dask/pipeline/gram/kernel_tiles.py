@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from distreg_dask.artifacts.layouts import Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.pipeline.gram.tiles import BlockedGram
+from distreg_dask.pipeline.gram.parts import GramPart
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_dask.runtime.executor import Item
 
@@ -22,15 +24,15 @@ class KernelTiles:
 
     Attributes
     ----------
-    norms : the bags' squared norms, or an empty array if the kernel does not use them
+    norms : the squared norms of each block's bags, or nothing if the kernel does not use them
     backwards : whether this pass visits the tiles in reverse. Passes alternate, so that each starts
         among the files that the operating system has cached
     repaired : how many damaged tiles this task has had to compute again
     """
 
-    gram: BlockedGram
+    gram: GramPart
     kernel: Kernel
-    norms: Array
+    norms: Mapping[int, Array]
     backwards: bool = False
     repaired: int = 0
 
@@ -73,5 +75,5 @@ class KernelTiles:
         return self._apply_kernel(pair, squared)
 
     def _apply_kernel(self, pair: Pair, squared: Array) -> Array:
-        rows, columns = (self.norms[self.gram.layout.rows(block)] for block in pair)
+        rows, columns = (self.norms.get(block, np.empty(0)) for block in pair)
         return self.kernel.apply(squared, rows, columns, out=squared)

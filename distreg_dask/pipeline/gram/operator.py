@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, ClassVar, TypeVar
+from functools import cache, cached_property, partial, reduce
+from typing import Any, ClassVar
 
 import numpy as np
 
+from distreg_dask.artifacts.layouts import Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
@@ -19,18 +19,24 @@ from distreg_dask.core.solver import Solution, System
 from distreg_dask.core.solver.block_cg import PassCallback
 from distreg_dask.core.table import grouped
 from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
+from distreg_dask.pipeline.gram.parts import GramPart, Sums, add_sums, by_slot
 from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.executor import Item, ThreadExecutor
+from distreg_dask.runtime.executor import ThreadExecutor
 
-Result = TypeVar("Result")
+# A task of a pass, given its tiles, their pairs, what all tasks share, and each block's own input.
+TileWork = Callable[[KernelTiles, Sequence[Pair], Any, Mapping[int, Any]], Sums]
+# The work on one block, given a part that holds it, its number, what is shared, and its own input.
+BlockWork = Callable[[GramPart, int, Any, Any], Sums]
+_REPAIRED = "repaired"
 
 
 class KernelOperator(ABC):
     """A kernel matrix over the rows of a layout, with the solver that suits it.
 
     The exact solve and the one on landmarks differ only in what their subclasses define. The
-    *support* is the bags that have coefficients, and lies in the first `support_blocks` blocks.
+    *support* is the bags that have coefficients, and lies in the first `support_blocks` blocks,
+    which have `support_size` rows.
     """
 
     approximate: ClassVar[bool]
@@ -38,10 +44,12 @@ class KernelOperator(ABC):
 
     def __init__(self, run: Run, gram: BlockedGram, kernel: Kernel, support_blocks: int) -> None:
         self.run, self.gram, self.kernel = run, gram, kernel
-        self.size, self.dtype = len(gram.layout.bag_keys), gram.dtype
+        self.size, self.dtype = int(gram.layout.offsets[-1]), gram.dtype
         self.support_blocks = support_blocks
+        self.support_size = int(gram.layout.offsets[support_blocks])
         self.pass_seconds: list[float] = []
-        driver = ThreadExecutor(slots=gram.plan.preconditioner.threads)
+        self._partitions = cache(gram.partitions)
+        driver = ThreadExecutor(run.executor.memory)
         self._block_executor = driver if gram.plan.driver_has_blocks else run.executor
 
     @abstractmethod
@@ -52,46 +60,75 @@ class KernelOperator(ABC):
     def solve(
         self,
         systems: Sequence[System],
+        watched: Array,
         max_iterations: int,
         preconditioner_rank: int | None,
         on_pass: PassCallback,
     ) -> list[Solution]:
-        """Solve the systems, whose starts and coefficients are over their `support`."""
+        """Solve the systems, whose starts and coefficients are over their `support`.
+
+        The solutions have fitted values at the increasing rows `watched`.
+        """
 
     @abstractmethod
     def blas_threads(self) -> AbstractContextManager[object]:
         """Set the number of BLAS threads that suits the driver's share of the solve."""
 
     @cached_property
-    def tiles(self) -> KernelTiles:
-        """What each task of a pass is sent. Only the linear kernel needs the bags' norms."""
-        blocks = range(len(self.gram.blocks)) if self.kernel.name == "linear" else ()
-        norms = np.concatenate([np.empty(0), *self._map_blocks(_norms, None, blocks)])
-        return KernelTiles(self.gram, self.kernel, norms)
+    def norms(self) -> dict[int, Array]:
+        """The squared norms of each block's bags. Only the linear kernel needs any."""
+        blocks = list(self.gram.blocks) if self.kernel.name == "linear" else []
+        found = self.map_blocks(_norms, None, dict.fromkeys(blocks)) if blocks else {}
+        return {block: found[block] for block in blocks}
 
-    def map_tiles(
-        self,
-        function: Callable[[KernelTiles, Any, Sequence[Item]], Result],
-        shared: Any,
-        items: Sequence[Item],
-        costs: Sequence[float],
-    ) -> Iterator[Result]:
-        """Make one pass, in which each slot runs ``function(tiles, shared, its_items)``."""
+    def kernel_tiles(self, pairs: Sequence[Pair]) -> KernelTiles:
+        """Return what a task needs in order to get some tiles, which is their blocks alone."""
+        part = self.gram.part(block for pair in pairs for block in pair)
+        norms = {block: self.norms[block] for block in part.blocks if self.norms}
+        return KernelTiles(part, self.kernel, norms, backwards=len(self.pass_seconds) % 2 == 0)
+
+    def map_tiles(self, work: TileWork, shared: Any, own_input: Callable[[int], Any]) -> Sums:
+        """Make one pass, in which each slot does the `work` on its tiles, and add up the results.
+
+        A task is sent `shared`, and ``own_input(block)`` for each block that its tiles touch.
+        """
+        executor, start = self.run.executor, time.perf_counter()
         if not self.pass_seconds and not self.gram.plan.stored:
             self.run.computed["tiles"] += len(self.gram.layout.pairs())
-        start = time.perf_counter()
-        work = partial(_run_pass_task, function)
-        common = (replace(self.tiles, backwards=len(self.pass_seconds) % 2 == 0), shared)
-        for result, repaired in self.run.executor.map_partitions(work, common, items, costs):
-            self.run.computed["tiles"] += repaired
-            yield result
+        partitions, tasks = self._partitions(executor.slots), []
+        for pairs in partitions.values():
+            tiles = self.kernel_tiles(pairs)
+            tasks.append((tiles, pairs, {block: own_input(block) for block in tiles.gram.blocks}))
+        task = partial(_run_pass_task, work, shared)
+        sums = executor.reduce(task, tasks, add_sums, list(partitions)) if tasks else {}
+        self.run.computed["tiles"] += sums.pop(_REPAIRED, 0)
         self.pass_seconds.append(time.perf_counter() - start)
+        return sums
+
+    def map_blocks(self, work: BlockWork, shared: Any, inputs: Mapping[int, Any]) -> Sums:
+        """Do the `work` on each block that has an entry in `inputs`, and add up the results.
+
+        A block always goes to the same slot, whose process caches its embeddings.
+        """
+        executor = self._block_executor
+        slots: list[list[int]] = [[] for _ in range(executor.slots)]
+        for block in inputs:
+            slots[block % len(slots)].append(block)
+        partitions = by_slot(slots)
+        tasks = [(self.gram.part(own), {b: inputs[b] for b in own}) for own in partitions.values()]
+        task = partial(_run_block_task, work, shared)
+        return executor.reduce(task, tasks, add_sums, list(partitions))
+
+    def by_block(self, rows: Array) -> dict[int, Array]:
+        """Group increasing rows of the matrix by block, as rows within that block."""
+        offsets = self.gram.layout.offsets
+        blocks = np.searchsorted(offsets, rows, "right") - 1
+        return {block: rows[members] - offsets[block] for block, members in grouped(blocks)}
 
     def columns(self, indices: Array) -> Array:
         """Return the kernel between the bags of some increasing rows and the support's blocks."""
-        shared = (self.kernel, self._embeddings(indices))
-        parts = self._map_blocks(_columns, shared, range(self.support_blocks))
-        return np.concatenate(list(parts), axis=1)
+        shared, blocks = (self.kernel, self._embeddings(indices)), range(self.support_blocks)
+        return side_by_side(self.map_blocks(_columns, shared, dict.fromkeys(blocks)), blocks)
 
     def predict_in_float64(
         self, indices: Array, coefficients: Array, neighbours: Array
@@ -99,69 +136,58 @@ class KernelOperator(ABC):
         """Compute a few rows from the embeddings in float64, as a prediction would.
 
         Returns ``K[indices] @ coefficients``, and the squared distance from each of those bags to
-        the nearest other one in the mask `neighbours`.
+        the nearest other one in the mask `neighbours`. Both arrays have `support_size` rows.
         """
-        shared = (self.kernel, self._embeddings(indices), indices, coefficients, neighbours)
-        parts = self._map_blocks(_predict_in_float64, shared, range(self.support_blocks))
-        products, nearest = zip(*parts, strict=True)
-        return np.sum(products, axis=0), np.min(nearest, axis=0)
+        shared, blocks = (self.kernel, self._embeddings(indices)), range(self.support_blocks)
+        inputs = {}
+        for block in blocks:
+            rows = self.gram.layout.rows(block)
+            inputs[block] = indices - rows.start, coefficients[rows], neighbours[rows]
+        sums = self.map_blocks(_predict_in_float64, shared, inputs)
+        return sums["product"], np.min([sums[block] for block in blocks], axis=0)
 
     def _embeddings(self, indices: Array) -> Joint:
-        offsets = self.gram.layout.offsets
-        blocks = np.searchsorted(offsets, indices, "right") - 1
-        rows = {block: indices[members] - offsets[block] for block, members in grouped(blocks)}
-        return Joint.concatenate(list(self._map_blocks(_take_rows, rows, list(rows))))
-
-    def _map_blocks(
-        self,
-        function: Callable[[BlockedGram, Any, int], Result],
-        shared: Any,
-        blocks: Sequence[int],
-    ) -> Iterator[Result]:
-        """Yield ``function(gram, shared, block)`` for each block, from where blocks are cached."""
-        sizes = [len(self.gram.blocks[block]) for block in blocks]
-        work = partial(_run_block_task, function)
-        parts = self._block_executor.map_partitions(work, (self.gram, shared), blocks, sizes)
-        return (result for part in parts for result in part)
+        found = self.map_blocks(_take_rows, None, rows := self.by_block(indices))
+        return Joint.concatenate([found[block] for block in rows])
 
 
-def _run_block_task(
-    function: Callable[[BlockedGram, Any, int], Result],
-    shared: tuple[BlockedGram, Any],
-    blocks: Sequence[int],
-) -> list[Result]:
-    return [function(*shared, block) for block in blocks]
+def side_by_side(sums: Sums, blocks: Iterable[int]) -> Array:
+    """Join the arrays that tasks have found for some blocks, along their last axis."""
+    return np.concatenate([sums[block] for block in blocks], axis=-1)
 
 
 def _run_pass_task(
-    function: Callable[[KernelTiles, Any, Sequence[Item]], Result],
-    common: tuple[KernelTiles, Any],
-    items: Sequence[Item],
-) -> tuple[Result, int]:
-    tiles = replace(common[0])  # Threads must not share the count of repaired tiles.
-    return function(tiles, common[1], items), tiles.repaired
+    work: TileWork, shared: Any, task: tuple[KernelTiles, Sequence[Pair], Mapping[int, Any]]
+) -> Sums:
+    tiles, pairs, inputs = task
+    return work(tiles, pairs, shared, inputs) | {_REPAIRED: tiles.repaired}
 
 
-def _norms(gram: BlockedGram, _: None, block: int) -> Array:
-    return gram.embedded(block).squared_norms()
+def _run_block_task(work: BlockWork, shared: Any, task: tuple[GramPart, Mapping[int, Any]]) -> Sums:
+    part, inputs = task
+    return reduce(add_sums, (work(part, block, shared, own) for block, own in inputs.items()))
 
 
-def _take_rows(gram: BlockedGram, rows: dict[int, Array], block: int) -> Joint:
-    return gram.embedded(block)[rows[block]]
+def _norms(part: GramPart, block: int, *_: None) -> Sums:
+    return {block: part.embedded(block).squared_norms()}
 
 
-def _columns(gram: BlockedGram, shared: tuple[Kernel, Joint], block: int) -> Array:
+def _take_rows(part: GramPart, block: int, _: None, rows: Array) -> Sums:
+    return {block: part.embedded(block)[rows]}
+
+
+def _columns(part: GramPart, block: int, shared: tuple[Kernel, Joint], _: None) -> Sums:
     kernel, pivots = shared
-    return kernel.between(pivots, gram.embedded(block), gram.dtype)
+    return {block: kernel.between(pivots, part.embedded(block), part.dtype)}
 
 
 def _predict_in_float64(
-    gram: BlockedGram, shared: tuple[Kernel, Joint, Array, Array, Array], block: int
-) -> tuple[Array, Array]:
-    kernel, queries, indices, coefficients, neighbours = shared
-    rows, bags = gram.layout.rows(block), gram.embedded(block)
+    part: GramPart, block: int, shared: tuple[Kernel, Joint], own: tuple[Array, Array, Array]
+) -> Sums:
+    (kernel, queries), (own_rows, coefficients, neighbours) = shared, own
+    bags = part.embedded(block)
     tile = queries.squared_distances(bags, np.float64)
-    others = neighbours[rows] & (indices[:, None] != np.arange(rows.start, rows.stop))
+    others = neighbours & (own_rows[:, None] != np.arange(len(bags)))
     nearest = tile.min(axis=1, where=others, initial=np.inf)
     kernel.apply(tile, queries.squared_norms(), bags.squared_norms(), out=tile)
-    return tile @ coefficients[rows], nearest
+    return {"product": tile @ coefficients, block: nearest}

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distreg_dask.core.solver.preconditioner import STRIP
 from distreg_dask.errors import InputError, in_bytes
-from distreg_dask.runtime.budget import INTERPRETER_BYTES, cache_room, spare_memory
+from distreg_dask.runtime.budget import (
+    INTERPRETER_BYTES,
+    SHARD_TASK_BYTES,
+    cache_room,
+    spare_memory,
+)
 from distreg_dask.runtime.executor import Executor
-from distreg_dask.runtime.memory import cores
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import Store, ZarrStore
 
@@ -21,8 +24,10 @@ LARGEST_EXACT_STUDY = 150_000
 DRIVER_BYTES_PER_BAG = 1000
 
 _MAX_RANK = 4096
-_MAX_PRECONDITIONER_BYTES = 3e9
-# The driver caches embeddings of up to this size too, which saves many round trips to the workers.
+_FACTOR_SHARE = 0.6  # The most of the workers' cache that the preconditioner may take from tiles.
+# Up to this many bags the preconditioner takes less time than the trips to the workers would. The
+# driver then holds it, and caches the embeddings too if they are within the size below.
+_FEW_BAGS = 8192
 _MAX_DRIVER_EMBEDDING_BYTES = 50_000_000
 
 
@@ -85,26 +90,44 @@ class GramShape:
 
 @dataclass(frozen=True)
 class PreconditionerPlan:
-    """The preconditioner's first and greatest rank, the threads that build it, and its peak."""
+    """The size of the exact solve's preconditioner, and where its factor is held.
+
+    Attributes
+    ----------
+    rank, max_rank : the rank that it starts with, and the greatest to which it may grow
+    blocked : whether the workers hold the factor, each for its own blocks, or else the driver
+    driver_bytes : the most that it takes in the driver
+    row_bytes : what one row of the factor takes in each worker's cache
+    """
 
     rank: int
     max_rank: int
-    threads: int
-    peak_bytes: float
+    blocked: bool
+    driver_bytes: float
+    row_bytes: float
 
     @classmethod
-    def of(cls, shape: GramShape, budget: float) -> PreconditionerPlan:
-        """Plan the largest preconditioner that fits in `budget` bytes."""
-        count, budget = shape.n_bags, min(budget, _MAX_PRECONDITIONER_BYTES)
+    def of(
+        cls, shape: GramShape, executor: Executor, budget: float, room: int
+    ) -> PreconditionerPlan:
+        """Plan the largest that fits in the driver's `budget`, and in a worker's cache's `room`."""
+        count, blocked = shape.n_bags, shape.n_bags > _FEW_BAGS
         ranks = np.arange(min(_MAX_RANK, count) + 1)
         usual = min(len(ranks) - 1, max(128, int(4 * math.sqrt(count))))
-        # All threads share the factor and the columns in flight. Each has a strip and two products.
-        shared = ranks * (1.7 * shape.itemsize * count + 16 * ranks)
-        per_thread = ranks * (12 * min(count, STRIP) + 16 * ranks)
-        threads = int(np.clip(0.2 * budget // max(1, per_thread[usual]), 1, min(cores(), 8)))
-        needs = shared + threads * per_thread
-        max_rank = max(min(32, count), int(np.searchsorted(needs, budget, "right")) - 1)
-        return cls(min(usual, max_rank), max_rank, threads, float(needs[max_rank]))
+        # The driver has a square matrix for each system, and the pivots' embeddings or else the
+        # factor with a copy of it.
+        per_row = shape.width * shape.itemsize if blocked else count * 2 * (shape.itemsize + 4)
+        in_driver = ranks * (64 * ranks + per_row)
+        fits = in_driver <= budget
+        row_bytes = blocked * (not shape.landmarks) * shape.itemsize * count / executor.processes
+        if blocked:
+            # A task has one block of the factor in float64, and a few square matrices.
+            in_task = ranks * (12 * shape.block_size + 24 * ranks)
+            tenth = executor.memory * executor.processes / executor.slots / 10
+            fits &= in_task <= max(SHARD_TASK_BYTES, shape.task_bytes, tenth)
+            fits &= ranks * row_bytes <= _FACTOR_SHARE * room
+        max_rank = max(min(32, count), int(fits.sum()) - 1)
+        return cls(min(usual, max_rank), max_rank, blocked, float(in_driver[max_rank]), row_bytes)
 
 
 @dataclass(frozen=True)
@@ -150,7 +173,8 @@ class GramPlan:
         preconditioner, solver_bytes = _plan_solver(executor, shape, spare)
         room = cache_room(executor, spare, solver_bytes)
         block_memory = min(room // 4, shape.embedding_bytes or room)
-        tile_memory = room - block_memory
+        factor = int(preconditioner.rank * preconditioner.row_bytes)
+        tile_memory = max(0, room - block_memory - factor)
         capacity = tile_memory * executor.processes
         storable = _check_source(store, shape, source, capacity, present)
 
@@ -165,7 +189,9 @@ class GramPlan:
             tile_memory = min(tile_memory, room - block_memory)
 
         cached = block_memory + min(tile_memory, int(1.25 * shape.tile_bytes / executor.processes))
+        cached = min(room, cached + int(preconditioner.max_rank * preconditioner.row_bytes))
         small = shape.embedding_bytes <= min(block_memory, _MAX_DRIVER_EMBEDDING_BYTES)
+        small &= not preconditioner.blocked
         driver_has_blocks = executor.remote and shape.all_vectors and small
         driver_bytes = int(solver_bytes) + driver_has_blocks * shape.embedding_bytes
         return cls(
@@ -189,8 +215,9 @@ def _plan_solver(
     # The driver has a budget like a worker's, unless it shares one with the tasks' threads.
     budget = (executor.memory - INTERPRETER_BYTES) * 0.7 if executor.remote else 0.3 * spare
     vectors, landmark_matrices = DRIVER_BYTES_PER_BAG * shape.n_bags, 64 * shape.landmarks**2
-    preconditioner = PreconditionerPlan.of(shape, budget - vectors)
-    solver_bytes = vectors + (landmark_matrices or preconditioner.peak_bytes)
+    room = cache_room(executor, spare, budget)
+    preconditioner = PreconditionerPlan.of(shape, executor, budget - vectors, room)
+    solver_bytes = vectors + (landmark_matrices or preconditioner.driver_bytes)
     if vectors + landmark_matrices > executor.memory - INTERPRETER_BYTES:
         raise InputError(
             f"The solver needs an estimated {in_bytes(INTERPRETER_BYTES + solver_bytes)} for "

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from itertools import zip_longest
+from itertools import product, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from distreg_dask.artifacts import keys, layouts
 from distreg_dask.artifacts.choices import Space
-from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
+from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.artifacts.layouts import Layout, Pair
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.encoder import Geometry
-from distreg_dask.core.hilbert import Joint
+from distreg_dask.core.solver.systems import split_like
 from distreg_dask.core.table import grouped, positions
+from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
+from distreg_dask.pipeline.gram.parts import GramBlock, GramPart, by_slot
 from distreg_dask.pipeline.gram.plan import GramPlan, GramShape
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.cache import WorkerCache
 from distreg_dask.runtime.executor import partition
 from distreg_dask.settings import ComputeSettings
-from distreg_storage import DamagedError, Store
+from distreg_storage import DamagedError
+
+# The tiles of one task. It reads a block once for many of them, and reports progress at its end.
+_FEWEST_TILES, _MOST_TILES = 4, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +46,10 @@ class GramBags:
 
 
 @dataclass(frozen=True, eq=False)
-class BlockedGram:
-    """A matrix of squared distances, with all that a worker needs in order to get any tile.
+class BlockedGram(GramPart):
+    """The whole of a matrix of squared distances, as the driver knows it. Tasks get a `part`."""
 
-    `run_id` names this fit's share of the workers' cache.
-    """
-
-    store: Store
-    name: str
-    geometry: Geometry
-    dtype: str
     layout: Layout
-    blocks: tuple[Block, ...]
-    plan: GramPlan
-    run_id: str
 
     @classmethod
     def of(
@@ -94,46 +87,53 @@ class BlockedGram:
         present = sum(map(previous.area, previous.pairs())) * shape.itemsize
         store = None if scratch else run.store
         plan = GramPlan.of(store, run.executor, shape, compute.gram, present)
-        blocks = tuple(map(index.block, layout.blocks))
-        return cls(run.store, name, geometry, dtype, layout, blocks, plan, run_id)
+        blocks = {
+            number: GramBlock(layout.names[number], len(block), index.block(block).piece_rows)
+            for number, block in enumerate(layout.blocks)
+        }
+        return cls(run.store, name, geometry, dtype, plan, run_id, blocks, layout)
 
-    def embedded(self, block: int) -> Joint:
-        """Return the embeddings of a block's bags, in the tiles' precision."""
-        cache = WorkerCache(self.run_id, "blocks", self.plan.block_memory, self.plan.room)
-        return cache.get(
-            block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
-        )
-
-    def sides(self, pair: Pair) -> tuple[Joint, Joint]:
-        """Return the embeddings of a tile's rows and columns: on the diagonal, the same object."""
-        rows = self.embedded(pair[0])
-        return rows, rows if pair[0] == pair[1] else self.embedded(pair[1])
-
-    def compute(self, pair: Pair) -> Array:
-        """Compute a tile from the embeddings."""
-        rows, columns = self.sides(pair)
-        return rows.squared_distances(columns, self.dtype)
-
-    def write(self, pair: Pair, tile: Array) -> None:
-        """Store a tile."""
-        self.store.put(self.layout.tile_key(self.name, pair), {"distances": tile})
-
-    def read(self, pair: Pair) -> tuple[Array, bool]:
-        """Return a stored tile, which the caller may overwrite, and whether it was damaged.
-
-        A damaged tile is computed and stored again.
-        """
-        try:
-            return self.store.get(self.layout.tile_key(self.name, pair))["distances"], False
-        except DamagedError:
-            self.write(pair, tile := self.compute(pair))
-            return tile, True
+    def partitions(
+        self, slots: int, wanted: Container[Pair] | None = None
+    ) -> dict[int, list[Pair]]:
+        """Share the tiles, or the `wanted` ones, among slots in about equal areas."""
+        groups = self.layout.tile_groups()
+        if wanted is not None:
+            groups = [own for group in groups if (own := [p for p in group if p in wanted])]
+        parts = partition(groups, self.layout.areas(groups), slots)
+        return by_slot([pair for group in part for pair in group] for part in parts)
 
 
-def store_tiles(run: Run, gram: BlockedGram, cache_tile: Callable[[Pair, Array], None]) -> None:
+class _Origin(NamedTuple):
+    """Some bags of a block, with their rows there and in a block of the previous layout.
+
+    Attributes
+    ----------
+    number, name : those of the previous block, where the number -1 stands for new bags
+    """
+
+    number: int
+    name: str
+    rows: Array | slice
+    previous_rows: Array | slice
+
+
+class _TilingTask(NamedTuple):
+    """Some tiles to store, the origins of their blocks' bags, and those of the tiles to cache."""
+
+    tiles: KernelTiles
+    pairs: Sequence[Pair]
+    origins: Mapping[int, Sequence[_Origin]]
+    to_cache: Container[Pair]
+
+
+def store_tiles(
+    run: Run, gram: BlockedGram, kernel_tiles: Callable[[Sequence[Pair]], KernelTiles]
+) -> None:
     """Store every tile that is missing, copying whatever the previous layout's tiles hold of it.
 
-    Each tile is made by the process that will multiply by it, and is given to `cache_tile` there.
+    A first fit makes each tile in the process that will multiply by it, which caches it through
+    the `kernel_tiles` of its task.
     """
     if not gram.plan.stored:
         return
@@ -146,48 +146,72 @@ def store_tiles(run: Run, gram: BlockedGram, cache_tile: Callable[[Pair, Array],
         if (key := layout.tile_key(gram.name, pair)) not in listed
         or run.store.attributes(key) is None
     }
-    tasks, affinity = _tasks(layout, missing, run.executor.slots)
-    work = partial(_store_tiles, gram, previous, cache_tile)
-    results = run.map("Tiling", work, tasks, layout.areas(tasks), affinity)
-    for task, computed in zip(tasks, results, strict=True):
-        run.computed.update(tiles=computed, tiles_copied=len(task) - computed)
+    origins = _origins(layout, previous, {block for pair in missing for block in pair})
+    in_a_pass = {slot: set(pairs) for slot, pairs in gram.partitions(run.executor.slots).items()}
+
+    def task(pairs: list[Pair], slot: int) -> _TilingTask:
+        tiles, to_cache = kernel_tiles(pairs), set(pairs) & in_a_pass.get(slot, set())
+        own = {block: origins[block] for block in tiles.gram.blocks}
+        return _TilingTask(tiles, pairs, own, to_cache)
+
+    batches, slots = _batches(gram.partitions(run.executor.slots, missing))
+    tasks = map(task, batches, slots)
+    results = run.map("Tiling", _store_tiles, tasks, layout.areas(batches), slots)
+    for batch, computed in zip(batches, results, strict=True):
+        run.computed.update(tiles=computed, tiles_copied=len(batch) - computed)
     if (previous.names, previous.landmark_blocks) != (layout.names, layout.landmark_blocks):
         layouts.save(run.store, gram.name, layout)
 
 
-def _tasks(layout: Layout, wanted: set[Pair], slots: int) -> tuple[list[list[Pair]], list[int]]:
-    """Cut the `wanted` tiles into tasks, and return those with the slot that each should run on.
-
-    That is the slot to which a pass of the solver gives those tiles. The slots take turns.
-    """
-    # Few tasks per slot, since each carries the whole layout and reads a block once for many tiles.
-    step = max(1, min(32, len(wanted) // (4 * slots)))
-    groups, queues = layout.tile_groups(), []
-    for slot, part in enumerate(partition(groups, layout.areas(groups), slots)):
-        pairs = [pair for group in part for pair in group if pair in wanted]
+def _batches(partitions: Mapping[int, list[Pair]]) -> tuple[list[list[Pair]], list[int]]:
+    """Cut each slot's tiles into tasks, and return those with their slots, which take turns."""
+    queues = []
+    for slot, pairs in partitions.items():
+        step = int(np.clip(len(pairs) // 4, _FEWEST_TILES, _MOST_TILES))
         queues.append([(pairs[start : start + step], slot) for start in range(0, len(pairs), step)])
     interleaved = [task for turn in zip_longest(*queues) for task in turn if task]
     return [task for task, _ in interleaved], [slot for _, slot in interleaved]
 
 
-def _store_tiles(
-    gram: BlockedGram,
-    previous: Layout,
-    cache_tile: Callable[[Pair, Array], None],
-    pairs: Sequence[Pair],
-) -> int:
+def _origins(layout: Layout, previous: Layout, blocks: Iterable[int]) -> dict[int, list[_Origin]]:
+    """Group the bags of some blocks by their block in the previous layout."""
+    numbers, whole = {name: number for number, name in enumerate(previous.names)}, slice(None)
+    origins, changed = {}, []
+    for block in blocks:
+        if (name := layout.names[block]) in numbers or not numbers:
+            origins[block] = [_Origin(numbers.get(name, -1), name, whole, whole)]
+        else:
+            changed.append(block)
+    if not changed:
+        return origins
+    bags = [layout.blocks[block] for block in changed]
+    found = split_like(positions(np.concatenate(bags), previous.bag_keys), bags)
+    for block, rows in zip(changed, found, strict=True):
+        groups = grouped(np.searchsorted(previous.offsets, rows, "right") - 1)
+        origins[block] = [
+            _Origin(old, previous.names[old], members, rows[members] - previous.offsets[old])
+            if old >= 0
+            else _Origin(-1, "", members, whole)
+            for old, members in groups
+        ]
+    return origins
+
+
+def _store_tiles(task: _TilingTask) -> int:
     """Write each tile while computing the next. Returns how many were not merely copied."""
+    gram = task.tiles.gram
 
     def write(pair: Pair, tile: Array) -> None:
         gram.write(pair, tile)
-        cache_tile(pair, tile)
+        if pair in task.to_cache:
+            task.tiles.cache_tile(pair, tile)
 
     computed = 0
     with ThreadPoolExecutor(1) as writer:
         writing = writer.submit(lambda: None)
-        for pair in pairs:
+        for pair in task.pairs:
             try:
-                tile, is_new = _assemble(gram, previous, pair)
+                tile, is_new = _assemble(gram, task.origins, pair)
             except DamagedError as error:
                 if not error.key.startswith(keys.TILES):
                     raise
@@ -199,35 +223,28 @@ def _store_tiles(
     return computed
 
 
-def _assemble(gram: BlockedGram, previous: Layout, pair: Pair) -> tuple[Array, bool]:
+def _assemble(
+    gram: GramPart, origins: Mapping[int, Sequence[_Origin]], pair: Pair
+) -> tuple[Array, bool]:
     """Build a tile from the previous layout's. Also returns whether any entry was computed."""
-    rows, columns = (_previous_blocks(previous, gram.layout.blocks[block]) for block in pair)
+    rows, columns = ({origin.number: origin for origin in origins[block]} for block in pair)
     new_rows, new_columns = rows.pop(-1, None), columns.pop(-1, None)
     if not rows or not columns:
         return gram.compute(pair), True
-    tile = np.empty([len(gram.blocks[block]) for block in pair], gram.dtype)
-    for row_block, (to_rows, from_rows) in rows.items():
-        for column_block, (to_columns, from_columns) in columns.items():
-            low, high = sorted((row_block, column_block))
-            old = gram.store.get(previous.tile_key(gram.name, (low, high)))["distances"]
-            old = old.T if row_block > column_block else old
-            tile[np.ix_(to_rows, to_columns)] = old[from_rows][:, from_columns]
+    tile = np.empty([gram.blocks[block].size for block in pair], gram.dtype)
+    row_numbers, column_numbers = map(np.arange, tile.shape)
+    for row, column in product(rows.values(), columns.values()):
+        low, high = (column, row) if row.number > column.number else (row, column)
+        old = gram.store.get(keys.tile_key(gram.name, low.name, high.name))["distances"]
+        old = old.T if row.number > column.number else old
+        place = np.ix_(row_numbers[row.rows], column_numbers[column.rows])
+        tile[place] = old[row.previous_rows][:, column.previous_rows]
     if new_columns is not None:
-        new = gram.embedded(pair[1])[new_columns[0]]
-        tile[:, new_columns[0]] = gram.embedded(pair[0]).squared_distances(new, gram.dtype)
+        new = gram.embedded(pair[1])[new_columns.rows]
+        tile[:, new_columns.rows] = gram.embedded(pair[0]).squared_distances(new, gram.dtype)
     if new_rows is not None:
-        new = gram.embedded(pair[0])[new_rows[0]]
-        tile[new_rows[0]] = new.squared_distances(gram.embedded(pair[1]), gram.dtype)
+        new = gram.embedded(pair[0])[new_rows.rows]
+        tile[new_rows.rows] = new.squared_distances(gram.embedded(pair[1]), gram.dtype)
         if pair[0] == pair[1]:  # Rounding must not make the matrix unsymmetric.
             tile = np.minimum(tile, tile.T)
     return tile, new_rows is not None or new_columns is not None
-
-
-def _previous_blocks(previous: Layout, block: Array) -> dict[int, tuple[Array, Array]]:
-    """Group a block's bags by their block in the previous layout, or -1 if they are new.
-
-    Each group has its bags' rows in `block`, and their rows in the previous one.
-    """
-    rows = positions(block, previous.bag_keys)
-    origins = np.searchsorted(previous.offsets, rows, "right") - 1
-    return {old: (to, rows[to] - previous.offsets[old]) for old, to in grouped(origins)}

@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 
 from distreg_dask.core.solver import StopReason, System, solve
+from distreg_dask.core.solver.preconditioner import DenseFactor, PivotedCholesky
 from tests.examples import kernel_matrix
 
 
 class Dense:
     def __init__(self, matrix):
         self.matrix, self.dtype, self.passes = matrix, matrix.dtype.name, 0
+        self.size = len(matrix)
 
     def multiply(self, vectors):
         self.passes += 1
@@ -33,8 +35,14 @@ def direct(system, matrix=MATRIX):
 
 def run(systems, matrix=MATRIX, rank=80, max_rank=80, max_iterations=500):
     operator = Dense(matrix)
+    preconditioner = PivotedCholesky(operator, DenseFactor(operator), np.random.default_rng(0))
     return solve(
-        operator, systems, rank=rank, max_rank=max_rank, max_iterations=max_iterations
+        operator,
+        preconditioner,
+        systems,
+        rank=rank,
+        max_rank=max_rank,
+        max_iterations=max_iterations,
     ), operator
 
 

@@ -116,9 +116,9 @@ def test_a_new_tile_that_fits_in_memory_is_not_read_back(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("count", [8_000, 20_000, 100_000])
 @pytest.mark.parametrize("memory", [700_000_000, 4_000_000_000])
-def test_neither_rank_nor_cores_take_the_solver_past_its_budget(monkeypatch, count, memory):
-    monkeypatch.setattr(plan, "cores", lambda: 128)
+def test_the_preconditioners_rank_takes_no_process_past_its_budget(count, memory):
     worker = SimpleNamespace(slots=2, processes=2, remote=True, memory=memory)
     planned = plan.GramPlan.of(None, worker, plan.GramShape(count, 512, 2048, "float32"), "auto")
     assert planned.driver_peak < memory
+    assert planned.preconditioner.max_rank * planned.preconditioner.row_bytes < planned.room
     assert 32 < planned.preconditioner.rank <= planned.preconditioner.max_rank
