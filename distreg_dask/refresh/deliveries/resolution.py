@@ -270,7 +270,13 @@ class Resolver:
         file = arrival.rewrites
         if file is not None and file.number in departed:
             before, after = self._in_common(file.number, arrival.owner)
-            if len(both := after[result.stays[before] & result.stays[after]]):
+            # It also had the bags that a person has since removed or replaced.
+            mine, overruled = self._parts[arrival.owner], self._pool.catalog.overruled
+            had = (
+                positions(self._ids(mine), overruled["id"][overruled["origin"] == file.number]) >= 0
+            )
+            both = np.union1d(after[result.stays[before]], mine[had])
+            if len(both := both[result.stays[both]]):
                 return (
                     f"It has other rows than before for {counted(len(both), 'bag')}, such as "
                     f"{self._ids(both[:1])[0]!r}. To add them to the earlier rows, give the file a "

@@ -65,6 +65,13 @@ def test_a_compaction_that_would_bring_back_removed_rows_is_held(either, table):
     either.assert_holds(table, more)
 
 
+def test_a_file_that_is_cut_off_within_a_removed_bag_is_held(either, table):
+    either.study.remove("b0")
+    either.put("a.csv", table[:5])
+    either.run()
+    either.assert_holds(table[12:], held=["a.csv"])
+
+
 def test_one_held_file_is_rejected_and_another_stays_held(either, table):
     for name, bag in (("b.csv", "b1"), ("c.csv", "b2")):
         either.put(name, table[table["bag"] == bag][:6], either.draw([bag]))
