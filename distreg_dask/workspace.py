@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -20,18 +20,20 @@ from distreg_dask.artifacts.keys import (
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.output import PathOrUrl
 from distreg_dask.pipeline.run import Run
-from distreg_dask.runtime.executor import Executor, ThreadExecutor
+from distreg_dask.readers.sources import Source
+from distreg_dask.runtime.executor import Executor, StudyNotSeen, ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
 from distreg_storage.overlay import OverlayFiles
 from distreg_storage.probe import probe, probe_once
-from distreg_storage.root import migrate, read_root_id, write_root
+from distreg_storage.root import migrate, read_root_id, remove_if_unused, write_root
 
-# Beyond either of these, a job is worth the seconds that a local cluster takes to start.
+# Beyond any of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
 _LARGE_NUMBERS = 500_000_000
+_LARGE_INPUT_BYTES = 4 * _LARGE_NUMBERS
 # The counts of bags and of values that a job works on, or all those of the study.
 JobSize = tuple[int, int] | Literal["study"]
 
@@ -71,7 +73,7 @@ class Workspace:
     `open_for_reading`   if it can be written   chosen by the job's size
     `open_for_analysis`  if it can be written   chosen by the study's size
     `open_in_process`    if it can be written   threads of this process
-    `open_for_ingest`    once the study exists  threads of this process
+    `open_for_ingest`    once the study exists  chosen by the input's size
     ===================  =====================  ==========================
 
     Where no lease can be written, the run's checkpoints go to a temporary folder. A command of
@@ -200,10 +202,12 @@ class Workspace:
     def open_for_ingest(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
         """Yield a run in this process, and a function that it must call before it writes.
 
-        Only that function creates the study, so bad input leaves nothing behind.
+        Only that function creates the study, so bad input leaves nothing behind. If a cluster is to
+        read the input, the study is created first, and removed again if nothing comes of it.
         """
         run = Run(self.store, ThreadExecutor(self.compute.memory), self.monitor)
         with translate_storage_errors(), ExitStack() as resources:
+            undo = resources.enter_context(ExitStack())  # This runs once the lease is released.
 
             @cache
             def prepare() -> None:
@@ -212,6 +216,22 @@ class Workspace:
                 held = resources.enter_context(self.hold())
                 run.store, run.confirm = held.store, held._confirm
 
+            def executor_for_input(sources: Sequence[Source]) -> Executor | None:
+                if not self._wants_cluster(run, sources):
+                    return None
+                if dry_run and not exists:
+                    return resources.enter_context(self._executors.without_study()).get(large=True)
+                if not dry_run:
+                    if not exists:
+                        undo.push(self._remove_if_unused)
+                    prepare()
+                try:
+                    return self._executors.get(large=True)
+                except StudyNotSeen as error:
+                    run.warn(f"This process reads the input itself. {error}")
+                    return None
+
+            run.executor_for_input = executor_for_input
             if (exists := self.exists()) and not dry_run:
                 prepare()
             yield run, prepare
@@ -238,6 +258,23 @@ class Workspace:
     def close(self) -> None:
         """Stop the local cluster, or disconnect from the scheduler. A user's client stays open."""
         self._executors.close()
+
+    def _wants_cluster(self, run: Run, sources: Sequence[Source]) -> bool:
+        """Return whether a cluster is to read some of the sources. Say so if it cannot read all."""
+        is_large = sum(source.size for source in sources) > _LARGE_INPUT_BYTES and (
+            len(sources) > 1 or sources[0].may_have_portions
+        )
+        if not sources or not self._executors.uses_cluster(is_large):
+            return False
+        in_memory = [source.layout == "memory" for source in sources]
+        if any(in_memory):
+            run.note("The workers cannot see data in memory, so this process reads it itself.")
+        return not all(in_memory)
+
+    def _remove_if_unused(self, kind: type[BaseException] | None, *details: object) -> None:
+        """Remove a study that got no data, but not after an interruption: tasks may yet write."""
+        if (kind is None or issubclass(kind, InputError)) and self.exists():
+            remove_if_unused(self.store, "study", FOLDERS, NOTES)
 
     def _executor(self, size: JobSize) -> Executor:
         return self.executor_for(*(self.size() if size == "study" else size))

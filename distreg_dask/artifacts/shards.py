@@ -14,7 +14,7 @@ from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.table import grouped, positions
 from distreg_dask.errors import RunError, listing
 from distreg_dask.readers import Schema
-from distreg_storage import DamagedError, Store
+from distreg_storage import DamagedError, Document, Store
 
 SHARD_BYTES = 48 << 20
 _TASK_BAGS = 2048
@@ -35,8 +35,11 @@ def cut(sizes: Array, schema: Schema) -> Iterator[slice]:
     return batches(sizes * row_bytes(schema) + 64, SHARD_BYTES)
 
 
-def write(store: Store, bags: BagArray) -> str:
-    """Store bags as a shard, unless an undamaged copy is there already, and return its key."""
+def write(store: Store, bags: BagArray, writer: str | None = None) -> str:
+    """Store bags as a shard, unless an undamaged copy is there already, and return its key.
+
+    A shard that is marked with a `writer` has a key that no other writer's can have.
+    """
     arrays = {"points": bags.points, "offsets": bags.offsets, "ids": bags.ids}
     if bags.weights is not None:
         arrays["weights"] = bags.weights
@@ -44,7 +47,8 @@ def write(store: Store, bags: BagArray) -> str:
         used, codes = np.unique(column.codes, return_inverse=True)
         arrays[f"codes.{index}"] = codes.astype(np.int32)
         arrays[f"levels.{index}"] = column.levels[used]
-    attributes = {"columns": list(bags.columns), "categories": list(bags.categories)}
+    attributes: Document = {"columns": list(bags.columns), "categories": list(bags.categories)}
+    attributes |= {"writer": writer} if writer else {}
     key = content_key(SHARDS, arrays, attributes)
     if not is_sound(store, key):
         store.put(key, arrays, attributes, durable=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from distreg_dask.artifacts.keys import split_bag_keys
 from distreg_dask.core.arrays import Array
+from distreg_dask.readers.sources import Source
 from distreg_dask.runtime.executor import Executor, Item
 from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import Store, ZarrStore
@@ -40,12 +41,14 @@ class Run:
     """One command's resources, and its record of the work that it did.
 
     `confirm` raises if the run's lease on the store has lapsed; it is called before each commit.
+    `executor_for_input` returns a cluster that is to read some sources, if there is to be one.
     """
 
     store: Store
     executor: Executor
     monitor: Monitor = field(default_factory=Monitor)
     confirm: Callable[[], None] = lambda: None
+    executor_for_input: Callable[[Sequence[Source]], Executor | None] = lambda sources: None
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     computed: Counter[str] = field(default_factory=Counter)
     embedded: BagTally = field(default_factory=BagTally)

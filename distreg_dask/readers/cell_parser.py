@@ -162,6 +162,14 @@ class CellParser:
         """Return a column as it is written. Unlike in `categories`, "NA" is not missing."""
         return as_strings(self.column(batch, name))
 
+    def conventions(self) -> dict[tuple[str, str], str | None]:
+        """Return the marks and units that it has settled on, to compare with another parser's."""
+        return {
+            ("table", "mark"): self._likely_mark,
+            **{("mark", name): mark for name, mark in self._marks.items()},
+            **{("unit", name): unit for name, unit in self._units.items()},
+        }
+
     def _normalize_category(self, text: str) -> str:
         lower = text.lower()
         if lower in MISSING_TEXT:

@@ -30,6 +30,17 @@ BATCH_TEXT_BYTES = 2**26
 UNPACKED_BYTES = 3 * 2**26
 STRIP_BYTES = 2**25
 
+# A task scans about this much, or less so that every worker has several, down to the second size.
+PORTION_BYTES = 40 * 2**20
+LEAST_TASK_BYTES = 2**18
+# Less input than this is scanned on one thread.
+THREADED_BYTES = 2**23
+
+
+def portion_rows(columns: int) -> int:
+    """Return the most rows for a portion of a table, so that they make about one shard."""
+    return max(1, PORTION_BYTES // (8 * (columns + 1)))
+
 
 def batch_rows(columns: int, text_bytes: int = 0) -> int:
     """Return the number of rows per batch, where a row may hold `text_bytes` of text."""

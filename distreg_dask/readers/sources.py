@@ -104,6 +104,12 @@ class Source:
             return f"the {type(self.content).__name__}"
         return self._display_name or self.name.removeprefix(os.getcwd() + os.sep)
 
+    @property
+    def may_have_portions(self) -> bool:
+        """Whether its name and layout suggest a format that several tasks can read at once."""
+        is_folder = self.layout in ("zarr", "partitioned")
+        return is_folder or split_name(self.name)[1] in ("parquet", "npy", "h5ad")
+
     def for_worker(self) -> Source:
         """Return a small copy that has the same `display_name` in any working folder."""
         return replace(self, members=(), _display_name=self.display_name)

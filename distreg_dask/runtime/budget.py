@@ -41,9 +41,15 @@ def require_room(executor: Executor, nbytes: float, purpose: str, remedy: str) -
         )
 
 
+def reading_threads(executor: Executor) -> int:
+    """Return how many of a process's threads have the memory to read input at once."""
+    affordable = (executor.memory - INTERPRETER_BYTES) // (2 * READER_BYTES)
+    return max(1, min(_threads_per_process(executor), affordable))
+
+
 def grouping_room(executor: Executor) -> int:
-    """Return the bytes of rows that a reader may hold while it groups them by bag."""
-    spare = executor.memory - INTERPRETER_BYTES - READER_BYTES
+    """Return the bytes of rows that a process's readers may hold while they group them by bag."""
+    spare = executor.memory - INTERPRETER_BYTES - reading_threads(executor) * READER_BYTES
     return int(np.clip(spare // 2, 32 << 20, 512 << 20))
 
 

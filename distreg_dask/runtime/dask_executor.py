@@ -15,9 +15,9 @@ from typing import Any
 from distributed import Client, KilledWorker
 from distributed.comm.core import CommClosedError
 
-from distreg_dask.errors import InputError, RunError, without_secrets
+from distreg_dask.errors import RunError, without_secrets
 from distreg_dask.runtime.dask_jobs import Job, call_pickled, new_key, pickled
-from distreg_dask.runtime.executor import Item, Result
+from distreg_dask.runtime.executor import Item, Result, StudyNotSeen
 from distreg_dask.runtime.memory import machine_memory
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.runtime.software import PACKAGE, Software
@@ -236,7 +236,7 @@ class DaskExecutor:
         answers = self._client.run(_study_id_on_worker, store, workers=addresses, on_error="return")
         for address, theirs in answers.items():
             if theirs != ours and not isinstance(theirs, OSError):  # That is a worker's death.
-                raise InputError(
+                raise StudyNotSeen(
                     f"The worker at {address} cannot see the study at {store.files.root} "
                     f"({theirs}). Put it on a shared file system, at the same path, or at a URL "
                     "for which the workers have credentials."

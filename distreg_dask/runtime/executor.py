@@ -10,10 +10,15 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from distreg_dask.errors import InputError
 from distreg_dask.runtime.memory import affordable_threads, machine_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class StudyNotSeen(InputError):
+    """A worker does not find the study where the driver does."""
 
 
 class Executor(Protocol):

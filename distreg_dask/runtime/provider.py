@@ -58,13 +58,22 @@ class ExecutorProvider:
         `bags`. Any other job runs on threads.
         """
         compute = self._compute
-        if self._cluster is None:
+        if self._cluster is None and self.uses_cluster(large, bags):
             workers = compute.workers or affordable_workers(compute.memory, bags)
-            requested = self._client is not None or compute.scheduler or compute.workers
-            worthwhile = compute.workers is None and large and workers > 1
-            if requested or compute.dashboard or worthwhile:
-                self._cluster = self._connect(max(1, workers))
+            self._cluster = self._connect(max(1, workers))
         return self._cluster or ThreadExecutor(compute.memory)
+
+    def uses_cluster(self, large: bool, bags: int = 0) -> bool:
+        """Return whether `get` would give a cluster, without starting one."""
+        compute = self._compute
+        if self._cluster or self._client is not None or compute.scheduler or compute.workers:
+            return True
+        worthwhile = compute.workers is None and large
+        return compute.dashboard or (worthwhile and affordable_workers(compute.memory, bags) > 1)
+
+    def without_study(self) -> ExecutorProvider:
+        """Return another provider, of the same cluster, whose workers need not see the study."""
+        return ExecutorProvider(self._compute, self._client, None, self._monitor)
 
     def close(self) -> None:
         """Stop the local cluster, or disconnect from the scheduler. `get` may be called again."""

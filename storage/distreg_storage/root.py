@@ -4,12 +4,13 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
+from distreg_storage import lease
 from distreg_storage.errors import DamagedError, FormatError, NewerFormatError
-from distreg_storage.files import Buffers, ZipFiles
+from distreg_storage.files import Buffers, LocalFiles, ZipFiles
 from distreg_storage.hierarchy import DOCUMENT_FOLDER, HIERARCHY_ATTRIBUTE, consolidate
 from distreg_storage.metadata import (
     METADATA_FILE,
@@ -76,11 +77,43 @@ def migrate(store: ZarrStore, kind: str, folders: Iterable[str]) -> None:
     """Bring a store of format 1 to the present format, by making its `folders` Zarr groups.
 
     The root is written last, so the next writer finishes a migration that was interrupted.
-    `folders` is iterated only if there is something to do.
+    `folders` is iterated only if there is something to do. It also writes a root again that
+    `remove_if_unused` has just deleted.
     """
-    if not store.folder_groups.is_hierarchy() and (root_id := read_root_id(store, kind)):
+    if not store.folder_groups.is_hierarchy():
+        root_id = read_root_id(store, kind) or uuid.uuid4().hex
         store.folder_groups.repair(folders)
         _write_root(store, kind, root_id, exclusive=False)
+
+
+def remove_if_unused(store: ZarrStore, kind: str, own: Collection[str], spare: str) -> None:
+    """Undo the creation of a store that has got nothing, unless another process is using it.
+
+    `own` are the folders that it may have, and `spare` is one of them that can go even if it is
+    not empty. The root goes last, so a kill leaves an empty store. Every writer takes its
+    lease and then calls `migrate`, so either it writes the root again or its lease is seen here.
+    """
+    files = store.files
+
+    def folders() -> set[str]:
+        return set(own).intersection(files.list(""))
+
+    with suppress(lease.BusyError, OSError):
+        with lease.exclusive(store):
+            if any(store.children(name) for name in folders() - {lease.FOLDER, spare}):
+                return
+            for name in folders() - {lease.FOLDER}:
+                store.delete(name)
+        for folder in (lease.FOLDER, ""):
+            files.delete(f"{folder}/{METADATA_FILE}".lstrip("/"))
+            if isinstance(files, LocalFiles):
+                with suppress(OSError):  # It is not empty.
+                    os.rmdir(os.path.join(files.root, folder))
+            if folders():
+                break
+        if left := folders():
+            store.folder_groups.repair(left)
+            migrate(store, kind, left)
 
 
 def _root_metadata(kind: str, root_id: str, **others: object) -> Document:

@@ -6,7 +6,7 @@ import pytest
 from distreg_dask.core.bags import BagArray
 from distreg_dask.readers import Intake, ReadOptions, expand, gather
 
-_GATHER_KEYWORDS = ("skip_bad", "keep", "known_sketches", "memory", "progress")
+_GATHER_KEYWORDS = ("skip_bad", "keep", "known_sketches", "memory", "progress", "workers")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from distreg_dask.pipeline.ingest import (
     shard_writer,
 )
 from distreg_dask.pipeline.ingest.change_plan import Change, Mode
+from distreg_dask.pipeline.ingest.staging import ShardStaging
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import (
     Intake,
@@ -32,7 +34,10 @@ from distreg_dask.readers import (
     gather,
     read_targets,
 )
-from distreg_dask.runtime.budget import grouping_room
+from distreg_dask.readers.grouping.scheduling import CustomTasks
+from distreg_dask.readers.grouping.tasks import Rereading, Staging
+from distreg_dask.runtime.budget import grouping_room, reading_threads
+from distreg_dask.runtime.executor import ThreadExecutor
 
 
 @dataclass(frozen=True)
@@ -95,11 +100,12 @@ def add(
 ) -> AddResult:
     """Take in files, a table of targets, or both.
 
-    `prepare` is called once the input is known to be good, before anything is written.
+    `prepare` is called once the input is known to be good, before this process writes anything.
     """
     head = catalogs.load(run.store)
     sketches = known_files.sketches(head) if mode == "append" else {}
-    with read_sources(run, files, options, head.schema, sketches=sketches) as intake:
+    staging = Rereading() if dry_run else None
+    with read_sources(run, files, options, head.schema, False, sketches, staging=staging) as intake:
         while True:
             result, catalog = _apply(run, head, intake, options, mode, dry_run, prepare)
             if catalog is None:
@@ -144,24 +150,43 @@ def read_sources(
     schema: Schema | None,
     skip_bad: bool = False,
     sketches: Mapping[str, Array] | None = None,
+    *,
+    keep: Sequence[str] = (),
+    staging: Staging | None = None,
+    custom_tasks: CustomTasks | None = None,
 ) -> Iterator[Intake]:
-    """Run `gather` within the run's memory, with its progress and warnings reported."""
+    """Run `gather` within the run's memory, with its progress and warnings reported.
+
+    Until the block ends, the run has the executor that suits the input. If that is a cluster, its
+    workers put the rows in `staging`: by default, in shards of the run's store.
+    """
     with ExitStack() as stack:
+        stack.callback(setattr, run, "executor", run.executor)
+        workers = run.executor = run.executor_for_input(files) or run.executor
+        if workers.remote:
+            staging = staging or ShardStaging(run.store, workers.memory)
+        else:
+            workers, staging = ThreadExecutor(workers.memory, reading_threads(workers)), None
         with run.monitor.progress("Reading", None) as report:
-            rows_read = 0
+            rows_read, lock = 0, threading.Lock()
 
             def advance(rows: int) -> None:
                 nonlocal rows_read
-                report(rows_read := rows_read + rows)
+                with lock:
+                    report(rows_read := rows_read + rows)
 
             reading = gather(
                 files,
                 options,
                 schema,
                 skip_bad=skip_bad,
+                keep=keep,
                 known_sketches=sketches or {},
-                memory=grouping_room(run.executor),
+                memory=grouping_room(workers),
                 progress=advance,
+                workers=workers,
+                staging=staging,
+                custom_tasks=custom_tasks,
             )
             intake = stack.enter_context(reading)
         for note in intake.notes:

@@ -73,7 +73,11 @@ def open_table(
             with translate_errors(source, title):
                 yield from table.read(columns)
 
-        yield replace(table, read=read)
+        def split(rows: int) -> Sequence[Portion]:
+            with translate_errors(source, title):
+                return table.split(rows) if table.split else []
+
+        yield replace(table, read=read, split=table.split and split)
 
 
 def _detect_format(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | None]:

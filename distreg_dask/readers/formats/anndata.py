@@ -38,7 +38,7 @@ def anndata_table(context: ReadContext, root: Any) -> SourceTable:
     display_name, key = context.display_name, context.options.obsm
     if "obs" not in root or "column-order" not in root["obs"].attrs:
         raise InputError(f"{display_name} is not AnnData 0.8 or later. Save it again with anndata.")
-    (length, dim), points = _open_matrix(matrix_node(context, root))
+    (length, dim), points = _open_matrix(matrix := matrix_node(context, root))
     limits.check_columns(display_name, dim)
     if key is None:
         names = _make_unique(
@@ -51,9 +51,18 @@ def anndata_table(context: ReadContext, root: Any) -> SourceTable:
         f"obs.{name}" if name in names else name: _column_reader(root["obs"][raw])
         for raw, name in zip(stored, column_names(stored), strict=True)
     }
-    return replace(
-        matrix_table(display_name, length, names, points, observed), non_features=tuple(observed)
+    chunk_rows = (getattr(matrix, "chunks", None) or (1,))[0]
+    is_read_whole = matrix.attrs.get("encoding-type") == "csc_matrix"
+    table = matrix_table(
+        display_name,
+        length,
+        names,
+        points,
+        observed,
+        portion=context.portion,
+        chunk_rows=None if is_read_whole else chunk_rows,
     )
+    return replace(table, non_features=tuple(observed))
 
 
 def matrix_node(context: ReadContext, root: Any) -> Any:

@@ -24,7 +24,7 @@ class RowRange:
 
     start: int
     stop: int
-    has_whole_bags: bool = False
+    has_whole_bags = False
 
     @property
     def rows(self) -> int:
@@ -54,14 +54,13 @@ def matrix_table(
     step: int | None = None,
     *,
     portion: Portion | None = None,
-    offsets: Array | None = None,
     chunk_rows: int | None = None,
 ) -> SourceTable:
     """Build a table of `length` rows, or of a `RowRange` of them, which is read `step` at a time.
 
     ``points(start, stop)`` returns rows of the matrix, whose columns are called `names`. The
     columns in `others` are read only when they are asked for. The table can be split if it has
-    `chunk_rows`, the rows that are decoded together, and is then cut between the bags' `offsets`.
+    `chunk_rows`, the rows that are decoded together.
     """
     step = step or limits.batch_rows(len(names))
     first, last = (portion.start, portion.stop) if isinstance(portion, RowRange) else (0, length)
@@ -79,9 +78,7 @@ def matrix_table(
 
     def split(rows: int) -> list[RowRange]:
         unit = chunk_rows or 1
-        cuts = np.append(np.arange(0, length, max(unit, rows - rows % unit)), length)
-        if offsets is not None:
-            cuts = np.unique(offsets[np.searchsorted(offsets, cuts, "right") - 1])
-        return [RowRange(*pair, offsets is not None) for pair in pairwise(cuts.tolist())]
+        cuts = [*range(0, length, max(unit, rows - rows % unit)), length]
+        return [RowRange(start, stop) for start, stop in pairwise(cuts)]
 
     return SourceTable(display_name, (*names, *others), read, split=split if chunk_rows else None)

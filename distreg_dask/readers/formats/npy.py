@@ -21,10 +21,17 @@ def open_npy(context: ReadContext) -> SourceTable:
     """Open one bag of shape (N, d) or (N,), n bags of shape (n, N, d), or a table of records."""
     points = _NpyArray(context.file, context.size)
     if not points.dtype.names:
-        return group_table(context, {context.options.points or "points": points})
+        table = group_table(context, {context.options.points or "points": points})
+        return replace(table, split=None) if points.is_read_whole else table
     fields = {name: _record_field_reader(points, name) for name in points.dtype.names}
     return matrix_table(
-        context.display_name, points.shape[0], (), lambda a, b: np.empty((b - a, 0)), fields
+        context.display_name,
+        points.shape[0],
+        (),
+        lambda a, b: np.empty((b - a, 0)),
+        fields,
+        portion=context.portion,
+        chunk_rows=1,
     )
 
 
@@ -55,7 +62,8 @@ class _NpyArray:
             if major == 1
             else np.lib.format.read_array_header_2_0
         )
-        self.shape, self._fortran, self.dtype = header(file)
+        # The rows of an array in Fortran's order are scattered over the file.
+        self.shape, self.is_read_whole, self.dtype = header(file)
         if self.dtype.hasobject:
             raise ValueError("it holds pickled objects; save points with offsets instead")
         self._file, self._start = file, file.tell()
@@ -64,7 +72,7 @@ class _NpyArray:
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:
-        if self._fortran:
+        if self.is_read_whole:
             if self._whole is None:
                 self._whole = self._read(0, math.prod(self.shape)).reshape(self.shape, order="F")
             return self._whole[rows]

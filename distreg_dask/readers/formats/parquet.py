@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice, takewhile
 from typing import IO, Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 import pyarrow.parquet
 
+from distreg_dask.core.arrays import Array, batches
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers import limits
-from distreg_dask.readers.filesystems import files_under
+from distreg_dask.readers.filesystems import files_under, is_local
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
 from distreg_dask.readers.formats.strips import column_strips, side_by_side
@@ -24,6 +28,16 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PAGE_BYTES = 2**20  # Most writers make pages of at most this size.
 
 
+@dataclass(frozen=True)
+class RowGroups:
+    """A `Portion` of Parquet: some whole `files` of a folder, or some row `groups` of one file."""
+
+    rows: int
+    files: tuple[str, ...] = ()
+    groups: range | None = None
+    has_whole_bags = False
+
+
 def open_parquet(context: ReadContext) -> SourceTable:
     """Open one Parquet file. Any ``key=value`` folders above it become non-feature columns."""
     file = _open_file(context.file)
@@ -32,18 +46,29 @@ def open_parquet(context: ReadContext) -> SourceTable:
     own = file.schema_arrow.names
     names = column_names([*own, *(key for key in keys if key not in own)])
 
+    groups = context.portion.groups if isinstance(context.portion, RowGroups) else None
+
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
-        return number_rows(_read_batches(context.file, columns, keys, context.display_name))
+        return number_rows(_read_batches(context.file, columns, keys, context.display_name, groups))
 
     return SourceTable(
-        context.display_name, names, read, non_features=index_columns(names) + names[len(own) :]
+        context.display_name,
+        names,
+        read,
+        non_features=index_columns(names) + names[len(own) :],
+        split=lambda rows: _split_file(file.metadata, rows),
     )
 
 
 def open_partitioned(context: ReadContext) -> SourceTable:
     """Open a folder of Parquet files. Each ``key=value`` in their paths is a column of text."""
     filesystem, root = context.source.filesystem, context.source.path
-    paths = [path for path in files_under(filesystem, root) if not is_hidden(path[len(root) :])]
+    if isinstance(portion := context.portion, RowGroups):
+        # A portion starts with the folder's first file, which gives the columns and is not read.
+        paths, to_read, groups = list(portion.files), portion.files[1:], portion.groups
+    else:
+        paths = [path for path in files_under(filesystem, root) if not is_hidden(path[len(root) :])]
+        to_read, groups = tuple(paths), None
     if not paths:
         raise InputError(f"{context.display_name} holds no Parquet files.")
 
@@ -56,8 +81,8 @@ def open_partitioned(context: ReadContext) -> SourceTable:
     with filesystem.open(paths[0], "rb") as handle:
         names = names_in(_open_file(handle), paths[0])
 
-    def batches(columns: Sequence[str]) -> Iterator[Any]:
-        for path in paths:
+    def read_files(columns: Sequence[str]) -> Iterator[Any]:
+        for path in to_read:
             with filesystem.open(path, "rb") as handle:
                 if lacking := set(columns) - set(names_in(_open_file(handle), path)):
                     raise InputError(
@@ -65,13 +90,39 @@ def open_partitioned(context: ReadContext) -> SourceTable:
                         f"{listing(sorted(lacking))}, which the folder's first file has. Give "
                         "every file the same columns."
                     )
-                yield from _read_batches(handle, columns, keys_of(path), context.display_name)
+                yield from _read_batches(
+                    handle, columns, keys_of(path), context.display_name, groups
+                )
+
+    def read_metadata(path: str) -> Any:
+        with filesystem.open(path, "rb") as handle:
+            return _open_file(handle).metadata
+
+    @cache
+    def file_rows() -> Array:
+        """Estimate each file's rows from its size, by the largest one, to open no other."""
+        details = files_under(filesystem, root) if not is_local(filesystem) else {}
+        sizes = np.array(
+            [details.get(path, {}).get("size") or filesystem.size(path) for path in paths]
+        )
+        largest = int(sizes.argmax())
+        rows: Array = sizes * (read_metadata(paths[largest]).num_rows / max(sizes[largest], 1))
+        return rows.astype(np.int64) + 1
+
+    def split(rows: int) -> list[RowGroups]:
+        portions = []
+        for cut in batches(file_rows(), rows):
+            files, count = (paths[0], *paths[cut]), int(file_rows()[cut].sum())
+            within = _split_file(read_metadata(files[1]), rows) if count > rows else []
+            portions += [replace(part, files=files) for part in within] or [RowGroups(count, files)]
+        return portions
 
     return SourceTable(
         context.display_name,
         names,
-        lambda columns: number_rows(batches(columns)),
+        lambda columns: number_rows(read_files(columns)),
         non_features=index_columns(names),
+        split=split,
     )
 
 
@@ -84,7 +135,7 @@ def open_feather(context: ReadContext) -> SourceTable:
         options = pa.ipc.IpcReadOptions(included_fields=list(fields))
         return pa.ipc.open_file(context.file, options=options)
 
-    def batches() -> Iterator[Any]:
+    def read_all() -> Iterator[Any]:
         unpacked, step, count = 0, limits.batch_rows(len(names)), file.num_record_batches
 
         def slices(reader: Any, index: int) -> Iterator[Any]:
@@ -104,7 +155,7 @@ def open_feather(context: ReadContext) -> SourceTable:
     return SourceTable(
         context.display_name,
         names,
-        lambda columns: number_rows(batches()),
+        lambda columns: number_rows(read_all()),
         non_features=index_columns(names),
     )
 
@@ -118,17 +169,30 @@ def _open_file(handle: IO[bytes], columns: int = 1, **options: Any) -> Any:
     )
 
 
+def _split_file(metadata: Any, rows: int) -> list[RowGroups]:
+    sizes = np.array([metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)], int)
+    return [
+        RowGroups(int(sizes[cut].sum()), groups=range(cut.start, cut.stop))
+        for cut in batches(sizes, rows)
+    ]
+
+
 def _parse_partition_keys(folders: Iterable[str]) -> dict[str, str]:
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
     return {unquote(key): unquote(value).replace(_NULL_PARTITION, "") for key, value in pairs}
 
 
 def _read_batches(
-    handle: IO[bytes], columns: Sequence[str], keys: dict[str, str], display_name: str
+    handle: IO[bytes],
+    columns: Sequence[str],
+    keys: dict[str, str],
+    display_name: str,
+    groups: range | None = None,
 ) -> Iterator[Any]:
     file = _open_file(handle)
     metadata = file.metadata
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+    groups = groups or range(metadata.num_row_groups)
+    for group in map(metadata.row_group, groups):
         packed = sum(
             group.column(index).total_compressed_size for index in range(group.num_columns)
         )
@@ -138,39 +202,40 @@ def _read_batches(
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
     absent = {key: value for key, value in keys.items() if key not in stored}
     rows = limits.batch_rows(
-        len(chosen), _max_dictionary_bytes_per_row(handle, metadata, set(chosen))
+        len(chosen), _max_dictionary_bytes_per_row(handle, metadata, groups, set(chosen))
     )
-    for batch in _row_group_batches(handle, metadata, chosen, rows):
+    for batch in _row_group_batches(handle, metadata, groups, chosen, rows):
         for key, value in absent.items():
             batch = batch.append_column(key, pa.repeat(value, len(batch)))
         yield batch
 
 
 def _row_group_batches(
-    handle: IO[bytes], metadata: Any, columns: Sequence[str], rows: int
+    handle: IO[bytes], metadata: Any, groups: range, columns: Sequence[str], rows: int
 ) -> Iterator[Any]:
     """Yield batches of `rows`, in strips if a page of every column would not fit in memory."""
-    groups = range(metadata.num_row_groups)
     largest = max((metadata.row_group(index).total_byte_size for index in groups), default=0)
     # A column holds its page, and its dictionary or the page as it was stored.
     column_bytes = 2**14 + 2 * min(largest / max(metadata.num_columns, 1), _PAGE_BYTES)
     strips = column_strips(columns, column_bytes)
     file = _open_file(handle, len(strips[0]), metadata=metadata)
 
-    def read(strip: Sequence[str], some: list[int] | None) -> Iterator[Any]:
+    def read(strip: Sequence[str], some: list[int]) -> Iterator[Any]:
         yield from file.iter_batches(rows, some, list(strip), use_threads=False)
 
-    for some in [None] if len(strips) == 1 else [[index] for index in groups]:
+    for some in [list(groups)] if len(strips) == 1 else [[index] for index in groups]:
         yield from side_by_side([read(strip, some) for strip in strips])
 
 
-def _max_dictionary_bytes_per_row(handle: IO[bytes], metadata: Any, columns: set[str]) -> int:
+def _max_dictionary_bytes_per_row(
+    handle: IO[bytes], metadata: Any, groups: range, columns: set[str]
+) -> int:
     """Return the most bytes of dictionary-encoded text that one row can expand to.
 
     A dictionary stores a long text once, so the file's size does not bound the size of a batch.
     """
     longest = 0
-    for index in range(metadata.num_row_groups):
+    for index in groups:
         group = metadata.row_group(index)
         chunks = filter(_has_text_dictionary, map(group.column, range(group.num_columns)))
         if not (names := [c.path_in_schema for c in chunks if c.path_in_schema in columns]):

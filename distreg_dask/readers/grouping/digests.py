@@ -189,8 +189,18 @@ class MinHash:
             self._found |= np.isin(self._known, hashes[hashes <= self._known.max()])
         if len(self.smallest) == SKETCH_SIZE:
             hashes = hashes[hashes < self.smallest[-1]]
+        self._keep_smallest(hashes)
+
+    def __add__(self, other: "MinHash") -> "MinHash":
+        """Return the sketch of the rows of both, which must have the same known sketch."""
+        both = MinHash(self._known)
+        both._found = self._found | other._found
+        both._keep_smallest(np.concatenate([self.smallest, other.smallest]))
+        return both
+
+    def _keep_smallest(self, hashes: Array) -> None:
         merged = np.sort(np.concatenate([self.smallest, hashes]))
-        distinct = np.concatenate([[True], merged[1:] != merged[:-1]])
+        distinct = np.concatenate([[True], merged[1:] != merged[:-1]])[: len(merged)]
         self.smallest = merged[distinct][:SKETCH_SIZE].copy()
 
     @property

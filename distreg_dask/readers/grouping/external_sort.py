@@ -8,6 +8,7 @@ file has no name, so the system frees it however the process ends.
 from __future__ import annotations
 
 import tempfile
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
@@ -60,33 +61,72 @@ class _SortedRun:
         return array.read() if isinstance(array, _SpilledArray) else array
 
 
+class SpillFile:
+    """The temporary file that some sorters share, and the `room` for runs that stay in memory."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._lock = room, threading.Lock()
+        self._file: IO[bytes] | None = None
+
+    def reserve(self, nbytes: int) -> bool:
+        """Take some of the room, and return True, if that much is left."""
+        with self._lock:
+            fits = nbytes <= self._room
+            self._room -= nbytes * fits
+        return fits
+
+    def write(self, run: _SortedRun) -> _SortedRun:
+        """Move a run's arrays into the file."""
+        try:
+            with self._lock:
+                self._file = self._file or tempfile.TemporaryFile(prefix="distreg-rows-")  # noqa: SIM115
+                spilled = {
+                    name: _SpilledArray.write(self._file, run[name])
+                    for name in run.arrays
+                    if run[name].size  # An empty array cannot be mapped.
+                }
+        except OSError as error:
+            raise RunError(
+                f"Rows could not be written to {tempfile.gettempdir()} to be sorted: {error}. "
+                "Set TMPDIR to a folder with room for the points."
+            ) from error
+        return _SortedRun(run.first, run.last, run.arrays | spilled)
+
+    def close(self) -> None:
+        """Free the file."""
+        if self._file is not None:
+            with suppress(OSError):  # After a failed write, closing tries to write again.
+                self._file.close()
+
+
 class ExternalSorter:
     """Takes rows in any order, as named two-dimensional arrays, and gives them back by code.
 
     Parameters
     ----------
     memory : the bytes of rows to hold at once, counting the copy that sorting makes
+    spill_file : where the runs go that cannot stay in memory
     """
 
-    def __init__(self, memory: int) -> None:
-        self._run_bytes = memory // 2
+    def __init__(self, memory: int, spill_file: SpillFile) -> None:
+        self._run_bytes, self._spill_file = memory // 2, spill_file
         self._buffer: list[tuple[Array, dict[str, Array]]] = []
         self._buffer_bytes = 0
         self._runs: list[_SortedRun] = []
-        self._file: IO[bytes] | None = None
 
     def add(self, codes: Array, columns: dict[str, Array]) -> None:
         """Add rows. Batches may differ in precision, and a column that one lacks is all ones."""
         self._buffer.append((codes, columns))
         self._buffer_bytes += codes.nbytes + sum(column.nbytes for column in columns.values())
         if self._buffer_bytes > self._run_bytes:
-            self._runs.append(self._spill(self._sort_buffer()))
+            self._runs.append(self._spill_file.write(self._sort_buffer()))
 
     def finish(self) -> None:
         """Sort the rows that are still buffered. After this, `take` is thread-safe."""
         if self._buffer:
+            stays = not self._runs and self._spill_file.reserve(self._buffer_bytes)
             run = self._sort_buffer()
-            self._runs.append(self._spill(run) if self._runs else run)
+            self._runs.append(run if stays else self._spill_file.write(run))
 
     def take(self, codes: Array, sizes: Array, into: dict[str, Array]) -> None:
         """Fill the arrays of `into` with the rows of each code in turn, in order of arrival.
@@ -101,16 +141,8 @@ class ExternalSorter:
             offsets, positions = run["offsets"], codes[inside] - run.first
             starts, stops = offsets[positions], offsets[positions + 1]
             for name in into.keys() & run.arrays.keys():
-                _copy_ranges(run[name], starts, stops, into[name], cursors[inside])
+                copy_ranges(run[name], starts, stops, into[name], cursors[inside])
             cursors[inside] += stops - starts
-
-    def close(self) -> None:
-        """Drop every row, and free the temporary file."""
-        self._buffer, self._buffer_bytes, self._runs = [], 0, []
-        if self._file is not None:
-            with suppress(OSError):  # After a failed write, closing tries to write again.
-                self._file.close()
-            self._file = None
 
     def _sort_buffer(self) -> _SortedRun:
         batches, self._buffer, self._buffer_bytes = self._buffer, [], 0
@@ -132,21 +164,6 @@ class ExternalSorter:
                 start += count
         return _SortedRun(first, last, arrays)
 
-    def _spill(self, run: _SortedRun) -> _SortedRun:
-        try:
-            self._file = self._file or tempfile.TemporaryFile(prefix="distreg-rows-")  # noqa: SIM115
-            spilled = {
-                name: _SpilledArray.write(self._file, run[name])
-                for name in run.arrays
-                if run[name].size  # An empty array cannot be mapped.
-            }
-        except OSError as error:
-            raise RunError(
-                f"Rows could not be written to {tempfile.gettempdir()} to be sorted: {error}. "
-                "Set TMPDIR to a folder with room for the points."
-            ) from error
-        return _SortedRun(run.first, run.last, run.arrays | spilled)
-
 
 @compiled
 def _scatter(rows: Array, codes: Array, cursors: Array, ordered: Array) -> None:
@@ -158,9 +175,8 @@ def _scatter(rows: Array, codes: Array, cursors: Array, ordered: Array) -> None:
 
 
 @compiled
-def _copy_ranges(
-    rows: Array, starts: Array, stops: Array, into: Array, destinations: Array
-) -> None:
+def copy_ranges(rows: Array, starts: Array, stops: Array, into: Array, destinations: Array) -> None:
+    """Copy each range of `rows` to its destination, which is a row of `into`."""
     for index in range(len(starts)):
         shift = destinations[index] - starts[index]
         for row in range(starts[index], stops[index]):

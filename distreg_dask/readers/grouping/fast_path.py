@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.readers.formats.matrix import numbered_columns
-from distreg_dask.readers.grouping.digests import MinHash, add_by_code, hash_bag_rows, hash_texts
-from distreg_dask.readers.grouping.parts import Parts
+from distreg_dask.readers.grouping.digests import MinHash, add_by_code, hash_bag_rows, hash_strings
+from distreg_dask.readers.grouping.summaries import RowCounts, ScanSummary
 from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
 
@@ -46,17 +47,31 @@ def apply_schema(bags: BagArray, schema: Schema, binding: ColumnBinding) -> BagA
 
 
 def summarize_bags(
-    bags: BagArray, schema: Schema, binding: ColumnBinding, sketch: MinHash, kinds: dict[str, str]
-) -> Parts:
-    """Return one part per bag. Also add the rows to `sketch`, and the covariates to `kinds`."""
+    bags: BagArray, schema: Schema, binding: ColumnBinding, sketch: MinHash
+) -> ScanSummary:
+    """Return what a scan of the bags would find, and add their rows to `sketch`."""
     fields = {name: bags.covariates[column] for name, column in binding.fields.items()}
-    kinds.update({name: _kind(values) for name, values in fields.items()})
-    id_hashes = hash_texts(bags.ids)[:, 0]
+    kinds = {**schema.kinds, **{name: _kind(values) for name, values in fields.items()}}
+    ids = pa.array(bags.ids, pa.large_string())
+    id_hashes = hash_strings(ids)[:, 0]
     digests = np.zeros((len(bags), 3), np.uint64)
     for bag_indices, hashes in hash_bag_rows(apply_schema(bags, schema, binding), schema):
         add_by_code(bag_indices, hashes, digests)
         sketch.add(id_hashes[bag_indices], hashes)
-    return Parts(bags.ids, np.zeros(len(bags), int), bags.sizes, bags.masses(), digests, fields)
+    masses = None if bags.weights is None else np.column_stack([bags.masses(), np.zeros(len(bags))])
+    counts = RowCounts(read=len(bags.points))
+    return ScanSummary(
+        ids,
+        bags.sizes,
+        digests,
+        masses,
+        fields,
+        bags.points.dtype,
+        sketch,
+        counts,
+        kinds,
+        field_names=tuple(fields),
+    )
 
 
 def _kind(values: Array) -> str:

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 from types import MappingProxyType
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array, offsets_of
-from distreg_dask.core.bags import BagArray
-from distreg_dask.errors import InputError, listing
+from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.readers import limits
 from distreg_dask.readers.formats import open_table
+from distreg_dask.readers.grouping.blocks import PointLayout, RowBlock, StoredParts
 from distreg_dask.readers.grouping.codes import Vocabulary
-from distreg_dask.readers.grouping.digests import MinHash
-from distreg_dask.readers.grouping.external_sort import ExternalSorter
-from distreg_dask.readers.grouping.fast_path import apply_schema, can_use_directly, summarize_bags
+from distreg_dask.readers.grouping.external_sort import SpillFile
 from distreg_dask.readers.grouping.parts import Parts
-from distreg_dask.readers.grouping.scan import TableScan
+from distreg_dask.readers.grouping.scheduling import (
+    CustomTasks,
+    ScanQueue,
+    SourceScans,
+    Workers,
+    record_result,
+)
+from distreg_dask.readers.grouping.summaries import ScansDisagree, ScanSummary, join_scans
+from distreg_dask.readers.grouping.tasks import Holding, ScanItem, ScanJob, Staging, TaskResult
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema.binding import ColumnBinding, bind_columns, unknown_columns
+from distreg_dask.readers.schema.binding import bind_columns
 from distreg_dask.readers.schema.consistency import inherit_options, update_schema
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.inference import infer_schema
 from distreg_dask.readers.schema.input_warnings import category_warnings, target_warnings
-from distreg_dask.readers.sources import Source, split_name
+from distreg_dask.readers.sources import Source
 from distreg_dask.readers.table import SourceTable
 from distreg_dask.readers.targets import find_targets_source, read_target_names
 
@@ -46,6 +52,8 @@ class SourceRecord:
         The smallest distinct hashes of its rows (see `MinHash`).
     overlap : float
         The fraction of the earlier sketch under the same name that is found among its rows.
+    has_generated_ids : bool
+        Whether its bags' ids are only their positions or their arrays' names.
 
     Examples
     --------
@@ -60,6 +68,7 @@ class SourceRecord:
     digest: str
     sketch: Array
     overlap: float
+    has_generated_ids: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,8 +91,9 @@ class Intake:
         Warnings for the user.
     counts : mapping
         The numbers of "dropped_rows" and "imputed_values".
-    take : callable
-        Given indices of parts, returns a `BagArray` with one bag for each. It is thread-safe.
+    take : StoredParts
+        Where the parts' rows lie. Called with indices of parts, it returns a `BagArray` with one
+        bag for each. It is thread-safe.
 
     Examples
     --------
@@ -99,7 +109,7 @@ class Intake:
     skipped: list[tuple[Source, str]]
     notes: list[str]
     counts: Mapping[str, int]
-    take: Callable[[Sequence[int] | Array], BagArray]
+    take: StoredParts
 
 
 @contextmanager
@@ -113,8 +123,13 @@ def gather(
     known_sketches: Mapping[str, Array] = MappingProxyType({}),
     memory: int = 2**29,
     progress: Callable[[int], None] | None = None,
+    workers: Workers | None = None,
+    staging: Staging | None = None,
+    custom_tasks: CustomTasks | None = None,
 ) -> Iterator[Intake]:
-    """Stream each source once, check it, and group its rows by bag.
+    """Stream each source, check it, and group its rows by bag.
+
+    The result, and any error, is the same however the work is divided among `workers`.
 
     Parameters
     ----------
@@ -131,9 +146,15 @@ def gather(
     known_sketches : mapping
         The sketches of sources that were read earlier, by name.
     memory : int
-        The bytes of rows to hold in memory. The rest are written to a temporary file.
+        The bytes of rows for each process to hold. The rest are written to a temporary file.
     progress : callable, optional
         Called with the number of rows in each batch.
+    workers : executor, optional
+        What runs the scans. By default, and for what the workers cannot read, this thread does.
+    staging : Staging, optional
+        Where scanned rows wait. By default they stay in this process, which suits only threads.
+    custom_tasks : callable, optional
+        Given a `ScanJob` and a `ScanItem`, it may return tasks to run in place of that scan.
 
     Yields
     ------
@@ -154,132 +175,207 @@ def gather(
             for source in sources
             if not f"{source.name}/".startswith(f"{target_table.name}/")
         ]
-    with closing(ExternalSorter(memory)) as sorter:
-        builder = _IntakeBuilder(options, schema, keep, sorter, len(sources), progress)
-        for position, source in enumerate(sources):
-            try:
-                require_targets = position == len(sources) - 1 and not skip_bad
-                builder.read(source, MinHash(known_sketches.get(source.name)), require_targets)
-            except InputError as error:
-                if not skip_bad:
-                    raise
-                builder.skipped.append((source, str(error)))
-        yield builder.finish()
+    staging = staging or Holding()
+    threads = -(-workers.slots // workers.processes) if workers else 1
+    kept: list[RowBlock] = []
+    with ExitStack() as resources:
+        spill_file = resources.enter_context(closing(SpillFile(memory // 2)))
+        resources.callback(staging.release, kept)
+        job = ScanJob(options, Schema(), keep, staging, memory // threads, spill_file, progress)
+        builder = _IntakeBuilder(job, schema, sources, known_sketches, skip_bad, kept)
+        while builder.waiting:
+            builder.read(workers, custom_tasks)
+        intake = builder.finish()
+        del builder  # Its share of the summaries is not needed while the rows are used.
+        yield intake
 
 
 class _IntakeBuilder:
-    """Accumulates sources into an `Intake`. A source that fails adds nothing to the result."""
+    """Accumulates sources into an `Intake`, in order. One that fails adds nothing to the result."""
 
     def __init__(
         self,
-        options: ReadOptions,
+        job: ScanJob,
         schema: Schema | None,
-        keep: Sequence[str],
-        sorter: ExternalSorter,
-        source_count: int,
-        progress: Callable[[int], None] | None,
+        sources: Sequence[Source],
+        known_sketches: Mapping[str, Array],
+        skip_bad: bool,
+        kept: list[RowBlock],
     ) -> None:
         self._initial_schema = schema or Schema()
-        self._schema = schema and update_schema(schema, options)
-        self._options = inherit_options(options, self._schema)
-        self._external_targets = (
-            read_target_names(options) if schema is None and source_count else ()
-        )
-        self._keep, self._sorter, self._has_several_sources = keep, sorter, source_count > 1
-        self._progress = progress or (lambda rows: None)
-        self.skipped: list[tuple[Source, str]] = []
+        self._schema = schema and update_schema(schema, job.options)
+        self._options = inherit_options(job.options, self._schema)
+        self._job = replace(job, options=self._options)
+        self._external_targets = read_target_names(job.options) if not schema and sources else ()
+        self.waiting = deque(ScanItem(s, known_sketch=known_sketches.get(s.name)) for s in sources)
+        self._has_several_sources, self._skip_bad, self._kept = len(sources) > 1, skip_bad, kept
+        self._skipped: list[tuple[Source, str]] = []
         self._records: list[SourceRecord] = []
         self._parts: list[Parts] = []
-        # Each part's code in the sorter, which also holds the rows of sources that failed.
-        self._codes: list[Array] = []
-        self._next_code = 0
+        # For each source: its parts' numbers of fragments, and each fragment's block, row and size.
+        self._places: list[tuple[Array, Array, Array, Array]] = []
         self._levels: dict[str, Vocabulary] = {}
-        self._dtypes: dict[str, np.dtype[np.generic]] = {}
+        self._dtypes: set[np.dtype[np.generic]] = set()
+        self._is_weighted = False
         self._source_of_id: dict[str, str] = {}
         self._fields_seen: set[str] = set()
         self._notes: list[str] = []
+        self._unseen: list[str] = []
         self._counts = Counter(dropped_rows=0, imputed_values=0)
-        self._direct_bags: BagArray | None = None
 
-    def read(self, source: Source, sketch: MinHash, require_targets: bool) -> None:
-        """Read one source. If `require_targets`, it must have each new target not yet seen."""
-        with open_table(source, self._options, self._schema) as table:
-            schema, notes = self._schema, list[str]()
+    def read(self, workers: Workers | None, custom_tasks: CustomTasks | None) -> None:
+        """Read the waiting sources, or stop early if the one that was to fix the schema is bad."""
+        with ExitStack() as first:
+            schema, table, notes = self._schema, None, list[str]()
             if schema is None:
-                is_one_of_many = source.layout != "memory" and (
-                    source.listed or self._has_several_sources
-                )
-                schema, notes = infer_schema(
-                    table, self._options, is_one_of_many, self._external_targets
-                )
-                self._levels.clear()
-                self._sorter.close()
-            binding = bind_columns(table, schema, self._options, self._keep)
-            for name in self._unseen_targets(schema) if require_targets else ():
-                table.lookup.require(name, "--target")
-            kinds = dict(schema.kinds)
-            if not self._has_several_sources and can_use_directly(source.content, schema, binding):
-                parts = summarize_bags(source.content, schema, binding, sketch, kinds)
-                self._direct_bags = apply_schema(source.content, schema, binding)
-                self._progress(len(source.content.points))
-            else:
-                parts = self._scan(source, table, schema, binding, sketch, kinds)
-        if self._schema is not None and (unknown := unknown_columns(table, schema, binding)):
-            notes.append(
-                "These columns are left out, because the study has no role for them: "
-                f"{listing(unknown)}."
+                try:
+                    table, schema, notes = self._infer_schema(first)
+                except InputError as error:
+                    self._skip(self.waiting.popleft().source, error)
+                    return
+
+            def current_job() -> ScanJob:
+                return replace(self._job, schema=self._schema or schema)
+
+            progress = self._job.progress or (lambda rows: None)
+            queue = ScanQueue(
+                current_job, self.waiting, table, workers, custom_tasks, self._kept, progress
             )
-        self._schema = replace(schema, kinds=kinds)
-        self._fields_seen.update(binding.fields)
-        self._notes += notes + table.notes
-        self._parts.append(parts)
-        record = SourceRecord(
-            source.name, source.stamp, parts.digest(), sketch.smallest, sketch.overlap
-        )
-        self._records.append(record)
+            with closing(queue):
+                try:
+                    for scans in queue:
+                        self.waiting.popleft()
+                        try:
+                            self._add(current_job(), scans, table, notes)
+                        except InputError as error:
+                            self._skip(scans.item.source, error)
+                        if self._schema is None:
+                            break
+                        table, notes = None, []
+                        first.close()
+                except InputError:
+                    queue.drain()
+                    raise
+                queue.drain()
 
-    def _scan(
-        self,
-        source: Source,
-        table: SourceTable,
-        schema: Schema,
-        binding: ColumnBinding,
-        sketch: MinHash,
-        kinds: dict[str, str],
-    ) -> Parts:
-        levels = {name: self._levels.setdefault(name, Vocabulary()) for name in binding.categories}
-        lengths = {name: len(vocabulary) for name, vocabulary in levels.items()}
-        single_bag_id = _id_from_path(source, self._options.bag_from or schema.bag_from)
-        scan = TableScan(
-            table, schema, self._options, binding, single_bag_id, levels, kinds, sketch
-        )
-        first, dtypes = self._next_code, dict(self._dtypes)
+    def _infer_schema(self, resources: ExitStack) -> tuple[SourceTable, Schema, list[str]]:
+        self.waiting[0] = replace(self.waiting[0], is_first=True)
+        source = self.waiting[0].source
+        table = resources.enter_context(open_table(source, self._options, None))
+        is_one_of_many = source.layout != "memory" and (source.listed or self._has_several_sources)
+        self._levels.clear()
+        return table, *infer_schema(table, self._options, is_one_of_many, self._external_targets)
+
+    def _skip(self, source: Source, error: InputError) -> None:
+        if not self._skip_bad:
+            raise error
+        self._skipped.append((source, str(error)))
+
+    def _add(
+        self, job: ScanJob, scans: SourceScans, table: SourceTable | None, notes: list[str]
+    ) -> None:
+        """Take in a source as the tasks found it or, if they had any trouble, scan it here."""
+        # The last source must have each new target that no other has had.
+        required = [] if self.waiting or self._skip_bad else self._unseen_targets(job.schema)
+        if scans.is_complete:
+            with suppress(InputError), self._undoing_levels():
+                summary, owners = join_scans(
+                    scans.summaries, job.schema.kinds, scans.has_whole_bags
+                )
+                if not set(required) <= set(summary.field_names):
+                    raise ScansDisagree
+                self._add_levels(job.schema, summary)
+                summary = replace(summary, notes=(*scans.notes, *summary.notes))
+                self._accept(job.schema, scans, summary, owners, notes)
+                return
+        item = scans.item
+        with self._undoing_levels(), nullcontext(table) if table else job.open(item) as opened:
+            bind_columns(opened, job.schema, job.options, job.keep)
+            for name in required:
+                opened.lookup.require(name, "--target")
+            direct = None if self._has_several_sources else job.use_directly(item, opened)
+            scan = replace(direct or job.scan(item, opened, self._levels), in_driver=True)
+            own = SourceScans(item)
+            record_result(TaskResult([scan.summary], job.staging.keep([scan])), [own], self._kept)
+            self._accept(job.schema, own, scan.summary, None, notes, is_checked=bool(direct))
+        if scans.is_unseen:
+            self._unseen.append(item.source.display_name)
+
+    @contextmanager
+    def _undoing_levels(self) -> Iterator[None]:
+        """Forget the categories that the block adds, if it raises `InputError`."""
+        lengths = {name: len(levels) for name, levels in self._levels.items()}
         try:
-            for codes, arrays in scan:
-                self._next_code = max(self._next_code, first + int(codes.max()) + 1)
-                for name, array in arrays.items():
-                    dtypes[name] = np.result_type(array.dtype, dtypes.get(name, array.dtype))
-                self._sorter.add(codes + first, arrays)
-                self._progress(len(codes))
-            parts = scan.parts(len(self._records))
-            if binding.bag is None or table.has_generated_ids:
-                self._reserve_ids(parts.ids, source, table)
+            yield
         except InputError:
-            for name, length in lengths.items():
-                levels[name].truncate(length)
+            for name, levels in self._levels.items():
+                levels.truncate(lengths.get(name, 0))
             raise
-        self._dtypes = dtypes
-        self._codes.append(first + np.arange(len(parts)))
-        self._counts.update(scan.counts)
-        table.notes.extend(scan.notes)
-        return parts
 
-    def _reserve_ids(self, ids: Array, source: Source, table: SourceTable) -> None:
+    def _add_levels(self, schema: Schema, summary: ScanSummary) -> None:
+        for name, texts in summary.levels.items():
+            (levels := self._levels.setdefault(name, Vocabulary())).encode(texts)
+            if len(levels) > (
+                limits.EXTRA_LEVELS if name in schema.extras else limits.CATEGORY_LEVELS
+            ):
+                raise ScansDisagree
+
+    def _accept(
+        self,
+        schema: Schema,
+        scans: SourceScans,
+        summary: ScanSummary,
+        owners: Array | None,
+        notes: list[str],
+        is_checked: bool = False,
+    ) -> None:
+        """Check a source's summary, and record it. `owners` is as `join_scans` returns it."""
+        source = scans.item.source
+        warnings = [] if is_checked else summary.check(source.display_name)
+        parts = summary.parts(len(self._records))
+        if (summary.is_one_bag or summary.has_generated_ids) and self._has_several_sources:
+            self._reserve_ids(parts.ids, source, summary.has_generated_ids)
+        self._schema = replace(schema, kinds=dict(summary.kinds))
+        self._fields_seen.update(summary.field_names)
+        self._dtypes.add(summary.dtype)
+        self._is_weighted |= summary.masses is not None
+        self._counts.update(
+            dropped_rows=summary.counts.dropped, imputed_values=summary.counts.imputed.total()
+        )
+        self._notes += notes
+        if summary.unknown_columns:
+            self._notes.append(
+                "These columns are left out, because the study has no role for them: "
+                f"{listing(summary.unknown_columns)}."
+            )
+        self._notes += warnings
+        self._parts.append(parts)
+        sketch = summary.sketch
+        self._records.append(
+            SourceRecord(
+                source.name,
+                source.stamp,
+                parts.digest(),
+                sketch.smallest,
+                sketch.overlap,
+                summary.has_generated_ids,
+            )
+        )
+        block, row = np.concatenate(scans.blocks), np.concatenate(scans.rows)
+        if owners is None:
+            self._places.append((np.ones(len(parts), np.int32), block, row, parts.sizes))
+        else:
+            order = np.argsort(owners, kind="stable")
+            sizes = np.concatenate([each.sizes for each in scans.summaries])[order]
+            self._places.append((np.bincount(owners), block[order], row[order], sizes))
+        scans.summaries.clear()
+
+    def _reserve_ids(self, ids: Array, source: Source, are_generated: bool) -> None:
         """Refuse a generated id that another source has, since their rows would be merged."""
         if (bag := next((bag for bag in ids if bag in self._source_of_id), None)) is not None:
             remedy = (
                 "Give their bags ids, or give --bag-from file if each file is one bag"
-                if table.has_generated_ids and not self._options.bag_from
+                if are_generated and not self._options.bag_from
                 else "Rename one of the files, or give --bag-from folder"
             )
             raise InputError(
@@ -297,45 +393,36 @@ class _IntakeBuilder:
         """Return the result, once every source has been read or skipped."""
         schema = self._schema
         if schema is not None and (unseen := self._unseen_targets(schema)):
-            if self._records or not self.skipped:
+            if self._records or not self._skipped:
                 raise InputError(f"No file has the column {listing(unseen)}. Check --target.")
             schema = self._initial_schema
-        self._sorter.finish()
         kinds = {name: schema.kinds.get(name) for name in schema.fields} if schema else {}
         parts = Parts.concatenate(self._parts, kinds)
-        codes = np.concatenate([np.empty(0, np.int64), *self._codes])
-        self._parts, self._codes = [], []
-
-        def take(indices: Sequence[int] | Array) -> BagArray:
-            chosen = np.asarray(indices, np.int64)
-            if self._direct_bags is not None:
-                return self._direct_bags[chosen]
-            return self._take(codes[chosen], parts.sizes[chosen], parts.ids[chosen])
-
-        for name in schema.categorical if schema and self._levels else ():
-            self._notes += category_warnings(name, self._levels[name].texts)
+        self._parts.clear()
+        for name in schema.categorical if schema else ():
+            self._notes += category_warnings(name, self._levels.get(name, Vocabulary()).texts)
         for name in schema.targets if schema else ():
             self._notes += target_warnings(name, parts.fields[name])
-        notes = list(dict.fromkeys(self._notes))
-        return Intake(schema, parts, self._records, self.skipped, notes, dict(self._counts), take)
+        if self._unseen:
+            self._notes.append(
+                f"This process read {counted(len(self._unseen), 'source')} itself "
+                f"({listing(self._unseen, 3)}), which the workers could not open, or saw with "
+                "another size or time. For them to read it, put the input on a shared file system "
+                "at the same path, or at a URL for which they have credentials."
+            )
+        notes, take = list(dict.fromkeys(self._notes)), self._stored_parts(parts.ids)
+        return Intake(schema, parts, self._records, self._skipped, notes, dict(self._counts), take)
 
-    def _take(self, codes: Array, sizes: Array, ids: Array) -> BagArray:
-        columns = self._schema.numeric if self._schema else ()
-        rows = int(sizes.sum())
-        arrays = {"points": np.empty((rows, len(columns)), self._dtypes.get("points"))}
-        if "weights" in self._dtypes:
-            arrays["weights"] = np.ones((rows, 1))
-        arrays["categories"] = np.empty((rows, len(self._levels)), np.int32)
-        self._sorter.take(codes, sizes, arrays)
-        weights = arrays["weights"][:, 0] if "weights" in arrays else None
-        categories = {
-            name: levels.decode(arrays["categories"][:, position])
-            for position, (name, levels) in enumerate(self._levels.items())
-        }
-        return BagArray(arrays["points"], offsets_of(sizes), ids, weights, columns, categories)
-
-
-def _id_from_path(source: Source, bag_from: str | None) -> str:
-    """Return the bag id for a source that is one bag: its file's or its folder's name."""
-    path = PurePosixPath(source.name or "0")
-    return path.parent.name if bag_from == "folder" else split_name(path.name)[0]
+    def _stored_parts(self, ids: Array) -> StoredParts:
+        schema, places = self._schema or Schema(), self._places or [(np.empty(0, np.int32),) * 4]
+        counts, block, row, size = (
+            columns[0] if len(columns) == 1 else np.concatenate(columns)
+            for columns in zip(*places, strict=True)
+        )
+        layout = PointLayout(
+            schema.numeric,
+            tuple(dict.fromkeys([*schema.categorical, *schema.extras, *self._job.keep])),
+            np.result_type(*self._dtypes or [np.float64]),
+            self._is_weighted,
+        )
+        return StoredParts(self._kept, ids, offsets_of(counts), block, row, size, layout)

@@ -60,6 +60,8 @@ class Parts:
         """Join the parts of several sources. `kinds` names the fields, which a source may lack."""
 
         def join(arrays: list[Array], dtype: type, *shape: int) -> Array:
+            if len(arrays) == 1:
+                return arrays[0]
             return np.concatenate([np.empty((0, *shape), dtype), *arrays])
 
         def join_field(name: str) -> Array:
@@ -107,9 +109,8 @@ class CompensatedSums:
         _add_compensated(codes, np.require(terms, np.float64, ["C", "W"]), self._sums)
 
     def result(self, count: int) -> Array:
-        """Return the (count,) sums."""
-        sums: Array = grow(self._sums, count)[:count].sum(axis=1)
-        return sums
+        """Return the (count, 2) sums, each as a rounded value and what remains to be added."""
+        return grow(self._sums, count)[:count]
 
 
 class MeanField:
@@ -127,10 +128,8 @@ class MeanField:
         return None
 
     def result(self, count: int) -> Array:
-        """Return the (count,) means, with NaN where the total weight is zero."""
-        with np.errstate(invalid="ignore"):
-            means: Array = self._sums.result(count) / self._masses.result(count)
-        return means
+        """Return the (count, 4) compensated sums of the weighted values and of their weights."""
+        return np.hstack([self._sums.result(count), self._masses.result(count)])
 
 
 class ConstantField:

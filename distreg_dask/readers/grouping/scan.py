@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.errors import InputError, counted
 from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import CellParser
 from distreg_dask.readers.grouping.codes import IdCodes, Vocabulary
 from distreg_dask.readers.grouping.digests import MinHash, hash_rows
-from distreg_dask.readers.grouping.parts import ConstantField, MeanField, PartAccumulator, Parts
+from distreg_dask.readers.grouping.parts import ConstantField, MeanField, PartAccumulator
+from distreg_dask.readers.grouping.summaries import RowCounts, ScanSummary
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.schema.input_warnings import id_warnings
 from distreg_dask.readers.table import RowBatch, SourceTable
 from distreg_dask.readers.transforms import Transform
-
-_TOTALS = re.compile(r"(grand )?totals?:?|sum:?|average:?", re.IGNORECASE)
 
 
 @dataclass
@@ -32,15 +29,13 @@ class TableScan:
     """Reads a table once, checking every cell that it uses.
 
     Iterating yields, for each batch, the code of each row's part and the arrays for an
-    `ExternalSorter`. After that, `parts` returns the summary of each part.
+    `ExternalSorter`. After that, `summary` returns what it found.
 
     Attributes
     ----------
     single_bag_id : the bag's id, if the table is one bag
-    levels : the vocabulary of each categorical column, shared with the other sources
-    kinds : whether each field is a "number" or "text", filled in at the field's first value
+    levels : the vocabulary of each categorical column, which other sources may share
     sketch : receives the hash of every row
-    counts : the numbers of "dropped_rows" and "imputed_values"
     """
 
     table: SourceTable
@@ -49,34 +44,32 @@ class TableScan:
     binding: ColumnBinding
     single_bag_id: str
     levels: Mapping[str, Vocabulary]
-    kinds: dict[str, str]
     sketch: MinHash
-    counts: Counter[str] = field(default_factory=Counter)
-    notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._ids = IdCodes()
         self._accumulator = PartAccumulator()
         self._fields: dict[str, ConstantField | MeanField] = {}
         self._field_texts = Vocabulary()
-        self._bags_with_dropped_rows: set[str] = set()
-        self._imputed_counts = Counter[str]()
-        self._last_row = 0
+        self._kinds, self._undecided = dict(self.schema.kinds), set[str]()
+        self._known_levels = {name: len(levels) for name, levels in self.levels.items()}
+        self._counts, self._notes = RowCounts(), list[str]()
+        self._dtype = np.dtype(np.float32)
         self._batches = (batch for batch in self.table.read(self.binding.columns) if len(batch))
-        first = next(self._batches, None)
-        if first is None:
-            raise InputError(f"{self.table.display_name} has no rows. Give a row per point.")
+        first = next(self._batches, RowBatch({}, []))
         self._parser = CellParser(self.table, first, self.options.decimal)
-        self._batches = (batch for batch in chain([first], self._batches))
+        self._batches = (batch for batch in chain([first], self._batches) if len(batch))
 
     def __iter__(self) -> Iterator[tuple[Array, dict[str, Array]]]:
         for batch in self._batches:
+            self._counts.read += len(batch)
             batch, numbers = self._handle_missing(batch)
             if not len(batch):
                 continue
             codes = self._encode_ids(batch)
-            count, self._last_row = len(self._ids.vocabulary), batch.rows[-1]
+            count, self._counts.last = len(self._ids.vocabulary), batch.rows[-1]
             points = self._build_points(batch, numbers)
+            self._dtype = np.result_type(self._dtype, points.dtype)
             weights = self._check_weights(batch, numbers)
             categories = {
                 name: self._encode_category(batch, name) for name in self.binding.categories
@@ -97,24 +90,27 @@ class TableScan:
                 arrays["categories"] = np.column_stack(list(categories.values()))
             yield codes, arrays
 
-    def parts(self, source: int) -> Parts:
-        """Return the parts that the finished pass found. `source` is the index of this source."""
-        ids = np.array(self._ids.vocabulary.texts, object)
-        count = len(ids)
-        if not count:
-            raise InputError(
-                f"{self.table.display_name} has a missing value in every row. Fill them in."
-            )
-        self._note_missing_values()
-        self.notes += id_warnings(self.table.display_name, ids)
-        self._refuse_totals(ids)
-        sizes = self._accumulator.sizes[:count]
-        masses = (
-            self._accumulator.masses.result(count) if self.binding.weight else sizes.astype(float)
-        )
-        fields = {name: self._field_values(name, count) for name in self._fields}
-        return Parts(
-            ids, np.full(count, source), sizes, masses, self._accumulator.digests[:count], fields
+    def summary(self) -> ScanSummary:
+        """Return what the finished pass has found."""
+        count, totals = len(self._ids.vocabulary), self._accumulator
+        limited = (*self.schema.categorical, *self.schema.extras)
+        return ScanSummary(
+            ids=pa.array(self._ids.vocabulary.texts, pa.large_string()),
+            sizes=totals.sizes[:count],
+            digests=totals.digests[:count],
+            masses=totals.masses.result(count) if self.binding.weight else None,
+            fields={name: self._field_values(name, count) for name in self._fields},
+            dtype=self._dtype,
+            sketch=self.sketch,
+            counts=self._counts,
+            kinds=self._kinds,
+            undecided=frozenset(self._undecided),
+            field_names=tuple(self.binding.fields),
+            levels={name: self.levels[name].texts[self._known_levels[name] :] for name in limited},
+            conventions=self._parser.conventions() if self._counts.read else {},
+            is_one_bag=self.binding.bag is None,
+            has_generated_ids=self.table.has_generated_ids,
+            notes=(*self.table.notes, *self._notes),
         )
 
     def _parse_numbers(self, batch: RowBatch) -> dict[str, Array]:
@@ -144,15 +140,15 @@ class TableScan:
                     "is missing, and weights are never imputed. Fill it in, or give --missing drop."
                 )
                 self._refuse_cells(missing[weight], batch, weight, rule)
-            self._imputed_counts.update(
+            self._counts.imputed.update(
                 {column: int(mask.sum()) for column, mask in missing.items()}
             )
             return batch, numbers
         incomplete = np.logical_or.reduce(list(missing.values()))
         if self.options.missing != "drop":
             raise self._missing_values_error(batch, missing, int(incomplete.argmax()))
-        self.counts["dropped_rows"] += int(incomplete.sum())
-        self._bags_with_dropped_rows.update(self._bag_ids(batch.where(incomplete)))
+        self._counts.dropped += int(incomplete.sum())
+        self._counts.thinned.update(self._bag_ids(batch.where(incomplete)))
         return batch.where(~incomplete), {name: v[~incomplete] for name, v in numbers.items()}
 
     def _missing_values_error(
@@ -213,7 +209,7 @@ class TableScan:
             return np.repeat(levels.encode([""]), len(batch))
         codes, texts = self._parser.categories(batch, column)
         if name in self.schema.extras and len(levels) > limits.EXTRA_LEVELS:
-            self.notes.append(
+            self._notes.append(
                 f"Column {name!r} has over {limits.EXTRA_LEVELS:,} distinct values. "
                 "Further ones are not kept, so do not group by it."
             )
@@ -227,12 +223,14 @@ class TableScan:
         return encoded
 
     def _field_kind(self, batch: RowBatch, name: str) -> str | None:
-        if name not in self.kinds:
+        if name not in self._kinds:
             column = self.binding.fields[name]
             forced = column in self.table.lookup.matching(*self.options.categorical)
             if kind := "text" if forced else self._parser.kind(batch, column):
-                self.kinds[name] = kind
-        return self.kinds.get(name)
+                self._kinds[name] = kind
+            elif name in self.schema.covariates or any(self._parser.categories(batch, column)[1]):
+                self._undecided.add(name)
+        return self._kinds.get(name)
 
     def _add_field(self, batch: RowBatch, name: str, codes: Array, weights: Array | None) -> None:
         """Add a batch's values of a target or covariate to the summary of each bag."""
@@ -264,39 +262,10 @@ class TableScan:
 
     def _field_values(self, name: str, count: int) -> Array:
         values = self._fields[name].result(count)
-        if self.kinds[name] == "number":
+        if self._kinds[name] == "number":
             return values
         texts = np.array([*self._field_texts.texts, ""], object)
         return np.asarray(texts[np.nan_to_num(values, nan=-1).astype(int)])
-
-    def _refuse_totals(self, ids: Array) -> None:
-        """Refuse a last row of totals, which would otherwise pass for a bag of one point."""
-        last = len(ids) - 1
-        if last and self._accumulator.sizes[last] == 1 and _TOTALS.fullmatch(ids[last]):
-            raise InputError(
-                f"{self.table.display_name}, row {self._last_row}: {ids[last]!r} looks like a row "
-                "of totals. Remove it, or rename it if it is a bag."
-            )
-
-    def _note_missing_values(self) -> None:
-        display_name = self.table.display_name
-        if dropped := self.counts["dropped_rows"]:
-            self.notes.append(
-                f"{display_name}: dropped {counted(dropped, 'row')} with missing values."
-            )
-        if emptied := sorted(
-            bag for bag in self._bags_with_dropped_rows if bag not in self._ids.vocabulary
-        ):
-            self.notes.append(
-                f"{display_name}: no row is left of {counted(len(emptied), 'bag')}: "
-                f"{listing(emptied)}."
-            )
-        if imputed := self._imputed_counts.total():
-            self.counts["imputed_values"] = imputed
-            self.notes.append(
-                f"{display_name}: the column's mean is used for "
-                f"{counted(imputed, 'missing value')} of {listing(self._imputed_counts)}."
-            )
 
     def _refuse_cells(self, is_bad: Array, batch: RowBatch, column: str, reason: str) -> None:
         """Raise `InputError` for the first row at which `is_bad` is true, if there is one."""

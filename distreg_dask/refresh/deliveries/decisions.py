@@ -18,6 +18,7 @@ from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, finish_fi
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.ingest.statements import hash_name, in_force, statements_of
 from distreg_dask.pipeline.run import Run
+from distreg_dask.readers.grouping.blocks import StoredParts
 from distreg_dask.refresh.deliveries.labels import apply_aggregates
 from distreg_dask.refresh.deliveries.overlap import PartPool, find_overlap
 from distreg_dask.refresh.deliveries.tracking import DELETION, FileTracker, TrackedFile
@@ -175,9 +176,7 @@ def _withdrawn(run: Run, head: Catalog, starts: dict[int, int]) -> tuple[AddResu
     return result, tracker.store(catalog)
 
 
-def _restoring(
-    run: Run, head: Catalog, parts: Table, dropped: Array
-) -> tuple[Change, shard_writer.TakeParts]:
+def _restoring(run: Run, head: Catalog, parts: Table, dropped: Array) -> tuple[Change, StoredParts]:
     """Plan for displaced `parts` to return, unless their rows have come again from elsewhere."""
 
     def take(rows: Array) -> BagArray:
@@ -198,7 +197,9 @@ def _restoring(
             f"Rows of {counted(skipped, 'bag')} have come again from another file, so those stay "
             "as they are."
         )
-    return Change.of(head, new.take(new["used"]), dropped), take
+    return Change.of(head, new.take(new["used"]), dropped), StoredParts.of(
+        take, parts["id"], parts["size"]
+    )
 
 
 def _restore_fields(catalog: Catalog, unsaid: Table, values: Table) -> Catalog:
