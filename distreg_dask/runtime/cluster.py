@@ -25,6 +25,11 @@ _NO_MONITORING = {
     "distributed.admin.system-monitor.interval": "2s",
     "distributed.admin.tick.interval": "500ms",
 }
+# The client and the scheduler would each keep their last 1,000 messages, with the tasks in them.
+_LARGE_TASKS = {
+    "distributed.admin.large-graph-warning-threshold": "1GB",
+    "distributed.admin.low-level-log-length": 0,
+}
 # A terminal sends Ctrl-C to the workers too, but it is this process that should stop them.
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
@@ -35,9 +40,7 @@ def connect(
 ) -> Iterator[Client]:
     """Yield a client of `scheduler` or, if that is None, of a new local cluster on loopback."""
     with ExitStack() as stack:
-        stack.enter_context(
-            dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
-        )
+        stack.enter_context(dask.config.set(_LARGE_TASKS))
         # Under Prefect's logging, Dask logs every connection. Failures are raised in any case.
         logger = logging.getLogger("distributed")
         stack.callback(logger.setLevel, logger.level)
