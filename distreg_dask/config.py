@@ -40,6 +40,8 @@ class DataSettings(Section):
     ----------
     study, files
         The study, and the glob patterns of its input files.
+    link : bool
+        Whether the files are Zarr stores that are used in place, as by ``add --link``.
     keep_models : int
         How many of the newest models a run keeps.
     sync : {"inbox", "mirror"}
@@ -52,6 +54,7 @@ class DataSettings(Section):
 
     study: str | None = None
     files: Names = ()
+    link: bool = False
     keep_models: Count = 5
     sync: Literal["inbox", "mirror"] = "inbox"
     lookalikes: Literal["hold", "add"] = "hold"

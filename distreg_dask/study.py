@@ -167,6 +167,7 @@ class Study:
         *files: Any,
         replace: bool = False,
         append: bool = False,
+        link: bool = False,
         dry_run: bool = False,
         **options: Unpack[ReadKeywords],
     ) -> AddResult:
@@ -180,6 +181,9 @@ class Study:
             If the study already has a bag, replace its points with these.
         append : bool, default False
             If the study already has a bag, add these points to it.
+        link : bool, default False
+            Use Zarr stores where they lie, and copy no points. Adding one again reads only its
+            new and changed chunks.
         dry_run : bool, default False
             Check the input and count the changes, but write nothing.
         **options
@@ -201,6 +205,8 @@ class Study:
         """
         if replace and append:
             raise InputError("Give --replace or --append, not both.")
+        if link and append:
+            raise InputError("Give --link or --append, since a linked bag lies whole in one store.")
         reading = ReadOptions.of(**options)
         sources = expand(_flatten(files))
         if not sources and reading.targets is None:
@@ -208,7 +214,7 @@ class Study:
         mode: Mode = "replace" if replace else "append" if append else "add"
         with self._workspace.open_for_ingest(dry_run) as (run, prepare):
             return run.stage(
-                "add", partial(add_remove.add, run, sources, reading, mode, dry_run, prepare)
+                "add", partial(add_remove.add, run, sources, reading, mode, dry_run, prepare, link)
             )
 
     def remove(self, *ids: str | Iterable[str]) -> AddResult:

@@ -216,22 +216,26 @@ class Workspace:
                 held = resources.enter_context(self.hold())
                 run.store, run.confirm = held.store, held._confirm
 
+            @cache
+            def prepare_for_tasks() -> None:
+                if not dry_run:
+                    if not exists:
+                        undo.push(self._remove_if_unused)
+                    prepare()
+
             def executor_for_input(sources: Sequence[Source]) -> Executor | None:
                 if not self._wants_cluster(run, sources):
                     return None
                 if dry_run and not exists:
                     return resources.enter_context(self._executors.without_study()).get(large=True)
-                if not dry_run:
-                    if not exists:
-                        undo.push(self._remove_if_unused)
-                    prepare()
+                prepare_for_tasks()
                 try:
                     return self._executors.get(large=True)
                 except StudyNotSeen as error:
                     run.warn(f"This process reads the input itself. {error}")
                     return None
 
-            run.executor_for_input = executor_for_input
+            run.executor_for_input, run.prepare_for_tasks = executor_for_input, prepare_for_tasks
             if (exists := self.exists()) and not dry_run:
                 prepare()
             yield run, prepare

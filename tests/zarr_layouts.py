@@ -1,11 +1,16 @@
 """Writers of the same bags in each layout of Zarr. Writing again changes only what differs."""
 
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from zarr.storage import LocalStore
+
+from distreg_dask.artifacts import catalogs, shards
+from distreg_storage import ZarrStore
 
 WIDTH = 12
 IGNORE_ZARR_WARNINGS = pytest.mark.filterwarnings(
@@ -54,6 +59,38 @@ def write_arrays(path, arrays, zarr_format=3, chunks=4, fill_value=None, **keywo
             if differs[start : start + chunks].any():
                 array[start : start + chunks] = values[start : start + chunks]
     return root
+
+
+def catalog_of(folder):
+    return catalogs.load(ZarrStore.at(folder))
+
+
+def stored_bags(folder):
+    catalog = catalog_of(folder)
+    return shards.read(ZarrStore.at(folder), catalog, np.argsort(catalog.ids))
+
+
+def assert_holds(folder, bags):
+    stored = stored_bags(folder)
+    assert list(stored.ids) == sorted(bags)
+    for found, bag in zip(stored, stored.ids, strict=True):
+        np.testing.assert_array_equal(found, bags[bag])
+
+
+@contextmanager
+def chunks_read():
+    """Collect the keys of the chunks that Zarr reads and finds."""
+    keys, get = set(), LocalStore.get
+
+    async def recording(self, key, *arguments, **keywords):
+        value = await get(self, key, *arguments, **keywords)
+        if value is not None and not key.endswith((".json", ".zattrs", ".zarray", ".zgroup")):
+            keys.add(key)
+        return value
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalStore, "get", recording)
+        yield keys
 
 
 def _parts(bags):

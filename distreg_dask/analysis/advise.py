@@ -9,6 +9,7 @@ from distreg_dask.core.metrics.advice import Advice
 from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.fit.inputs import labels_of
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
+from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
@@ -22,6 +23,7 @@ def advise(run: Run, settings: Settings) -> Advice:
     No model is made, and no choice of settings is frozen.
     """
     catalog = catalogs.load(run.store)
+    require_unchanged(run, catalog)
     labels = labels_of(catalog, settings)
     labelled = np.flatnonzero(labels.labelled)
 

@@ -38,6 +38,7 @@ from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample
 from distreg_dask.pipeline.fit.inputs import labels_of
 from distreg_dask.pipeline.fit.regression import fit_regression
 from distreg_dask.pipeline.fit.search import Search
+from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
@@ -130,6 +131,7 @@ def evaluate(
     if output is not None:
         is_parquet(output)
     catalog = catalogs.load(run.store)
+    require_unchanged(run, catalog)
     labels = labels_of(catalog, settings)
     catalog, labels = catalog.subset(labels.labelled), labels[labels.labelled]
     chosen = make_folds(run, catalog, labels, folds, group, split, seed)

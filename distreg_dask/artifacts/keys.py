@@ -75,6 +75,7 @@ FOLDERS = (
 NESTED = (SPACES, TUNINGS, EMBEDDINGS, LAYOUTS, TILES)
 
 DIGEST_BITS = 30
+_LINK = "link-"
 _PREFERRED = "0-"  # This prefix sorts before every fingerprint.
 
 
@@ -101,6 +102,16 @@ def hashable_bags(bag_keys: Array) -> Array:
     """
     ordinals, digests = split_bag_keys(bag_keys)
     return bag_keys if digests.any() else ordinals
+
+
+def link_key(arrays: Mapping[str, Array], attributes: Document) -> str:
+    """Return the key of a link, which lies among the shards."""
+    return f"{SHARDS}/{_LINK}{fingerprint(arrays, attributes)}"
+
+
+def is_link(key: str) -> bool:
+    """Return whether one of a catalog's shards is a link to a user's store."""
+    return key.startswith(f"{SHARDS}/{_LINK}")
 
 
 def content_key(folder: str, arrays: Mapping[str, Array], attributes: Document) -> str:

@@ -1,4 +1,4 @@
-"""Shards: immutable objects of whole bags, and reading any set of bags out of them."""
+"""Shards: immutable objects of whole bags, and reading any set of bags out of them or links."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.keys import SHARDS, content_key
+from distreg_dask.artifacts.keys import SHARDS, content_key, is_link
+from distreg_dask.artifacts.links import Link
 from distreg_dask.core.arrays import Array, batches, offsets_of
 from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.table import grouped, positions
@@ -23,6 +24,14 @@ _TASK_POINTS = 20_000  # Fewer points than this are not worth a task.
 
 class DamagedPoints(RunError):
     """Stored points cannot be read. Unlike everything derived, they cannot be recomputed."""
+
+    @classmethod
+    def of(cls, ids: Array, fault: object) -> DamagedPoints:
+        """Return the error that names the bags and the remedy."""
+        return cls(
+            f"The stored points of bags {listing(ids)} are damaged ({fault}). Add their files "
+            "again to repair them; `distreg verify` lists every such bag."
+        )
 
 
 def row_bytes(schema: Schema) -> int:
@@ -74,19 +83,24 @@ class Selection:
     points: int
 
     def read(self, store: Store) -> BagArray:
-        """Read the bags, touching only the chunks from the first of them to the last."""
+        """Read the bags from the shard or, if that is a link, from the user's own store."""
         try:
-            offsets = store.get(self.key, ["offsets"])["offsets"][self.rows[0] : self.rows[-1] + 2]
-            about = store.attributes(self.key) or {}
-            count = range(len(about["categories"]))
-            names = ["points", "weights", *(f"codes.{index}" for index in count)]
-            arrays = store.get(self.key, names, slice(offsets[0], offsets[-1]))
-            arrays |= store.get(self.key, [f"levels.{index}" for index in count])
+            if is_link(self.key):
+                bags = Link.load(store, self.key).read(store, self.rows, self.ids)
+            else:
+                bags = self._read_shard(store)
         except DamagedError as error:
-            raise DamagedPoints(
-                f"The stored points of bags {listing(self.ids)} are damaged ({error}). Add their "
-                "files again to repair them; `distreg verify` lists every such bag."
-            ) from None
+            raise DamagedPoints.of(self.ids, error) from None
+        return replace(bags, ids=self.ids.astype(object), covariates=self.covariates)
+
+    def _read_shard(self, store: Store) -> BagArray:
+        """Read only the chunks from the first of the bags to the last."""
+        offsets = store.get(self.key, ["offsets"])["offsets"][self.rows[0] : self.rows[-1] + 2]
+        about = store.attributes(self.key) or {}
+        count = range(len(about["categories"]))
+        names = ["points", "weights", *(f"codes.{index}" for index in count)]
+        arrays = store.get(self.key, names, slice(offsets[0], offsets[-1]))
+        arrays |= store.get(self.key, [f"levels.{index}" for index in count])
         categories = {
             name: Categorical(arrays[f"codes.{index}"], arrays[f"levels.{index}"])
             for index, name in enumerate(about["categories"])
@@ -100,7 +114,7 @@ class Selection:
             categories,
         )
         chosen: BagArray = span[self.rows - self.rows[0]]
-        return replace(chosen, ids=self.ids.astype(object), covariates=self.covariates)
+        return chosen
 
 
 def select(catalog: Catalog, catalog_rows: Array, min_tasks: int = 1) -> list[Selection]:

@@ -18,6 +18,7 @@ def add(
     reading: ReadingFlags = ReadOptions(),
     replace: bool = False,
     append: bool = False,
+    link: bool = False,
     dry_run: bool = False,
     compute: ComputeFlags = ComputeFlags(),
     json: JsonFlag = False,
@@ -34,13 +35,17 @@ def add(
         If the study already has a bag, replace its points with these.
     append
         If the study already has a bag, add these points to it. No file is counted twice.
+    link
+        Use Zarr stores where they lie, and copy no points. Add one again when it has changed.
     dry_run
         Check the files and count the changes, but write nothing.
     """
     if not files and reading.targets is None and has_table_suffix(study):
         raise InputError(f"Name the study before the files, as in `distreg add my-study {study}`.")
     with compute.open_study(study) as opened:
-        result = opened.add(files, replace=replace, append=append, dry_run=dry_run, **vars(reading))
+        result = opened.add(
+            files, replace=replace, append=append, link=link, dry_run=dry_run, **vars(reading)
+        )
     show(result, describe_addition(result, dry_run), json)
 
 

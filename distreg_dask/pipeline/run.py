@@ -42,6 +42,7 @@ class Run:
 
     `confirm` raises if the run's lease on the store has lapsed; it is called before each commit.
     `executor_for_input` returns a cluster that is to read some sources, if there is to be one.
+    `prepare_for_tasks` creates the study, if need be, for tasks that write as they read the input.
     """
 
     store: Store
@@ -49,6 +50,8 @@ class Run:
     monitor: Monitor = field(default_factory=Monitor)
     confirm: Callable[[], None] = lambda: None
     executor_for_input: Callable[[Sequence[Source]], Executor | None] = lambda sources: None
+    prepare_for_tasks: Callable[[], None] = lambda: None
+    checked_links: set[str] = field(default_factory=set)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     computed: Counter[str] = field(default_factory=Counter)
     embedded: BagTally = field(default_factory=BagTally)

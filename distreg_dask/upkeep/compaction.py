@@ -14,7 +14,7 @@ import numpy as np
 
 from distreg_dask.artifacts import embeddings, shards
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.artifacts.keys import is_preferred
+from distreg_dask.artifacts.keys import is_link, is_preferred
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.table import Table, grouped
 from distreg_storage import DamagedError, ZarrStore
@@ -67,10 +67,11 @@ def merges(remnants: Sequence[Remnant], limit: int) -> list[list[Remnant]]:
 
 
 def shard_merges(store: ZarrStore, catalog: Catalog) -> list[list[Remnant]]:
-    """Return the groups of a catalog's shards that are worth copying."""
+    """Return the groups of a catalog's shards that are worth copying. A link never is."""
     remnants = []
     for shard, catalog_rows in grouped(catalog.bags["shard"]):
-        key = catalog.shards[shard]
+        if is_link(key := catalog.shards[shard]):
+            continue
         with suppress(DamagedError):
             layouts = store.layouts(key)
             share = catalog.bags["size"][catalog_rows].sum() / layouts["points"].shape[0]

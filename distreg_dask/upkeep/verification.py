@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from distreg_dask.artifacts import catalogs, models, service
+from distreg_dask.artifacts import catalogs, links, models, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import (
     ANALYSES,
@@ -21,6 +21,7 @@ from distreg_dask.artifacts.keys import (
 )
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import counted
+from distreg_dask.pipeline.ingest.link_checks import find_broken
 from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import ThreadExecutor
@@ -33,6 +34,7 @@ from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 _CACHES = (ENCODERS, ANALYSES, NOTES, HISTORY)
 _REMEDIES = {
     "points": "Add these bags' files again, all in one command; or remove the bags.",
+    "source": links.REMEDY,
     "displaced": 'They serve only `distreg reject`. Run once with data.keep_removed = "0s".',
     "derived": "Run `distreg fit` to compute it again, or `distreg gc` to delete it.",
     "cache": "Run `distreg gc` to delete it.",
@@ -51,11 +53,12 @@ class Damage:
     Attributes
     ----------
     key : its path in the study
-    kind : ``points``, ``displaced``, ``derived``, ``cache``, ``record``, ``model``, ``pin``,
-        ``service`` or ``data``
+    kind : ``points``, ``source``, ``displaced``, ``derived``, ``cache``, ``record``, ``model``,
+        ``pin``, ``service`` or ``data``
     reason : what is wrong with it
     remedy : what the user should do
-    bags : for ``points``, the ids of the bags that the shard holds
+    bags : for ``points``, the ids of the bags that the shard holds; for ``source``, those of a
+        link that its store no longer has as they were
     """
 
     key: str
@@ -84,7 +87,7 @@ class Verification:
 
 
 def verify(workspace: Workspace) -> Verification:
-    """Check every checksum in a study, except in shards that hold no live bag."""
+    """Check every checksum in a study, except in shards with no live bag, and every linked bag."""
     store = workspace.store
     with translate_storage_errors():
         root_damage = repair.find_root_damage(workspace)
@@ -125,7 +128,10 @@ class _Verifier:
             for shard, catalog_rows in grouped(catalog.bags["shard"])
         }
         for found in self._check_keys("points", list(ids), required=True):
-            yield _describe(found, "points", ids[found.key])
+            yield _describe(found, "points", ids.pop(found.key))
+        for link in find_broken(self.run, catalog, links.load_all(self.store, ids), read_all=True):
+            reason = f"bags changed or vanished in {link.store_name}. {link.fault}".rstrip(". ")
+            yield _describe(DamagedError(link.key, reason), "source", link.ids.tolist())
         displaced = sorted(set(catalog.displaced_parts["key"]))
         for found in self._check_keys("displaced points", displaced, required=True):
             yield _describe(found, "displaced")

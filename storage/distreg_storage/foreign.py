@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import zarr
-from zarr.storage import FsspecStore, LocalStore
-
 
 def open_foreign(filesystem: Any, root: str, path: str = "", zarr_format: Any = None) -> Any:
     """Open a group or an array of the store at `root`. Chunks are read lazily.
@@ -12,6 +9,9 @@ def open_foreign(filesystem: Any, root: str, path: str = "", zarr_format: Any = 
     Consolidated metadata is ignored, since a writer that appends need not bring it up to date.
     Giving `zarr_format` saves the requests for the other format's metadata.
     """
+    import zarr  # Only a process that reads such a store pays for the import.
+    from zarr.storage import FsspecStore, LocalStore
+
     store = (
         LocalStore(root, read_only=True)
         if "file" in filesystem.protocol

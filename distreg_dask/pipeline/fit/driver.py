@@ -18,6 +18,7 @@ from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind, request_of
 from distreg_dask.pipeline.fit.regression import Regression, fit_regression
 from distreg_dask.pipeline.fit.search import Search
+from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
@@ -77,6 +78,7 @@ def make_model(run: Run, catalog: Catalog, settings: Settings, retune: bool = Fa
     """Fit a version of the data, doing only what no earlier run has done, and serve nothing."""
     labels = labels_of(catalog, settings)
     refuse_if_too_large(run, catalog, int(labels.labelled.sum()), settings)
+    require_unchanged(run, catalog)
     note_change_of_kind(run, settings)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
@@ -112,6 +114,7 @@ def up_to_date(run: Run, catalog: Catalog, settings: Settings) -> FitResult | No
     )
     if not (is_settled or Freshness(run, catalog, labels, settings).holds()):
         return None
+    require_unchanged(run, catalog)
     return _result(run, latest.number, False, entry, solver)
 
 

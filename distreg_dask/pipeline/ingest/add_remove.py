@@ -23,6 +23,7 @@ from distreg_dask.pipeline.ingest import (
     shard_writer,
 )
 from distreg_dask.pipeline.ingest.change_plan import Change, Mode
+from distreg_dask.pipeline.ingest.linking import Linker
 from distreg_dask.pipeline.ingest.staging import ShardStaging
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import (
@@ -34,7 +35,6 @@ from distreg_dask.readers import (
     gather,
     read_targets,
 )
-from distreg_dask.readers.grouping.scheduling import CustomTasks
 from distreg_dask.readers.grouping.tasks import Rereading, Staging
 from distreg_dask.runtime.budget import grouping_room, reading_threads
 from distreg_dask.runtime.executor import ThreadExecutor
@@ -97,17 +97,22 @@ def add(
     mode: Mode = "add",
     dry_run: bool = False,
     prepare: Callable[[], None] = lambda: None,
+    link: bool = False,
 ) -> AddResult:
     """Take in files, a table of targets, or both.
 
     `prepare` is called once the input is known to be good, before this process writes anything.
+    With `link`, the files are Zarr stores whose points are left where they are.
     """
     head = catalogs.load(run.store)
     sketches = known_files.sketches(head) if mode == "append" else {}
     staging = Rereading() if dry_run else None
-    with read_sources(run, files, options, head.schema, False, sketches, staging=staging) as intake:
+    linker = Linker(run, head, dry_run) if link else None
+    with read_sources(
+        run, files, options, head.schema, False, sketches, staging=staging, linker=linker
+    ) as intake:
         while True:
-            result, catalog = _apply(run, head, intake, options, mode, dry_run, prepare)
+            result, catalog = _apply(run, head, intake, options, mode, dry_run, prepare, link)
             if catalog is None:
                 return result
             if committed := commit(run, catalog, result):
@@ -116,7 +121,7 @@ def add(
             if head.schema is None and newer.schema not in (None, intake.schema):
                 break  # Another writer has fixed the columns' roles meanwhile.
             head = newer
-    return add(run, files, options, mode, dry_run, prepare)
+    return add(run, files, options, mode, dry_run, prepare, link)
 
 
 def remove(run: Run, ids: Sequence[str]) -> AddResult:
@@ -153,7 +158,7 @@ def read_sources(
     *,
     keep: Sequence[str] = (),
     staging: Staging | None = None,
-    custom_tasks: CustomTasks | None = None,
+    linker: Linker | None = None,
 ) -> Iterator[Intake]:
     """Run `gather` within the run's memory, with its progress and warnings reported.
 
@@ -167,6 +172,8 @@ def read_sources(
             staging = staging or ShardStaging(run.store, workers.memory)
         else:
             workers, staging = ThreadExecutor(workers.memory, reading_threads(workers)), None
+        if linker is not None:  # This deletes the links that are written and not used.
+            staging = ShardStaging(run.store, workers.memory)
         with run.monitor.progress("Reading", None) as report:
             rows_read, lock = 0, threading.Lock()
 
@@ -186,7 +193,7 @@ def read_sources(
                 progress=advance,
                 workers=workers,
                 staging=staging,
-                custom_tasks=custom_tasks,
+                custom_tasks=linker,
             )
             intake = stack.enter_context(reading)
         for note in intake.notes:
@@ -227,6 +234,7 @@ def _apply(
     mode: Mode,
     dry_run: bool,
     prepare: Callable[[], None],
+    link: bool,
 ) -> tuple[AddResult, Catalog | None]:
     """Apply rows that were read to `head`. Returns the catalog to commit, if anything changed."""
     catalog, files = (
@@ -236,6 +244,8 @@ def _apply(
     revised = files.take(file_matching.revised(run, catalog, intake, files))
     outdated = known_files.outdated(catalog, revised, set(files["name"]))
     change = change_plan.plan(catalog, intake.parts, files, mode, outdated)
+    if link:
+        change.require_one_store(files["name"])
     new, remains = change.new, change.total("size") > 0
     values = fields.by_bag(
         intake.parts, new["part"], new["bag"], len(change.ids), catalog.roles, files["name"]

@@ -89,6 +89,17 @@ class Change:
             "every weight is zero in {}. Give each bag a positive weight, or leave it out.",
         )
 
+    def require_one_store(self, names: Array) -> None:
+        """Raise `FileRefused` if a bag that is to be linked would have rows of several files."""
+        joining = np.bincount(self.new["bag"], self.new["used"], len(self.ids))
+        delivered = self.old["kept"] & (self.old["origin"] > 0)
+        self.refuse(
+            (joining > 0) & (joining + np.bincount(self.old["bag"], delivered, len(self.ids)) > 1),
+            names,
+            "other files have rows of {} too, and a linked bag must lie in one store. Give the "
+            "bags ids of their own, or leave out --link to copy them.",
+        )
+
     def refuse(self, bags: Array, names: Array, fault: str) -> None:
         """Raise `FileRefused` for the last file that has one of the masked `bags`, if any."""
         if bags.any():

@@ -8,11 +8,13 @@ import numpy as np
 
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import is_link
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table, grouped
 from distreg_dask.pipeline.ingest.assembly import store_bags
 from distreg_dask.pipeline.ingest.change_plan import Change
+from distreg_dask.pipeline.ingest.staging import StagedShard
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers.grouping.blocks import StoredParts
 
@@ -22,11 +24,10 @@ TakeParts = Callable[[Array], BagArray]
 
 def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
     """Return the mask of unchanged bags that are damaged in the store, and were read whole."""
-    read = np.zeros_like(change.digests)
-    np.add.at(read, change.new["bag"], change.new["digest"])
-    whole = np.flatnonzero(change.same & (read == change.digests).all(axis=1))
+    whole = _read_again(change)
     damaged = np.zeros(len(change.ids), bool)
     groups = grouped(catalog.bags["shard"][change.catalog_rows[whole]])
+    groups = [group for group in groups if not is_link(catalog.shards[group[0]])]
     keys = [catalog.shards[shard] for shard, _ in groups]
     checks = run.map("Checking", partial(shards.is_sound, run.store), keys, [1] * len(keys))
     for (_, members), is_sound in zip(groups, checks, strict=True):
@@ -34,11 +35,37 @@ def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
     return damaged
 
 
+def _read_again(change: Change) -> Array:
+    """Return the indices of the unchanged bags all of whose rows were read."""
+    read = np.zeros_like(change.digests)
+    np.add.at(read, change.new["bag"], change.new["digest"])
+    return np.flatnonzero(change.same & (read == change.digests).all(axis=1))
+
+
+def _relinked(catalog: Catalog, change: Change, take: StoredParts) -> Array:
+    """Return the mask of unchanged bags that move into a link, out of one, or to a newer one."""
+    moving = np.zeros(len(change.ids), bool)
+    links = [b.key if isinstance(b, StagedShard) and b.is_link else "" for b in take.blocks]
+    were_linked = np.array([is_link(key) for key in catalog.shards], bool)
+    if not (any(links) or were_linked.any()) or not len(whole := _read_again(change)):
+        return moving
+    parts = np.zeros(len(change.ids), np.int64)
+    parts[change.new["bag"]] = change.new["part"]
+    blocks = take.locate(parts[whole])[0]
+    homes = catalog.bags["shard"][change.catalog_rows[whole]]
+    numbers = {key: number for number, key in enumerate(catalog.shards)}
+    are_linked = np.array([*map(bool, links), False])[blocks]
+    stays = np.array([*(numbers.get(key, -1) for key in links), -1])[blocks] == homes
+    moving[whole] = (are_linked | were_linked[homes]) & ~stays
+    return moving
+
+
 def apply(
     run: Run, catalog: Catalog, change: Change, take: StoredParts, repaired: Array
 ) -> Catalog:
     """Write every bag that is new, changed or `repaired`. Only the first two get new ordinals."""
     old, new, twins = Table(change.old), Table(change.new), change.twins()
+    repaired = repaired | _relinked(catalog, change, take)
     old["kept"] = old["kept"] & ~repaired[old["bag"]]
     new["used"] = new["used"] | repaired[new["bag"]]
     # The same rows, divided among files in another way, are rewritten to keep track of which.

@@ -118,7 +118,7 @@ class ShardStaging:
 
     def release(self, blocks: Sequence[RowBlock]) -> None:
         staged = [block for block in blocks if isinstance(block, StagedShard)]
-        needed = {shard.key for shard in staged if shard.is_adopted or shard.is_link}
+        needed = {shard.key for shard in staged if shard.is_adopted}
         spent = {shard.key for shard in staged} - needed
         with suppress(OSError):  # What is left is garbage, which `gc` collects.
             list(ThreadExecutor(slots=_DELETING_THREADS).map(self.store.delete, spent))

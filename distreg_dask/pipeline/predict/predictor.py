@@ -23,6 +23,7 @@ from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconve
 from distreg_dask.core.table import Table, positions
 from distreg_dask.errors import InputError, RunError, counted, listing, suggestion
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable, warn_of_unseen
+from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.predict.scorer import ScoredBatch, Scorer
 from distreg_dask.pipeline.predict.subgroups import anchor, warn_of_other_points
@@ -64,6 +65,7 @@ class Predictor:
     def score_stored(self, catalog_rows: Array, by: str | None = None) -> Table:
         """Score the study's own bags at `catalog_rows`, and return the rows of `ScoredBatch`."""
         sized = self._with_executor_for(self.catalog.bags["size"][catalog_rows])
+        require_unchanged(sized.run, self.catalog)
         return sized._score_stored(catalog_rows, by)
 
     def _score_stored(self, catalog_rows: Array, by: str | None) -> Table:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.errors import InputError, counted, listing
@@ -154,7 +156,7 @@ def gather(
     staging : Staging, optional
         Where scanned rows wait. By default they stay in this process, which suits only threads.
     custom_tasks : callable, optional
-        Given a `ScanJob` and a `ScanItem`, it may return tasks to run in place of that scan.
+        Given a `ScanJob` and a `ScanItem`, it returns the tasks to run in place of that scan.
 
     Yields
     ------
@@ -277,8 +279,11 @@ class _IntakeBuilder:
         """Take in a source as the tasks found it or, if they had any trouble, scan it here."""
         # The last source must have each new target that no other has had.
         required = [] if self.waiting or self._skip_bad else self._unseen_targets(job.schema)
+        if scans.error is not None:
+            raise scans.error
         if scans.is_complete:
-            with suppress(InputError), self._undoing_levels():
+            retried = ScansDisagree if scans.is_custom else InputError
+            with suppress(retried), self._undoing_levels():
                 summary, owners = join_scans(
                     scans.summaries, job.schema.kinds, scans.has_whole_bags
                 )
@@ -293,6 +298,8 @@ class _IntakeBuilder:
             bind_columns(opened, job.schema, job.options, job.keep)
             for name in required:
                 opened.lookup.require(name, "--target")
+            if scans.is_custom:
+                raise _disagreement_error(opened.display_name, scans.summaries)
             direct = None if self._has_several_sources else job.use_directly(item, opened)
             scan = replace(direct or job.scan(item, opened, self._levels), in_driver=True)
             own = SourceScans(item)
@@ -426,3 +433,17 @@ class _IntakeBuilder:
             self._is_weighted,
         )
         return StoredParts(self._kept, ids, offsets_of(counts), block, row, size, layout)
+
+
+def _disagreement_error(display_name: str, scans: Sequence[ScanSummary]) -> InputError:
+    """Say why the summaries of a linked source's ranges do not add up."""
+    ids, counts = pc.value_counts(pa.concat_arrays([scan.ids for scan in scans])).flatten()
+    if repeated := ids.filter(pc.greater(counts, 1)).to_pylist():
+        return InputError(
+            f"{display_name}: the id {listing(repeated)} is repeated. Give each bag its own or, if "
+            "a bag's rows are scattered, sort them or leave out --link."
+        )
+    return InputError(
+        f"{display_name} has a column with too many categories, or a field with numbers for some "
+        "bags and text for others. Leave the first out with --ignore, or give --categorical."
+    )

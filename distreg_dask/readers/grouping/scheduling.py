@@ -38,8 +38,8 @@ from distreg_dask.readers.table import Portion, SourceTable
 _TASKS_PER_SLOT = 4
 _OPENING_BYTES = 2**16  # Opening a file takes about as long as reading this much of it.
 
-# Gives the tasks of a source, each of which returns one summary, or None for the usual ones.
-CustomTasks: TypeAlias = Callable[[ScanJob, ScanItem], Sequence[Callable[[], TaskResult]] | None]
+# Gives the tasks of a source, each of which returns one summary. They replace the usual ones.
+CustomTasks: TypeAlias = Callable[[ScanJob, ScanItem], Sequence[Callable[[], TaskResult]]]
 
 
 class Workers(Protocol):
@@ -71,6 +71,7 @@ class SourceScans:
     summaries : those that have succeeded
     blocks, rows : for each summary, the index of each fragment's block, and its place there
     notes : the warnings that came from opening the source whole
+    is_custom, error : whether the caller made its tasks, and the first fault that those met
     """
 
     item: ScanItem
@@ -82,6 +83,8 @@ class SourceScans:
     blocks: list[Array] = field(default_factory=list)
     rows: list[Array] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_custom: bool = False
+    error: InputError | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -107,6 +110,7 @@ def record_result(result: TaskResult, owners: Sequence[SourceScans], kept: list[
     sizes = np.array([len(summary or ()) for summary in result.summaries])
     for owner, summary, start in zip(owners, result.summaries, offsets_of(sizes), strict=False):
         owner.received += 1
+        owner.error = owner.error or result.error
         owner.is_unseen |= owner.item.source.name in result.unseen
         if summary is not None:
             owner.summaries.append(summary)
@@ -182,8 +186,13 @@ class ScanQueue:
         for scans in self._waiting:
             source, own, room_before = scans.item.source, [], room
             item, room = replace(scans.item, source=source.for_worker()), 0.0
-            if custom and (made := custom(self._job_for_tasks(), item)) is not None:
-                own, scans.has_whole_bags = [_PlannedTask([scans], [], task) for task in made], True
+            if custom:
+                scans.is_custom = scans.has_whole_bags = True
+                try:
+                    made = custom(self._job_for_tasks(), item)
+                    own = [_PlannedTask([scans], [], task) for task in made]
+                except InputError as error:
+                    scans.error = error
             elif is_parallel and source.layout != "memory":
                 is_large = _cost(source) > max(share, limits.LEAST_TASK_BYTES)
                 portions = (

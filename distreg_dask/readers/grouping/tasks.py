@@ -158,7 +158,7 @@ class ScanJob:
             schema,
             self.options,
             binding,
-            _id_from_path(item.source, self.options.bag_from or schema.bag_from),
+            id_from_path(item.source, self.options.bag_from or schema.bag_from),
             {name: levels.setdefault(name, Vocabulary()) for name in binding.categories},
             MinHash(item.known_sketch),
         )
@@ -200,11 +200,13 @@ class TaskResult:
         itself, so that any error is the one that a single pass over all the input would meet
     blocks : where the fragments of those summaries lie, one after another
     unseen : the names of the sources that the task could not open, or did not see as the driver did
+    error : what a custom task found wrong with its source, which the driver does not scan itself
     """
 
     summaries: Sequence[ScanSummary | None]
     blocks: Sequence[RowBlock] = ()
     unseen: Sequence[str] = field(default_factory=list)
+    error: InputError | None = None
 
 
 def scan_items(job: ScanJob, items: Sequence[ScanItem]) -> TaskResult:
@@ -239,7 +241,7 @@ def current_stamp(source: Source) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
-def _id_from_path(source: Source, bag_from: str | None) -> str:
+def id_from_path(source: Source, bag_from: str | None) -> str:
     """Return the bag id for a source that is one bag: its file's or its folder's name."""
     path = PurePosixPath(source.name or "0")
     return path.parent.name if bag_from == "folder" else split_name(path.name)[0]

@@ -54,10 +54,18 @@ class PartPool:
     table: Table
 
     @classmethod
-    def of(cls, store: Store, catalog: Catalog, new: Table, take: TakeParts) -> PartPool:
-        """Pool a table of `new_parts` with the parts that their bags have."""
+    def of(
+        cls,
+        store: Store,
+        catalog: Catalog,
+        new: Table,
+        take: TakeParts,
+        without: Array | None = None,
+    ) -> PartPool:
+        """Pool a table of `new_parts` with the parts that their bags have, less a mask of those."""
         ids = np.array(list(dict.fromkeys(new["id"])), object)
         bags, stored = positions(catalog.part_ids, ids), catalog.parts
+        bags = bags if without is None else np.where(without, -1, bags)
         old = Table(stored, bag=bags, owner=stored["origin"], part=np.arange(len(bags)))
         both = (
             old.take(bags >= 0),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distreg_dask.artifacts import links
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import DataSettings
 from distreg_dask.core.arrays import Array
@@ -16,6 +17,7 @@ from distreg_dask.pipeline.ingest import displaced, fields, known_files, shard_w
 from distreg_dask.pipeline.ingest.change_plan import Change, FileRefused, new_parts, part_keys
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, Source
+from distreg_dask.readers.filesystems import filesystem_of
 from distreg_dask.refresh.deliveries.overlap import PartPool, find_overlap
 from distreg_dask.refresh.deliveries.resolution import Arrival, Resolution, Resolver
 from distreg_dask.refresh.deliveries.tracking import (
@@ -86,13 +88,14 @@ class PointsPlanner:
         self._run, self._catalog, self._intake = run, catalog, intake
         self._tracker, self._differences, self._mirror = tracker, differences, data.sync == "mirror"
         self._contradicted: dict[TrackedFile, int] = {}  # By refused file, the other's owner.
-        self._files = known_files.describe(intake)
+        self._files, self._is_linking = known_files.describe(intake), data.link
         self._arrivals = self._identify()
         self._new = new_parts(catalog, intake.parts, self._files)
-        self._pool = PartPool.of(run.store, catalog, self._new, intake.take)
-
         rewritten = {arrival.rewrites for arrival in self._arrivals}
         self._missing = [file for file in differences.missing if file not in rewritten]
+        self._overwritten = _overwritten_parts(catalog, rewritten, self._missing)
+        self._pool = PartPool.of(run.store, catalog, self._new, intake.take, self._overwritten)
+        snapshots = set(np.unique(catalog.parts["origin"][self._overwritten]).tolist())
         leaving = {f.number for f in (*differences.just_left, *rewritten) if f is not None}
         self._leaving = leaving
         names = {0: "the rows that were added by hand", **{f.number: f.name for f in tracker}}
@@ -102,7 +105,7 @@ class PointsPlanner:
         overruled[self._pool.is_new] = self._overruled
         self._overlap = find_overlap(self._pool, leaving, names, overruled)
         self._resolver = Resolver(
-            self._pool, self._overlap, overruled, names, data.lookalikes == "hold"
+            self._pool, self._overlap, overruled, names, data.lookalikes == "hold", snapshots
         )
 
     def plan(self, max_removed: float) -> PointsPlan:
@@ -157,7 +160,12 @@ class PointsPlanner:
         leaving = change.old.take(~change.old["kept"] & ~identical)
         by = np.array([numbers.get(c, c) for c in plan.causes[leaving["part"]].tolist()], np.int64)
         lost = self._surviving_rows(resolution)[leaving["part"]] < leaving["size"]
-        kept = displaced.keep_parts(self._run.store, head, leaving["part"], by, lost)
+        can_keep = ~self._overwritten[leaving["part"]]
+        kept = displaced.keep_parts(
+            self._run.store, head, leaving["part"][can_keep], by[can_keep], lost[can_keep]
+        )
+        for number in np.unique(by[~can_keep]).tolist():
+            self._tracker[number].undo_from = head.version + 2
         repaired = shard_writer.repairable(self._run, head, change)
         catalog = shard_writer.apply(self._run, head, change, self._intake.take, repaired)
 
@@ -179,7 +187,7 @@ class PointsPlanner:
             origins,
             set(numbers.values()),
             self._resolver.linked_files(numbers.keys()),
-            dict(zip(kept["id"][removed], by[removed].tolist(), strict=True)),
+            dict(zip(change.ids[leaving["bag"][removed]], by[removed].tolist(), strict=True)),
         )
 
     def _identify(self) -> list[Arrival]:
@@ -241,6 +249,11 @@ class PointsPlanner:
             if table["owner"][part] >= 0:
                 causes[table["part"][part]] = owner
         new = self._new.take(resolution.stays[self._pool.is_new])
+        # The bags of a linked store that has gone pass to any file that brings them again.
+        gone = np.isin(self._catalog.parts["origin"], [file.number for file in missing])
+        if len(orphans := np.flatnonzero(self._overwritten & gone)):
+            heirs = positions(self._catalog.part_ids[orphans], new["id"])
+            causes[orphans[heirs >= 0]] = -1 - new["file"][heirs[heirs >= 0]]
         change = Change.of(self._catalog, new, causes != 0)
         return PointsPlan(list(arrivals), missing, deleted, resolution, change, causes)
 
@@ -300,6 +313,8 @@ class PointsPlanner:
         """Raise `FileRefused` for a file that leaves a bag with no weight, or with two labels."""
         change, names, new = plan.change, self._files["name"], plan.change.new
         change.require_weight(names)
+        if self._is_linking:
+            change.require_one_store(names)
         parts, roles = self._intake.parts, self._catalog.roles
         fields.by_bag(parts, new["part"], new["bag"], len(change.ids), roles, names)
 
@@ -370,6 +385,23 @@ class PointsPlanner:
         )
         keys = part_keys(Table(both, bag=positions(both["id"], both["id"])))
         return both.take(np.sort(np.unique(keys, return_index=True)[1]))
+
+
+def _overwritten_parts(
+    catalog: Catalog, rewritten: Iterable[TrackedFile | None], missing: Iterable[TrackedFile]
+) -> Array:
+    """Return the mask of the linked parts whose stores have changed or gone.
+
+    Their rows can be neither compared nor kept, so a changed store is always a revision.
+    """
+    linked, origins = links.linked_parts(catalog), catalog.parts["origin"]
+    stores = set(np.unique(origins[linked]).tolist())
+    numbers = [file.number for file in rewritten if file is not None]
+    for file in (file for file in missing if file.number in stores):
+        filesystem, path = filesystem_of(file.name)
+        numbers += [] if filesystem.exists(path) else [file.number]
+    mask: Array = linked & np.isin(origins, numbers)
+    return mask
 
 
 def _match_overruled(overruled: Table, new: Table, leaving: Collection[int]) -> Array:

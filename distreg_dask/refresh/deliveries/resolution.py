@@ -83,7 +83,8 @@ class Resolver:
     """Weighs the evidence on a pool once, and resolves it for any choice of the files.
 
     `overruled` masks the new parts that a person has already removed or replaced. Unless it
-    `holds_lookalikes`, rows that may be equal by chance are taken to be new.
+    `holds_lookalikes`, rows that may be equal by chance are taken to be new. The `snapshots` are
+    the files whose earlier rows exist no longer once they change, as in a linked store.
     """
 
     def __init__(
@@ -93,8 +94,9 @@ class Resolver:
         overruled: Array,
         names: dict[int, str],
         holds_lookalikes: bool,
+        snapshots: Collection[int],
     ) -> None:
-        self._holds_lookalikes = holds_lookalikes
+        self._holds_lookalikes, self._snapshots = holds_lookalikes, snapshots
         self._pool, self._overlap, self._overruled, self._names = pool, overlap, overruled, names
         self._owner: list[int] = pool.table["owner"].tolist()
         self._size: list[int] = pool.table["size"].tolist()
@@ -133,7 +135,12 @@ class Resolver:
             arrival.owner: file
             for arrival in arrivals
             if (file := arrival.rewrites)
-            and (mirror or arrival.accepted or self._is_revision(arrival, file))
+            and (
+                mirror
+                or arrival.accepted
+                or file.number in self._snapshots
+                or self._is_revision(arrival, file)
+            )
         }
         dropped = [file.number for file in (*deleted, *revises.values())]
         stays = np.where(owners < 0, np.isin(owners, list(by_owner)), ~np.isin(owners, dropped))

@@ -15,6 +15,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.ingest import displaced
 from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, finish_fields, read_sources
+from distreg_dask.pipeline.ingest.linking import Linker
 from distreg_dask.pipeline.ingest.statements import in_force
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, ReadOptions, Source
@@ -69,7 +70,9 @@ class _Update:
     def make(self, prepare: Callable[[], None]) -> tuple[AddResult, Catalog | None]:
         """Return the result, and the catalog to commit if anything has changed."""
         head, run = self.head, self.run
-        with read_sources(run, self._to_read(), self._options(), head.schema, True) as intake:
+        linker = Linker(run, head) if self.config.data.link else None
+        sources, options = self._to_read(), self._options()
+        with read_sources(run, sources, options, head.schema, True, linker=linker) as intake:
             self.errors |= {source.name: reason for source, reason in intake.skipped}
             catalog = replace(head, schema=intake.schema or head.schema)
             planner = PointsPlanner(

@@ -144,6 +144,16 @@ def test_a_lost_chunk_is_reported(read, tmp_path, layout, chunk, message):
     assert message in read(tmp_path / "bags.zarr").warnings
 
 
+def test_zeros_that_xarray_masks_get_a_warning(read, tmp_path):
+    arrays = {"points": np.ones((3, 2)), "offsets": np.arange(4), "y": np.arange(3)}
+    root = write_arrays(tmp_path / "a.zarr", arrays, zarr_format=2)
+    assert read(tmp_path / "a.zarr", target="y").field("y") == [0, 1, 2]
+    root["y"].attrs["_ARRAY_DIMENSIONS"] = ["bag"]
+    result = read(tmp_path / "a.zarr", target="y")
+    np.testing.assert_array_equal(result.field("y"), [np.nan, 1, 2])
+    assert "zeros count as missing" in result.warnings
+
+
 def test_zeros_are_not_taken_for_padding(read, tmp_path):
     write_arrays(tmp_path / "a.zarr", {"points": padded(BAGS, 0, width=20)}, chunks=20)
     result = read(tmp_path / "a.zarr")

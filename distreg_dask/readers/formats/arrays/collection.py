@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -102,6 +102,12 @@ class ArrayCollection:
                 f"{self.display_name}: a chunk of {path or 'points'!r} is larger than the limit of "
                 f"{limits.CHUNK_BYTES >> 30} GiB. Save it in smaller chunks."
             )
+        is_index = path in (self.arrangement.ids, self.arrangement.bounds)
+        if 0 in variable.missing and variable.fill_value == 0 and not is_index:
+            self.notes.append(
+                f"{self.display_name}: the fill value of {path or 'points'!r} is 0, so its zeros "
+                "count as missing, as in xarray. If they are values, give it another or none."
+            )
         return variable
 
     @cached_property
@@ -172,6 +178,30 @@ class ArrayCollection:
         portion = BagRange(roles, first, offsets)
         self._refuse_empty(portion, np.flatnonzero(sizes == 0))
         return portion
+
+    def in_place_of(self, bags: BagRange) -> BagRange:
+        """Return the bags that now lie where some did, as far as all the arrays have them."""
+        offsets = self.offsets(bags.first, int(bags.offsets[0]), len(bags))
+        count = max(0, min(len(offsets) - 1, self._most_bags - bags.first))
+        sizes = np.diff(offsets[: count + 1])
+        fits = sizes <= self.width if self.is_padded else offsets[1 : count + 1] <= self.length
+        count = int(np.append(fits & (sizes > 0), False).argmin())
+        return replace(bags, offsets=offsets[: count + 1] if count else bags.offsets[:1])
+
+    def still_has(self, bags: BagRange) -> bool:
+        """Return whether the arrays' shapes reach as far as some bags do."""
+        has_rows = self.is_padded or bags.offsets[-1] <= self.length
+        return bool(has_rows and bags.first + len(bags) <= self._most_bags)
+
+    @cached_property
+    def _most_bags(self) -> int:
+        """The number of bags that the shortest array has room for."""
+        roles, counts = self.arrangement, [self.length // self.width]
+        for path in (roles.bounds, roles.ids, *roles.per_bag.values()):
+            if path is not None:
+                is_offsets = path == roles.bounds and roles.division == "offsets"
+                counts.append(len(self.variable(path)) - is_offsets)
+        return min(counts)
 
     def ids(self, portion: BagRange) -> Column:
         """Read the ids of some bags."""
@@ -359,7 +389,7 @@ class ArrayCollection:
         """Return the boundaries of the runs of equal ids from a row on. No id may come again."""
         path, length = self.arrangement.ids, self.length
         if path is None:
-            return np.array([0, length])
+            return np.unique([row, length])
         variable, found, last = self.variable(path), [np.empty(0, np.int64)], np.empty(0)
         step = variable.chunks[0] * max(1, limits.BATCH_ROWS // variable.chunks[0])
         for start, stop in pairwise([row, *range(row // step * step + step, length, step), length]):
