@@ -14,7 +14,7 @@ def test_a_store_on_s3_is_linked_refreshed_and_only_read(tmp_path, s3, bucket):
 
     def upload(bags):
         """Write every file again, as a copy does. Those with the same bytes keep their ETags."""
-        LAYOUTS["offsets"](local, bags)
+        LAYOUTS["sharded"](local, bags)
         files = (path for path in local.rglob("*") if path.is_file())
         filesystem.pipe({f"{source}/{p.relative_to(local)}": p.read_bytes() for p in files})
         requests.clear()
@@ -33,7 +33,7 @@ def test_a_store_on_s3_is_linked_refreshed_and_only_read(tmp_path, s3, bucket):
             study.fit("sliced", n_directions=2, n_quantiles=4, **FIXED)
             assert np.isfinite(study.predict()["y"]).all()
             study.gc()
-            assert {method for method, _ in requests} <= {"GET", "HEAD"}
+            assert {method for method, _ in requests} == {"GET"}
             assert_holds(f"{bucket}/study", bags)
 
             filesystem.rm(f"{source}/points/c/0/0")

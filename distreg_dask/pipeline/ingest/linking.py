@@ -111,12 +111,12 @@ class _LinkJob:
                 revision.refuse_vanished()
                 summary = revision.summarise()
         except InputError as error:
-            if not self.source.filesystem.exists(self.source.path):
-                error = InputError(
-                    f"The workers cannot see {self.source.display_name}. Put it on a shared file "
-                    f"system at the same path, or at a URL that they can read. {_COPY}"
-                )
-            return TaskResult([None], error=error)
+            unseen = InputError(
+                f"The workers cannot see {self.source.display_name}. Put it on a shared file "
+                f"system at the same path, or at a URL that they can read. {_COPY}"
+            )
+            is_seen = self.source.filesystem.exists(self.source.path)
+            return TaskResult([None], error=error if is_seen else unseen)
         if earlier and revision.is_idle and earlier.about["location"] == self.source.name:
             key, is_new = earlier.key, False
         elif is_new := not self.dry_run:
@@ -188,9 +188,7 @@ class _Planner:
         """Keep the ranges of the links, up to the first whose boundaries may have moved."""
         collection, by_first = self._reader.collection, {link.first: link for link in self._earlier}
         first, known = 0, np.zeros(1, np.int64)
-        while (link := by_first.get(first)) and link.about["signatures"][
-            "points"
-        ] == self._reader.signatures["points"]:
+        while (link := by_first.get(first)) and self._begins_at(link, int(known[-1])):
             sure = self._unmoved(link, collection)
             if sure == link.count and first + sure in by_first:
                 yield _RangeToLink(None, self._stamps(link.outline), link)
@@ -206,6 +204,11 @@ class _Planner:
         for start, stop in pairwise([0, *starts, len(rest)]):
             for bags in rest.slice(start, stop).cut(max(self._rows, collection.chunk_rows)):
                 yield _RangeToLink(bags, self._stamps(bags), by_first.get(bags.first))
+
+    def _begins_at(self, link: Link, row: int) -> bool:
+        """Return whether a link's points are still read as they were, and start at this row."""
+        is_in_place = self._reader.collection.is_padded or link.about["rows"][0] == row
+        return is_in_place and link.about["signatures"]["points"] == self._reader.signatures["points"]
 
     def _unmoved(self, link: Link, collection: ArrayCollection) -> int:
         """Count a link's first bags whose boundaries lie in files that have not changed."""

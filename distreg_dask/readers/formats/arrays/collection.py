@@ -386,7 +386,7 @@ class ArrayCollection:
         return [self._checked(member, node) for node in nodes]
 
     def _runs(self, row: int, count: int | None) -> Array:
-        """Return the boundaries of the runs of equal ids from a row on. No id may come again."""
+        """Return the boundaries of the runs of equal ids from a row on."""
         path, length = self.arrangement.ids, self.length
         if path is None:
             return np.unique([row, length])
@@ -397,7 +397,8 @@ class ArrayCollection:
                 break
             ids = variable.stored(start, stop)
             begins = np.concatenate([[not len(last) or last[0] != ids[0]], ids[1:] != ids[:-1]])
-            refuse_repeated(self.display_name, to_column(ids[begins]), scattered=True)
+            if count is None:  # Rows in no order would otherwise make a boundary each.
+                refuse_repeated(self.display_name, to_column(ids[begins]), scattered=True)
             found.append(start + np.flatnonzero(begins))
             last = ids[-1:]
             if count is not None and sum(map(len, found)) > count:
