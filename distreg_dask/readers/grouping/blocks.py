@@ -139,9 +139,9 @@ class StoredParts:
     def read(self) -> BagArray:
         """Read all the parts, holding the rows of only one block at a time beside the result."""
         starts, layout = offsets_of(self.size), self.layout
-        offsets = starts[self.bounds]
+        offsets, ids = starts[self.bounds], self.ids.astype(object)
         if len(self.blocks) == 1:
-            bags = replace(self.blocks[0].read(self.row), offsets=offsets, ids=self.ids)
+            bags = replace(self.blocks[0].read(self.row), offsets=offsets, ids=ids)
             if layout is None:
                 return bags
             weights = bags.point_weights() if layout.is_weighted else None
@@ -158,7 +158,7 @@ class StoredParts:
                 copy_ranges(
                     rows, bags.offsets[:-1], bags.offsets[1:], arrays[name], starts[members]
                 )
-        return _as_bags(arrays, offsets, self.ids, layout, levels)
+        return _as_bags(arrays, offsets, ids, layout, levels)
 
 
 def _allocate(layout: PointLayout, rows: int) -> dict[str, Array]:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.table import constant
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats import open_table
@@ -27,7 +26,12 @@ from distreg_dask.readers.grouping.scheduling import (
     Workers,
     record_result,
 )
-from distreg_dask.readers.grouping.summaries import ScansDisagree, ScanSummary, join_scans
+from distreg_dask.readers.grouping.summaries import (
+    Fragments,
+    ScansDisagree,
+    ScanSummary,
+    join_scans,
+)
 from distreg_dask.readers.grouping.tasks import Holding, ScanItem, ScanJob, Staging, TaskResult
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import bind_columns
@@ -281,30 +285,30 @@ class _IntakeBuilder:
         required = [] if self.waiting or self._skip_bad else self._unseen_targets(job.schema)
         if scans.error is not None:
             raise scans.error
+        repeated: Sequence[str] = ()
         if scans.is_complete:
-            retried = ScansDisagree if scans.is_custom else InputError
-            with suppress(retried), self._undoing_levels():
-                summary, owners = join_scans(
-                    scans.summaries, job.schema.kinds, scans.has_whole_bags
-                )
-                if not set(required) <= set(summary.field_names):
-                    raise ScansDisagree
-                self._add_levels(job.schema, summary)
-                summary = replace(summary, notes=(*scans.notes, *summary.notes))
-                self._accept(job.schema, scans, summary, owners, notes)
+            try:
+                self._add_from_tasks(job.schema, scans, required, notes)
                 return
+            except ScansDisagree as disagreement:
+                repeated = disagreement.repeated
+            except InputError:
+                if scans.is_custom:
+                    raise
         item = scans.item
         with self._undoing_levels(), nullcontext(table) if table else job.open(item) as opened:
             bind_columns(opened, job.schema, job.options, job.keep)
             for name in required:
                 opened.lookup.require(name, "--target")
             if scans.is_custom:
-                raise _disagreement_error(opened.display_name, scans.summaries)
+                raise _disagreement_error(opened.display_name, repeated)
             direct = None if self._has_several_sources else job.use_directly(item, opened)
             scan = replace(direct or job.scan(item, opened, self._levels), in_driver=True)
+            warnings = [] if direct else scan.summary.check(opened.display_name)
             own = SourceScans(item)
             record_result(TaskResult([scan.summary], job.staging.keep([scan])), [own], self._kept)
-            self._accept(job.schema, own, scan.summary, None, notes, is_checked=bool(direct))
+            fragments = Fragments(scan.summary.sizes)
+            self._accept(job.schema, own, scan.summary, fragments, notes, warnings)
         if scans.is_unseen:
             self._unseen.append(item.source.display_name)
 
@@ -319,26 +323,32 @@ class _IntakeBuilder:
                 levels.truncate(lengths.get(name, 0))
             raise
 
-    def _add_levels(self, schema: Schema, summary: ScanSummary) -> None:
-        for name, texts in summary.levels.items():
-            (levels := self._levels.setdefault(name, Vocabulary())).encode(texts)
-            if len(levels) > (
-                limits.EXTRA_LEVELS if name in schema.extras else limits.CATEGORY_LEVELS
-            ):
-                raise ScansDisagree
+    def _add_from_tasks(
+        self, schema: Schema, scans: SourceScans, required: list[str], notes: list[str]
+    ) -> None:
+        summary, fragments = join_scans(scans.summaries, schema.kinds, scans.has_whole_bags)
+        if not set(required) <= set(summary.field_names):
+            raise ScansDisagree
+        with self._undoing_levels():
+            for name, texts in summary.levels.items():
+                (levels := self._levels.setdefault(name, Vocabulary())).encode(texts)
+                most = limits.EXTRA_LEVELS if name in schema.extras else limits.CATEGORY_LEVELS
+                if len(levels) > most:
+                    raise ScansDisagree
+            warnings = scans.notes + summary.check(scans.item.source.display_name)
+            self._accept(schema, scans, summary, fragments, notes, warnings)
 
     def _accept(
         self,
         schema: Schema,
         scans: SourceScans,
         summary: ScanSummary,
-        owners: Array | None,
+        fragments: Fragments,
         notes: list[str],
-        is_checked: bool = False,
+        warnings: list[str],
     ) -> None:
-        """Check a source's summary, and record it. `owners` is as `join_scans` returns it."""
+        """Record a source, with the `notes` on its schema and the `warnings` on its rows."""
         source = scans.item.source
-        warnings = [] if is_checked else summary.check(source.display_name)
         parts = summary.parts(len(self._records))
         if (summary.is_one_bag or summary.has_generated_ids) and self._has_several_sources:
             self._reserve_ids(parts.ids, source, summary.has_generated_ids)
@@ -369,13 +379,12 @@ class _IntakeBuilder:
             )
         )
         block, row = np.concatenate(scans.blocks), np.concatenate(scans.rows)
-        if owners is None:
-            self._places.append((np.ones(len(parts), np.int32), block, row, parts.sizes))
+        if (owners := fragments.owners) is None:
+            self._places.append((constant(1, len(parts)), block, row, parts.sizes))
         else:
             order = np.argsort(owners, kind="stable")
-            sizes = np.concatenate([each.sizes for each in scans.summaries])[order]
+            sizes = fragments.sizes[order]
             self._places.append((np.bincount(owners), block[order], row[order], sizes))
-        scans.summaries.clear()
 
     def _reserve_ids(self, ids: Array, source: Source, are_generated: bool) -> None:
         """Refuse a generated id that another source has, since their rows would be merged."""
@@ -435,10 +444,9 @@ class _IntakeBuilder:
         return StoredParts(self._kept, ids, offsets_of(counts), block, row, size, layout)
 
 
-def _disagreement_error(display_name: str, scans: Sequence[ScanSummary]) -> InputError:
+def _disagreement_error(display_name: str, repeated: Sequence[str]) -> InputError:
     """Say why the summaries of a linked source's ranges do not add up."""
-    ids, counts = pc.value_counts(pa.concat_arrays([scan.ids for scan in scans])).flatten()
-    if repeated := ids.filter(pc.greater(counts, 1)).to_pylist():
+    if repeated:
         return InputError(
             f"{display_name}: the id {listing(repeated)} is repeated. Give each bag its own or, if "
             "a bag's rows are scattered, sort them or leave out --link."

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled, compiled_strictly
+from distreg_dask.core.table import TEXT, slices
 from distreg_dask.readers.grouping.codes import grow
 from distreg_dask.readers.grouping.digests import add_by_code, combine_hashes, hash_rows, hash_texts
 
@@ -59,7 +61,7 @@ class Parts:
     def concatenate(cls, groups: Sequence[Parts], kinds: Mapping[str, str | None]) -> Parts:
         """Join the parts of several sources. `kinds` names the fields, which a source may lack."""
 
-        def join(arrays: list[Array], dtype: type, *shape: int) -> Array:
+        def join(arrays: list[Array], dtype: DTypeLike, *shape: int) -> Array:
             if len(arrays) == 1:
                 return arrays[0]
             return np.concatenate([np.empty((0, *shape), dtype), *arrays])
@@ -67,12 +69,13 @@ class Parts:
         def join_field(name: str) -> Array:
             blank, dtype = ("", object) if kinds[name] == "text" else (np.nan, float)
             columns = [
-                group.fields.get(name, np.full(len(group), blank, dtype)) for group in groups
+                group.fields[name] if name in group.fields else np.full(len(group), blank, dtype)
+                for group in groups
             ]
             return join(columns, dtype)
 
         return cls(
-            join([group.ids for group in groups], object),
+            join([group.ids for group in groups], TEXT),
             join([group.source for group in groups], np.int64),
             join([group.sizes for group in groups], np.int64),
             join([group.masses for group in groups], np.float64),
@@ -82,18 +85,18 @@ class Parts:
 
     def digest(self) -> str:
         """Return a hash of the ids, rows and fields of these parts, whatever their order."""
-        hashes = hash_texts(self.ids)[:, 0].copy()
-        for name, values in sorted(self.fields.items()):
-            hashes = combine_hashes(hashes, np.repeat(hash_texts([name])[:, 0], len(self)))
-            if values.dtype == object:
-                hashes = combine_hashes(hashes, hash_texts(values)[:, 0].copy())
-            else:
-                hashes = combine_hashes(
-                    hashes, hash_rows(values[:, None], None, [], [])[:, 0].copy()
-                )
-        totals = np.array(
-            [combine_hashes(hashes, component.copy()).sum() for component in self.digests.T], "<u8"
-        )
+        totals = np.zeros(3, "<u8")
+        for rows in slices(len(self)):
+            hashes = hash_texts(self.ids[rows])[:, 0].copy()
+            for name, column in sorted(self.fields.items()):
+                values = column[rows]
+                is_text = values.dtype == object
+                cells = hash_texts(values) if is_text else hash_rows(values[:, None], None, [], [])
+                hashes = combine_hashes(hashes, np.repeat(hash_texts([name])[:, 0], len(values)))
+                hashes = combine_hashes(hashes, cells[:, 0].copy())
+            totals += np.array(
+                [combine_hashes(hashes, c.copy()).sum() for c in self.digests[rows].T]
+            )
         return hashlib.blake2b(totals.tobytes(), digest_size=16).hexdigest()
 
 

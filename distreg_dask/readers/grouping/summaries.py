@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import blank
+from distreg_dask.core.table import TEXT, blank, constant, slices
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers.grouping.digests import MinHash, add_by_code, hash_strings
 from distreg_dask.readers.grouping.parts import CompensatedSums, Parts
@@ -30,7 +30,14 @@ _TOTALS = re.compile(r"(grand )?totals?:?|sum:?|average:?", re.IGNORECASE)
 
 
 class ScansDisagree(InputError):
-    """Scans that ran apart do not add up to one scan of the whole source, which must decide."""
+    """Scans that ran apart do not add up to one scan of the whole source, which must decide.
+
+    `repeated` are the ids that several portions have, where each was to have whole bags.
+    """
+
+    def __init__(self, repeated: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.repeated = repeated
 
 
 @dataclass
@@ -114,9 +121,12 @@ class ScanSummary:
                 name: sums if sums.ndim == 1 else sums[:, :2].sum(axis=1) / sums[:, 2:].sum(axis=1)
                 for name, sums in self.fields.items()
             }
+        ids = np.empty(len(self), TEXT)
+        for rows in slices(len(self)):
+            ids[rows] = self.ids[rows].to_numpy(zero_copy_only=False)
         return Parts(
-            self.ids.to_numpy(zero_copy_only=False),
-            np.full(len(self), source),
+            ids,
+            constant(source, len(self)),
             self.sizes,
             self.sizes.astype(float) if self.masses is None else self.masses.sum(axis=1),
             self.digests,
@@ -155,13 +165,21 @@ class ScanSummary:
         return [*notes, *id_warnings(display_name, suspects)]
 
 
+@dataclass(frozen=True, eq=False)
+class Fragments:
+    """The `sizes` of a source's fragments, and the parts that own them, unless each is a part."""
+
+    sizes: Array
+    owners: Array | None = None
+
+
 def join_scans(
-    scans: Sequence[ScanSummary], kinds: Mapping[str, str], has_whole_bags: bool
-) -> tuple[ScanSummary, Array | None]:
+    scans: list[ScanSummary], kinds: Mapping[str, str], has_whole_bags: bool
+) -> tuple[ScanSummary, Fragments]:
     """Add up the scans of a source's portions, given the `kinds` that earlier sources have fixed.
 
-    Returns the source's summary, and the part that each fragment belongs to, or None if each is a
-    part by itself. Raises `ScansDisagree` unless one scan of the source would have found the same.
+    Raises `ScansDisagree` unless one scan of the source would have found the same. It empties the
+    list, so that each column's pieces are freed as soon as they are joined.
     """
     kinds, conventions = dict(kinds), dict[tuple[str, str], str | None]()
     counts = RowCounts()
@@ -173,31 +191,13 @@ def join_scans(
         ):
             raise ScansDisagree
         counts += scan.counts
-    ids, owners = pa.concat_arrays([scan.ids for scan in scans]), None
-    if len(scans) > 1 and len((encoded := ids.dictionary_encode()).dictionary) < len(ids):
-        if has_whole_bags:
-            raise ScansDisagree
-        ids, owners = encoded.dictionary, encoded.indices.to_numpy()
-
-    def joined(columns: list[Array]) -> Array:
-        column = columns[0] if len(columns) == 1 else np.concatenate(columns)
-        return column if owners is None else _by_part(column, owners, len(ids))
-
-    def joined_field(name: str) -> Array:
-        like = next(
-            (scan.fields[name] for scan in scans if name in scan.fields),
-            np.empty(0, object if kinds[name] == "text" else float),
-        )
-        return joined([scan.fields.get(name, _no_values(like, len(scan))) for scan in scans])
-
-    first, weights = scans[0], [scan.masses for scan in scans if scan.masses is not None]
+    first = scans[0]
+    field_pieces = {
+        name: _field_pieces(scans, name, kinds[name]) for name in first.field_names if name in kinds
+    }
     summary = replace(
         first,
-        ids=ids,
-        sizes=joined([scan.sizes for scan in scans]),
-        digests=joined([scan.digests for scan in scans]),
-        masses=joined(weights) if weights else None,
-        fields={name: joined_field(name) for name in first.field_names if name in kinds},
+        ids=pa.concat_arrays([scan.ids for scan in scans]),
         dtype=np.result_type(*{scan.dtype for scan in scans}),
         sketch=reduce(add, (scan.sketch for scan in scans)),
         counts=counts,
@@ -205,7 +205,44 @@ def join_scans(
         levels={name: [t for scan in scans for t in scan.levels[name]] for name in first.levels},
         notes=tuple(dict.fromkeys(note for scan in scans for note in scan.notes)),
     )
-    return summary, owners
+    may_repeat = len(scans) > 1 and _may_repeat([scan.ids for scan in scans])
+    sizes, digests = np.concatenate([scan.sizes for scan in scans]), [s.digests for s in scans]
+    masses = [scan.masses for scan in scans if scan.masses is not None]
+    scans.clear()
+    ids, owners = summary.ids, None
+    if may_repeat and len((encoded := ids.dictionary_encode()).dictionary) < len(ids):
+        ids, owners = encoded.dictionary, encoded.indices.to_numpy().copy()
+        if has_whole_bags:
+            raise ScansDisagree(ids.filter(np.bincount(owners) > 1).to_pylist())
+
+    def joined(pieces: list[Array]) -> Array:
+        column = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        pieces.clear()
+        return column if owners is None else _by_part(column, owners, len(ids))
+
+    summary = replace(
+        summary,
+        ids=ids,
+        sizes=joined([sizes]),
+        digests=joined(digests),
+        masses=joined(masses) if masses else None,
+        fields={name: joined(pieces) for name, pieces in field_pieces.items()},
+    )
+    return summary, Fragments(sizes, owners)
+
+
+def _may_repeat(ids: Sequence[Column]) -> bool:
+    """Return False if all the ids differ. Sorting hashes takes less memory than a dictionary."""
+    hashes = np.concatenate([hash_strings(some)[:, 0].copy() for some in ids])
+    hashes.sort()
+    return bool((hashes[1:] == hashes[:-1]).any())
+
+
+def _field_pieces(scans: Sequence[ScanSummary], name: str, kind: str) -> list[Array]:
+    """Return each scan's column of a field, which is blank where it met no value."""
+    found = (scan.fields[name] for scan in scans if name in scan.fields)
+    like = next(found, np.empty(0, object if kind == "text" else float))
+    return [s.fields[name] if name in s.fields else _no_values(like, len(s)) for s in scans]
 
 
 def _no_values(like: Array, count: int) -> Array:
@@ -218,12 +255,12 @@ def _by_part(column: Array, owners: Array, count: int) -> Array:
         return np.bincount(owners, column, count).astype(np.int64)
     if column.dtype == np.uint64:
         digests = np.zeros((count, 3), np.uint64)
-        add_by_code(owners.copy(), column, digests)
+        add_by_code(owners, column, digests)
         return digests
     if column.ndim == 2:
         totals = [CompensatedSums() for _ in range(column.shape[1] // 2)]
         for position, terms in enumerate(column.T):
-            totals[position // 2].add(owners.copy(), terms, count)
+            totals[position // 2].add(owners, terms, count)
         return np.hstack([total.result(count) for total in totals])
     given = is_given(column)
     column, owners, values = column[given], owners[given], blank(column, count)
