@@ -83,7 +83,8 @@ def verify(study: str, /, *, json: JsonFlag = False) -> int:
         if bags := [bag for damage in same_remedy for bag in damage.bags]:
             more = "; --json lists them all" if len(bags) > _MAX_BAGS_NAMED else ""
             names = listing(bags, _MAX_BAGS_NAMED)
-            lines.append(f"The points of {counted(len(bags), 'bag')} are damaged: {names}{more}.")
+            state = "have changed" if same_remedy[0].kind == "source" else "are damaged"
+            lines.append(f"The points of {counted(len(bags), 'bag')} {state}: {names}{more}.")
         lines.append(remedy)
     show(result, lines, json)
     return 0 if result.ok else 1

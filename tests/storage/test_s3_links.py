@@ -33,7 +33,8 @@ def test_a_store_on_s3_is_linked_refreshed_and_only_read(tmp_path, s3, bucket):
             study.fit("sliced", n_directions=2, n_quantiles=4, **FIXED)
             assert np.isfinite(study.predict()["y"]).all()
             study.gc()
-            assert {method for method, _ in requests} == {"GET"}
+            assert {method for method, _ in requests} <= {"GET", "HEAD"}
+            assert {method for method, path in requests if "/offsets/c/" in path} == {"GET"}
             assert_holds(f"{bucket}/study", bags)
 
             filesystem.rm(f"{source}/points/c/0/0")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any
 
 from distreg_dask.errors import InputError
@@ -98,16 +99,24 @@ class Schema:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Schema:
         """Rebuild a schema from `to_json`, validating it, since a model file may be untrusted."""
-        from pydantic import TypeAdapter, ValidationError
+        from pydantic import ValidationError
 
         try:
-            schema = TypeAdapter(cls).validate_python(record, extra="forbid")
+            schema: Schema = _adapter().validate_python(record, extra="forbid")
         except ValidationError as error:
             place = "".join(f" at {key!r:.40}" for key in error.errors()[0]["loc"][:1])
             raise InputError(f"The stored roles of the columns are damaged{place}.") from None
         for rule in schema.transforms.values():
             Transform.parse(rule)
         return schema
+
+
+@cache
+def _adapter() -> Any:
+    """Build the validator once, since that takes longer than a task's reading of a link."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Schema)
 
 
 def _abbreviate(names: list[str], limit: int = 12) -> str:
