@@ -36,10 +36,9 @@ from distreg_dask.output import PathOrUrl, atomic_write
 from distreg_dask.pipeline.fit.driver import fit
 from distreg_dask.pipeline.fit.inputs import settings_of
 from distreg_dask.pipeline.predict import model_file
-from distreg_dask.pipeline.predict.frames import open_model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Ledger, Store
@@ -111,7 +110,7 @@ class _KernelEstimator(BagEstimator):
         >>> DistributionRegressor.load("model.zip").ridge_ == model.ridge_
         True
         """
-        with open_model_file(path) as file:
+        with model_file.open_model_file(path) as file:
             store, model = model_file.read(file, path)
         resolved = models.summary(store, model.number)["settings"]
         if resolved["task"] != cls._task:
@@ -179,9 +178,9 @@ class _KernelEstimator(BagEstimator):
         """Return the predictions by column name, with intervals if a `level` is given."""
         check_is_fitted(self)
         predictor = Predictor(Run(self._store, ThreadExecutor()), self._model, Catalog())
-        predictor.check(level, None)
-        rows = predictor.score_files(expand([with_distinct_ids(bags)]), ReadOptions())
-        return self._model.outcomes.columns(rows["scores"], rows["effective"], level)
+        return predictor.of_files(
+            PredictRequest.of([with_distinct_ids(bags)], interval=level)
+        ).table
 
 
 class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[misc]

@@ -7,11 +7,12 @@ time, for `help`, Jupyter and `inspect.signature`. The values are checked by `Re
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from inspect import Parameter
 from typing import Any, Literal, TypedDict, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from distreg_dask.readers import ReadOptions
@@ -107,6 +108,14 @@ class EmbedKeywords(EncoderKeywords, total=False):
 
 class FitKeywords(SettingKeywords, EmbedKeywords, total=False):
     """The settings, and the built-in embeddings' arguments."""
+
+
+def flatten(items: Iterable[Any]) -> list[Any]:
+    """Flatten arguments that may be given one by one or as a list, and drop any None."""
+    lists = (
+        item if isinstance(item, list | tuple | set | np.ndarray) else [item] for item in items
+    )
+    return [entry for entries in lists for entry in entries if entry is not None]
 
 
 def lists_read_options(method: Method) -> Method:

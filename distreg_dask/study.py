@@ -8,8 +8,6 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-import numpy as np
-
 from distreg_dask.artifacts import catalogs, history, models
 from distreg_dask.artifacts.history import History
 from distreg_dask.artifacts.keys import FOLDERS
@@ -19,6 +17,7 @@ from distreg_dask.keywords import (
     EmbedKeywords,
     FitKeywords,
     ReadKeywords,
+    flatten,
     lists_embedding_settings,
     lists_read_options,
     lists_settings,
@@ -35,9 +34,10 @@ from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.ingest.change_plan import Mode
 from distreg_dask.pipeline.ingest.simulate import Simulation, into_study
 from distreg_dask.pipeline.predict import model_file
-from distreg_dask.pipeline.predict.frames import predictions
-from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.predict.driver import predict_with_study
+from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.resident import ResidentModel
+from distreg_dask.pipeline.predict.results import Predictions, PredictResult
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
@@ -208,7 +208,7 @@ class Study:
         if link and append:
             raise InputError("Give --link or --append, since a linked bag lies whole in one store.")
         reading = ReadOptions.of(**options)
-        sources = expand(_flatten(files))
+        sources = expand(flatten(files))
         if not sources and reading.targets is None:
             raise InputError("There is nothing to add. Give files of points, or --targets.")
         mode: Mode = "replace" if replace else "append" if append else "add"
@@ -239,7 +239,7 @@ class Study:
         """
         self._workspace.require_study()
         with self._workspace.open_for_ingest() as (run, _):
-            return add_remove.remove(run, [str(name) for name in _flatten(ids)])
+            return add_remove.remove(run, [str(name) for name in flatten(ids)])
 
     def simulate(
         self,
@@ -524,7 +524,7 @@ class Study:
         by : str, optional
             A column of the points. Split each bag by its values, and predict each subgroup.
         output : str or path, optional
-            A ``.csv`` or ``.parquet`` file to write the predictions to as well.
+            Where to write the predictions as well, as for `write_predictions`.
         **options
             How to read the files, as for `add`.
 
@@ -541,13 +541,55 @@ class Study:
         >>> list(study.predict(interval=0.8).columns)
         ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual']
         """
-        sources = expand(_flatten(files))
-        if by is None and (predictor := self._resident.predictor(sources, model)):
-            return predictions(predictor, sources, unlabelled, interval, by, output, **options)
-        with self._workspace.open_in_process() as run:
-            loaded, catalog = _load_model(run, model), catalogs.load(run.store)
-            predictor = Predictor(run, loaded, catalog, self._workspace.executor_for)
-            return predictions(predictor, sources, unlabelled, interval, by, output, **options)
+        request = PredictRequest.of(files, unlabelled, interval, by, output, **options)
+        return self._predict(request, model).frame()
+
+    @lists_read_options
+    def write_predictions(
+        self,
+        *files: Any,
+        output: PathOrUrl,
+        unlabelled: bool = False,
+        model: int | None = None,
+        interval: float | None = None,
+        by: str | None = None,
+        **options: Unpack[ReadKeywords],
+    ) -> PredictResult:
+        """Do as `predict` does, but only write the predictions, and never hold them all.
+
+        Parameters
+        ----------
+        output : str or path
+            A folder such as ``"predictions/"``, which the workers fill with Parquet parts, or one
+            ``.csv`` or ``.parquet`` file.
+        *files, unlabelled, model, interval, by, **options
+            As for `predict`.
+
+        Returns
+        -------
+        PredictResult
+            How many predictions there are, and how many are flagged.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.write_predictions(output="predictions/").n_predictions
+        20
+        >>> pd.read_parquet("predictions").shape
+        (20, 5)
+        """
+        asked = (unlabelled, interval, by, output)
+        request = PredictRequest.of(files, *asked, keep_table=False, **options)
+        return self._predict(request, model).result
+
+    def _predict(self, request: PredictRequest, model: int | None) -> Predictions:
+        if request.by is None and (predictor := self._resident.predictor(request.sources, model)):
+            return predictor.of_files(request)
+        with self._workspace.open_for_input() as run:
+            return predict_with_study(run, self._workspace.executor_for, model, request)
 
     @lists_settings
     def evaluate(
@@ -732,7 +774,7 @@ class Study:
         """
         from distreg_dask.refresh import reject
 
-        return reject(self._workspace, [os.fspath(name) for name in _flatten(files)])
+        return reject(self._workspace, [os.fspath(name) for name in flatten(files)])
 
     def history(self, last: int | None = None) -> History:
         """Return the record of the scheduled runs, and of each `accept` and `reject`.
@@ -975,14 +1017,6 @@ class Study:
 
 def _load_model(run: Run, number: int | None) -> models.Model:
     return with_recovery(run, partial(models.load, run.store, number))
-
-
-def _flatten(items: Iterable[Any]) -> list[Any]:
-    """Flatten arguments that may be given one by one or as a list, and drop any None."""
-    lists = (
-        item if isinstance(item, list | tuple | set | np.ndarray) else [item] for item in items
-    )
-    return [entry for entries in lists for entry in entries if entry is not None]
 
 
 def _make_settings(embedding: Any, keywords: Mapping[str, Any]) -> Settings:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # Importing these at run time would slow down every command's
     from distreg_dask.pipeline.fit.driver import FitResult
     from distreg_dask.pipeline.fit.dry_run import Forecast
     from distreg_dask.pipeline.ingest.add_remove import AddResult
+    from distreg_dask.pipeline.predict.results import PredictResult
     from distreg_dask.refresh import Candidate, Decision, Refresh, Review, Scoring
 
 
@@ -92,6 +93,19 @@ def describe_plan(plan: Forecast) -> list[str]:
         *align_columns([("stage", "memory", "new disk", "rough time"), *rows]),
         *([] if plan.chosen else ["These are for every candidate view; the search keeps a few."]),
     ]
+
+
+def describe_predictions(result: PredictResult, by: str | None) -> list[str]:
+    """Say where the predictions are, and name the first bags that are flagged."""
+    lines = [f"Wrote {counted(result.n_predictions, 'prediction')} to {result.output}."]
+    if result.flagged:
+        what = (
+            "have a subgroup that is an extrapolation" if by else "are unlike any seen in training"
+        )
+        more = result.n_flagged - len(result.flagged)
+        rest = f" and {more:,} more" if more else ""
+        lines.append(f"These bags {what}: {listing(result.flagged)}{rest}.")
+    return lines
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:

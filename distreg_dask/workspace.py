@@ -30,10 +30,9 @@ from distreg_storage.overlay import OverlayFiles
 from distreg_storage.probe import probe, probe_once
 from distreg_storage.root import migrate, read_root_id, remove_if_unused, write_root
 
-# Beyond any of these, a job is worth the seconds that a local cluster takes to start.
+# Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
 _LARGE_NUMBERS = 500_000_000
-_LARGE_INPUT_BYTES = 4 * _LARGE_NUMBERS
 # The counts of bags and of values that a job works on, or all those of the study.
 JobSize = tuple[int, int] | Literal["study"]
 
@@ -64,7 +63,7 @@ def study_folders(store: ZarrStore) -> Iterator[str]:
 class Workspace:
     """A study's store, and a cluster that is started when first needed and kept until `close`.
 
-    A command opens the study with one of five context managers, which yield its `Run`:
+    A command opens the study with one of six context managers, which yield its `Run`:
 
     ===================  =====================  ==========================
     method               lease                  executor
@@ -73,6 +72,7 @@ class Workspace:
     `open_for_reading`   if it can be written   chosen by the job's size
     `open_for_analysis`  if it can be written   chosen by the study's size
     `open_in_process`    if it can be written   threads of this process
+    `open_for_input`     if it can be written   chosen by the input's size
     `open_for_ingest`    once the study exists  chosen by the input's size
     ===================  =====================  ==========================
 
@@ -199,6 +199,18 @@ class Workspace:
             yield Run(store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
+    def open_for_input(self) -> Iterator[Run]:
+        """Yield a run that commits nothing, and that may have a cluster read some input."""
+        with self.open_in_process() as run:
+
+            def executor_for_input(sources: Sequence[Source]) -> Executor | None:
+                wanted = self._executors.reads_on_cluster(sources, run.note)
+                return self._executors.get(large=True) if wanted else None
+
+            run.executor_for_input = executor_for_input
+            yield run
+
+    @contextmanager
     def open_for_ingest(self, dry_run: bool = False) -> Iterator[tuple[Run, Callable[[], None]]]:
         """Yield a run in this process, and a function that it must call before it writes.
 
@@ -224,7 +236,7 @@ class Workspace:
                     prepare()
 
             def executor_for_input(sources: Sequence[Source]) -> Executor | None:
-                if not self._wants_cluster(run, sources):
+                if not self._executors.reads_on_cluster(sources, run.note):
                     return None
                 if dry_run and not exists:
                     return resources.enter_context(self._executors.without_study()).get(large=True)
@@ -262,18 +274,6 @@ class Workspace:
     def close(self) -> None:
         """Stop the local cluster, or disconnect from the scheduler. A user's client stays open."""
         self._executors.close()
-
-    def _wants_cluster(self, run: Run, sources: Sequence[Source]) -> bool:
-        """Return whether a cluster is to read some of the sources. Say so if it cannot read all."""
-        is_large = sum(source.size for source in sources) > _LARGE_INPUT_BYTES and (
-            len(sources) > 1 or sources[0].may_have_portions
-        )
-        if not sources or not self._executors.uses_cluster(is_large):
-            return False
-        in_memory = [source.layout == "memory" for source in sources]
-        if any(in_memory):
-            run.note("The workers cannot see data in memory, so this process reads it itself.")
-        return not all(in_memory)
 
     def _remove_if_unused(self, kind: type[BaseException] | None, *details: object) -> None:
         """Remove a study that got no data, but not after an interruption: tasks may yet write."""

@@ -12,6 +12,7 @@ from distreg_dask import theory
 from distreg_dask.core.embeddings import BUILT_IN
 
 FLOWS = [f"distreg_flows.flows:{name}" for name in ("refresh", "embed", "score", "count_modes")]
+FLOWS += [f"distreg_flows.tasks:{name}" for name in ("add", "embed", "fit", "predict")]
 LIBRARY = [
     *(f"distreg_dask:{name}" for name in distreg_dask.__all__),
     *(f"distreg_dask.theory:{name}" for name in theory.__all__),

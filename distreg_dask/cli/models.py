@@ -15,9 +15,14 @@ from distreg_dask.cli.flags import (
     open_from_config,
 )
 from distreg_dask.cli.show import show
-from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.errors import InputError
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.summaries import describe_embedding, describe_fit, describe_plan
+from distreg_dask.summaries import (
+    describe_embedding,
+    describe_fit,
+    describe_plan,
+    describe_predictions,
+)
 
 if TYPE_CHECKING:
     from distreg_dask.settings import Settings
@@ -131,7 +136,8 @@ def predict(
     files
         Files with the same columns as the training files. Without any, the study's bags are used.
     output
-        The .csv or .parquet file to write.
+        The .csv or .parquet file to write, or a folder such as predictions/, which the workers fill
+        with Parquet parts.
     unlabelled
         Predict only those bags of the study that have no label.
     model
@@ -141,7 +147,8 @@ def predict(
     by
         Predict each subgroup of each bag, by the values of this column.
     """
-    from distreg_dask.pipeline.predict.frames import is_model_file, predict_with_file
+    from distreg_dask.pipeline.predict.driver import predict_with_file
+    from distreg_dask.pipeline.predict.model_file import is_model_file
     from distreg_dask.runtime.progress import ConsoleMonitor
 
     if has_table_suffix(study_or_model):
@@ -149,27 +156,16 @@ def predict(
             f"{study_or_model} is not a distreg model or study. Name one before the files, as in "
             f"`distreg predict my-study {study_or_model} -o {output}`."
         )
-    options = {"interval": interval, "by": by, "output": output, **vars(reading)}
-    if not is_model_file(study_or_model):
-        with compute.open_study(study_or_model) as study:
-            frame = study.predict(files, unlabelled=unlabelled, model=model, **options)
-    elif unlabelled or model is not None or not files:
-        raise InputError(
-            "A model file holds one model and no bags to predict. Give it files, and neither "
-            "--unlabelled nor --model."
-        )
+    options = {"output": output, "unlabelled": unlabelled, "model": model, **vars(reading)}
+    options |= {"interval": interval, "by": by}
+    if is_model_file(study_or_model):
+        result = predict_with_file(
+            study_or_model, files, ConsoleMonitor(), vars(compute), keep_table=False, **options
+        ).result
     else:
-        frame = predict_with_file(study_or_model, files, monitor=ConsoleMonitor(), **options)
-
-    # The first column holds the bags' ids, and the last is `unusual` or `extrapolation`.
-    flagged = frame[frame.iloc[:, -1]].iloc[:, 0].unique().tolist()
-    lines = [f"Wrote {counted(len(frame), 'prediction')} to {output}."]
-    if flagged:
-        what = (
-            "have a subgroup that is an extrapolation" if by else "are unlike any seen in training"
-        )
-        lines.append(f"These bags {what}: {listing(flagged)}.")
-    show({"output": output, "n_predictions": len(frame), "n_flagged": len(flagged)}, lines, json)
+        with compute.open_study(study_or_model) as study:
+            result = study.write_predictions(files, **options)
+    show(result, describe_predictions(result, by), json)
 
 
 def export(

@@ -18,24 +18,21 @@ import json
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
-import fsspec
-
 from distreg_dask.errors import InputError, RunError, listing, without_secrets
 from distreg_dask.output.files import PathOrUrl
-from distreg_dask.readers.filesystems import files_under, is_local
+from distreg_dask.readers.filesystems import files_under, filesystem_of, is_local
 from distreg_storage import FormatError, ZarrStore, fingerprint, lease
 from distreg_storage.files import Buffers, Files, files_at
+from distreg_storage.remote import concurrently
 
 WORK = "_distreg"
 INCOMPLETE = "0-incomplete.parquet"
 _MANIFEST = f"{WORK}/files.json"
 _EXPLANATION = b"distreg has not finished writing this folder. If it was stopped, run it again.\n"
-_CONCURRENT_MOVES = 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class StagedFile:
 
 
 @dataclass(frozen=True)
-class Staging:
+class OutputStaging:
     """Where one run's files wait to be published. It is sent to the workers."""
 
     files: Files
@@ -74,11 +71,11 @@ class OutputFolder:
         self, files: Files, confirm: Callable[[], None], say: Callable[[str], None]
     ) -> None:
         self._files, self._confirm, self._say = files, confirm, say
-        self._filesystem, self._root = fsspec.core.url_to_fs(files.root, use_listings_cache=False)
+        self._filesystem, self._root = filesystem_of(files.root)
         self._recorded, self._present = _read_manifest(files), _visible_files(files)
-        self._staged: list[str] = []
+        self._staged: set[str] = set()
         self._relayed = False
-        self.staging = Staging(files, f"{WORK}/run-{uuid.uuid4().hex}")
+        self.staging = OutputStaging(files, f"{WORK}/run-{uuid.uuid4().hex}")
         if foreign := sorted(self._present - self._recorded.keys() - {INCOMPLETE}):
             raise _not_ours(files, foreign)
 
@@ -98,7 +95,6 @@ class OutputFolder:
 
     def begin(self) -> None:
         """Delete what killed runs have left, and let the workers write."""
-        self._staged.clear()
         if self.is_new:  # A reader would take a folder with no part for an empty table.
             self._files.write(INCOMPLETE, [_EXPLANATION], durable=True)
         for name in self._files.list(WORK):
@@ -117,24 +113,22 @@ class OutputFolder:
                         "files. A shared disk or a URL would spare it that."
                     )
                 self._relayed = True
-            self._staged.append(file.path)
+            self._staged.add(file.path)
 
     def publish(self, wanted: Mapping[str, str], seal: Mapping[str, bytes] = {}) -> None:
         """Make the folder hold the `wanted` files, each of which it `holds` or has received.
 
         `wanted` has the fingerprint of what each was made from. `seal` is written in its order.
         """
-        files, staged = self._files, set(self._staged)
+        files, staged = self._files, self._staged & wanted.keys()
         self._confirm()
         kept = {path: made_from for path, made_from in wanted.items() if path not in staged}
         self._record(dict.fromkeys([*self._recorded, *wanted, *seal], "") | kept)
         files.write(INCOMPLETE, [_EXPLANATION], durable=True)
         for path in [path for path in reversed([*seal]) if path in self._present]:
             files.delete(path)
-        with ThreadPoolExecutor(_CONCURRENT_MOVES) as pool:
-            unwanted = self._present - {*wanted, *seal, INCOMPLETE}
-            list(pool.map(files.delete, unwanted))
-            list(pool.map(self._move, staged))
+        concurrently(files.delete, self._present - {*wanted, *seal, INCOMPLETE})
+        concurrently(self._move, staged)
         for path, content in seal.items():
             files.write(path, [content], durable=True)
         files.delete(INCOMPLETE)
@@ -213,13 +207,13 @@ def _read_manifest(files: Files) -> dict[str, str]:
 
 def _visible_files(files: Files) -> set[str]:
     """Return the paths of the files in a folder, other than hidden ones and those under `WORK`."""
-    filesystem, root = fsspec.core.url_to_fs(files.root, use_listings_cache=False)
+    filesystem, root = filesystem_of(files.root)
     paths = (path[len(root) + 1 :] for path in files_under(filesystem, root))
     return {path for path in paths if not path.startswith(f"{WORK}/") and "/." not in f"/{path}"}
 
 
 def _is_file(files: Files) -> bool:
-    filesystem, root = fsspec.core.url_to_fs(files.root, use_listings_cache=False)
+    filesystem, root = filesystem_of(files.root)
     return bool(filesystem.isfile(root))
 
 

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
-import numpy as np
-
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.history import Entry
-from distreg_dask.config import Config, PredictSettings
-from distreg_dask.core.table import Table
+from distreg_dask.config import Config
 from distreg_dask.errors import InputError, without_secrets
-from distreg_dask.output import write_tables
 from distreg_dask.pipeline.embed.bags import embeddable
+from distreg_dask.pipeline.outputs import output_stamp
+from distreg_dask.pipeline.predict.columns import PredictionColumns
 from distreg_dask.pipeline.predict.predictor import Predictor
+from distreg_dask.pipeline.predict.request import PredictRequest
+from distreg_dask.pipeline.predict.results import PredictResult
 from distreg_dask.pipeline.recovery import with_recovery
-from distreg_dask.readers import ReadOptions, Source, expand
+from distreg_dask.readers import Source, expand
 from distreg_dask.refresh.arrivals import Skipped, list_inputs, warn_of_skipped
 from distreg_dask.refresh.run_state import read_note, write_note
 from distreg_dask.workspace import Workspace
@@ -30,7 +30,7 @@ class Scoring:
 
     Attributes
     ----------
-    output : the file that holds them, with ``{date}``, ``{run}`` and ``{model}`` filled in
+    output : where they are, with ``{date}``, ``{run}`` and ``{model}`` filled in
     written : False if the output was up to date, or if no file could be scored
     n_flagged : the rows that are unlike anything in training
     """
@@ -60,11 +60,11 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
     files = list_inputs(asked.files, config).sources
     if asked.files and not files:
         return None
-    with workspace.open_in_process() as run:
+    with workspace.open_for_input() as run:
         model = with_recovery(run, partial(models.load, run.store, asked.model))
         catalog = catalogs.load(run.store)
         predictor = Predictor(run, model, catalog, workspace.executor_for)
-        predictor.check(asked.interval, asked.by)
+        PredictionColumns.of(model, asked.interval, asked.by)  # So that no file gets the blame.
 
         # `terms` decides whether a file is good, and `request` what the rows are.
         stamps = {source.name: source.stamp for source in files}
@@ -76,7 +76,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         if last.get("request") == request:
             # A dated output stays up to date under the name that it was given at the time.
             output = asked.output_name(**last.get("placeholders", {}))
-            if last["output"] == _stamps(output):
+            if last["output"] == output_stamp(output):
                 return replace(Scoring(**last["scoring"]), written=False)
 
         placeholders = {"date": entry.time[:10], "run": entry.run, "model": model.number}
@@ -86,26 +86,23 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         errors = {
             name: error for name, (stamp, error) in known.items() if stamps.get(name) == stamp
         }
-        rows = (
-            _of_files(predictor, files, options, asked.by, errors)
+        wanted = PredictRequest(files, options, False, asked.interval, asked.by, output, False)
+        result = (
+            _of_files(predictor, wanted, errors)
             if files
-            else _predict_own_bags(predictor, asked)
+            else _predict_own_bags(predictor, wanted, asked.unlabelled)
         )
 
         skipped = [{"file": name, "error": error} for name, error in sorted(errors.items())]
         scoring = Scoring(without_secrets(output), model.number, skipped_files=skipped)
-        if rows is not None:
-            table = predictor.table(rows, asked.interval, asked.by)
-            write_tables([table], output)
-            flags = [*table.values()][-1]
-            scoring = replace(
-                scoring, written=True, n_predictions=len(flags), n_flagged=int(flags.sum())
-            )
+        if result is not None:
+            counts = {"n_predictions": result.n_predictions, "n_flagged": result.n_flagged_rows}
+            scoring = replace(scoring, written=True, **counts)
         note = {
             "terms": terms,
             "request": request,
             "placeholders": placeholders,
-            "output": _stamps(output),
+            "output": output_stamp(output),
             "errors": {name: [stamps[name], error] for name, error in errors.items()},
             "scoring": asdict(scoring),
         }
@@ -113,36 +110,34 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         return scoring
 
 
-def _predict_own_bags(predictor: Predictor, asked: PredictSettings) -> Table:
+def _predict_own_bags(
+    predictor: Predictor, request: PredictRequest, unlabelled: bool
+) -> PredictResult:
     """A bag that awaits a covariate cannot be scored as yet."""
     catalog = predictor.catalog
-    wanted = np.flatnonzero(~(catalog.labelled & asked.unlabelled))
     ready = embeddable(catalog, predictor.model.space.encoder)
-    return predictor.score_stored(np.intersect1d(wanted, ready), asked.by)
+    return predictor.of_stored(ready[~(catalog.labelled & unlabelled)[ready]], request).result
 
 
 def _of_files(
-    predictor: Predictor,
-    files: Sequence[Source],
-    options: ReadOptions,
-    by: str | None,
-    errors: dict[str, str],
-) -> Table | None:
+    predictor: Predictor, request: PredictRequest, errors: dict[str, str]
+) -> PredictResult | None:
     """Score the good files together, since a bag may span several. The others join `errors`."""
 
-    def score(sources: Sequence[Source]) -> Table | None:
-        good = [source for source in sources if source.name not in errors]
-        return predictor.score_files(good, options, by) if good else None
+    def score(sources: Sequence[Source], output: str | None) -> PredictResult | None:
+        if not (good := [source for source in sources if source.name not in errors]):
+            return None
+        return predictor.of_files(replace(request, sources=good, output=output)).result
 
     try:
-        return score(files)
+        return score(request.sources, request.output)
     except InputError:
-        for source in files:
+        for source in request.sources:
             try:
-                score([source])
+                score([source], None)
             except InputError as error:
                 errors[source.name] = str(error)
-    return score(files)
+    return score(request.sources, request.output)
 
 
 def _stamps(location: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 """The `Executor` protocol, and the executor that uses threads of this process."""
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -76,6 +77,12 @@ def partition(items: Sequence[Item], costs: Sequence[float], count: int) -> list
         parts[min(count - 1, int((spent + cost / 2) / total * count))].append(item)
         spent += cost
     return parts
+
+
+def holds_everywhere(executor: Executor, condition: Callable[[], bool]) -> bool:
+    """Return whether a condition, such as that a file can be read, is true in every process."""
+    slots = range(executor.slots)
+    return all(executor.map(operator.call, [condition for _ in slots], slots))
 
 
 class ThreadExecutor:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from typing import Any, Self
 
 from distreg_dask.errors import InputError
+from distreg_dask.readers.sources import Source
 from distreg_dask.runtime.executor import Executor, ThreadExecutor
 from distreg_dask.runtime.memory import affordable_workers
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings
 from distreg_storage import ZarrStore
+
+# More input than this is worth the seconds that a local cluster takes to start.
+_LARGE_INPUT_BYTES = 2_000_000_000
 
 
 class ExecutorProvider:
@@ -70,6 +75,18 @@ class ExecutorProvider:
             return True
         worthwhile = compute.workers is None and large
         return compute.dashboard or (worthwhile and affordable_workers(compute.memory, bags) > 1)
+
+    def reads_on_cluster(self, sources: Sequence[Source], say: Callable[[str], None]) -> bool:
+        """Return whether a cluster is to read some of the sources, and `say` if not all."""
+        is_large = sum(source.size for source in sources) > _LARGE_INPUT_BYTES and (
+            len(sources) > 1 or sources[0].may_have_portions
+        )
+        if not sources or not self.uses_cluster(is_large):
+            return False
+        in_memory = [source.layout == "memory" for source in sources]
+        if any(in_memory):
+            say("The workers cannot see data in memory, so this process reads it itself.")
+        return not all(in_memory)
 
     def without_study(self) -> ExecutorProvider:
         """Return another provider, of the same cluster, whose workers need not see the study."""

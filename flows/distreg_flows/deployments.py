@@ -16,7 +16,8 @@ from prefect.types.entrypoint import EntrypointType
 
 from distreg_dask.config import Config
 from distreg_dask.errors import InputError
-from distreg_flows.flows import embed, refresh, require_absolute, score
+from distreg_flows.environment import require_absolute
+from distreg_flows.flows import embed, refresh, score
 from distreg_flows.naming import study_slug
 
 # A refresh that overlaps another is dropped, since the next one will find the same files. A batch

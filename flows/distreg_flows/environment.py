@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
 
-from distreg_dask.errors import InputError
+from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.settings import Duration
 
 DEADLINE = "DISTREG_DEADLINE"
@@ -34,6 +34,15 @@ DURABLE_LEASES = {
         "prefect.server.concurrency.lease_storage.filesystem"
     ),
 }
+
+
+def require_absolute(parameter: str, path: str) -> None:
+    """Raise `InputError` unless the path that a flow's `parameter` holds is absolute."""
+    if not os.path.isabs(path):
+        raise InputError(
+            f"The parameter {parameter} is {without_secrets(path)!r}, and a Prefect worker runs in "
+            "a temporary folder. Give an absolute path."
+        )
 
 
 def deadline_seconds() -> float:

@@ -11,14 +11,14 @@ from prefect import flow
 from prefect.flow_engine import FlowRunTimeoutError
 
 from distreg_dask.config import Config, compute_overrides
-from distreg_dask.errors import InputError, RunError, counted, without_secrets
+from distreg_dask.errors import RunError, counted
 from distreg_dask.experiments import run_experiment
 from distreg_dask.refresh import Refresh
 from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 from distreg_dask.study import Study
 from distreg_flows.artifacts import publish_experiment, publish_model, publish_refresh, publish_text
-from distreg_flows.environment import DEADLINE, deadline_seconds
+from distreg_flows.environment import DEADLINE, deadline_seconds, require_absolute
 from distreg_flows.monitor import PrefectMonitor, redact_errors, wait_for_server
 
 # A run that hung would otherwise hold its deployment's slot, and every later run would be dropped.
@@ -113,7 +113,8 @@ def score(
     files : list of str
         The files or glob patterns to predict, as URLs or as paths from the config's folder.
     output : str
-        The ``.csv`` or ``.parquet`` file to write, as a URL or a path from the config's folder.
+        The ``.csv`` or ``.parquet`` file to write, or a folder such as ``predictions/`` for Parquet
+        parts, as a URL or a path from the config's folder.
     model : int, optional
         The number of the model to use. By default the one in service.
     interval : float, optional
@@ -145,18 +146,17 @@ def score(
         for path in (*files, output)
     )
     with redact_errors(), Study.from_config(loaded, progress=PrefectMonitor()) as study:
-        frame = study.predict(
+        result = study.write_predictions(
             files,
             model=model,
             interval=interval,
             output=output,
             **vars(loaded.reading_to_predict),
         )
-    flagged = int(frame.iloc[:, -1].sum())  # The last column is `unusual`.
-    count = counted(len(frame), "prediction")
+    count, flagged = counted(result.n_predictions, "prediction"), result.n_flagged
     wait_for_server()
     publish_text("distreg-scored", [f"Wrote {count} ({flagged:,} unusual) to {output}."])
-    return {"n_predictions": len(frame), "n_flagged": flagged}
+    return {"n_predictions": result.n_predictions, "n_flagged": flagged}
 
 
 @flow(name="distreg-count-modes", persist_result=False, timeout_seconds=DEADLINE_SECONDS)
@@ -241,12 +241,3 @@ def _load_config(path: str, scheduler: str | None) -> Config:
     require_absolute("config", path)
     # A deployment passes an empty string when DISTREG_SCHEDULER is not set.
     return Config.load(path, {"compute": compute_overrides(scheduler=scheduler or None)})
-
-
-def require_absolute(parameter: str, path: str) -> None:
-    """Raise `InputError` unless the path that a flow's `parameter` holds is absolute."""
-    if not os.path.isabs(path):
-        raise InputError(
-            f"The parameter {parameter} is {without_secrets(path)!r}, and a Prefect worker runs in "
-            "a temporary folder. Give an absolute path."
-        )

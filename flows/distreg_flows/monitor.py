@@ -27,14 +27,28 @@ _PERMANENT_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, P
 _EXPECTED_ERRORS = (DistregError, StorageError, OSError, MemoryError, KeyboardInterrupt)
 
 
+def _should_retry(task: object, task_run: object, state: State[Any]) -> bool:
+    return is_transient(state.data)
+
+
+# The study holds all checkpoints, so Prefect neither caches nor stores any task's result.
+TASK_OPTIONS: dict[str, Any] = {
+    "cache_policy": NO_CACHE,
+    "persist_result": False,
+    "retries": len(RETRY_SECONDS),
+    "retry_delay_seconds": RETRY_SECONDS,
+    "retry_condition_fn": _should_retry,
+}
+
+
 class PrefectMonitor(Monitor):
     """A monitor that runs each stage as a Prefect task, and retries transient I/O errors.
 
-    The study holds all checkpoints, so Prefect neither caches nor stores any task's result.
+    If it is made `in_task`, the stages are part of that task.
     """
 
-    def __init__(self) -> None:
-        self._in_task = False
+    def __init__(self, in_task: bool = False) -> None:
+        self._in_task = in_task
 
     def stage(self, name: str, work: Callable[[], Result]) -> Result:
         # A stage within a stage is not a task of its own, since their retries would multiply.
@@ -43,14 +57,7 @@ class PrefectMonitor(Monitor):
         results: list[Result] = []
 
         # Prefect inspects a task's arguments and result recursively, so this task has neither.
-        @task(
-            name=name,
-            cache_policy=NO_CACHE,
-            persist_result=False,
-            retries=len(RETRY_SECONDS),
-            retry_delay_seconds=RETRY_SECONDS,
-            retry_condition_fn=_should_retry,
-        )
+        @task(name=name, **TASK_OPTIONS)
         def stage() -> None:
             with redact_errors():
                 results.append(work())
@@ -109,10 +116,6 @@ def redact_errors() -> Iterator[None]:
             raise
         kind = type(error) if isinstance(error, DistregError) else RuntimeError
         raise (OSError if is_transient(error) else kind)(text) from None
-
-
-def _should_retry(task: object, task_run: object, state: State[Any]) -> bool:
-    return is_transient(state.data)
 
 
 def _drop_expected_traceback(record: logging.LogRecord) -> bool:

@@ -13,7 +13,7 @@ import zarr
 from distreg_dask import DistributionRegressor, Study
 from distreg_dask.cli import execute
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.predict.frames import predict_with_file
+from distreg_dask.pipeline.predict.driver import predict_with_file
 from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import ZarrStore
 from distreg_storage.root import FORMAT_VERSION
@@ -67,7 +67,7 @@ def test_a_stored_study_goes_on_from_where_it_was(expected, tmp_path):
 
 def test_a_stored_model_file_predicts_as_it_did(expected, tmp_path):
     new = [pd.DataFrame(expected["new"])]
-    table = predict_with_file(tmp_path / "model.zip", new, Monitor(), interval=0.8)
+    table = predict_with_file(tmp_path / "model.zip", new, Monitor(), interval=0.8).frame()
     assert_matches(table, expected["models"]["2"])
 
 

@@ -116,13 +116,13 @@ def test_the_examples_in_the_flows_docstrings_run(stack, tmp_path):
 import doctest, os, sys, tempfile
 from distreg_flows import flows
 runner = doctest.DocTestRunner(verbose=False)
-for flow in (flows.refresh, flows.score, flows.count_modes):
+for flow in (flows.refresh, flows.embed, flows.score, flows.count_modes):
     os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
     examples = doctest.DocTestParser().get_doctest(flow.fn.__doc__, {}, flow.name, None, 0)
     print(runner.run(examples).failed)
 """
     done = python(code, tmp_path, **stack.environment, **NO_TELEMETRY)
-    assert done.stdout.split() == ["0", "0", "0"], done.stdout + done.stderr
+    assert done.stdout.split() == ["0"] * 4, done.stdout + done.stderr
 
 
 @shares_the_server

@@ -10,7 +10,7 @@ import numpy as np
 from distreg_dask.artifacts import choices, frozen_encoders, keys
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.choices import Space
-from distreg_dask.artifacts.embeddings import Block
+from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.artifacts.evidence import ColumnRecord
 from distreg_dask.artifacts.frozen_encoders import FrozenEncoder
 from distreg_dask.core.arrays import Array
@@ -54,8 +54,13 @@ def freeze(
     sample = encoders.search_sample(catalog, catalog_rows, settings.random_state)
     work = partial(embed, run, catalog, catalog_rows=sample)
     encoder, index = run.stage("embed", partial(with_optional_sinkhorn, run.note, work, encoder))
+    bag_keys = catalog.bag_keys[sample]
+    first = index.block(bag_keys[:1]).read(run.store)
+    vectors = {
+        name: index.views[name] for name in scalable.views if isinstance(first[name], Vectors)
+    }
     weigh = partial(_weigh, run.store, list(scalable.views), settings.embedding is not None)
-    geometry = run.call("Weighing", weigh, index.block(catalog.bag_keys[sample]))
+    geometry = run.call("Weighing", weigh, EmbeddingIndex(vectors).block(bag_keys))
 
     names = tuple(name for name in candidates.views if name in encoder.views)
     frozen = FrozenEncoder(Space.new(encoder, geometry), names, len(catalog_rows), columns)
@@ -122,12 +127,13 @@ def _fit_encoders(
 def _weigh(store: Store, view_names: list[str], named: bool, block: Block) -> Geometry:
     """Give each view the same share of the variance among a sample of bags.
 
-    A `named` embedding keeps its own units. Otherwise the mean squared distance is 1.
+    The `block` has the views that are vectors. A `named` embedding keeps its own units. Otherwise
+    the mean squared distance is 1.
     """
     views = block.read(store)
     centres, variances = {}, dict.fromkeys(view_names, 1.0)
     for name in view_names:
-        if isinstance(view := views[name], Vectors):
+        if isinstance(view := views.get(name), Vectors):
             centres[name] = view.values.mean(axis=0, dtype=np.float64)
             variance = float(view.values.var(axis=0, dtype=np.float64).sum())
             if variance > _CONSTANT * view.squared_norms().mean():

@@ -22,7 +22,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
 from distreg_dask.output.files import output_kind, parquet_bytes, part_name, write_tables
-from distreg_dask.output.folders import OutputFolder, StagedFile, Staging
+from distreg_dask.output.folders import OutputFolder, OutputStaging, StagedFile
 from distreg_dask.pipeline.embed.export import as_table, as_vectors
 from distreg_dask.pipeline.outputs import claim_output, output_stamp
 from distreg_dask.pipeline.run import Run
@@ -197,7 +197,7 @@ def _write_chunk(
     store: Store,
     weights: dict[str, float],
     form: _PartsFormat | _ZarrFormat,
-    staging: Staging,
+    staging: OutputStaging,
     task: tuple[int, Array, Block],
 ) -> list[StagedFile]:
     number, ids, block = task

@@ -147,7 +147,7 @@ def shuffled(
     staging, written = ShardStaging(store, run.executor.memory), list[RowBlock]()
     try:
         for level in reversed(range(passes)):
-            if _times_read(parts, reader) <= _READERS_PER_SHARD + 1:
+            if not is_scattered(parts, readers):
                 break
             destination = reader // (_READERS_PER_SHARD * fan_out**level)
             order = np.lexsort((parts.block, destination // fan_out))
@@ -157,12 +157,12 @@ def shuffled(
         staging.release(written)
 
 
-def _times_read(parts: StoredParts, reader: Array) -> float:
-    """Return how often the average row is read, if a reader reads the whole of each block."""
-    pairs = np.unique(reader * len(parts.blocks) + parts.block)
-    return float(
-        np.bincount(parts.block, parts.size)[pairs % len(parts.blocks)].sum() / parts.size.sum()
-    )
+def is_scattered(parts: StoredParts, readers: Array) -> bool:
+    """Return whether the rows are read too often, if each reader reads the whole of each block."""
+    count, reader = len(parts.blocks), np.repeat(readers, np.diff(parts.bounds))
+    pairs = np.unique(reader * count + parts.block)
+    rows_read = np.bincount(parts.block, parts.size)[pairs % count].sum()
+    return bool(rows_read > (_READERS_PER_SHARD + 1) * parts.size.sum())
 
 
 def _copy_apart(

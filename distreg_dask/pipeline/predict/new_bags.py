@@ -7,18 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distreg_dask.artifacts import shards
-from distreg_dask.core.arrays import Array, batches, offsets_of
-from distreg_dask.core.bags import BagArray
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.labels import is_given
 from distreg_dask.core.scaling import Scaling
 from distreg_dask.core.table import Table, blank, positions
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.embed.bags import has_covariates
 from distreg_dask.pipeline.ingest import fields
+from distreg_dask.pipeline.predict.batches import InputBatch
 from distreg_dask.readers import Intake, ReadOptions, Schema, read_targets
-
-_BATCH_BAGS = 2048
+from distreg_dask.readers.grouping.blocks import StoredParts
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,22 +73,27 @@ class NewBags:
         bounds = offsets_of(np.bincount(owners, minlength=count))
         return cls(intake, ids, sizes, masses, np.argsort(owners, kind="stable"), bounds, columns)
 
-    def batches(self, schema: Schema, min_tasks: int) -> list[slice]:
-        """Cut the bags into batches of bounded size, and into `min_tasks` if there are enough."""
-        limit = min(
-            shards.SHARD_BYTES // shards.row_bytes(schema),
-            max(20_000, self.sizes.sum() // min_tasks + 1),
-        )
-        return list(batches(np.maximum(self.sizes, -(-limit // _BATCH_BAGS)), limit))
+    def places(self) -> Array:
+        """Return the number of the block of input in which each bag begins."""
+        stored = self.intake.take
+        blocks: Array = stored.block[stored.bounds[self.parts[self.bounds[:-1]]]]
+        return blocks
 
-    def read(self, cuts: Sequence[slice], covariates: Sequence[str]) -> Iterator[BagArray]:
-        """Yield the bags of each batch in turn."""
-        for cut in cuts:
-            parts = self.intake.take(self.parts[self.bounds[cut.start] : self.bounds[cut.stop]])
-            given = {name: self.fields[name][cut] for name in covariates}
-            yield replace(
-                parts, offsets=offsets_of(self.sizes[cut]), ids=self.ids[cut], covariates=given
-            )
+    def readers(self, cuts: Sequence[slice]) -> Array:
+        """Return, for each part of the intake, the number of the batch that its bag is in."""
+        counts = [self.bounds[rows.stop] - self.bounds[rows.start] for rows in cuts]
+        readers = np.empty(len(self.parts), np.int64)
+        readers[self.parts] = np.repeat(np.arange(len(cuts)), counts)
+        return readers
+
+    def batches(
+        self, stored: StoredParts, cuts: Sequence[slice], covariates: Sequence[str]
+    ) -> Iterator[InputBatch]:
+        """Yield the batch of each cut of the bags, given where the parts are `stored`."""
+        for rows in cuts:
+            parts = stored.subset(self.parts[self.bounds[rows.start] : self.bounds[rows.stop]])
+            given = {name: self.fields[name][rows] for name in covariates}
+            yield InputBatch(parts, self.ids[rows], self.sizes[rows], given)
 
 
 def _refuse(ids: Array, message: str) -> None:

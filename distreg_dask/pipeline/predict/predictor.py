@@ -2,59 +2,99 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from distreg_dask.artifacts import shards
+from distreg_dask.artifacts import catalogs, shards
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.artifacts.models import Model
-from distreg_dask.artifacts.shards import Selection
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.code_check import is_edited
-from distreg_dask.core.labels import target_columns
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
-from distreg_dask.core.table import Table, positions
+from distreg_dask.core.table import Table, positions, slices
 from distreg_dask.errors import InputError, RunError, counted, listing, suggestion
-from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable, warn_of_unseen
+from distreg_dask.output import output_kind
+from distreg_dask.output.folders import OutputFolder
+from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
+from distreg_dask.pipeline.ingest.add_remove import read_sources
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.staging import is_scattered, shuffled
+from distreg_dask.pipeline.outputs import claim_output
+from distreg_dask.pipeline.predict.batches import (
+    BATCH_BAGS,
+    BatchPredictor,
+    EmbeddedBatch,
+    PredictionBatch,
+    StoredBatch,
+    cut,
+)
+from distreg_dask.pipeline.predict.columns import PredictionColumns
 from distreg_dask.pipeline.predict.new_bags import NewBags
-from distreg_dask.pipeline.predict.scorer import ScoredBatch, Scorer
-from distreg_dask.pipeline.predict.subgroups import anchor, warn_of_other_points
+from distreg_dask.pipeline.predict.request import PredictRequest
+from distreg_dask.pipeline.predict.results import Predictions, collect
+from distreg_dask.pipeline.predict.scorer import SCORED_AT_ONCE, Scorer
+from distreg_dask.pipeline.predict.scratch import scratch_store
+from distreg_dask.pipeline.predict.subgroups import known_labels, warn_of_other_points
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, Schema, Source, gather
-from distreg_dask.runtime.budget import bag_bytes, cache_room, grouping_room, spare_memory
+from distreg_dask.readers import Schema, Source
+from distreg_dask.readers.grouping.blocks import StoredParts
+from distreg_dask.readers.grouping.tasks import Rereading
+from distreg_dask.runtime.budget import bag_bytes, cache_room, spare_memory
 from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
 from distreg_storage import DamagedError
+
+_TASKS_PER_SLOT = 4
 
 
 def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
     """Return the index of a model's embeddings, after computing again any that were lost."""
     index = EmbeddingIndex.of(run.store, model.space.folders)
-    lost = positions(model.bag_keys[~index.holds(model.bag_keys)], catalog.bag_keys)
+    if (held := index.holds(model.bag_keys)).all():
+        return index
+    catalog = catalog if len(catalog) else catalogs.load(run.store)
+    lost = positions(model.bag_keys[~held], catalog.bag_keys)
     if (lost < 0).any():
         raise RunError(
             f"Model {model.number} has lost the embeddings of "
             f"{counted(int((lost < 0).sum()), 'bag')} "
             "whose points are no longer here. Fit again, or use another model."
         )
-    return embed_in_space(run, catalog, model.space, lost) if len(lost) else index
+    return embed_in_space(run, catalog, model.space, lost)
+
+
+@dataclass(frozen=True, eq=False)
+class _Workload:
+    """Some bags to predict, cut into tasks.
+
+    Attributes
+    ----------
+    sizes, cuts : each bag's number of points, and the bags of each task
+    batches : makes the tasks' batches, one at a time. It is called again after any recovery
+    labels : the bags' known labels, if they are split into subgroups
+    point_bytes : the memory that a task needs for each point, or 0 if it reads none
+    """
+
+    sizes: Array
+    cuts: Sequence[slice]
+    batches: Callable[[], Iterable[PredictionBatch]]
+    labels: Table
+    point_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Makes predictions with a model. `catalog` is that of its study, or empty for a model file.
+    """Makes predictions with a model. `catalog` is that of its study, or empty if none is needed.
 
-    `executor_for` chooses the executor for a job, from its counts of bags and of numbers. Without
-    it, the run's own executor is used.
+    `executor_for` chooses the executor for the study's own bags, from their counts of bags and of
+    numbers. Without it, the run's own executor is used.
     """
 
     run: Run
@@ -62,126 +102,58 @@ class Predictor:
     catalog: Catalog
     executor_for: Callable[[int, int], Executor] | None = None
 
-    def score_stored(self, catalog_rows: Array, by: str | None = None) -> Table:
-        """Score the study's own bags at `catalog_rows`, and return the rows of `ScoredBatch`."""
-        sized = self._with_executor_for(self.catalog.bags["size"][catalog_rows])
-        require_unchanged(sized.run, self.catalog)
-        return sized._score_stored(catalog_rows, by)
+    def of_stored(self, catalog_rows: Array, request: PredictRequest) -> Predictions:
+        """Predict the study's own bags at increasing `catalog_rows`."""
+        columns = PredictionColumns.of(self.model, request.interval, request.by)
+        self._require_stored(catalog_rows, request.by)
+        sizes = self.catalog.bags["size"][catalog_rows]
+        with self._claim(request) as folder:
+            sized = self
+            if self.executor_for is not None:
+                numbers = int(sizes.sum()) * len(self.model.space.encoder.points.names)
+                executor = self.executor_for(len(sizes), numbers)
+                sized = replace(self, run=replace(self.run, executor=executor))
+            require_unchanged(sized.run, self.catalog)
+            workload = sized._stored_workload(catalog_rows, sizes, request.by)
+            return sized._predict(workload, request, columns, folder)
 
-    def _score_stored(self, catalog_rows: Array, by: str | None) -> Table:
-        catalog, encoder = self.catalog, self.model.space.encoder
-        if len(incomplete := np.setdiff1d(catalog_rows, embeddable(catalog, encoder))):
-            raise InputError(
-                f"A covariate is missing for {counted(len(incomplete), 'bag')} "
-                f"({listing(catalog.ids[incomplete])}). Add it with --targets."
+    def of_files(self, request: PredictRequest) -> Predictions:
+        """Predict the bags in a request's sources.
+
+        Tasks first check the input and say which bags lie where. Each bag is then read again where
+        it lies, by the task that embeds and scores it.
+        """
+        run, model, by = self.run, self.model, request.by
+        # The files may have other names for the bag and weight columns than the training files had.
+        names = {key: name for key in ("bag", "weight") if (name := getattr(request.reading, key))}
+        model = replace(model, schema=replace(model.schema, **names))
+        columns = PredictionColumns.of(model, request.interval, by)
+        scaling = model.space.encoder.covariates
+        covariates = (*scaling.numeric, *scaling.levels)
+        schema, keep = _schema_to_read(model, covariates, request.sources), [by] if by else []
+        here = run.executor
+        with ExitStack() as stack:
+            folder = stack.enter_context(self._claim(request))
+            intake = stack.enter_context(
+                read_sources(
+                    run, request.sources, request.reading, schema, keep=keep, staging=Rereading()
+                )
             )
-        columns = [*catalog.roles.features, *catalog.roles.extras]
-        if by is not None and by not in columns:
-            raise InputError(
-                f"The study keeps no column {by!r} of the points. {suggestion(by, columns)} Or "
-                "give the files that have it."
-            )
-
-        def from_points(scorer: Scorer) -> Table:
-            selections = shards.select(catalog, catalog_rows, 2 * self.run.executor.slots)
-            costs = [selection.points for selection in selections]
-            return self._score_points(scorer, by, selections, costs)
-
-        def from_embeddings(scorer: Scorer) -> Table:
-            index = embed_in_space(self.run, catalog, self.model.space, catalog_rows)
-            blocks = index.blocks(catalog.bag_keys[catalog_rows])
-            rows = self.run.map("Predicting", scorer.score_block, blocks, map(len, blocks))
-            bags = catalog.bags.take(catalog_rows)
-            about = Table(id=bags["id"], n_points=bags["size"], effective=bags["effective"])
-            return Table(self._concatenate(map(ScoredBatch, rows)) | about)
-
-        def cannot_store_embeddings() -> bool:
-            if not self.run.is_read_only:
-                return False
-            with suppress(DamagedError):
-                index = EmbeddingIndex.of(self.run.store, self.model.space.folders)
-                return not index.holds(catalog.bag_keys[catalog_rows]).all()
-            return True
-
-        # Only the points show which categories are new to the model.
-        if by or encoder.points.levels or encoder.covariates.levels or cannot_store_embeddings():
-            stored = shards.row_bytes(catalog.roles) * (2 if by else 1)
-            rows = self._with_scorer(
-                from_points, self._bag_bytes(catalog.bags["size"][catalog_rows], stored)
-            )
-        else:
-            rows = self._with_scorer(from_embeddings, 0)
-        rows = rows.take(
-            np.argsort(positions(rows["id"], catalog.ids[catalog_rows]), kind="stable")
-        )
-        return (
-            rows
-            if by is None
-            else anchor(rows, self.model.targets, [(catalog.ids, catalog.fields)])
-        )
-
-    def score_files(
-        self, files: Sequence[Source], options: ReadOptions, by: str | None = None
-    ) -> Table:
-        """Score the bags in some files, and return the rows of `ScoredBatch`."""
-        encoder = self.model.space.encoder
-        covariates = (*encoder.covariates.numeric, *encoder.covariates.levels)
-        schema = _schema_to_read(self.model, covariates, files)
-        memory = grouping_room(self.run.executor)
-        with gather(files, options, schema, keep=[by] if by else (), memory=memory) as intake:
-            for note in intake.notes:
-                self.run.warn(note)
-            new_bags = NewBags.of(intake, schema, options, encoder.covariates)
-            sized = self._with_executor_for(new_bags.sizes)
-            rows = sized._score_new(new_bags, schema, covariates, by)
-        if by is not None:
-            warn_of_other_points(self.run, self.catalog, new_bags)
-        known = [(self.catalog.ids, self.catalog.fields), (new_bags.ids, new_bags.fields)]
-        return rows if by is None else anchor(rows, self.model.targets, known)
-
-    def table(self, rows: Table, level: float | None = None, by: str | None = None) -> Table:
-        """Turn scored rows into the columns that users see, with intervals at any `level`."""
-        model = self.model
-        predicted = model.outcomes.columns(rows["scores"], rows["effective"], level)
-        unusual = model.outcomes.novelty.flag(rows["nearest"])
-        about = Table(n_points=rows["n_points"], model=np.full(len(unusual), model.number))
-        if by is None:
-            names, about["unusual"] = Table({model.schema.bag: rows["id"]}), unusual
-        else:
-            names = Table({model.schema.bag: rows["id"], by: rows["group"]})
-            for target, columns in target_columns(model.targets):
-                if target.name in model.outcomes.ranges:
-                    unusual = unusual | (predicted[target.name] != rows["scores"][:, columns.start])
-            about |= {
-                "effective_size": rows["effective"],
-                "anchored": rows["anchored"],
-                "extrapolation": unusual,
-            }
-        # If a user's column has the name of one of ours, ours gets an underscore.
-        about = Table(
-            {
-                f"{name}_" if name in {*names, *predicted} else name: column
-                for name, column in about.items()
-            }
-        )
-        return Table(names | predicted | about)
-
-    def check(self, level: float | None, by: str | None) -> None:
-        """Refuse, before any work, intervals or subgroups that this model cannot give."""
-        if by in (self.model.schema.bag, *(target.name for target in self.model.targets)):
-            raise InputError(
-                f"--by {by} names the bags or a target. Give a column that varies within bags."
-            )
-        if level is None:
-            return
-        if by is not None:
-            raise InputError(
-                "There are no intervals for subgroups, since no labelled subgroup exists to "
-                "calibrate them on. Leave out --interval or --by."
-            )
-        if all(target.classes for target in self.model.targets):
-            raise InputError("Classes have probabilities, not intervals. Leave out --interval.")
-        self.model.outcomes.columns(self.model.intercept[None], np.ones(1), level)
+            if run.executor.remote and not intake.take.is_shared:
+                run.note("The workers cannot read all of the input, so this process predicts it.")
+                run.executor = here
+            bags, labels = NewBags.of(intake, schema, request.reading, scaling), Table()
+            if by is not None:
+                warn_of_other_points(run, self.catalog, bags.ids, bags.masses)
+                known = [(self.catalog.ids, self.catalog.fields), (bags.ids, bags.fields)]
+                labels = known_labels(bags.ids, model.targets, known)
+            cuts = cut(bags.sizes, schema, _TASKS_PER_SLOT * run.executor.slots, bags.places())
+            parts = self._regrouped(stack, folder, schema, intake.take, bags.readers(cuts))
+            # A worker holds the points as they were scanned, as a batch, and in any subgroups.
+            point_bytes = (1 + run.executor.remote + bool(by)) * shards.row_bytes(schema)
+            batches = partial(bags.batches, parts, cuts, covariates)
+            workload = _Workload(bags.sizes, cuts, batches, labels, point_bytes)
+            return self._predict(workload, request, columns, folder)
 
     @contextmanager
     def scorer(self, task_bytes: int = 0) -> Iterator[Scorer]:
@@ -197,72 +169,113 @@ class Predictor:
                 run.store, replace(model, held_out={}, trained=model.trained[:0]), blocks, cache
             )
 
-    def _with_executor_for(self, sizes: Array) -> Predictor:
-        if self.executor_for is None:
-            return self
-        numbers = int(sizes.sum()) * len(self.model.space.encoder.points.names)
-        executor = self.executor_for(len(sizes), numbers)
-        return replace(self, run=replace(self.run, executor=executor))
+    @contextmanager
+    def _claim(self, request: PredictRequest) -> Iterator[OutputFolder | None]:
+        """Yield the request's output folder, if it has one, ready for the workers."""
+        if request.output is None or output_kind(request.output) == "file":
+            yield None
+        else:
+            with claim_output(self.run, request.output) as folder:
+                folder.begin()
+                yield folder
 
-    def _score_new(
-        self, new_bags: NewBags, schema: Schema, covariates: Sequence[str], by: str | None
-    ) -> Table:
-        executor = self.run.executor
-        cuts = new_bags.batches(schema, 2 * executor.slots)
-        costs = [new_bags.sizes[cut].sum() for cut in cuts]
-
-        def work(scorer: Scorer) -> Table:
-            return self._score_points(scorer, by, new_bags.read(cuts, covariates), costs)
-
-        # Points that are sent to a worker are there as a message, as a task and as an array.
-        copies = (3 if executor.remote else 1) + bool(by)
-        return self._with_scorer(
-            work, self._bag_bytes(new_bags.sizes, copies * shards.row_bytes(schema))
-        )
-
-    def _bag_bytes(self, sizes: Array, stored: int) -> int:
-        return bag_bytes(
-            self.run.executor, sizes, stored, len(self.model.space.encoder.points.names)
-        )
-
-    def _with_scorer(self, work: Callable[[Scorer], Table], task_bytes: int) -> Table:
-        def attempt() -> Table:
-            with self.scorer(task_bytes) as scorer:
-                return work(scorer)
-
-        return self.run.stage("predict", partial(with_recovery, self.run, attempt))
-
-    def _score_points(
+    def _predict(
         self,
-        scorer: Scorer,
-        by: str | None,
-        batches: Iterable[BagArray | Selection],
-        costs: list[int],
-    ) -> Table:
-        work = partial(catch_unconverged, partial(scorer.score_bags, by))
-        return self._concatenate(
-            raise_unconverged(self.run.map("Predicting", work, batches, costs))
+        workload: _Workload,
+        request: PredictRequest,
+        columns: PredictionColumns,
+        folder: OutputFolder | None,
+    ) -> Predictions:
+        run, width = self.run, len(self.model.space.encoder.points.names)
+        task_bytes = workload.point_bytes and bag_bytes(
+            run.executor, workload.sizes, workload.point_bytes, width
         )
+        return_table = request.keep_table or (request.output is not None and folder is None)
 
-    def _concatenate(self, results: Iterable[ScoredBatch]) -> Table:
-        nothing, width = np.empty(0), len(self.model.intercept)
-        text, scores = nothing.astype(object), np.empty((0, width))
-        tables, unseen = [], Counter[tuple[str, str]]()
-        for result in results:
-            tables.append(result.rows)
-            unseen += result.unseen
-        warn_of_unseen(self.run, unseen)
-        if tables:
-            return Table.stack(tables)
-        return Table(
-            id=text,
-            group=text,
-            scores=scores,
-            whole=scores,
-            nearest=nothing,
-            n_points=nothing.astype(int),
-            effective=nothing,
-        )
+        def attempt() -> Predictions:
+            with self.scorer(task_bytes) as scorer:
+                work = BatchPredictor(scorer, columns, folder and folder.staging, return_table)
+                tasks = (
+                    (number, batch, workload.labels.take(workload.cuts[number]))
+                    for number, batch in enumerate(workload.batches())
+                )
+                costs = [workload.sizes[rows].sum() for rows in workload.cuts]
+                parts = run.map("Predicting", partial(catch_unconverged, work), tasks, costs)
+                return collect(run, request, columns, folder, raise_unconverged(parts))
+
+        return run.stage("predict", partial(with_recovery, run, attempt))
+
+    def _require_stored(self, catalog_rows: Array, by: str | None) -> None:
+        catalog, ready = self.catalog, np.zeros(len(self.catalog), bool)
+        ready[embeddable(catalog, self.model.space.encoder)] = True
+        if len(incomplete := catalog_rows[~ready[catalog_rows]]):
+            raise InputError(
+                f"A covariate is missing for {counted(len(incomplete), 'bag')} "
+                f"({listing(catalog.ids[incomplete])}). Add it with --targets."
+            )
+        columns = [*catalog.roles.features, *catalog.roles.extras]
+        if by is not None and by not in columns:
+            raise InputError(
+                f"The study keeps no column {by!r} of the points. {suggestion(by, columns)} Or "
+                "give the files that have it."
+            )
+
+    def _stored_workload(self, catalog_rows: Array, sizes: Array, by: str | None) -> _Workload:
+        run, catalog, encoder = self.run, self.catalog, self.model.space.encoder
+        tasks = _TASKS_PER_SLOT * run.executor.slots
+
+        def from_points() -> Iterator[PredictionBatch]:
+            return (StoredBatch(shards.select(catalog, catalog_rows[rows])) for rows in cuts)
+
+        def from_embeddings() -> Iterator[PredictionBatch]:
+            index = embed_in_space(run, catalog, self.model.space, catalog_rows)
+            names = {"id": "id", "n_points": "size", "effective": "effective"}
+            return (
+                EmbeddedBatch(
+                    index.blocks(catalog.bag_keys[rows], SCORED_AT_ONCE),
+                    Table({name: catalog.bags[stored][rows] for name, stored in names.items()}),
+                )
+                for rows in map(catalog_rows.__getitem__, cuts)
+            )
+
+        # Only the points show which categories are new to the model.
+        has_categories = encoder.points.levels or encoder.covariates.levels
+        if not (by or has_categories or self._cannot_store_embeddings(catalog_rows)):
+            step = int(np.clip(-(-len(sizes) // tasks), SCORED_AT_ONCE, BATCH_BAGS))
+            cuts = list(slices(len(sizes), step))
+            return _Workload(sizes, cuts, from_embeddings, Table(), 0)
+        cuts = cut(sizes, catalog.roles, tasks)
+        numeric = [target.name for target in self.model.targets if by and not target.classes]
+        labels = Table({name: catalog.fields[name][catalog_rows] for name in numeric})
+        point_bytes = shards.row_bytes(catalog.roles) * (2 if by else 1)
+        return _Workload(sizes, cuts, from_points, labels, point_bytes)
+
+    def _cannot_store_embeddings(self, catalog_rows: Array) -> bool:
+        if not self.run.is_read_only:
+            return False
+        with suppress(DamagedError):
+            index = EmbeddingIndex.of(self.run.store, self.model.space.folders)
+            return not index.holds(self.catalog.bag_keys[catalog_rows]).all()
+        return True
+
+    def _regrouped(
+        self,
+        stack: ExitStack,
+        folder: OutputFolder | None,
+        schema: Schema,
+        parts: StoredParts,
+        readers: Array,
+    ) -> StoredParts:
+        """Return where the parts lie, after a shuffle if their `readers` would read too much."""
+        if not self.run.executor.remote or not is_scattered(parts, readers):
+            return parts
+        if (store := stack.enter_context(scratch_store(self.run, folder))) is None:
+            self.run.warn(
+                "The bags' rows are scattered, and the workers share no folder to regroup them in, "
+                "so each reads most of the input. Give an output folder that they can write."
+            )
+            return parts
+        return stack.enter_context(shuffled(self.run, store, schema, parts, readers))
 
 
 def _warn_of_edited_code(run: Run, model: Model) -> None:

@@ -10,13 +10,16 @@ import numpy as np
 
 from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.artifacts.models import Model
-from distreg_dask.artifacts.shards import Selection
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded, Joint
+from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.subgroups import split_into_subgroups
-from distreg_dask.core.table import Table
+from distreg_dask.core.table import Table, slices
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_storage import Store
+
+# The bags whose distances to one block of the support are held at a time.
+SCORED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +27,8 @@ class ScoredBatch:
     """A row per bag or subgroup, and the count of points with each category that was never seen.
 
     The rows have ``id``, ``scores``, ``nearest`` (the squared distance to a training bag),
-    ``n_points`` and ``effective``. A subgroup also has its ``group``, and its bag's scores
-    as ``whole``.
+    ``n_points`` and ``effective``. A subgroup also has its ``group``, its bag's place in the
+    batch as ``parent``, and that bag's scores as ``whole``.
     """
 
     rows: Table
@@ -66,21 +69,23 @@ class Scorer:
         """Score bags whose embeddings are stored."""
         return self.score_views(block.read(self.store))
 
-    def score_bags(self, by: str | None, bags: BagArray | Selection) -> ScoredBatch:
+    def score_bags(self, by: str | None, bags: BagArray) -> ScoredBatch:
         """Embed and score bags, or their subgroups `by` a column."""
-        bags = bags.read(self.store) if isinstance(bags, Selection) else bags
         rows = self._score(bags)
         if by is not None:
             groups, parents, names = split_into_subgroups(bags, by)
-            parts = [
-                self._score(groups[start : start + 2048]) for start in range(0, len(groups), 2048)
-            ]
-            rows = Table(Table.stack(parts), group=names, whole=rows["scores"][parents])
+            about = {"group": names, "parent": parents, "whole": rows["scores"][parents]}
+            rows = Table(self._score(groups) | about)
         return ScoredBatch(rows, self.model.space.encoder.unseen(bags))
 
     def _score(self, bags: BagArray) -> Table:
-        groups = self.model.space.encoder.embed_in_groups(bags)
-        scored = Table.stack([self.score_views(views) for _, views in groups])
+        embed = self.model.space.encoder.embed_in_groups
+
+        def score(rows: slice) -> Table:
+            return Table.stack([self.score_views(views) for _, views in embed(bags[rows])])
+
+        results = (catch_unconverged(score, rows) for rows in slices(len(bags), SCORED_AT_ONCE))
+        scored = Table.stack(list(raise_unconverged(results)))
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 
     def _support(self, index: int) -> Joint:

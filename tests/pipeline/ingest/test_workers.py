@@ -10,7 +10,7 @@ import pytest
 import zarr
 from distributed import get_task_stream
 
-from distreg_dask import DistregWarning, InputError, Study, workspace
+from distreg_dask import DistregWarning, InputError, Study
 from distreg_dask.artifacts import catalogs, shards
 from distreg_dask.readers import limits
 from distreg_dask.runtime.monitor import Monitor
@@ -191,7 +191,7 @@ def test_only_a_large_input_asks_for_a_local_cluster(tmp_path, client, monkeypat
     monkeypatch.setattr(cluster, "connect", connect)
     monkeypatch.setattr(provider, "affordable_workers", lambda memory, bags: 2)
     Study(tmp_path / "small").add(source)
-    monkeypatch.setattr(workspace, "_LARGE_INPUT_BYTES", 1000)
+    monkeypatch.setattr("distreg_dask.runtime.provider._LARGE_INPUT_BYTES", 1000)
     Study(tmp_path / "told", workers=0).add(source)
     assert started == []
     with Study(tmp_path / "large") as study:

@@ -1,0 +1,145 @@
+"""The tasks of a prediction. Each says where some consecutive bags are, and holds no point."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from distreg_dask.artifacts import shards
+from distreg_dask.artifacts.embeddings import Block
+from distreg_dask.artifacts.shards import Selection
+from distreg_dask.core.arrays import Array, batches, offsets_of
+from distreg_dask.core.table import Table
+from distreg_dask.output.files import parquet_bytes, part_name
+from distreg_dask.output.folders import OutputStaging, StagedFile
+from distreg_dask.pipeline.predict.columns import PredictionColumns
+from distreg_dask.pipeline.predict.scorer import ScoredBatch, Scorer
+from distreg_dask.pipeline.predict.subgroups import anchor
+from distreg_dask.readers import Schema
+from distreg_dask.readers.grouping.blocks import StoredParts
+
+# A task's predictions are one Parquet part, which should not be tiny.
+BATCH_BAGS = 1 << 15
+_BATCH_POINTS = 20_000  # Fewer points than this are not worth a task.
+NAMED_BAGS = 5
+
+
+class PredictionBatch(Protocol):
+    """Some bags that one task scores."""
+
+    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
+        """Read the bags, and score them or their subgroups in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class EmbeddedBatch:
+    """Bags whose embeddings are stored, with each one's ``id``, ``n_points`` and ``effective``."""
+
+    blocks: Sequence[Block]
+    about: Table
+
+    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
+        scored = Table.stack([scorer.score_block(block) for block in self.blocks])
+        return ScoredBatch(Table(scored | self.about))
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBatch:
+    """Bags of the study, to be read from their shards."""
+
+    selections: Sequence[Selection]
+
+    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
+        groups = [selection.read(scorer.store) for selection in self.selections]
+        order = np.argsort(np.concatenate([each.catalog_rows for each in self.selections]))
+        bags = groups.pop() if len(groups) == 1 else shards.joined(groups)
+        groups.clear()
+        return scorer.score_bags(by, bags[order])
+
+
+@dataclass(frozen=True, eq=False)
+class InputBatch:
+    """Bags of the input. Their `parts` are in order of bag."""
+
+    parts: StoredParts
+    ids: Array
+    sizes: Array
+    covariates: dict[str, Array]
+
+    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
+        about = {"ids": self.ids.astype(object), "covariates": self.covariates}
+        bags = replace(self.parts.read(), offsets=offsets_of(self.sizes), **about)
+        return scorer.score_bags(by, bags)
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedPart:
+    """What a task returns: counts, and its predictions as a `table`, a `file`, both or neither.
+
+    Attributes
+    ----------
+    n_flagged, flagged : the number of bags that have a flagged row, and the first of their ids
+    unseen : as in `ScoredBatch`
+    """
+
+    n_rows: int
+    n_flagged_rows: int
+    n_flagged: int
+    flagged: list[str]
+    unseen: Counter[tuple[str, str]]
+    table: Table | None
+    file: StagedFile | None
+
+
+@dataclass(frozen=True, eq=False)
+class BatchPredictor:
+    """The function of the tasks. It writes a part to any `staging`, and may `return_table`."""
+
+    scorer: Scorer
+    columns: PredictionColumns
+    staging: OutputStaging | None
+    return_table: bool
+
+    def __call__(self, task: tuple[int, PredictionBatch, Table]) -> PredictedPart:
+        """Predict a numbered batch. Subgroups are anchored to the given labels of its bags."""
+        number, batch, labels = task
+        scored, by = batch.score(self.scorer, self.columns.by), self.columns.by
+        rows = anchor(scored.rows, self.columns.outcomes.targets, labels) if by else scored.rows
+        table = self.columns.table(rows)
+        ids, *_, flags = table.values()
+        flagged = list(dict.fromkeys(ids[flags]))
+        return PredictedPart(
+            len(ids),
+            int(flags.sum()),
+            len(flagged),
+            flagged[:NAMED_BAGS],
+            scored.unseen,
+            table if self.return_table else None,
+            self.staging and self.staging.put(part_name(number), [parquet_bytes(table)]),
+        )
+
+
+def cut(sizes: Array, schema: Schema, min_tasks: int, places: Array | None = None) -> list[slice]:
+    """Cut bags of these sizes into batches of bounded size, and into `min_tasks` if they suffice.
+
+    `places` numbers the block of input in which each bag begins. A task reads all of a block that
+    it needs, so a block is split only if it is far too large.
+    """
+    affordable = shards.SHARD_BYTES // shards.row_bytes(schema)
+    limit = min(affordable, max(_BATCH_POINTS, int(sizes.sum()) // min_tasks + 1))
+    costs = np.maximum(sizes, -(-limit // BATCH_BAGS))
+    if places is None or not len(sizes):
+        return list(batches(costs, limit))
+    starts = np.flatnonzero(np.diff(places, prepend=-1))
+    bounds = np.append(starts, len(sizes)).tolist()
+
+    def within(first: int, last: int) -> Iterator[slice]:
+        room = limit if costs[first:last].sum() > 2 * limit else 2 * limit
+        return (slice(first + c.start, first + c.stop) for c in batches(costs[first:last], room))
+
+    runs = batches(np.add.reduceat(costs, starts), limit)
+    return [part for run in runs for part in within(bounds[run.start], bounds[run.stop])]

@@ -1,0 +1,55 @@
+"""What a caller asks `predict` for, checked before any work is done."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distreg_dask.errors import InputError
+from distreg_dask.keywords import flatten
+from distreg_dask.output import PathOrUrl, output_kind
+from distreg_dask.readers import ReadOptions, Source, expand
+
+
+@dataclass(frozen=True)
+class PredictRequest:
+    """The arguments of `Study.predict`. With no `sources`, the study's own bags are meant.
+
+    Attributes
+    ----------
+    keep_table : whether the driver collects the predictions, besides any `output`
+    """
+
+    sources: Sequence[Source] = ()
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    unlabelled: bool = False
+    interval: float | None = None
+    by: str | None = None
+    output: str | None = None
+    keep_table: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        files: Sequence[Any],
+        unlabelled: bool = False,
+        interval: float | None = None,
+        by: str | None = None,
+        output: PathOrUrl | None = None,
+        keep_table: bool = True,
+        **options: Any,
+    ) -> PredictRequest:
+        """List the files, and refuse arguments that conflict."""
+        sources, reading = expand(flatten(files)), ReadOptions.of(**options)
+        if sources and unlabelled:
+            raise InputError("--unlabelled picks among the study's own bags. Give it no files.")
+        if output is not None:
+            output_kind(output := os.fspath(output))
+            places = (f"{output.rstrip('/')}/", f"{os.path.abspath(output)}/")
+            if any(f"{source.name}/".startswith(places) for source in sources):
+                raise InputError(
+                    f"{output} is one of the files to predict. Give the output another name."
+                )
+        return cls(sources, reading, unlabelled, interval, by, output, keep_table)
