@@ -1,6 +1,6 @@
 """What a linked study takes beside its source, and what is read when the source grows by 1%.
 
-    python -m benchmarks.links [--bags 20000] [--points 2000] [--dim 8] [--chunk-rows 131072]
+    python -m benchmarks.links [--bags 20000] [--points 2000] [--dim 2] [--chunk-rows 131072]
 
 The source has float32 normal points with offsets, text ids and a target, in Zarr's default
 compression. Its chunks do not end where bags do, so growing rewrites the last one. Bytes read are
@@ -76,7 +76,7 @@ def measure(folder: Path, bags: int, points: int, dim: int, chunk_rows: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"bags": 20_000, "points": 2_000, "dim": 8, "chunk-rows": 2**17}.items():
+    for name, default in {"bags": 20_000, "points": 2_000, "dim": 2, "chunk-rows": 2**17}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = vars(parser.parse_args())
     with tempfile.TemporaryDirectory(prefix="distreg-links-") as scratch:

@@ -208,7 +208,9 @@ class _Planner:
     def _begins_at(self, link: Link, row: int) -> bool:
         """Return whether a link's points are still read as they were, and start at this row."""
         is_in_place = self._reader.collection.is_padded or link.about["rows"][0] == row
-        return is_in_place and link.about["signatures"]["points"] == self._reader.signatures["points"]
+        return (
+            is_in_place and link.about["signatures"]["points"] == self._reader.signatures["points"]
+        )
 
     def _unmoved(self, link: Link, collection: ArrayCollection) -> int:
         """Count a link's first bags whose boundaries lie in files that have not changed."""

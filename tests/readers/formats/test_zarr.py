@@ -144,6 +144,15 @@ def test_a_lost_chunk_is_reported(read, tmp_path, layout, chunk, message):
     assert message in read(tmp_path / "bags.zarr").warnings
 
 
+def test_equal_arrays_with_the_same_dimensions_could_be_columns_or_bags(read, tmp_path):
+    dataset = xr.Dataset({name: (("row", "cell"), np.ones((3, 2))) for name in "ab"})
+    dataset.to_zarr(tmp_path / "columns.zarr")
+    dataset.assign_coords(cell=["u", "v"]).to_zarr(tmp_path / "bags.zarr", group="bags")
+    assert "each array is read as a column" in read(tmp_path / "columns.zarr").warnings
+    result = read(tmp_path / "bags.zarr")
+    assert (list(result.bags.ids), result.schema.numeric) == (["a", "b"], ("u", "v"))
+
+
 def test_zeros_that_xarray_masks_get_a_warning(read, tmp_path):
     arrays = {"points": np.ones((3, 2)), "offsets": np.arange(4), "y": np.arange(3)}
     root = write_arrays(tmp_path / "a.zarr", arrays, zarr_format=2)

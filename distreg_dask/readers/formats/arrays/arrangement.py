@@ -163,6 +163,11 @@ class _Detector:
             self._require_per_point(path, lead, shape, n_bags)
         if matrix is None:
             per_point = self._columns(leading, main, n_bags, {ids, bounds, *fields}) | per_point
+            if is_padded and not (ids or bounds or per_bag or lead in main.dims):
+                self._notes.append(
+                    f"{self._name}: each array is read as a column, with a bag to each row. "
+                    "If each array is a bag, put them in a group named 'bags'."
+                )
         per_point |= {weight: weight} if weight else {}
         for path in (*per_point.values(), *([ids] if ids and n_bags is None else [])):
             self._require_per_point(path, lead, shape, None)
