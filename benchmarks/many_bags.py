@@ -2,11 +2,11 @@
 
     python -m benchmarks.many_bags FOLDER [BAGS]
 
-Each bag is 10 normal points in two dimensions, about a random centre, and its label is the logarithm
-of their true deviation. ``add --link``, ``fit`` and ``predict`` each run as a process of their own,
-the driver, with two Dask workers. The embedding is small and the landmarks are few, so that two
-cores finish soon: neither changes what the driver holds for a bag. It needs Linux, and for ten
-million bags 20 GB of disk.
+Each bag is 10 normal points in two dimensions about a random centre, and its label is the
+logarithm of their true deviation. ``add --link``, ``fit`` and ``predict`` each run as a process of
+their own, the driver, with two Dask workers. The embedding is small and the landmarks are few, so
+that two cores finish soon: neither changes what the driver holds for a bag. It needs Linux, and
+for ten million bags 20 GB of disk.
 """
 
 import argparse

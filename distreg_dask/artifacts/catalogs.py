@@ -17,7 +17,7 @@ from distreg_dask.artifacts.segments import fingerprint_table
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import TEXT, Table, constant, pick, positions, slices
+from distreg_dask.core.table import TEXT, Table, constant, is_among, pick, positions, slices
 from distreg_dask.readers import Schema
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
@@ -179,7 +179,7 @@ class Catalog:
     def subset(self, rows: Array) -> Catalog:
         """Return the catalog of the bags at some `rows`, which must stay in order."""
         bags = self.bags.pick(rows)
-        parts = self.parts.pick(np.isin(self.parts["ordinal"], bags["ordinal"]))
+        parts = self.parts.pick(is_among(self.parts["ordinal"], bags["ordinal"]))
         return replace(self, bags=bags, parts=parts)
 
     def identity(self) -> str:

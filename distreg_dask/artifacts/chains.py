@@ -16,7 +16,7 @@ import numpy as np
 from distreg_dask.artifacts import segments
 from distreg_dask.artifacts.segments import Copies, Segment, column_bytes, equal_rows, same_type
 from distreg_dask.core.arrays import Array, ranges
-from distreg_dask.core.table import Table, blank, is_text, positions, quick_hashes, slices
+from distreg_dask.core.table import Table, blank, constant, is_text, positions, quick_hashes, slices
 from distreg_storage import Store
 
 # Segments are always merged while the result has at most this many bytes.
@@ -141,7 +141,7 @@ class Chain:
         """Return how many segments stay as they are, below the one that absorbs the others."""
         if not self.stored:
             return 0
-        size = _bytes({name: tables[name].take(sources < 0) for name, sources in changes.items()})
+        size = _bytes({name: tables[name].pick(sources < 0) for name, sources in changes.items()})
         if size + sum(segment.nbytes for segment in self.stored) > 2 * _bytes(tables) + SMALL_BYTES:
             return 0  # Most of what a reader would fetch is out of date.
         kept = len(self.stored)
@@ -215,7 +215,7 @@ def _missing(name: str, like: Array, count: int) -> Array:
 def _match(old: Table | None, new: Table) -> Array | None:
     """Return, for each new row, an equal old row or -1. Returns None if the tables are equal."""
     if old is None or not all(name in new and same_type(old[name], new[name]) for name in old):
-        return np.full(new.height, -1) if new.height or old is not None or _is_named(new) else None
+        return constant(-1, new.height) if new.height or old is not None or _is_named(new) else None
     grew = len(new) > len(old)
     old = Table({n: old[n] if n in old else _missing(n, c, old.height) for n, c in new.items()})
     common = slice(min(old.height, new.height))

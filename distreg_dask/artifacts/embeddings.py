@@ -10,10 +10,11 @@ import numpy as np
 from distreg_dask.artifacts import keys
 from distreg_dask.core.arrays import Array, ranges
 from distreg_dask.core.hilbert import Embedded, embedded_from_arrays
-from distreg_dask.core.table import grouped, pick, positions
+from distreg_dask.core.table import grouped, is_among, pick
 from distreg_storage import Store
 
 DIGESTS = "digests"
+_FEW_ROWS = 256
 
 
 def write_piece(
@@ -51,7 +52,9 @@ def read_piece(store: Store, key: str, rows: Array) -> Embedded:
     if (store.attributes(key) or {}).get("vectors"):
         first, last = int(rows.min()), int(rows.max())
         arrays = store.get(key, ["values"], slice(first, last + 1))
-        return _take(embedded_from_arrays(arrays), rows - first)
+        # A few rows are copied, since a view of them would keep their whole chunk in memory.
+        embedded = embedded_from_arrays(arrays)
+        return embedded[rows - first] if len(rows) < _FEW_ROWS else _take(embedded, rows - first)
     return embedded_from_arrays(store.get(key))[rows]
 
 
@@ -181,7 +184,7 @@ class EmbeddingIndex:
 
     def missing(self, bag_keys: Array) -> dict[str, Array]:
         """Return, for each view, the mask of the bags that it does not hold."""
-        return {name: positions(bag_keys, view.bag_keys) < 0 for name, view in self.views.items()}
+        return {name: ~is_among(bag_keys, view.bag_keys) for name, view in self.views.items()}
 
     def holds(self, bag_keys: Array) -> Array:
         """Return the mask of the bags that every view holds."""

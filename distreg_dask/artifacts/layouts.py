@@ -9,14 +9,15 @@ filled, and a bag is copied only a few times on its way to a full one.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
 
 from distreg_dask.artifacts import keys
 from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.table import is_among
 from distreg_storage import Store
 
 Pair = tuple[int, int]  # The row block and the column block of a tile.
@@ -36,11 +37,14 @@ class Layout:
     block_size: int
     blocks: tuple[Array, ...] = ()
     landmark_blocks: int = 0
+    bag_keys: Array = field(init=False)  # The bag key of each row.
 
-    @cached_property
-    def bag_keys(self) -> Array:
-        """The bag key of each row."""
-        return np.concatenate([np.empty(0, np.int64), *self.blocks])
+    def __post_init__(self) -> None:
+        # The blocks become views of one array, so that each key is held once.
+        bag_keys = np.concatenate([np.empty(0, np.int64), *self.blocks])
+        views = tuple(bag_keys[start:stop] for start, stop in pairwise(self.offsets))
+        object.__setattr__(self, "bag_keys", bag_keys)
+        object.__setattr__(self, "blocks", views)
 
     @cached_property
     def offsets(self) -> Array:
@@ -101,7 +105,9 @@ class Layout:
                 kept.append(block)
             else:
                 loose.append(block[live[self.rows(index)] & embedded[self.rows(index)]])
-        loose.append(np.setdiff1d(wanted, np.concatenate([wanted[:0], *kept, *loose])))
+        loose.append(
+            np.sort(wanted[~is_among(wanted, np.concatenate([wanted[:0], *kept, *loose]))])
+        )
         pending, first = sum(map(len, loose)), self.landmark_blocks
         while pending and len(kept) > first:
             smallest = min(range(first, len(kept)), key=lambda index: len(kept[index]))

@@ -36,20 +36,26 @@ class Table(dict[str, Array]):
         return Table({name: _pick_some(column, rows) for name, column in self.items()})
 
     @classmethod
-    def stack(cls, tables: Sequence[Table]) -> Table:
-        """Concatenate the rows of `tables`. A column that one lacks gets missing values there."""
+    def stack(cls, tables: Sequence[Table], copy: bool = True) -> Table:
+        """Concatenate the rows of `tables`. A column that one lacks gets missing values there.
+
+        Without `copy`, the result shares the columns of the only table that has rows, if any.
+        """
         examples = {name: column for table in tables for name, column in table.items()}
-        return cls(
-            {
-                name: np.concatenate(
-                    [
-                        table[name] if name in table else blank(example, Table(table).height)
-                        for table in tables
-                    ]
-                )
-                for name, example in examples.items()
-            }
-        )
+        heights, stacked = [Table(table).height for table in tables], cls()
+        for name, example in examples.items():
+            pieces = [
+                table[name] if name in table else blank(example, height)
+                for table, height in zip(tables, heights, strict=True)
+            ]
+            types = [piece.dtype for piece in pieces]
+            dtype = TEXT if TEXT in types else np.result_type(*types)
+            filled = [piece.astype(dtype, copy=False) for piece in pieces if len(piece)]
+            is_shared = len(filled) == 1 and not copy
+            stacked[name] = (
+                filled[0] if is_shared else np.concatenate([example[:0].astype(dtype), *filled])
+            )
+        return stacked
 
 
 def is_text(column: Array) -> bool:
@@ -103,12 +109,23 @@ def positions(values: Array, among: Array) -> Array:
         return _text_positions(values, among)
     order = None if is_sorted(among) else np.argsort(among, kind="stable")
     ordered = among if order is None else among[order]
-    for cut in slices(len(values), 16 * _SLICE_ROWS):
+    for cut in slices(len(values), 4 * _SLICE_ROWS):
         asked = np.argsort(values[cut], kind="stable")  # A search in order stays in the cache.
         wanted = values[cut][asked]
         places = np.searchsorted(ordered, wanted).clip(max=len(among) - 1)
         indices = places if order is None else order[places]
         found[cut][asked] = np.where(ordered[places] == wanted, indices, -1)
+    return found
+
+
+def is_among(values: Array, among: Array) -> Array:
+    """Do as `np.isin` does for numbers, in a fraction of its time and memory."""
+    among = among if is_sorted(among) else np.sort(among)
+    found = np.zeros(len(values), bool)
+    for cut in slices(len(values) if len(among) else 0):
+        found[cut] = (
+            among[np.searchsorted(among, values[cut]).clip(max=len(among) - 1)] == values[cut]
+        )
     return found
 
 

@@ -12,6 +12,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import NESTED
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.table import is_among
 from distreg_storage import DamagedError, ZarrStore
 
 
@@ -38,10 +39,10 @@ class PieceListing:
 
     def lost(self, model: Model, catalog: Catalog) -> int:
         """Count a model's bags that have neither embeddings nor points to compute them from."""
-        gone = np.setdiff1d(model.bag_keys, catalog.bag_keys)
+        gone = model.bag_keys[~is_among(model.bag_keys, catalog.bag_keys)]
         lost = np.zeros(len(gone), bool)
         for folder in model.space.folders.values() if len(gone) else ():
-            lost |= ~np.isin(gone, np.concatenate([gone[:0], *self.of(folder).values()]))
+            lost |= ~is_among(gone, np.concatenate([gone[:0], *self.of(folder).values()]))
         return int(lost.sum())
 
     def _bag_keys(self, key: str) -> Array:

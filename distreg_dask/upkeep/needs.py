@@ -20,6 +20,7 @@ from distreg_dask.artifacts.keys import (
     is_preferred,
 )
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.table import is_among
 from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.upkeep.contents import PieceListing
 from distreg_storage import DamagedError, Ledger, ZarrStore
@@ -46,8 +47,11 @@ class Needs:
     def add_embeddings(self, folders: Mapping[str, str], *groups: Array) -> None:
         """Keep the views in some `folders` for some more groups of bags."""
         for folder in folders.values():
-            known = self.bag_keys.get(folder, groups[0])
-            self.bag_keys[folder] = np.unique(np.concatenate([known, *groups]))
+            known = self.bag_keys.get(folder, np.empty(0, np.int64))
+            for group in groups:
+                if len(new := group[~is_among(group, known)]):
+                    known = np.sort(np.concatenate([known, new]))
+            self.bag_keys[folder] = known
 
 
 def needs_of(store: ZarrStore, catalog: Catalog, keep: int, piece_listing: PieceListing) -> Needs:

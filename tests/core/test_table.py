@@ -28,6 +28,7 @@ def test_a_number_is_found_where_it_first_occurs(arrange):
     among = arrange(among).tolist()
     expected = [among.index(value) if value in among else -1 for value in values]
     assert positions(values, np.array(among)).tolist() == expected
+    assert table.is_among(values, np.array(among)).tolist() == [row >= 0 for row in expected]
 
 
 def test_distinct_texts_keep_their_order(texts):

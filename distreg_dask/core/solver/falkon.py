@@ -84,8 +84,10 @@ def _project(
 ) -> tuple[list[Array], Array]:
     """Return each system's Zy, and ZZᵀ per bag. Targets that systems share are sent once."""
     distinct = {id(system.targets): system for system in systems}
-    targets = [system.scatter(system.targets, operator.size) for system in distinct.values()]
-    stacked = np.concatenate(targets) if len(targets) > 1 else targets[0]
+    targets = [system.targets for system in distinct.values()]
+    stacked = np.zeros((sum(map(len, targets)), operator.size))
+    for system, own in zip(distinct.values(), split_like(stacked, targets), strict=True):
+        own[:, system.rows] = system.targets
     projected, normal_matrix = operator.project(stacked, mask)
     normal_matrix /= mask.sum()
     rights = dict(zip(distinct, split_like(projected, targets), strict=True))

@@ -14,6 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
+from distreg_dask.core.table import pick
 from distreg_dask.errors import counted, listing
 from distreg_dask.pipeline.embed.encoders import require_memory
 from distreg_dask.pipeline.run import Run
@@ -40,15 +41,15 @@ def embed_in_space(run: Run, catalog: Catalog, space: Space, catalog_rows: Array
 def _embed_missing(
     run: Run, catalog: Catalog, encoder: Encoder, folders: Mapping[str, str], catalog_rows: Array
 ) -> EmbeddingIndex:
-    index, bag_keys = EmbeddingIndex.of(run.store, folders), catalog.bag_keys[catalog_rows]
+    index, bag_keys = EmbeddingIndex.of(run.store, folders), pick(catalog.bag_keys, catalog_rows)
     view_names = [name for name, mask in index.missing(bag_keys).items() if mask.any()]
     if not view_names:
         return index
 
-    missing = catalog_rows[~index.holds(bag_keys)]
+    missing = pick(catalog_rows, ~index.holds(bag_keys))
     require_memory(run, catalog, missing, encoder.points)
     selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
-    tasks = [(selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections]
+    tasks = ((selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections)
     large = len(catalog) > SMALL_STUDY
     work = partial(_embed_selection, run.store, encoder.subset(view_names), folders, large)
     costs = [selection.points for selection in selections]
@@ -59,6 +60,7 @@ def _embed_missing(
         written |= pieces
         run.embedded.update(embedded_keys)
         unseen += categories
+    del selections, missing
     warn_of_unseen(run, unseen, " To learn from them, give --retune.")
     return index.with_pieces(written)
 

@@ -50,5 +50,5 @@ def calibrate(
     record = {"bag_keys": training.bag_keys[rows], "actual": labels.matrix, "scores": scores}
     if solutions:
         record["coefficients"] = solutions[0].coefficients[training.support]
-    sizes = training.effective_sizes[rows]
+    sizes = training.effective_sizes(rows)
     return OutputCalibration.fit(labels, scores, sizes, nearest, ranges), record

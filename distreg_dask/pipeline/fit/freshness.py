@@ -18,6 +18,7 @@ from distreg_dask.artifacts.evidence import ColumnRecord, SeenBags, labelled_row
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.labels import Labels
+from distreg_dask.core.table import is_among
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.fit.label_changes import (
@@ -193,8 +194,8 @@ class Freshness:
             statistics = run.stage("embed", partial(measure, rows))
             record = self._unsaved[prefix] = self._first_record(frozen, bag_keys, statistics)
         elif not np.array_equal(record.measured, bag_keys):
-            parts = [record.statistics[np.isin(record.statistics.bag_keys, bag_keys)]]
-            if len(arrivals := rows[~np.isin(bag_keys, record.measured)]):
+            parts = [record.statistics[is_among(record.statistics.bag_keys, bag_keys)]]
+            if len(arrivals := rows[~is_among(bag_keys, record.measured)]):
                 parts.append(run.stage("embed", partial(measure, arrivals)))
             record = replace(record, measured=bag_keys, statistics=reduce(add, parts))
             self._unsaved[prefix] = record

@@ -15,6 +15,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.solver import StopReason
+from distreg_dask.core.table import is_among, pick
 from distreg_dask.pipeline.embed.bags import SMALL_STUDY, embed_in_space, embeddable
 from distreg_dask.pipeline.fit.calibrate import calibrate, target_ranges
 from distreg_dask.pipeline.fit.holdout import choose_holdout
@@ -71,9 +72,16 @@ def fit_regression(
     A `scratch` fit, such as that of one fold, stores embeddings but no tiles or checkpoints.
     """
     ranges = target_ranges(settings.regression, labels)
-    catalog_rows = embeddable(catalog, space.encoder)
-    index = run.stage("embed", partial(embed_in_space, run, catalog, space, catalog_rows))
-    bags = _gram_bags(catalog, labels, settings, catalog_rows, scratch)
+
+    def lay_out(dtype: str | None, tuning: Tuning, run_id: str) -> KernelOperator:
+        """Embed the bags and plan their matrix. Their index is not held while it is solved."""
+        catalog_rows = embeddable(catalog, space.encoder)
+        index = run.stage("embed", partial(embed_in_space, run, catalog, space, catalog_rows))
+        bags = _gram_bags(catalog, labels, settings, catalog_rows, scratch)
+        del catalog_rows
+        dtype = dtype or initial_dtype(run.store, space, tuning, len(bags.wanted))
+        gram = BlockedGram.of(run, space, index, bags, dtype, settings.compute, run_id, scratch)
+        return _operator(run, gram, Kernel(tuning.kernel, tuning.length_scale), bags)
 
     def solve(operator: KernelOperator, tuning: Tuning) -> Regression:
         training = TrainingSet.of(operator, catalog, labels, settings.embedding.random_state)
@@ -82,18 +90,15 @@ def fit_regression(
             training, settings.regression, scratch, catalog.roles, space, tuning, start, ranges
         )
 
-    def tile_and_solve(dtype: str, tuning: Tuning) -> Regression:
+    def tile_and_solve(dtype: str | None, tuning: Tuning) -> Regression:
         with cache_scope(run.executor) as run_id:
-            gram = BlockedGram.of(run, space, index, bags, dtype, settings.compute, run_id, scratch)
-            operator = _operator(run, gram, Kernel(tuning.kernel, tuning.length_scale), bags)
-            run.stage("gram", lambda: store_tiles(run, gram, operator.kernel_tiles))
+            operator = lay_out(dtype, tuning, run_id)
+            run.stage("gram", lambda: store_tiles(run, operator.gram, operator.kernel_tiles))
             with operator.blas_threads():
                 return run.stage("solve", partial(solve, operator, tuning))
 
-    given = settings.regression.precision
-    dtype = given or initial_dtype(run.store, space, tuning, len(bags.wanted))
     try:
-        return tile_and_solve(dtype, tuning)
+        return tile_and_solve(settings.regression.precision, tuning)
     except Float64Needed as error:
         run.note("Float32 tiles round too much for this ridge: going on in float64.")
         tuning = error.tuning
@@ -110,12 +115,13 @@ def _gram_bags(
     if count := landmark_count(settings.regression, len(labelled)):
         shuffled = in_random_order(catalog, labelled, settings.embedding.random_state + 1)
         landmarks = np.sort(shuffled[:count])
-    return GramBags(catalog.bag_keys[wanted], catalog.bag_keys, catalog.bag_keys[landmarks])
+    return GramBags(pick(catalog.bag_keys, wanted), catalog.bag_keys, catalog.bag_keys[landmarks])
 
 
 def _operator(run: Run, gram: BlockedGram, kernel: Kernel, bags: GramBags) -> KernelOperator:
     if len(bags.landmarks):
-        return LandmarkOperator(run, gram, kernel, np.isin(gram.layout.bag_keys, bags.live))
+        candidates = gram.layout.bag_keys[: gram.layout.landmark_rows]
+        return LandmarkOperator(run, gram, kernel, is_among(candidates, bags.live))
     return ExactOperator(run, gram, kernel)
 
 

@@ -40,7 +40,7 @@ class Search:
     labels: Labels
     settings: Settings
 
-    @cached_property
+    @property
     def labelled(self) -> Array:
         """The catalog rows of the labelled bags."""
         return np.flatnonzero(self.labels.labelled)

@@ -10,7 +10,7 @@ import numpy as np
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.table import positions
+from distreg_dask.core.table import pick, positions
 from distreg_dask.pipeline.gram.operator import KernelOperator
 
 
@@ -20,15 +20,15 @@ class TrainingSet:
 
     Attributes
     ----------
-    bag_keys, effective_sizes : (n,) arrays
+    bag_keys : (n,) array
     labels : NaN for the rows that are not trained on
     rows : the rows that are trained on, in a random order, so that any prefix is a fair sample
     support : the rows that get coefficients, in order of bag key
     """
 
     operator: KernelOperator
+    catalog: Catalog
     bag_keys: Array
-    effective_sizes: Array
     labels: Labels
     rows: Array
     support: Array
@@ -39,18 +39,22 @@ class TrainingSet:
     ) -> TrainingSet:
         """Arrange `labels`, which have a row for each bag of the catalog."""
         bag_keys = operator.gram.layout.bag_keys
-        catalog_rows = positions(bag_keys, catalog.bag_keys)
         shuffled = in_random_order(catalog, np.flatnonzero(labels.labelled), seed)
-        rows = positions(catalog.bag_keys[shuffled], bag_keys)
+        catalog_rows = positions(bag_keys, catalog.bag_keys)
+        is_live = catalog_rows >= 0
+        rows = np.full(len(catalog), -1)
+        rows[pick(catalog_rows, is_live)] = np.flatnonzero(is_live)
+        rows, labels = rows[shuffled], labels[catalog_rows]
+        labels.matrix[~is_live] = np.nan
         support = operator.support(rows)
         return cls(
-            operator,
-            bag_keys,
-            catalog.bags["effective"][catalog_rows],
-            labels[catalog_rows].without_labels(catalog_rows < 0),
-            rows,
-            support[np.argsort(bag_keys[support])],
+            operator, catalog, bag_keys, labels, rows, support[np.argsort(bag_keys[support])]
         )
+
+    def effective_sizes(self, rows: Array) -> Array:
+        """Return the effective sizes of the bags at some rows that are trained on."""
+        catalog_rows = positions(self.bag_keys[rows], self.catalog.bag_keys)
+        return np.asarray(self.catalog.bags["effective"][catalog_rows])
 
     @cached_property
     def label_scales(self) -> Array:

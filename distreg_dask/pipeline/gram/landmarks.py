@@ -75,6 +75,7 @@ class LandmarkOperator(KernelOperator):
         others, own = first + np.flatnonzero(mask[first:]), self._landmark_tiles[:, mask[:first]]
         sampled = others[:: max(1, len(others) // (_SAMPLED_PER_LANDMARK * len(live)))]
         weight, picked = len(others) / max(1, len(sampled)), self.by_block(sampled)
+        del others, sampled
         projected, normal_matrix = vectors[:, :first] @ self._landmark_tiles.T, own @ own.T
         if sums := self.map_tiles(
             _project, first, lambda block: (vectors[:, rows(block)], picked.get(block, _NO_ROWS))

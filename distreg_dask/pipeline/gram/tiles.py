@@ -16,7 +16,7 @@ from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.artifacts.layouts import Layout, Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.systems import split_like
-from distreg_dask.core.table import grouped, positions
+from distreg_dask.core.table import grouped, is_among, positions
 from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
 from distreg_dask.pipeline.gram.parts import GramBlock, GramPart, by_slot
 from distreg_dask.pipeline.gram.plan import GramPlan, GramShape
@@ -70,7 +70,7 @@ class BlockedGram(GramPart):
         layout = previous = found[1] if found else Layout(block_size)
 
         def live_and_embedded() -> tuple[Array, Array]:
-            return np.isin(layout.bag_keys, bags.live), index.holds(layout.bag_keys)
+            return is_among(layout.bag_keys, bags.live), index.holds(layout.bag_keys)
 
         layout = layout.with_landmarks(bags.landmarks, *live_and_embedded())
         if layout.landmark_blocks and layout is not previous:

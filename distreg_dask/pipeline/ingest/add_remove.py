@@ -12,7 +12,7 @@ import numpy as np
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.table import Table, positions
+from distreg_dask.core.table import Table, is_among, pick, positions
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.ingest import (
     change_plan,
@@ -136,12 +136,12 @@ def remove(run: Run, ids: Sequence[str]) -> AddResult:
                 f"The study lacks {counted(len(unknown), 'bag')} ({listing(unknown)}), so nothing "
                 "was removed. Ids are text: check their spelling, and any leading zeros."
             )
-        catalog = head.subset(np.setdiff1d(np.arange(len(head)), catalog_rows))
+        catalog = head.subset(~is_among(np.arange(len(head)), catalog_rows))
         removed = len(head) - len(catalog)
         result = AddResult(removed=removed, version=head.version, n_bags=len(catalog))
         if not len(wanted):
             return result
-        leaving = ~np.isin(head.parts["ordinal"], catalog.ordinals)
+        leaving = ~is_among(head.parts["ordinal"], catalog.ordinals)
         catalog = corrections.overrule_points(run.store, head, catalog, leaving, wanted)
         if committed := commit(run, catalog, result):
             return committed
@@ -263,11 +263,11 @@ def _apply(
     prepare()
     repaired = shard_writer.repairable(run, catalog, change)
     catalog = shard_writer.apply(run, catalog, change, intake.take, repaired)
-    catalog = _with_fields(catalog, change.ids[remains], values.take(remains), table)
+    catalog = _with_fields(catalog, pick(change.ids, remains), values.pick(remains), table)
     catalog = corrections.overrule_fields(head, catalog)
     if mode == "replace":
         replaced = change.ids[(change.catalog_rows >= 0) & ~change.same]
-        leaving = positions(head.part_ids, replaced) >= 0
+        leaving = is_among(head.parts["ordinal"], head.ordinals[head.rows_of(replaced)])
         catalog = corrections.overrule_points(run.store, head, catalog, leaving, replaced)
     catalog, relabelled = finish_fields(head, catalog)
     catalog = replace(catalog, sources=known_files.updated(head, files, outdated))
@@ -291,6 +291,7 @@ def _merged_schema(head: Catalog, intake: Intake) -> Schema | None:
 
 def _with_fields(catalog: Catalog, ids: Array, values: Table, table: TargetTable | None) -> Catalog:
     """Give bags the `values` that came with their points, and then those of a table of targets."""
-    means = fields.aggregated(catalog).take(positions(ids, catalog.ids))
+    if means := fields.aggregated(catalog):
+        means = means.take(catalog.rows_of(ids))
     catalog = fields.assign(catalog, ids, values | means, erase=False)
     return catalog if table is None else fields.assign(catalog, table.ids, table.fields, erase=True)

@@ -13,7 +13,7 @@ from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array, offsets_of, ranges
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.table import Table, grouped, positions
+from distreg_dask.core.table import Table, grouped, pick, positions, slices
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.ingest.staging import StagedShard, require_room_for_bag, shuffled
 from distreg_dask.pipeline.run import Run
@@ -36,8 +36,8 @@ def store_bags(
     """
     rank = np.full(len(change.ids), -1)
     rank[written] = np.arange(len(written))
-    new = Table(part=change.new["part"], rank=rank[change.new["bag"]])
-    new = new.take(change.new["used"] & (new["rank"] >= 0))
+    new = Table(part=change.new["part"], rank=pick(rank, change.new["bag"]))
+    new = new.pick(change.new["used"] & (new["rank"] >= 0))
     old = Table(
         rank=rank[change.old["bag"]],
         catalog_row=change.catalog_rows[change.old["bag"]],
@@ -54,7 +54,7 @@ def store_bags(
     )
     is_alone = np.bincount(new["rank"], minlength=len(written)) == 1
     is_alone[old["rank"]] = False
-    keys = _adopt(take, new.take(is_alone[new["rank"]]), placed)
+    keys = _adopt(take, new.pick(is_alone[new["rank"]]), placed)
     if len(rest := np.flatnonzero(placed["shard"] < 0)):
         new = new.take(placed["shard"][new["rank"]] < 0)
         for parts in (old, new):
@@ -85,7 +85,9 @@ def _adopt(take: StoredParts, whole: Table, placed: Table) -> list[str]:
     layout = take.layout
     if layout is None or not any(isinstance(block, StagedShard) for block in take.blocks):
         return keys
-    blocks, rows = take.locate(whole["part"])
+    blocks, rows = np.empty((2, whole.height), np.int32)
+    for cut in slices(whole.height):
+        blocks[cut], rows[cut] = take.locate(whole["part"][cut])
     for index, members in grouped(blocks):
         if index < 0 or not isinstance(shard := take.blocks[index], StagedShard):
             continue

@@ -103,13 +103,15 @@ def cells_differ(old: Array, new: Array) -> Array:
 
 def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
     """Return the mask of the bags of `after` that had another value of some field `before`."""
+    if not names:
+        return np.zeros(len(after), bool)
     catalog_rows = positions(after.ordinals, before.ordinals)
     rows = np.flatnonzero(catalog_rows >= 0)
     old_fields, new_fields = before.fields, after.fields
     changed = np.zeros(len(after), bool)
     for name in names:
-        new = new_fields[name][rows]
-        old = old_fields.get(name, blank(new, len(before)))[catalog_rows[rows]]
+        new = pick(new_fields[name], rows)
+        old = old_fields[name][catalog_rows[rows]] if name in old_fields else blank(new, len(rows))
         changed[rows] |= cells_differ(old, new)
     return changed
 

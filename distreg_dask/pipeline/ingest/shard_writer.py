@@ -11,7 +11,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import is_link
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.table import Table, grouped
+from distreg_dask.core.table import Table, blank, grouped, is_among, is_sorted, pick
 from distreg_dask.pipeline.ingest.assembly import store_bags
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.ingest.staging import StagedShard
@@ -37,6 +37,8 @@ def repairable(run: Run, catalog: Catalog, change: Change) -> Array:
 
 def _read_again(change: Change) -> Array:
     """Return the indices of the unchanged bags all of whose rows were read."""
+    if not change.same.any():
+        return np.empty(0, np.int64)
     read = np.zeros_like(change.digests)
     np.add.at(read, change.new["bag"], change.new["digest"])
     return np.flatnonzero(change.same & (read == change.digests).all(axis=1))
@@ -69,54 +71,51 @@ def apply(
     old["kept"] = old["kept"] & ~repaired[old["bag"]]
     new["used"] = new["used"] | repaired[new["bag"]]
     # The same rows, divided among files in another way, are rewritten to keep track of which.
-    divided = np.isin(np.arange(len(change.ids)), old["bag"][~old["kept"] & (twins < 0)])
-    moved = ~change.same | repaired | divided
+    moved = ~change.same | repaired
+    moved[old["bag"][~old["kept"] & (twins < 0)]] = True
     sizes = change.total("size")
     written = np.flatnonzero(moved & (sizes > 0))
-    exists = change.catalog_rows[written] >= 0
-    # Bags that keep some points go first, in their old order, so that each old shard is read about
-    # once. Their order must not depend on the shards, which depend on the number of workers.
-    keeps = np.isin(written, old["bag"][old["kept"]])
-    order = np.argsort(
-        np.where(keeps, change.catalog_rows[written], len(catalog) + ~exists), kind="stable"
-    )
-    written, exists = written[order], exists[order]
+    if (exists := pick(change.catalog_rows, written) >= 0).any():
+        old_shards = np.full(len(written), len(catalog.shards))
+        old_shards[exists] = catalog.bags["shard"][change.catalog_rows[written[exists]]]
+        order = np.argsort(old_shards, kind="stable")  # So that each old shard is read once.
+        written, exists = written[order], exists[order]
 
     keys, placed = store_bags(run, catalog, replace(change, old=old, new=new), take, written)
     fresh = ~change.same[written]
     ordinals = np.full(len(change.ids), -1)
     ordinals[change.same] = catalog.ordinals[change.catalog_rows[change.same]]
-    ordinals[written[fresh]] = catalog.next_ordinal + np.arange(fresh.sum())
-    rows = Table(
-        placed,
-        id=change.ids[written],
-        ordinal=ordinals[written],
-        size=sizes[written],
-        digest=change.digests[written],
-    )
-    stays = np.setdiff1d(np.arange(len(catalog)), change.catalog_rows[moved])
-    bags = Table.stack([catalog.bags.take(stays), rows])
-    for name in (name for name in bags if name.startswith("field:")):
-        bags[name][len(stays) :][exists] = catalog.bags[name][change.catalog_rows[written[exists]]]
+    ordinals[pick(written, fresh)] = np.arange(fresh.sum()) + catalog.next_ordinal
+    about = Table(id=change.ids, ordinal=ordinals, size=sizes, digest=change.digests)
+    earlier = change.catalog_rows[written[exists]]
+    for name in (name for name in catalog.bags if name.startswith("field:")):
+        placed[name] = blank(catalog.bags[name], len(written))
+        placed[name][exists] = catalog.bags[name][earlier]
+    stays = np.ones(len(catalog), bool)
+    stays[change.catalog_rows[moved & (change.catalog_rows >= 0)]] = False
+    bags = Table.stack([catalog.bags.pick(stays), Table(placed | about.pick(written))], copy=False)
+    del written
 
     # A part whose rows were read again takes on the newer file and its labels. Reading it by hand
     # does not take it away from a file that scheduled runs follow.
-    by_hand = np.flatnonzero((twins >= 0) & (np.append(new["origin"], 0)[twins] == 0))
-    for name in ("origin", "since"):
+    has_twin = np.flatnonzero(twins >= 0)
+    by_hand = has_twin[new["origin"][twins[has_twin]] == 0]
+    for name in ("origin", "since") if len(by_hand) else ():
         new[name] = new[name].copy()
         new[name][twins[by_hand]] = old[name][by_hand]
-    both = Table.stack([_stored_columns(old), _stored_columns(new)])
-    reread = (twins >= 0) & ~(old["kept"] & np.append(new["used"], False)[twins])
-    newest = np.where(reread, len(twins) + twins, np.arange(len(twins)))
-    surviving = newest[old["kept"] | ~moved[old["bag"]]]
-    joining = len(twins) + np.flatnonzero(new["used"] & moved[new["bag"]])
-    parts = both.take(np.concatenate([surviving, joining]))
-    parts["ordinal"] = ordinals[parts.pop("bag")]
-    untouched = ~np.isin(catalog.parts["ordinal"], change.old["ordinal"])
+    reread = has_twin[~(old["kept"][has_twin] & new["used"][twins[has_twin]])]
+    newest = np.arange(old.height)
+    newest[reread] = old.height + np.arange(len(reread))
+    both = Table.stack([_stored_columns(old), _stored_columns(new).take(twins[reread])])
+    surviving = both.take(newest[old["kept"] | ~moved[old["bag"]]])
+    joining = _stored_columns(new).pick(new["used"] & moved[new["bag"]])
+    for parts in (surviving, joining):
+        parts["ordinal"] = pick(ordinals, parts.pop("bag"))
+    untouched = catalog.parts.pick(~is_among(catalog.parts["ordinal"], change.old["ordinal"]))
     return replace(
         catalog,
-        bags=bags.take(np.argsort(bags["ordinal"])),
-        parts=Table.stack([catalog.parts.take(untouched), parts]),
+        bags=bags if is_sorted(bags["ordinal"]) else bags.take(np.argsort(bags["ordinal"])),
+        parts=Table.stack([untouched, surviving, joining], copy=False),
         shards=(*catalog.shards, *keys),
         next_ordinal=catalog.next_ordinal + int(fresh.sum()),
     )
