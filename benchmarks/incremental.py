@@ -1,11 +1,14 @@
 """What changes to a fitted study cost, and how a study fares over a month of nightly appends.
 
-python -m benchmarks.incremental --bags 20000 --points 1000
+python -m benchmarks.incremental --bags 20000 --points 1000 --workers 2
+
+The changes run on a local Dask cluster that is already warm or, with no workers, in this process.
 """
 
 import argparse
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +18,32 @@ import pandas as pd
 from distreg_dask import Study
 from distreg_dask.pipeline.fit.driver import FitResult
 from distreg_dask.pipeline.ingest.simulate import Simulation
+from distreg_dask.runtime.cluster import connect
 from distreg_storage import ZarrStore
 
 Row = dict[str, Any]
 
 
 def cost(step: str, result: FitResult, first: FitResult) -> Row:
-    """Describe a fit's work, with its embedding and tiling times as shares of the first fit's."""
+    """Describe a fit's work, with its time for embedding and tiling as a share of the first fit's."""
     stages = ("embed", "gram", "solve")
+    spent, first_spent = (fit.seconds["embed"] + fit.seconds["gram"] for fit in (result, first))
     return {
         "step": step,
         "bags": result.n_bags,
         **result.computed,
         "passes": result.solver["passes"],
         **{f"{stage}_seconds": round(result.seconds[stage], 2) for stage in stages},
-        **{f"{s}_share": round(result.seconds[s] / first.seconds[s], 3) for s in stages[:2]},
+        "embed_and_gram_share": f"{spent / first_spent:.1%}",
         "precision": result.settings["precision"],
     }
 
 
-def changes(path: Path, bags: int, points: int) -> list[Row]:
+def changes(path: Path, bags: int, points: int, client: Any) -> list[Row]:
     """Fit, and then fit again after each kind of change."""
     extra = max(1, bags // 100)
     new, labels = Simulation("modes", bags + extra, points).generate(slice(bags, bags + extra))
-    with Study(path, workers=0) as study:
+    with Study(path, client=client, workers=None if client else 0) as study:
         study.simulate("modes", bags, points)
         first = study.fit("sliced")
         rows = [cost("first fit", first, first)]
@@ -95,20 +100,22 @@ def month(path: Path, bags: int, points: int, nights: int) -> list[Row]:
 def measure(
     bags: int = 20_000,
     points: int = 1000,
+    workers: int = 2,
     nightly_bags: int = 1000,
     nightly_points: int = 200,
     nights: int = 30,
 ) -> list[Row]:
     """Return a row per change to a study, and a row for every fifth night of a smaller one."""
     with tempfile.TemporaryDirectory() as folder:
-        changes(Path(folder, "warm-up"), 100, 20)
-        rows = changes(Path(folder, "changes"), bags, points)
+        with connect(workers, None, None) if workers else nullcontext() as client:
+            changes(Path(folder, "warm-up"), 100, 20, client)
+            rows = changes(Path(folder, "changes"), bags, points, client)
         return rows + month(Path(folder, "month"), nightly_bags, nightly_points, nights)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for flag in ("bags", "points", "nightly-bags", "nightly-points", "nights"):
+    for flag in ("bags", "points", "workers", "nightly-bags", "nightly-points", "nights"):
         parser.add_argument(f"--{flag}", type=int, default=argparse.SUPPRESS)
     measured = measure(**vars(parser.parse_args()))
     for nightly in (False, True):

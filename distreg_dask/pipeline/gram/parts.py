@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distreg_dask.artifacts import keys
-from distreg_dask.artifacts.embeddings import PieceRows
+from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.artifacts.layouts import Pair
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Geometry
-from distreg_dask.core.hilbert import Joint
+from distreg_dask.core.hilbert import Embedded, Joint
 from distreg_dask.pipeline.gram.plan import GramPlan
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_dask.runtime.executor import Item
@@ -22,11 +23,23 @@ Sums = dict[Hashable, Any]
 
 
 class GramBlock(NamedTuple):
-    """A block's fingerprint, its number of bags, and where each view of them is stored."""
+    """A block's fingerprint, its number of bags, and where each view of them is stored.
+
+    The last is pickled once, since every task of every pass is sent it and few have to read it.
+    """
 
     name: str
     size: int
-    piece_rows: Mapping[str, PieceRows]
+    piece_rows: bytes
+
+    @classmethod
+    def of(cls, name: str, block: Block) -> GramBlock:
+        """Describe the block of this `name`."""
+        return cls(name, len(block), pickle.dumps(block.piece_rows))
+
+    def read(self, store: Store) -> dict[str, Embedded]:
+        """Read each view of the bags, by view name."""
+        return {view: rows.read(store) for view, rows in pickle.loads(self.piece_rows).items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +66,10 @@ class GramPart:
 
     def embedded(self, block: int) -> Joint:
         """Return the embeddings of a block's bags, in the tiles' precision."""
-
-        def load() -> Joint:
-            stored = self.blocks[block].piece_rows
-            views = {view_name: rows.read(self.store) for view_name, rows in stored.items()}
-            return self.geometry.join(views, self.dtype)
-
         cache = WorkerCache(self.run_id, "blocks", self.plan.block_memory, self.plan.room)
-        return cache.get(block, load)
+        return cache.get(
+            block, lambda: self.geometry.join(self.blocks[block].read(self.store), self.dtype)
+        )
 
     def sides(self, pair: Pair) -> tuple[Joint, Joint]:
         """Return the embeddings of a tile's rows and columns: on the diagonal, the same object."""

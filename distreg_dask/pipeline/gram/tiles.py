@@ -88,7 +88,7 @@ class BlockedGram(GramPart):
         store = None if scratch else run.store
         plan = GramPlan.of(store, run.executor, shape, compute.gram, present)
         blocks = {
-            number: GramBlock(layout.names[number], len(block), index.block(block).piece_rows)
+            number: GramBlock.of(layout.names[number], index.block(block))
             for number, block in enumerate(layout.blocks)
         }
         return cls(run.store, name, geometry, dtype, plan, run_id, blocks, layout)
