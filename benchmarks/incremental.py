@@ -25,7 +25,7 @@ Row = dict[str, Any]
 
 
 def cost(step: str, result: FitResult, first: FitResult) -> Row:
-    """Describe a fit's work, with its time for embedding and tiling as a share of the first fit's."""
+    """Describe a fit's work, with its embedding and tiling time as a share of the first fit's."""
     stages = ("embed", "gram", "solve")
     spent, first_spent = (fit.seconds["embed"] + fit.seconds["gram"] for fit in (result, first))
     return {

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax, softmax
 
 from distreg_dask.core.arrays import Array
@@ -76,6 +75,8 @@ class Intervals(_ArrayFields):
 
 def _estimate_crossover(errors: Array, sizes: Array) -> float:
     """Estimate N₀ by maximum likelihood. The errors are taken as Laplace, to resist outliers."""
+    from scipy.optimize import minimize_scalar  # It is slow to import, and only a fit needs it.
+
     if not errors.any():
         return 0.0
     typical = float(np.median(sizes))
@@ -108,6 +109,8 @@ class Probabilities(_ArrayFields):
     @classmethod
     def fit(cls, scores: Array, labels: Array) -> Self:
         """Calibrate on (m, C) out-of-sample scores of one-hot targets, and (m,) class numbers."""
+        from scipy.optimize import minimize
+
         count, n_classes = scores.shape
         # As in Platt scaling the targets are smoothed, so that k bags of a class support odds of at
         # most k + 1 to 1, even if the classes are separable.

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial.distance import pdist
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import (
@@ -107,6 +106,8 @@ def _bandwidths(sample: Sample) -> dict[str, float]:
     The finest follows the data, because in many dimensions no two points are near, and at a fixed
     small bandwidth the kernel between any two would be 0.
     """
+    from scipy.spatial.distance import pdist  # It is slow to import, and only a fit needs it.
+
     coarse = float(np.sqrt(sample.variance.sum()))
     gaps = pdist(sample.points[:: math.ceil(len(sample.points) / 400)])
     near = np.quantile(gaps[gaps > 0], 0.03) if gaps.any() else 0.0

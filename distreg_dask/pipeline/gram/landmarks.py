@@ -22,10 +22,14 @@ from distreg_dask.pipeline.gram.operator import KernelOperator
 from distreg_dask.pipeline.gram.parts import Sums
 from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
+from distreg_dask.runtime.executor import one_blas_thread
 
 # Bags per landmark in the preconditioner's sample. More cost a larger product, and save passes.
 _SAMPLED_PER_LANDMARK = 4
 _SYRK_COLUMNS = 512  # Sampled columns are multiplied this many at a time, for BLAS to be efficient.
+# With AVX-512, OpenBLAS 0.3.31 crashes in a threaded symmetric product of 20,000 rows, which a
+# Cholesky factorisation takes too. On one thread it does not.
+_MOST_THREADED_LANDMARKS = 8192
 
 _NO_ROWS = np.empty(0, np.int64)
 _TwoArrays = tuple[Array, Array]
@@ -60,7 +64,7 @@ class LandmarkOperator(KernelOperator):
         )
 
     def blas_threads(self) -> AbstractContextManager[object]:
-        return nullcontext()  # The landmarks' own matrices are large enough for threads to pay.
+        return _blas_threads(self.support_size)
 
     def landmark_kernel(self) -> Array:
         """Return the kernel among the landmarks, with jitter that outweighs the tiles' rounding."""
@@ -113,6 +117,11 @@ class LandmarkOperator(KernelOperator):
         return self.columns(self.landmarks).astype(np.float64)
 
 
+def _blas_threads(landmarks: int) -> AbstractContextManager[object]:
+    """Leave BLAS its threads, which pay on the landmarks' matrices, unless they could crash it."""
+    return one_blas_thread() if landmarks > _MOST_THREADED_LANDMARKS else nullcontext()
+
+
 def _tile_columns(tiles: KernelTiles, pairs: Sequence[Pair]) -> Iterator[tuple[int, list[Array]]]:
     """Yield each block with its tiles against all the landmark blocks."""
     height = 1 + max(row for row, _ in pairs)
@@ -131,7 +140,8 @@ def _project(
     def multiply_waiting() -> None:
         if waiting:
             batch = np.hstack(waiting, dtype=float).T
-            sums["upper"] = blas.dsyrk(1.0, batch, 1.0, sums["upper"], trans=1, overwrite_c=1)
+            with _blas_threads(size):
+                sums["upper"] = blas.dsyrk(1.0, batch, 1.0, sums["upper"], trans=1, overwrite_c=1)
             waiting.clear()
 
     for column, stack in _tile_columns(tiles, pairs):
