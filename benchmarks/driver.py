@@ -52,6 +52,17 @@ def write_collection(path: Path, bags: int, points: int, dim: int) -> None:
     group.create_array("targets/y", data=np.concatenate(labels).astype(float))
 
 
+def warm_up(folder: Path, dim: int) -> None:
+    """Run the steps on a few bags, so that no process has to compile while it is measured."""
+    from distreg_dask import Study
+
+    write_collection(source := folder / "few.zarr", 120, 500, dim)
+    with Study(folder / "warm-up", workers=0) as study:
+        study.add(source, target="y")
+        study.fit(precision="float32")
+        study.predict(source)
+
+
 @contextmanager
 def outside_cluster(workers: int, memory: str) -> Iterator[tuple[str, list[psutil.Process]]]:
     """Start ``dask scheduler`` and ``dask worker``s. Yield the address, and all their processes."""
@@ -146,6 +157,7 @@ def main() -> None:
     given, first = parser.parse_args(), None
     print(hardware())
     with tempfile.TemporaryDirectory() as root:
+        warm_up(Path(root), given.dim)
         write_collection(Path(root, "bags.zarr"), given.bags, given.points, given.dim)
         for workers in given.workers:
             with tempfile.TemporaryDirectory(dir=root) as folder:
