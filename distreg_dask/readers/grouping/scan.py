@@ -23,6 +23,8 @@ from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.table import RowBatch, SourceTable
 from distreg_dask.readers.transforms import Transform
 
+_FIRST_ROWS = 4096
+
 
 @dataclass
 class TableScan:
@@ -80,7 +82,9 @@ class TableScan:
             )
             hashes = hash_rows(points, weights, features, extras)
             self._accumulator.add(codes, hashes, weights, count)
-            self.sketch.add(self._ids.vocabulary.hashes[:, 0][codes], hashes)
+            # Once a few rows have filled the sketch, it need not sort the others.
+            for rows in (slice(_FIRST_ROWS), slice(_FIRST_ROWS, None)):
+                self.sketch.add(self._ids.vocabulary.hashes[:, 0][codes[rows]], hashes[rows])
             for name in self.binding.fields:
                 self._add_field(batch, name, codes, weights)
             arrays = {"points": points}
