@@ -1,8 +1,8 @@
 """Count a scheduled study's requests at an S3 server: ``python -m benchmarks.s3_requests``.
 
 The study, its inbox and its predictions are all on MinIO, whose program must be on the PATH. A
-relay in front of the server counts each HTTP request. Each run opens the study anew, as a new
-process does, and the prediction is repeated on one `Study`.
+relay in front of the server counts each HTTP request. Every setting is left to the search. Each run
+opens the study anew, as a new process does, and the prediction is repeated on one `Study`.
 """
 
 import argparse
@@ -20,7 +20,7 @@ FILES, NEW_BAGS = 7, 10
 
 
 def measure(
-    folder: Path, bucket: str, requests: list[str], bags: int, nights: int, auto: bool = False
+    folder: Path, bucket: str, requests: list[str], bags: int, nights: int, auto: bool
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield each piece of work, with what it added to a server's log of `requests`."""
     unset = {"name": None, "n_directions": None, "n_quantiles": None}
@@ -60,8 +60,8 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bags", type=int, default=700)
-    parser.add_argument("--nights", type=int, default=5, help="how many files come, one a run")
-    parser.add_argument("--auto", action="store_true", help="leave every setting to the search")
+    parser.add_argument("--nights", type=int, default=8, help="how many files come, one a run")
+    parser.add_argument("--fixed", action="store_true", help="one embedding, and no search")
     parser.add_argument("--list", action="store_true", help="list the requests, by key")
     asked = parser.parse_args()
     counted: dict[str, list[list[str]]] = {}
@@ -71,7 +71,7 @@ def main() -> None:
         counting_relay() as requests,
     ):
         for work, made in measure(
-            Path(folder), bucket, requests, asked.bags, asked.nights, asked.auto
+            Path(folder), bucket, requests, asked.bags, asked.nights, not asked.fixed
         ):
             counted.setdefault(work, []).append(made)
     print(f"Requests to MinIO for {asked.bags:,} bags, counted by a relay in front of it")

@@ -91,6 +91,8 @@ class Run:
             results = self.executor.map(function, items, affinity)
             for result, amount in zip(results, amounts, strict=True):
                 report(done := done + amount)
+                if self.executor.remote:
+                    self.store.forget_listings()
                 yield result
 
     def call(self, title: str, function: Callable[[Item], Result], item: Item) -> Result:

@@ -13,14 +13,15 @@ def tidy(workspace: Workspace, config: Config) -> None:
     """Collect garbage, unless the study is just as the last collection left it."""
     store = workspace.store
 
+    def note(collected: Store) -> None:
+        write_note(collected, "gc", _state(collected, config))
+
     def work() -> None:
         state = _state(store, config)
         if read_note(store, "gc") == state:
             return
-        if busy := collect(workspace, state["keep"], grace=config.data.keep_removed).busy:
+        if busy := collect(workspace, state["keep"], False, config.data.keep_removed, note).busy:
             workspace.monitor.note(f"Nothing is freed this time: {busy}.")
-        else:
-            write_note(store, "gc", _state(store, config))
 
     with translate_storage_errors():
         workspace.monitor.stage("gc", work)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import islice
 
 from distreg_dask.artifacts import catalogs, service
 from distreg_dask.artifacts.catalogs import Catalog
@@ -34,6 +35,7 @@ from distreg_storage import DamagedError, Ledger, ZarrStore, lease
 from distreg_storage.files import DISK_FULL
 
 _COLLECTED_FOLDERS = (FITS, CATALOGS, SHARDS, *DERIVED, NOTES)
+_DELETED_TOGETHER = 200
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,16 @@ class Collection:
 
 
 def collect(
-    workspace: Workspace, keep: int = 3, dry_run: bool = False, grace: timedelta = timedelta()
+    workspace: Workspace,
+    keep: int = 3,
+    dry_run: bool = False,
+    grace: timedelta = timedelta(),
+    afterwards: Callable[[ZarrStore], None] = lambda store: None,
 ) -> Collection:
     """Delete all that is not needed by the `keep` newest models, those in use or the next fit.
 
     Erasing a removed bag from the catalog rewrites all of it, so it waits for a time of `grace`.
+    `afterwards` is called with the store before any other process can change it.
     """
     if keep < 1:
         raise InputError(f"--keep is {keep}, but should be at least 1.")
@@ -77,6 +84,7 @@ def collect(
             with workspace.hold_alone(dry_run) as (store, confirm):
                 collector = _Collector(workspace, store, confirm, dry_run)
                 result = collector.run(keep, root_is_damaged, grace)
+                afterwards(store)
         except lease.BusyError as error:
             return Collection(dry_run, busy=str(error))
     if result.refused:
@@ -114,8 +122,8 @@ class _Collector:
             if not self.dry_run:
                 mended = repair.repair_study(store, needs, damaged_keys, root_is_damaged)
             # A copy saves no space if its originals cannot be deleted.
-            for folder, rows in needs.rows.items() if not self.refused else ():
-                self._compact_pieces(compaction.piece_merges(store, piece_listing.of(folder), rows))
+            if not self.refused:
+                self._delete(self._compact_pieces(needs, piece_listing))
             if not self.refused and self._compact_shards(catalog):
                 needs = self._free_after_writing(keep)
             if not (self.refused or self.dry_run) and self._erase_removed(needs, grace):
@@ -157,8 +165,8 @@ class _Collector:
                     ledger.retire(number)
         if self.refused:  # An entry that stays still needs its objects.
             return
-        for folder in _COLLECTED_FOLDERS:
-            self._delete(key for key in entries(store, folder) if key not in needs.keys)
+        stored = (key for folder in _COLLECTED_FOLDERS for key in entries(store, folder))
+        self._delete(key for key in stored if key not in needs.keys)
         if not self.dry_run:
             needed_folders = {key.rpartition("/")[0] for key in needs.keys}
             self._delete(
@@ -168,13 +176,26 @@ class _Collector:
                 self._delete(store.files.partial_files(folder))
 
     def _delete(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            size = self.store.files.size(key)
-            if not self.dry_run:
-                with self._deleting(key):
-                    self.store.delete(key)
-            left = self.store.files.size(key) if key in self.refused else 0
-            self.freed[key.partition("/")[0]] += size - left
+        """Delete some keys: in an object store, many with each request."""
+        waiting, files = iter(keys), self.store.files
+        while batch := list(islice(waiting, _DELETED_TOGETHER if files.is_remote else 1)):
+            sizes = [files.size(key) for key in batch]
+            if not (self.dry_run or self._delete_together(batch)):
+                for key in batch:
+                    with self._deleting(key):
+                        self.store.delete(key)
+            for key, size in zip(batch, sizes, strict=True):
+                left = files.size(key) if key in self.refused else 0
+                self.freed[key.partition("/")[0]] += size - left
+
+    def _delete_together(self, keys: Sequence[str]) -> bool:
+        """Delete some keys, and return True, unless the store refuses any of them."""
+        self.confirm()
+        try:
+            self.store.delete(*keys)
+        except PermissionError:
+            return False
+        return True
 
     @contextmanager
     def _deleting(self, key: str) -> Iterator[None]:
@@ -198,13 +219,15 @@ class _Collector:
                 "`distreg gc` again."
             )
 
-    def _compact_pieces(self, groups: Iterable[Sequence[Remnant]]) -> None:
-        for group in filter(self._fits_on_disk, groups):
-            with suppress(DamagedError):
-                copy = None if self.dry_run else compaction.merge_pieces(self.store, group)
-                self._record_compaction(EMBEDDINGS, group, copy)
-                if copy is not None:
-                    self._delete(remnant.key for remnant in group if remnant.key != copy)
+    def _compact_pieces(self, needs: Needs, piece_listing: PieceListing) -> Iterator[str]:
+        """Merge pieces of embeddings, and yield each original once it has been copied."""
+        for folder, rows in needs.rows.items():
+            groups = compaction.piece_merges(self.store, piece_listing.of(folder), rows)
+            for group in filter(self._fits_on_disk, groups):
+                with suppress(DamagedError):
+                    copy = None if self.dry_run else compaction.merge_pieces(self.store, group)
+                    self._record_compaction(EMBEDDINGS, group, copy)
+                    yield from (remnant.key for remnant in group if copy not in (None, remnant.key))
 
     def _compact_shards(self, catalog: Catalog) -> bool:
         """Merge shards, and return whether a version was committed that frees the originals."""

@@ -18,18 +18,24 @@ Value = TypeVar("Value")
 
 COMMAND_BYTES = 64 << 20
 # Each task on a worker has a cache of its own, which is mainly for the records of objects.
-TASK_BYTES = 4 << 20
+TASK_BYTES = 8 << 20
 # A larger file is a chunk of bulk data, which would push out all the small ones.
-_LARGEST_SHARE = 16
+_FILE_BYTES = 2 << 20
 
 
 class ReadCache:
-    """Immutable files, of at most `limit` bytes in all, and answers that hold until a commit."""
+    """Immutable files, of at most `limit` bytes in all, and answers that hold until a commit.
+
+    It also has the listings of folders of objects, by folder. They lack what other processes have
+    added since, which at worst is computed again.
+    """
 
     def __init__(self, limit: int = COMMAND_BYTES) -> None:
         self._limit, self.nbytes = limit, 0
         self._files: OrderedDict[str, bytes] = OrderedDict()
         self._answers: dict[str, Any] | None = {}
+        self._additions = 0
+        self._listings: dict[str, set[str]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,17 +57,47 @@ class ReadCache:
         """Cache a file, and drop those that were used least recently to make room for it."""
         with self._lock:
             self.nbytes -= len(self._files.pop(path, b""))
-            if len(data) < self._limit // _LARGEST_SHARE:
+            if len(data) <= _FILE_BYTES:
                 self._files[path] = data
                 self.nbytes += len(data)
             while self.nbytes > self._limit:
                 self.nbytes -= len(self._files.popitem(last=False)[1])
 
     def drop(self, key: str) -> None:
-        """Forget the file at a key, or all those under it."""
+        """Forget the file at a key, or all those under it, and any listing that shows them."""
         with self._lock:
+            for folder in list(self._listings):
+                if key.startswith(f"{folder}/") or f"{folder}/".startswith(f"{key}/"):
+                    del self._listings[folder]
             for path in [path for path in self._files if f"{path}/".startswith(f"{key}/")]:
                 self.nbytes -= len(self._files.pop(path))
+
+    def listing(self, folder: str, list_members: Callable[[], list[str]]) -> list[str]:
+        """Return the names in a folder. Those of a folder of documents are never cached."""
+        with self._lock:
+            if folder in self._listings:
+                return list(self._listings[folder])
+        additions, members = self._additions, list_members()
+        with self._lock:  # What another thread has added meanwhile may be missing from the listing.
+            is_whole = self._limit and additions == self._additions
+            if is_whole and not all(name.endswith(".json") for name in members):
+                self._listings[folder] = set(members)
+        return members
+
+    def note_addition(self, key: str) -> None:
+        """Show a key that has just been written in the listings of the folders above it."""
+        with self._lock:
+            self._additions += 1
+            while "/" in key:
+                key, _, name = key.rpartition("/")
+                if key in self._listings:
+                    self._listings[key].add(name)
+
+    def forget_listings(self) -> None:
+        """Forget every listing."""
+        with self._lock:
+            self._additions += 1
+            self._listings.clear()
 
     def recall(self, question: str, ask: Callable[[], Value], fresh: bool) -> Value:
         """Return the last answer to a question or, if there is none or it must be `fresh`, ask."""
@@ -83,18 +119,23 @@ class ReadCache:
         with self._lock:
             self._limit, self.nbytes, self._answers = 0, 0, None
             self._files.clear()
+            self._listings.clear()
 
 
 @dataclass(frozen=True)
 class CachedFiles:
-    """Immutable files, which a cache serves once they have been read or written."""
+    """Immutable files, which a cache serves once they have been read or written.
+
+    With `rereads`, every file is fetched, and only `ListedFiles` gains from its being cached.
+    """
 
     files: Files
     cache: ReadCache
+    rereads: bool = False
 
     def open(self, path: str) -> IO[bytes]:
         """Open a file for reading. That a file is missing is never cached."""
-        if (data := self.cache.get(path)) is None:
+        if self.rereads or (data := self.cache.get(path)) is None:
             with self.files.open(path) as file:
                 self.cache.add(path, data := file.read())
         return io.BytesIO(data)

@@ -8,11 +8,26 @@ import io
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import IO
 
+from distreg_storage.chunks import ArrayLayout
 from distreg_storage.files import Buffers
 
-INLINE_BYTES = 64 << 10
+# Sending this much takes less time than another request would.
+INLINE_BYTES = 256 << 10
+_RECORD_BYTES = 1 << 20
+
+
+def choose_inline(layouts: Mapping[str, ArrayLayout]) -> set[str]:
+    """Return the names of an object's small arrays, or of the smallest if they are too many."""
+    names = sorted(layouts, key=lambda name: layouts[name].nbytes)
+    totals = accumulate(layouts[name].nbytes for name in names)
+    return {
+        name
+        for name, total in zip(names, totals, strict=True)
+        if layouts[name].nbytes <= INLINE_BYTES and total <= _RECORD_BYTES
+    }
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,8 @@ class Ledger:
         """Delete an entry. Call this only under an exclusive lease."""
         if number == self._highest_used():
             self.store.write(self.key(number, _SPENT), {})
-        self.store.delete(self.key(number, _COPY))
-        self.store.delete(self.key(number))
+        # The copy goes first, since a copy without its entry counts as damage.
+        self.store.delete(self.key(number, _COPY), self.key(number))
         self.store.forget()
 
     def find_damage(self, number: int) -> list[DamagedError]:

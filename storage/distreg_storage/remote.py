@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from http import HTTPStatus
+from itertools import chain
 from typing import IO, Any, TypeVar
 
 from distreg_storage.errors import FormatError, UnsafeStoreError
@@ -171,8 +172,14 @@ class RemoteFiles:
         }
 
     def delete(self, path: str) -> None:
+        self.delete_all([path])
+
+    def delete_all(self, paths: Sequence[str]) -> None:
+        """Delete files or folders one after another or, on S3, many with each request."""
         # The name of a document tells that it is a file, which saves listing it as a folder.
-        self._delete_files([path] if path.endswith(".json") else [*self._sizes(path)])
+        found = [[path] if path.endswith(".json") else [*self._sizes(path)] for path in paths]
+        for files in [[*dict.fromkeys(chain(*found))]] if _is_s3(self._filesystem) else found:
+            self._delete_files(files)
 
     def _delete_files(self, paths: Sequence[str]) -> None:
         if len(paths) < 2 or not _is_s3(self._filesystem):

@@ -30,7 +30,10 @@ _ARCHIVE_ID = "0" * 32
 
 def read_root_id(store: ZarrStore, kind: str) -> str | None:
     """Return the id of the ``study`` or ``model`` in a store, or None if it has no root."""
-    metadata = read_json(store.files, METADATA_FILE, METADATA_FILE)
+    return _root_id(store, kind, read_json(store.files, METADATA_FILE, METADATA_FILE))
+
+
+def _root_id(store: ZarrStore, kind: str, metadata: Document | None) -> str | None:
     if metadata is None:
         return None
     attributes = metadata.get("attributes")
@@ -53,13 +56,13 @@ def require_supported_format(store: ZarrStore, kind: str, version: object) -> No
 
 def check_root(store: ZarrStore, kind: str) -> None:
     """Raise `DamagedError` if the root is missing or altered, or `NewerFormatError` if newer."""
+    metadata = read_json(store.files, METADATA_FILE, METADATA_FILE)
     try:
-        read_root_id(store, kind)
+        _root_id(store, kind, metadata)
     except NewerFormatError:
         raise
     except FormatError:
         raise DamagedError(METADATA_FILE, f"it does not describe a {kind}") from None
-    metadata = read_json(store.files, METADATA_FILE, METADATA_FILE)
     if metadata is None:
         raise DamagedError(METADATA_FILE, "it is missing")
     if metadata != group_metadata(

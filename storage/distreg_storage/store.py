@@ -49,10 +49,16 @@ class Store(Protocol):
         """Return a document, or None if it is missing. An `immutable` one may be cached."""
 
     def children(self, folder: str) -> list[str]:
-        """Return the sorted keys directly under a folder, including unfinished objects."""
+        """Return the sorted keys directly under a folder, including unfinished objects.
 
-    def delete(self, key: str) -> None:
-        """Remove an object, a document or a folder, if it is there, or raise `OSError`."""
+        A command in an object store lists a folder of objects once: see `forget_listings`.
+        """
+
+    def forget_listings(self) -> None:
+        """Make `children` show what other processes, such as workers, have written."""
+
+    def delete(self, *keys: str) -> None:
+        """Remove objects, documents or folders, if they are there, or raise `OSError`."""
 
     def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:
         """Return ``ask()``, or what it returned earlier in this command, unless it must be `fresh`.
@@ -110,9 +116,13 @@ class MemoryStore:
         below = [key for key in [*self._objects, *self._documents] if key.startswith(f"{folder}/")]
         return sorted({"/".join(key.split("/")[:depth]) for key in below})
 
-    def delete(self, key: str) -> None:
+    def forget_listings(self) -> None:
+        pass
+
+    def delete(self, *keys: str) -> None:
+        prefixes = tuple(f"{key}/" for key in keys)
         for entries in (self._objects, self._documents):
-            for name in [name for name in entries if f"{name}/".startswith(f"{key}/")]:
+            for name in [name for name in entries if f"{name}/".startswith(prefixes)]:
                 del entries[name]
 
     def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from distreg_storage.chunks import ArrayLayout, read_chunks, write_chunks
 from distreg_storage.errors import DamagedError
 from distreg_storage.files import Files, files_at
 from distreg_storage.hierarchy import DOCUMENT_FOLDER, OBJECT_FOLDER, FolderGroups, members_among
-from distreg_storage.inline import INLINE_BYTES, InlineChunks, PendingFiles
+from distreg_storage.inline import InlineChunks, PendingFiles, choose_inline
 from distreg_storage.metadata import (
     METADATA_FILE,
     add_checksum,
@@ -26,7 +26,7 @@ from distreg_storage.remote import ListedFiles, RemoteFiles, concurrently
 from distreg_storage.store import Arrays, Document
 
 Value = TypeVar("Value")
-_PREFETCHED = 100  # So few records stay in the cache until they are used.
+_PREFETCHED = 40  # So few records stay in the cache until they are used.
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,13 @@ class ZarrStore:
         """Yield a store for the holder of the exclusive lease, which lists an object store once."""
         files, cache = self.files, self.cache or ReadCache()
         if isinstance(files, RemoteFiles):
-            files = ListedFiles(files.root, cache.contents())
+            groups = map(encode_json, (OBJECT_FOLDER, DOCUMENT_FOLDER))
+            files = ListedFiles(files.root, [*cache.contents(), *groups])
         self.forget()
+        self.forget_listings()
         try:
             yield ZarrStore(files, cache)
         finally:
-            self.forget()
             self.folder_groups.forget()
 
     def put(
@@ -80,8 +81,9 @@ class ZarrStore:
         self.folder_groups.ensure_above(key, is_document=False)
         files, pending, inline = self._immutable_files, PendingFiles(), {}
         target = pending if self.files.is_remote else files
+        small = choose_inline(layouts) if self.files.is_remote else set()
         for name, layout in layouts.items():
-            if self.files.is_remote and layout.nbytes <= INLINE_BYTES:
+            if name in small:
                 write_chunks(chunks := PendingFiles(), name, layout, arrays[name], durable)
                 inline[name] = chunks.as_text()
                 continue
@@ -97,6 +99,7 @@ class ZarrStore:
         }
         metadata = group_metadata(add_checksum(record))
         files.write(f"{key}/{METADATA_FILE}", [encode_json(metadata)], durable)
+        self._note_addition(key)
 
     def attributes(self, key: str) -> Document | None:
         record = self._read_record(key)
@@ -132,26 +135,46 @@ class ZarrStore:
     def write(self, key: str, document: Document, exclusive: bool = False) -> bool:
         self.folder_groups.ensure_above(key, is_document=True)
         data = encode_json(add_checksum(document))
-        return self._immutable_files.write(key, [data], True, exclusive)
+        written = self._immutable_files.write(key, [data], True, exclusive)
+        self._note_addition(key)
+        return written
 
     def read(self, key: str, immutable: bool = False) -> Document | None:
         with self._dropping_if_damaged(key):
-            document = read_json(self._immutable_files if immutable else self.files, key, key)
+            files = self._immutable_files
+            if isinstance(files, CachedFiles) and not immutable:
+                files = replace(files, rereads=True)
+            document = read_json(files, key, key)
             return None if document is None else strip_checksum(key, document)
 
     def children(self, folder: str) -> list[str]:
-        names = self.files.list(folder)
-        self.folder_groups.note_listing(folder, names)
-        return sorted(f"{folder}/{name}" for name in members_among(names))
+        def list_members() -> list[str]:
+            names = self.files.list(folder)
+            self.folder_groups.note_listing(folder, names)
+            return members_among(names)
 
-    def delete(self, key: str) -> None:
-        if self.cache is not None:
-            self.cache.drop(key)
-        if not key.endswith(".json"):
+        files = self._immutable_files
+        if isinstance(files, CachedFiles):
+            members = files.cache.listing(folder, list_members)
+        else:
+            members = list_members()
+        return sorted(f"{folder}/{name}" for name in members)
+
+    def delete(self, *keys: str) -> None:
+        objects = [key for key in keys if not key.endswith(".json")]
+        if objects:
             self.folder_groups.forget()
+        try:
             # The record goes first, so that a half-deleted object is not taken for a complete one.
-            self.files.delete(f"{key}/{METADATA_FILE}")
-        self.files.delete(key)
+            for paths in ([f"{key}/{METADATA_FILE}" for key in objects], keys):
+                if isinstance(self.files, RemoteFiles):
+                    self.files.delete_all(paths)
+                else:
+                    for path in paths:
+                        self.files.delete(path)
+        finally:
+            for key in keys:
+                self._drop(key)
 
     def check(self, key: str) -> None:
         stored = self if self.cache is None else ZarrStore(self.files)
@@ -173,6 +196,10 @@ class ZarrStore:
         if self.cache is not None:
             self.cache.forget()
 
+    def forget_listings(self) -> None:
+        if self.cache is not None:
+            self.cache.forget_listings()
+
     def layouts(self, key: str) -> dict[str, ArrayLayout]:
         """Return the type and shape of each array of an object, reading only its record."""
         return _layouts_in(self._require_record(key))
@@ -190,9 +217,16 @@ class ZarrStore:
         try:
             yield
         except DamagedError:
-            if self.cache is not None:
-                self.cache.drop(key)
+            self._drop(key)
             raise
+
+    def _drop(self, key: str) -> None:
+        if self.cache is not None:
+            self.cache.drop(key)
+
+    def _note_addition(self, key: str) -> None:
+        if self.cache is not None:
+            self.cache.note_addition(key)
 
     def _require_record(self, key: str) -> Document:
         if (record := self._read_record(key)) is None:

@@ -57,6 +57,9 @@ _TASKS_PER_SLOT = 4
 def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
     """Return the index of a model's embeddings, after computing again any that were lost."""
     index = EmbeddingIndex.of(run.store, model.space.folders)
+    if not index.holds(model.bag_keys).all():
+        run.store.forget_listings()  # Another process may have made the model since.
+        index = EmbeddingIndex.of(run.store, model.space.folders)
     if (held := index.holds(model.bag_keys)).all():
         return index
     catalog = catalog if len(catalog) else catalogs.load(run.store)

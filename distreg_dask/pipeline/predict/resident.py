@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-from distreg_dask.artifacts import catalogs, models, service
+from distreg_dask.artifacts import models, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS, SERVICE
 from distreg_dask.core.bags import BagArray
@@ -84,17 +84,16 @@ class ResidentModel:
         model = models.load(run.store, service.read(run.store).model if number is None else number)
         if sum(map(self._store.files.size, model.space.folders.values())) > RESIDENT_BYTES:
             return _Copy(stamp, model.number, None, run.executor, run.monitor)
-        support(run, model, catalogs.load(run.store))
+        support(run, model, Catalog())
         store = model_file.detached(run.store, model)
         return _Copy(stamp, model.number, store, run.executor, run.monitor)
 
 
 def _are_small(sources: Sequence[Source]) -> bool:
+    """Return whether some sources are small. A file of unknown size is not."""
     in_memory = [source.content for source in sources if source.layout == "memory"]
-    return (
-        sum(source.size for source in sources) <= _SMALL_BYTES
-        and sum(map(_count_rows, in_memory)) <= _SMALL_ROWS
-    )
+    sizes = [source.size or math.inf for source in sources if source.layout != "memory"]
+    return sum(sizes) <= _SMALL_BYTES and sum(map(_count_rows, in_memory)) <= _SMALL_ROWS
 
 
 def _count_rows(content: object) -> float:
