@@ -20,7 +20,8 @@ from distreg_dask.pipeline.ingest.statements import hash_name, in_force, stateme
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers.grouping.blocks import StoredParts
 from distreg_dask.refresh.deliveries.labels import apply_aggregates
-from distreg_dask.refresh.deliveries.overlap import PartPool, find_overlap
+from distreg_dask.refresh.deliveries.overlap import find_overlap
+from distreg_dask.refresh.deliveries.pool import PartPool
 from distreg_dask.refresh.deliveries.tracking import DELETION, FileTracker, TrackedFile
 
 

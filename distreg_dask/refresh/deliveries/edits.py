@@ -4,7 +4,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array, batches, ranges
 from distreg_dask.refresh.deliveries.chance import has_many_digits
-from distreg_dask.refresh.deliveries.overlap import PartPool
+from distreg_dask.refresh.deliveries.pool import PartPool
 
 _SAMPLED_ROWS = 100_000
 _MIN_STEPS = 10  # Fewer steps from row to row could be correlated by chance.

@@ -12,43 +12,23 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import DataSettings
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table, grouped, positions
-from distreg_dask.errors import counted
 from distreg_dask.pipeline.ingest import displaced, fields, known_files, shard_writer
 from distreg_dask.pipeline.ingest.change_plan import Change, FileRefused, new_parts, part_keys
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, Source
 from distreg_dask.readers.filesystems import filesystem_of
-from distreg_dask.refresh.deliveries.overlap import PartPool, find_overlap
-from distreg_dask.refresh.deliveries.resolution import Arrival, Resolution, Resolver
+from distreg_dask.refresh.deliveries.identification import Arrival, identify
+from distreg_dask.refresh.deliveries.overlap import find_overlap
+from distreg_dask.refresh.deliveries.plans import PointsPlan, excess_removals, returning_rows
+from distreg_dask.refresh.deliveries.pool import PartPool
+from distreg_dask.refresh.deliveries.resolution import Resolution, Resolver
 from distreg_dask.refresh.deliveries.tracking import (
     DELETION,
     Differences,
     FileDecision,
     FileTracker,
     TrackedFile,
-    find_renamed,
 )
-
-_MIN_TWIN_ROWS = 20  # Smaller files of different bags could be equal by chance.
-
-
-@dataclass(frozen=True, eq=False)
-class PointsPlan:
-    """What the files that can be taken in do to the bags.
-
-    Attributes
-    ----------
-    missing, deleted : the files that have gone, and those of them whose rows go too
-    causes : for each row of ``catalog.parts`` that leaves, the arrival's owner, or the number of
-        the deleted file, that it leaves for; and 0 for one that stays
-    """
-
-    arrivals: list[Arrival]
-    missing: list[TrackedFile]
-    deleted: list[TrackedFile]
-    resolution: Resolution
-    change: Change
-    causes: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,15 +69,16 @@ class PointsPlanner:
         self._tracker, self._differences, self._mirror = tracker, differences, data.sync == "mirror"
         self._contradicted: dict[TrackedFile, int] = {}  # By refused file, the other's owner.
         self._files, self._is_linking = known_files.describe(intake), data.link
-        self._arrivals = self._identify()
+        self._arrivals = identify(catalog, intake, self._files["content"], differences)
         self._new = new_parts(catalog, intake.parts, self._files)
         rewritten = {arrival.rewrites for arrival in self._arrivals}
         self._missing = [file for file in differences.missing if file not in rewritten]
         self._overwritten = _overwritten_parts(catalog, rewritten, self._missing)
         self._pool = PartPool.of(run.store, catalog, self._new, intake.take, self._overwritten)
         snapshots = set(np.unique(catalog.parts["origin"][self._overwritten]).tolist())
-        leaving = {f.number for f in (*differences.just_left, *rewritten) if f is not None}
-        self._leaving = leaving
+        self._leaving = leaving = {
+            f.number for f in (*differences.just_left, *rewritten) if f is not None
+        }
         names = {0: "the rows that were added by hand", **{f.number: f.name for f in tracker}}
         names |= {-1 - index: name for index, name in enumerate(self._files["name"])}
         self._overruled = _match_overruled(catalog.overruled, self._new, leaving)
@@ -121,8 +102,8 @@ class PointsPlanner:
             plan = self._plan(arrivals, [file for file in missing if file.number not in waiting])
             reasons = (
                 plan.resolution.held
-                or self._returning_rows(plan)
-                or self._excess_removals(plan, max_removed)
+                or returning_rows(self._catalog, plan, self._leaving)
+                or excess_removals(self._catalog, plan, max_removed, self._mirror)
             )
             for arrival in (arrival for arrival in arrivals if arrival.owner in reasons):
                 reason = f"{arrival.source.name} is held. {reasons[arrival.owner]}"
@@ -190,53 +171,6 @@ class PointsPlanner:
             dict(zip(change.ids[leaving["bag"][removed]], by[removed].tolist(), strict=True)),
         )
 
-    def _identify(self) -> list[Arrival]:
-        """Pair each file that was read with the one that had its name, or else its content."""
-        catalog, listed = self._catalog, {s.name: (s, f) for s, f in self._differences.listed}
-        contents = dict(
-            zip(catalog.parts["origin"].tolist(), catalog.parts["content"].tolist(), strict=True)
-        )
-        # A file that went long ago may be equalled by chance, which only its rows can show.
-        renamed = find_renamed(
-            file for file in self._differences.missing if file.state != "gone" or file.decision
-        )
-        arrivals = []
-        totals, new_totals = self._totals()
-        by_rows = {totals.get(file.number): file for file in self._differences.just_left}
-        for index, record in enumerate(self._intake.sources):
-            (source, file), rows = listed[record.name], new_totals.get(index)
-            earlier = renamed.get(record.digest)
-            if earlier is None and rows and (twin := by_rows.get(rows)):
-                earlier = twin if twin.stamp == source.stamp or rows[0] >= _MIN_TWIN_ROWS else None
-            if file is None and (file := self._differences.claim(source, earlier)):
-                file.stamp = ""  # If it is held, the next run must read it again.
-            content = int(self._files["content"][index])
-            unchanged = file is not None and (
-                file.digest == record.digest
-                or contents.get(file.number) == content
-                or (rows is not None and totals.get(file.number) == rows)
-            )
-            arrivals.append(Arrival(source, -1 - index, record.digest, file, unchanged))
-        return arrivals
-
-    def _totals(self) -> tuple[dict[int, tuple[int, int]], dict[int, tuple[int, int]]]:
-        """Return the size and the digest of the rows of each tracked file, and of each read one.
-
-        They serve only where bags are named after files, so that renaming a file renames its bag.
-        """
-        if self._catalog.roles.bag_from is None or not self._intake.sources:
-            return {}, {}
-
-        def totals(owners: Array, sizes: Array, digests: Array) -> dict[int, tuple[int, int]]:
-            groups = grouped(owners)
-            return {o: (int(sizes[at].sum()), int(digests[at, 0].sum())) for o, at in groups}
-
-        old, new = self._catalog.parts, self._intake.parts
-        return (
-            totals(old["origin"], old["size"], old["digest"]),
-            totals(new.source, new.sizes, new.digests),
-        )
-
     def _plan(self, arrivals: list[Arrival], missing: list[TrackedFile]) -> PointsPlan:
         deleted = [file for file in missing if self._mirror and file.state != "kept"]
         resolution = self._resolver.resolve(arrivals, missing, deleted, self._mirror)
@@ -256,58 +190,6 @@ class PointsPlanner:
             causes[orphans[heirs >= 0]] = -1 - new["file"][heirs[heirs >= 0]]
         change = Change.of(self._catalog, new, causes != 0)
         return PointsPlan(list(arrivals), missing, deleted, resolution, change, causes)
-
-    def _returning_rows(self, plan: PointsPlan) -> dict[int, str]:
-        """Return the arrivals that would bring back rows which a person removed, with the reason.
-
-        That happens when their file is compacted with one that has given the bag other rows since.
-        """
-        overruled, old, new = self._catalog.overruled, plan.change.old, plan.change.new
-        bags = positions(overruled["id"], plan.change.ids)
-        gone = (bags >= 0) & np.isin(overruled["origin"], list(self._leaving))
-        removed, others = np.zeros((2, len(plan.change.ids)), np.uint64)
-        np.add.at(removed, bags[gone], overruled["digest"][gone, 0])
-        np.add.at(others, old["bag"][~old["kept"]], old["digest"][~old["kept"], 0])
-        returning = new.take(new["digest"][:, 0] == (removed + others)[new["bag"]])
-        returning = returning.take(removed[returning["bag"]] != 0)
-        decided = {
-            arrival.owner for arrival in plan.arrivals if arrival.accepted or arrival.appended
-        }
-        return {
-            owner: f"It has rows of bag {bag!r} that were removed or replaced by hand, among that "
-            "bag's other rows. Deliver it again without them, or run `distreg accept` to have "
-            "them back."
-            for owner, bag in zip((-1 - returning["file"]).tolist(), returning["id"], strict=True)
-            if owner not in decided
-        }
-
-    def _excess_removals(self, plan: PointsPlan, limit: float) -> dict[int, str]:
-        """Return the causes of a removal that is beyond the limit, each with the reason."""
-        change, catalog = plan.change, self._catalog
-        accepted = [a.owner for a in plan.arrivals if a.accepted or a.appended]
-        accepted += [file.number for file in plan.deleted if file.decided("accepted", DELETION)]
-        causes = plan.causes[change.old["part"]]
-        unaccepted = (causes != 0) & ~np.isin(causes, accepted)
-        bags = np.unique(change.old["bag"][unaccepted])
-        after = change.total("size")[bags]
-        losses = np.maximum(catalog.bags["size"][change.catalog_rows[bags]] - after, 0)
-        n_bags, n_points = int((after == 0).sum()), int(losses.sum())
-        share = max(n_bags / max(1, len(catalog)), n_points / max(1, catalog.bags["size"].sum()))
-        if share <= limit:
-            return {}
-        snapshot = (
-            "raise checks.max_removed"
-            if self._mirror
-            else 'set data.sync = "mirror" and raise checks.max_removed'
-        )
-        reason = (
-            f"This run would remove {counted(n_bags, 'bag')} and {counted(n_points, 'point')}, "
-            f"which is {share:.0%} of the study, and checks.max_removed is {limit:g}. If that is a "
-            "mistake, put the whole file back, or run `distreg reject` to keep the rows. If it is "
-            f"meant, run `distreg accept`. For a rolling snapshot, {snapshot}."
-        )
-        culprits = causes[unaccepted & np.isin(change.old["bag"], bags[losses > 0])]
-        return dict.fromkeys(culprits.tolist(), reason)
 
     def _check(self, plan: PointsPlan) -> None:
         """Raise `FileRefused` for a file that leaves a bag with no weight, or with two labels."""

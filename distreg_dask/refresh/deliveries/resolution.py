@@ -17,46 +17,13 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import grouped, positions
 from distreg_dask.errors import counted
-from distreg_dask.readers import Source
 from distreg_dask.refresh.deliveries import edits
-from distreg_dask.refresh.deliveries.overlap import Overlap, PartPool, file_sizes
+from distreg_dask.refresh.deliveries.identification import Arrival
+from distreg_dask.refresh.deliveries.overlap import Overlap
+from distreg_dask.refresh.deliveries.pool import PartPool, file_sizes
 from distreg_dask.refresh.deliveries.tracking import TrackedFile
 
 _REJECT = "Run `distreg reject` to ignore it as it is now."
-
-
-@dataclass(eq=False)
-class Arrival:
-    """A file that has been read.
-
-    Attributes
-    ----------
-    owner : its ``owner`` in the `PartPool`
-    predecessor : the tracked file that had its name, or that it is a renaming of
-    unchanged : whether it has the points that its predecessor had
-    """
-
-    source: Source
-    owner: int
-    digest: str
-    predecessor: TrackedFile | None
-    unchanged: bool
-
-    @property
-    def accepted(self) -> bool:
-        """Whether a person has accepted this content after it was held."""
-        return self.predecessor is not None and self.predecessor.decided("accepted", self.digest)
-
-    @property
-    def appended(self) -> bool:
-        """Whether a person has said of this content, after it was held, that its rows are new."""
-        return self.predecessor is not None and self.predecessor.decided("appended", self.digest)
-
-    @property
-    def rewrites(self) -> TrackedFile | None:
-        """Its predecessor, if no run has seen that one deleted or it has the same points."""
-        file = self.predecessor
-        return file if file and (file.state == "present" or self.unchanged) else None
 
 
 @dataclass(eq=False)
@@ -156,6 +123,7 @@ class Resolver:
             if reason := self._ambiguity(result, arrival, departed):
                 result.held.setdefault(arrival.owner, reason)
         self._settle_lookalikes(result, by_owner, departed)
+        self._keep_unnamed_bags_apart(result, arrivals)
         result.held = {o: reason for o, reason in result.held.items() if not by_owner[o].appended}
         return result
 
@@ -331,6 +299,25 @@ class Resolver:
                     "two overlap, deliver it again without the repeated rows. If its rows are new, "
                     "run `distreg accept --append` or, if files never repeat one another, set "
                     f'data.lookalikes = "add". {_REJECT}',
+                )
+
+    def _keep_unnamed_bags_apart(self, result: Resolution, arrivals: list[Arrival]) -> None:
+        """Hold each file whose bags have no ids, if their rows would join those of other bags."""
+        table, stays = self._pool.table, result.stays
+        for arrival in (a for a in arrivals if a.has_generated_ids and not a.unchanged):
+            mine = self._parts[arrival.owner]
+            others = stays & (table["owner"] != arrival.owner)
+            others = np.flatnonzero(others & np.isin(table["bag"], table["bag"][mine[stays[mine]]]))
+            if arrival.accepted:
+                for part in others.tolist():
+                    self._displace(result, part, arrival.owner)
+            elif len(others):
+                result.held.setdefault(
+                    arrival.owner,
+                    f"Its bags have no ids, so they would be taken for those of "
+                    f"{self._names[self._owner[others[0]]]}, such as {self._ids(others[:1])[0]!r}. "
+                    "Give them ids. If they are the same bags, run `distreg accept` to replace "
+                    "their rows, or `distreg accept --append` to add to them.",
                 )
 
     def _were_stored(self, arrival: Arrival, parts: Array | list[int]) -> Array:

@@ -2,9 +2,11 @@
 
 import shutil
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 
 from tests.permissions import permissions_enforced
 from tests.refresh.deliveries.inbox import ids
@@ -105,6 +107,42 @@ def test_a_fault_in_one_partition_hides_no_other(mirror):
     mirror.path("day=d0").chmod(0o755)
     assert mirror.skipped == ["day=d0", "dangling.parquet"]
     mirror.assert_holds(*days)
+
+
+def test_a_second_store_whose_bags_have_no_ids_is_held(inbox):
+    def put_store(name, table, ids=None):
+        store = zarr.open_group(inbox.path(name), mode="w")
+        store["points"] = table[["x1", "x2"]].to_numpy().reshape(3, 12, 2)
+        store["targets/y"] = np.arange(3.0)
+        if ids:
+            store.create_array("ids", shape=(3,), dtype=str)[:] = ids
+        inbox.run()
+        return table.assign(bag=np.repeat(ids or ["0", "1", "2"], 12))
+
+    inbox.set("data", files="inbox/*.zarr")
+    first = put_store("1.zarr", inbox.draw(ids(0, 3)))
+    put_store("2.zarr", second := inbox.draw(ids(3, 6)))
+    inbox.assert_holds(first, held=["2.zarr"])
+    inbox.assert_holds(first, put_store("2.zarr", second, ids(3, 6)))
+
+
+def test_anndata_files_that_grow_and_are_renamed_count_once(inbox):
+    def put_cells(name, table):
+        with h5py.File(inbox.path(name), "w") as root:
+            root["X"], root["var/_index"] = table[["x1", "x2"]].to_numpy(), ["x1", "x2"]
+            root["obs/_index"] = [f"cell{number}" for number in range(len(table))]
+            root["obs/bag"], root["obs/y"] = table["bag"].tolist(), table["y"].to_numpy()
+            root["obs"].attrs.update({"_index": "_index", "column-order": ["bag", "y"]})
+            root["var"].attrs["_index"], root.attrs["encoding-type"] = "_index", "anndata"
+        inbox.run()
+
+    inbox.set("data", files="inbox/*.h5ad", bag="bag")
+    days = [inbox.draw(ids(day, day + 4)) for day in range(3)]
+    put_cells("1.h5ad", days[0])
+    put_cells("2.h5ad", days[1])
+    inbox.delete("2.h5ad")
+    put_cells("3.h5ad", pd.concat(days[1:]))
+    inbox.assert_holds(*days)
 
 
 def test_renaming_the_file_that_names_a_bag_renames_the_bag(inbox):

@@ -1,0 +1,90 @@
+"""A plan for the files of points, and the reasons for which a person must see it first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.table import positions
+from distreg_dask.errors import counted
+from distreg_dask.pipeline.ingest.change_plan import Change
+from distreg_dask.refresh.deliveries.identification import Arrival
+from distreg_dask.refresh.deliveries.resolution import Resolution
+from distreg_dask.refresh.deliveries.tracking import DELETION, TrackedFile
+
+
+@dataclass(frozen=True, eq=False)
+class PointsPlan:
+    """What the files that can be taken in do to the bags.
+
+    Attributes
+    ----------
+    missing, deleted : the files that have gone, and those of them whose rows go too
+    causes : for each row of ``catalog.parts`` that leaves, the arrival's owner, or the number of
+        the deleted file, that it leaves for; and 0 for one that stays
+    """
+
+    arrivals: list[Arrival]
+    missing: list[TrackedFile]
+    deleted: list[TrackedFile]
+    resolution: Resolution
+    change: Change
+    causes: Array
+
+
+def returning_rows(catalog: Catalog, plan: PointsPlan, leaving: Collection[int]) -> dict[int, str]:
+    """Return the arrivals that would bring back rows which a person removed, with the reason.
+
+    That happens when their file is compacted with one that has given the bag other rows since.
+    """
+    overruled, old, new = catalog.overruled, plan.change.old, plan.change.new
+    bags = positions(overruled["id"], plan.change.ids)
+    gone = (bags >= 0) & np.isin(overruled["origin"], list(leaving))
+    removed, others = np.zeros((2, len(plan.change.ids)), np.uint64)
+    np.add.at(removed, bags[gone], overruled["digest"][gone, 0])
+    np.add.at(others, old["bag"][~old["kept"]], old["digest"][~old["kept"], 0])
+    returning = new.take(new["digest"][:, 0] == (removed + others)[new["bag"]])
+    returning = returning.take(removed[returning["bag"]] != 0)
+    decided = {arrival.owner for arrival in plan.arrivals if arrival.accepted or arrival.appended}
+    return {
+        owner: f"It has rows of bag {bag!r} that were removed or replaced by hand, among that "
+        "bag's other rows. Deliver it again without them, or run `distreg accept` to have "
+        "them back."
+        for owner, bag in zip((-1 - returning["file"]).tolist(), returning["id"], strict=True)
+        if owner not in decided
+    }
+
+
+def excess_removals(
+    catalog: Catalog, plan: PointsPlan, limit: float, mirror: bool
+) -> dict[int, str]:
+    """Return the causes of a removal that is beyond the limit, each with the reason."""
+    change = plan.change
+    accepted = [a.owner for a in plan.arrivals if a.accepted or a.appended]
+    accepted += [file.number for file in plan.deleted if file.decided("accepted", DELETION)]
+    causes = plan.causes[change.old["part"]]
+    unaccepted = (causes != 0) & ~np.isin(causes, accepted)
+    bags = np.unique(change.old["bag"][unaccepted])
+    after = change.total("size")[bags]
+    losses = np.maximum(catalog.bags["size"][change.catalog_rows[bags]] - after, 0)
+    n_bags, n_points = int((after == 0).sum()), int(losses.sum())
+    share = max(n_bags / max(1, len(catalog)), n_points / max(1, catalog.bags["size"].sum()))
+    if share <= limit:
+        return {}
+    snapshot = (
+        "raise checks.max_removed"
+        if mirror
+        else 'set data.sync = "mirror" and raise checks.max_removed'
+    )
+    reason = (
+        f"This run would remove {counted(n_bags, 'bag')} and {counted(n_points, 'point')}, "
+        f"which is {share:.0%} of the study, and checks.max_removed is {limit:g}. If that is a "
+        "mistake, put the whole file back, or run `distreg reject` to keep the rows. If it is "
+        f"meant, run `distreg accept`. For a rolling snapshot, {snapshot}."
+    )
+    culprits = causes[unaccepted & np.isin(change.old["bag"], bags[losses > 0])]
+    return dict.fromkeys(culprits.tolist(), reason)
