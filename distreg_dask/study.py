@@ -173,6 +173,8 @@ class Study:
     ) -> AddResult:
         """Add points, labels or both. Adding the same rows again changes nothing.
 
+        If the study has a cluster, its workers read the files. Data in memory is read here.
+
         Parameters
         ----------
         *files : str, path, data frame or Bags

@@ -246,6 +246,10 @@ class Workspace:
                 except StudyNotSeen as error:
                     run.warn(f"This process reads the input itself. {error}")
                     return None
+                except RunError:
+                    if not exists:  # There is no cluster, so no task can be writing.
+                        undo.callback(self._remove_if_unused, None)
+                    raise
 
             run.executor_for_input, run.prepare_for_tasks = executor_for_input, prepare_for_tasks
             if (exists := self.exists()) and not dry_run:

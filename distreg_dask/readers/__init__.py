@@ -10,6 +10,7 @@ schema/
     `Schema`, and later tables and options are checked against it.
 grouping/
     Checks and hashes each row, and sorts the rows by bag, on disk if they exceed the memory budget.
+    Tasks do that for portions of the sources, and the driver adds up their summaries.
 
 Beside them, `targets` reads tables with a row per bag, and `memory` builds bags from arrays. The
 folders share `sources`, `filesystems`, `options`, `table`, `column_lookup`, `cell_parser`,
@@ -26,7 +27,8 @@ from distreg_dask.readers.schema.definition import Schema
 
 if TYPE_CHECKING:
     from distreg_dask.readers.grouping.digests import digest_bags
-    from distreg_dask.readers.grouping.intake import Intake, SourceRecord, gather
+    from distreg_dask.readers.grouping.gathering import gather
+    from distreg_dask.readers.grouping.intake import Intake, SourceRecord
     from distreg_dask.readers.grouping.parts import Parts
     from distreg_dask.readers.memory import as_bags
     from distreg_dask.readers.sources import Listing, Source, expand, list_sources
@@ -59,7 +61,7 @@ _MODULES = {
     "as_bags": "memory",
     "digest_bags": "grouping.digests",
     "expand": "sources",
-    "gather": "grouping.intake",
+    "gather": "grouping.gathering",
     "list_sources": "sources",
     "read_targets": "targets",
 }

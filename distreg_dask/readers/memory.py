@@ -68,7 +68,7 @@ def bags_from_arrays(
 
 def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     """Build bags from a table with a row per point. `Bags.from_frame` documents the arguments."""
-    from distreg_dask.readers.grouping.intake import gather
+    from distreg_dask.readers.grouping.gathering import gather
     from distreg_dask.readers.sources import expand
 
     options = ReadOptions.of(**keywords)

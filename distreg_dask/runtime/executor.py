@@ -3,7 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache, reduce
 from itertools import chain, islice
@@ -86,7 +86,10 @@ def holds_everywhere(executor: Executor, condition: Callable[[], bool]) -> bool:
 
 
 class ThreadExecutor:
-    """An `Executor` on threads of this process. The inner loops release the GIL."""
+    """An `Executor` on threads of this process. The inner loops release the GIL.
+
+    A thread cannot be interrupted, so a long task should call `raise_if_cancelled` now and then.
+    """
 
     processes = 1
     remote = False
@@ -94,6 +97,12 @@ class ThreadExecutor:
     def __init__(self, memory: int | None = None, slots: int | None = None) -> None:
         self.memory = memory or machine_memory()
         self.slots = slots or affordable_threads(self.memory)
+        self._is_stopping = False
+
+    def raise_if_cancelled(self) -> None:
+        """Raise `CancelledError` if a `map` has ended early, and waits only for its tasks to."""
+        if self._is_stopping:
+            raise CancelledError
 
     def map(
         self,
@@ -119,7 +128,9 @@ class ThreadExecutor:
                 while running:
                     yield running.popleft().result()
             finally:
+                self._is_stopping = True
                 pool.shutdown(cancel_futures=True)
+                self._is_stopping = False
 
     def reduce(
         self,

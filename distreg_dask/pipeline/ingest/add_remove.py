@@ -168,10 +168,11 @@ def read_sources(
     with ExitStack() as stack:
         stack.callback(setattr, run, "executor", run.executor)
         workers = run.executor = run.executor_for_input(files) or run.executor
+        threads = ThreadExecutor(workers.memory, reading_threads(workers))
         if workers.remote:
             staging = staging or ShardStaging(run.store, workers.memory)
         else:
-            workers, staging = ThreadExecutor(workers.memory, reading_threads(workers)), None
+            workers, staging = threads, None
         if linker is not None:  # This deletes the links that are written and not used.
             staging = ShardStaging(run.store, workers.memory)
         with run.monitor.progress("Reading", None) as report:
@@ -179,6 +180,7 @@ def read_sources(
 
             def advance(rows: int) -> None:
                 nonlocal rows_read
+                threads.raise_if_cancelled()
                 with lock:
                     report(rows_read := rows_read + rows)
 

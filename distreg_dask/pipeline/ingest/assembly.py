@@ -11,9 +11,11 @@ import numpy as np
 
 from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.keys import SHARDS
 from distreg_dask.core.arrays import Array, offsets_of, ranges
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table, grouped, pick, positions, slices
+from distreg_dask.errors import RunError
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.ingest.staging import StagedShard, require_room_for_bag, shuffled
 from distreg_dask.pipeline.run import Run
@@ -67,7 +69,19 @@ def store_bags(
             placed["effective"][bags] = effective
             keys.append(key)
     placed["shard"] += len(catalog.shards)
+    if run.executor.remote and keys:
+        _require_stored(run.store, keys)
     return keys, placed
+
+
+def _require_stored(store: Store, keys: list[str]) -> None:
+    """Raise unless this process sees some shards, which a worker that has just joined may not."""
+    for key in set(keys).difference(store.children(SHARDS)):
+        if store.attributes(key) is None:
+            raise RunError(
+                f"A worker wrote {key}, but it is not in the study, so nothing was added. Check "
+                "that every worker sees the study at the same path, and run the command again."
+            )
 
 
 def _starts_in_bags(parts: Table) -> Array:

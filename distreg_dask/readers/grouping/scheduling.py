@@ -142,6 +142,7 @@ class ScanQueue:
         self._current_job, self._kept, self._progress = current_job, kept, progress
         self._slots = workers.slots if workers else 1
         self._is_remote = bool(workers and workers.remote)
+        self._tasks_write = self._is_remote or custom is not None
         self._total = sum(_cost(item.source) for item in items)
         self._waiting = deque(SourceScans(item) for item in items)
         self._planned = deque(self._plan(first_table, custom))
@@ -155,9 +156,9 @@ class ScanQueue:
             yield self._waiting.popleft()
 
     def drain(self) -> None:
-        """Start no more tasks, and wait for those of other processes, which may yet write."""
+        """Start no more tasks, and wait for those that may yet write to the store."""
         self._planned.clear()
-        for result in self._results if self._is_remote else ():
+        for result in self._results if self._tasks_write else ():
             self._receive(result)
 
     def close(self) -> None:
@@ -165,9 +166,14 @@ class ScanQueue:
         getattr(self._results, "close", lambda: None)()
 
     def _receive(self, result: TaskResult) -> None:
-        record_result(result, self._running.popleft().owners, self._kept)
+        owners = self._running.popleft().owners
+        record_result(result if self._is_remote else replace(result, unseen=()), owners, self._kept)
         if self._is_remote:
             self._progress(sum(s.counts.read for s in result.summaries if s is not None))
+        if result.summaries[-1] is None:  # That source's other portions are of no use now.
+            while self._planned and self._planned[0].owners == owners[-1:]:
+                self._planned.popleft()
+                owners[-1].received += 1
 
     def _tasks(self) -> Iterator[Callable[[], TaskResult]]:
         while self._planned:

@@ -226,7 +226,10 @@ def scan_items(job: ScanJob, items: Sequence[ScanItem]) -> TaskResult:
                 scan = None
                 unseen.append(item.source.name)
             scans.append(scan)
-        blocks = job.staging.keep([scan for scan in scans if scan is not None])
+        try:
+            blocks = job.staging.keep([scan for scan in scans if scan is not None])
+        except InputError:
+            return TaskResult([None] * len(items))
     return TaskResult([None if scan is None else scan.summary for scan in scans], blocks, unseen)
 
 

@@ -2,20 +2,29 @@
 
 import os
 import signal
+import threading
 from contextlib import contextmanager
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
 import zarr
 from distributed import get_task_stream
 
-from distreg_dask import DistregWarning, InputError, Study
+from distreg_dask import DistregWarning, InputError, RunError, Study
 from distreg_dask.artifacts import catalogs, shards
-from distreg_dask.readers import limits
+from distreg_dask.core.bags import BagArray
+from distreg_dask.pipeline.ingest import add_remove, staging
+from distreg_dask.pipeline.ingest.staging import ShardStaging, StagedShard
+from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import Schema, limits
+from distreg_dask.readers.grouping.blocks import PointLayout, StoredParts
+from distreg_dask.runtime import cluster, provider
+from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.runtime.monitor import Monitor
-from distreg_storage import ZarrStore
-from tests.services import eventually
+from distreg_storage import MemoryStore, ZarrStore
+from tests.services import FIXED, eventually, free_port
 
 BAGS, POINTS = 40, 30
 
@@ -112,6 +121,11 @@ def test_bags_that_span_portions_files_and_versions_are_put_together(tmp_path, c
     narrow = parquet(tmp_path / "c.parquet", table(2)[500:].astype({"x": np.float32}))
     add_both_ways(tmp_path, client, tmp_path / "b.csv", narrow, append=True)
     add_both_ways(tmp_path, client, narrow, replace=True)
+    predictions = []
+    for study in (Study(tmp_path / "study"), Study(tmp_path / "alone")):
+        study.fit("sliced", n_directions=8, n_quantiles=8, **FIXED)
+        predictions.append(study.predict())
+    pd.testing.assert_frame_equal(*predictions)
 
 
 def test_scattered_rows_are_shuffled_through_the_store(tmp_path, client, monkeypatch):
@@ -120,6 +134,58 @@ def test_scattered_rows_are_shuffled_through_the_store(tmp_path, client, monkeyp
     steps = add_both_ways(tmp_path, client, source, target="y", weight="w")
     assert steps == ["Reading", "Shuffling", "Writing"]
     assert not stray_shards(tmp_path / "study")
+
+
+def test_a_shuffle_reads_each_row_only_a_few_times(monkeypatch):
+    monkeypatch.setattr(staging, "_FAN_OUT", 4)
+    count, schema, rows_read = 48, Schema(numeric=("x",)), []
+    monkeypatch.setattr(shards, "SHARD_BYTES", count * (shards.row_bytes(schema) + 64))
+    run, read = Run(MemoryStore(), ThreadExecutor()), StagedShard.read
+    monkeypatch.setattr(StagedShard, "read", lambda s, r: rows_read.append(s.points) or read(s, r))
+    # Each of the shards has one row of each of the parts, and each part has a reader of its own.
+    values, ids = np.arange(count**2.0).reshape(count, count), np.full(count, "", object)
+    writer, one_each = ShardStaging(run.store, 2**30), np.arange(count + 1)
+    blocks = [writer.write(BagArray(x[:, None], one_each, ids, None, ("x",))) for x in values.T]
+    row, block = np.divmod(np.arange(count**2), count)
+    layout = PointLayout(("x",), (), values.dtype, False)
+    parts = StoredParts(blocks, ids, one_each * count, block, row, np.ones_like(row), layout)
+    with staging.shuffled(run, run.store, schema, parts, np.arange(count)) as ready:
+        found = [ready([part]).points[:, 0] for part in range(count)]
+    np.testing.assert_array_equal(found, values)
+    assert sum(rows_read) <= 6 * values.size  # It would be 48 times, with no shuffle.
+    assert len(run.store.children("shards")) == count
+
+
+def test_a_cluster_that_is_not_there_or_writes_elsewhere_adds_nothing(
+    tmp_path, client, monkeypatch
+):
+    source = zarr_store(tmp_path / "bags.zarr")
+    with dask.config.set({"distributed.comm.timeouts.connect": "0.1s"}), pytest.raises(RunError):
+        Study(tmp_path / "study", scheduler=f"tcp://127.0.0.1:{free_port()}").add(source)
+    assert not (tmp_path / "study").exists()
+    elsewhere = ShardStaging(ZarrStore.at(tmp_path / "elsewhere"), 2**30)
+    monkeypatch.setattr(add_remove, "ShardStaging", lambda store, memory: elsewhere)
+    with pytest.raises(RunError, match="it is not in the study"):
+        Study(tmp_path / "study", client=client).add(source)
+    assert catalogs.load(ZarrStore.at(tmp_path / "study")).version == 0
+
+
+def test_an_interruption_stops_the_threads_within_a_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "THREADED_BYTES", 0)
+    monkeypatch.setattr(limits, "batch_rows", lambda columns, text_bytes=0: 1)
+    monkeypatch.setattr(add_remove, "reading_threads", lambda executor: 2)
+    for name in "ab":
+        table().to_parquet(tmp_path / f"{name}.parquet")
+    batches = []
+
+    def interrupt():
+        batches.append(1)
+        if len(batches) == 10:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        Study(tmp_path / "study", progress=Watcher(interrupt)).add(tmp_path / "*.parquet")
+    assert len(batches) < BAGS * POINTS
 
 
 def test_bad_input_and_a_dry_run_leave_nothing_behind(tmp_path, client):
@@ -180,8 +246,6 @@ def test_garbage_collection_waits_for_the_workers_and_a_killed_one_loses_nothing
 
 
 def test_only_a_large_input_asks_for_a_local_cluster(tmp_path, client, monkeypatch):
-    from distreg_dask.runtime import cluster, provider
-
     @contextmanager
     def connect(workers, *options):
         started.append(workers)
