@@ -76,9 +76,11 @@ def apply(
     sizes = change.total("size")
     written = np.flatnonzero(moved & (sizes > 0))
     if (exists := pick(change.catalog_rows, written) >= 0).any():
-        old_shards = np.full(len(written), len(catalog.shards))
-        old_shards[exists] = catalog.bags["shard"][change.catalog_rows[written[exists]]]
-        order = np.argsort(old_shards, kind="stable")  # So that each old shard is read once.
+        # Bags that keep some points go first, in their old order, so that each old shard is read
+        # about once. Ordinals must not follow the shards, which depend on the number of workers.
+        keeps = is_among(written, old["bag"][old["kept"]])
+        places = np.where(keeps, change.catalog_rows[written], len(catalog) + ~exists)
+        order = np.argsort(places, kind="stable")
         written, exists = written[order], exists[order]
 
     keys, placed = store_bags(run, catalog, replace(change, old=old, new=new), take, written)
