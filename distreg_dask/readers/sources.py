@@ -332,7 +332,7 @@ class _PatternSearch:
             details = matches.get(path)
         else:
             try:
-                details = self._examine(path, None)
+                details = self._as_folder(path) or self._examine(path, None)
             except OSError as error:
                 if not is_pattern:
                     self._record_fault(path, error)
@@ -353,6 +353,18 @@ class _PatternSearch:
         if not self.sources and not self.faults:
             require_bucket(self._filesystem, path)
 
+    def _as_folder(self, path: str) -> Details | None:
+        """Return the details and ``entries`` of a likely folder of an object store, if it is one.
+
+        It has to be listed anyway, and asking first what it is would take two more requests.
+        """
+        if not has_buckets(self._filesystem) or "." in posixpath.basename(path):
+            return None
+        with suppress(FileNotFoundError, PermissionError):
+            if entries := list_folder(self._filesystem, path):
+                return {"type": "directory", "entries": entries}
+        return None
+
     def _visit(self, path: str, details: Details, listed: bool) -> None:
         """Add the source at a path, or the sources in the folder there."""
         try:
@@ -360,7 +372,7 @@ class _PatternSearch:
             if not self._is_folder(details):
                 self.sources.append(self._file(path, details, listed))
                 return
-            entries = list_folder(self._filesystem, path)
+            entries = details.get("entries") or list_folder(self._filesystem, path)
             if layout := _detect_layout(path, [PurePosixPath(child).name for child in entries]):
                 self._add_data_set(path, layout, listed)
                 return

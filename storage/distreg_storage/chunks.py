@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from distreg_storage.errors import DamagedError
 from distreg_storage.files import Buffers, Readable, Writable
+from distreg_storage.remote import concurrently
 
 CHUNK_BYTES = 8 << 20
 TEXT_CHUNK_ROWS = 1 << 18
@@ -106,9 +107,17 @@ def encode_chunk(layout: ArrayLayout, rows: NDArray[Any]) -> Buffers:
 
 
 def read_chunks(
-    files: Readable, key: str, name: str, layout: ArrayLayout, rows: slice | None
+    files: Readable,
+    key: str,
+    name: str,
+    layout: ArrayLayout,
+    rows: slice | None,
+    at_once: bool = False,
 ) -> NDArray[Any]:
-    """Read and check the chunks that hold `rows` of the array `name` in the object `key`."""
+    """Read and check the chunks that hold `rows` of the array `name` in the object `key`.
+
+    With `at_once`, several are requested at a time.
+    """
     if layout.data_type != "string" and layout.data_type not in _NUMERIC_TYPES:
         raise DamagedError(key, f"{name} has the unknown type {layout.data_type!r}")
     text, step = layout.data_type == "string", layout.chunk_rows
@@ -120,8 +129,9 @@ def read_chunks(
 
     indices = range(start // step, math.ceil(stop / step))
     out = np.empty((len(indices), step, *rest), dtype)
-    for position, index in enumerate(indices):
-        chunk = f"{name}/{layout.chunk_name(index)}"
+
+    def read(position: int) -> None:
+        chunk = f"{name}/{layout.chunk_name(indices[position])}"
         try:
             file: Any = files.open(f"{key}/{chunk}")
         except FileNotFoundError:
@@ -138,6 +148,12 @@ def read_chunks(
             raise DamagedError(key, f"{chunk} fails its checksum")
         if text:
             out[position] = _text_codec().decode(payload).reshape(step, *rest)
+
+    if at_once:
+        concurrently(read, range(len(indices)))
+    else:
+        for position in range(len(indices)):
+            read(position)
     first = indices[0] * step
     result: NDArray[Any] = out.reshape(-1, *rest)[start - first : stop - first]
     return result if layout.shape else result.reshape(())

@@ -86,6 +86,10 @@ class FolderGroups:
             if not _are_documents(members):
                 self._checked.add((folder, False))
 
+    def note_member(self, key: str, is_document: bool) -> None:
+        """Take the folder of a key that exists as checked, since its group was written first."""
+        self._checked.add((key.rpartition("/")[0], is_document))
+
     def ensure_above(self, key: str, is_document: bool) -> None:
         """Make the folders above a key groups, outermost first, if the store is a hierarchy."""
         folder, checked = key.rpartition("/")[0], self._checked

@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from distreg_storage.cache import CachedFiles, ReadCache
 from distreg_storage.chunks import ArrayLayout, read_chunks, write_chunks
 from distreg_storage.errors import DamagedError
 from distreg_storage.files import Files, files_at
 from distreg_storage.hierarchy import DOCUMENT_FOLDER, OBJECT_FOLDER, FolderGroups, members_among
-from distreg_storage.inline import InlineChunks, PendingFiles, choose_inline
 from distreg_storage.metadata import (
     METADATA_FILE,
     add_checksum,
@@ -22,7 +20,10 @@ from distreg_storage.metadata import (
     read_json,
     strip_checksum,
 )
-from distreg_storage.remote import ListedFiles, RemoteFiles, concurrently
+from distreg_storage.remote import RemoteFiles, concurrently
+from distreg_storage.remote.cache import CachedFiles, ReadCache
+from distreg_storage.remote.inline import InlineChunks, PendingFiles, choose_inline
+from distreg_storage.remote.listed import ListedFiles
 from distreg_storage.store import Arrays, Document
 
 Value = TypeVar("Value")
@@ -114,7 +115,7 @@ class ZarrStore:
 
         def read(name: str) -> NDArray[Any]:
             files = InlineChunks(key, inline[name]) if name in inline else self._immutable_files
-            return read_chunks(files, key, name, layouts[name], rows)
+            return read_chunks(files, key, name, layouts[name], rows, self.files.is_remote)
 
         with self._dropping_if_damaged(key):
             remote = [name for name in wanted if self.files.is_remote and name not in inline]
@@ -144,8 +145,10 @@ class ZarrStore:
             files = self._immutable_files
             if isinstance(files, CachedFiles) and not immutable:
                 files = replace(files, rereads=True)
-            document = read_json(files, key, key)
-            return None if document is None else strip_checksum(key, document)
+            if (document := read_json(files, key, key)) is None:
+                return None
+            self._note_member(key, is_document=True)
+            return strip_checksum(key, document)
 
     def children(self, folder: str) -> list[str]:
         def list_members() -> list[str]:
@@ -187,7 +190,7 @@ class ZarrStore:
                     continue
                 if read_json(self.files, key, f"{key}/{name}/{METADATA_FILE}") != layout.metadata():
                     raise DamagedError(key, f"{name}/{METADATA_FILE} is missing or altered")
-                read_chunks(self.files, key, name, layout, None)
+                read_chunks(self.files, key, name, layout, None, self.files.is_remote)
 
     def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:
         return ask() if self.cache is None else self.cache.recall(question, ask, fresh)
@@ -224,6 +227,10 @@ class ZarrStore:
         if self.cache is not None:
             self.cache.drop(key)
 
+    def _note_member(self, key: str, is_document: bool) -> None:
+        if isinstance(self._immutable_files, CachedFiles):  # Only there does it save a request.
+            self.folder_groups.note_member(key, is_document)
+
     def _note_addition(self, key: str) -> None:
         if self.cache is not None:
             self.cache.note_addition(key)
@@ -240,6 +247,7 @@ class ZarrStore:
                 return None
             if metadata != group_metadata(metadata.get("attributes")):
                 raise DamagedError(key, f"{METADATA_FILE} is altered")
+            self._note_member(key, is_document=False)
             return strip_checksum(key, metadata["attributes"])
 
 

@@ -12,8 +12,9 @@ from s3fs import S3FileSystem
 from benchmarks.s3_requests import measure
 from distreg_dask import Study
 from distreg_dask.pipeline.predict import resident
-from distreg_storage import DamagedError, Ledger, ZarrStore, inline
-from distreg_storage.cache import ReadCache
+from distreg_storage import DamagedError, Ledger, ZarrStore
+from distreg_storage.remote import inline
+from distreg_storage.remote.cache import ReadCache
 from tests.services import FIXED, ROOT, long_table
 
 pytestmark = pytest.mark.xdist_group("requests")

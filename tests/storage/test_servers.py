@@ -12,7 +12,8 @@ from distreg_dask import InputError, Study
 from distreg_dask.artifacts import catalogs, shards
 from distreg_dask.config import Config
 from distreg_dask.readers import expand
-from distreg_storage import Ledger, ZarrStore, inline
+from distreg_storage import Ledger, ZarrStore
+from distreg_storage.remote import inline
 from tests.services import PATIENCE, deliver, long_table, minio_bucket, write_config
 from tests.storage.emulators import azurite_container, gcs_bucket
 from tests.storage.writers import NUMBERS, ROUNDS, WRITERS, race
@@ -80,6 +81,11 @@ def test_scheduled_runs_give_what_they_give_on_a_disk(server, tmp_path, monkeypa
     ZarrStore.at(study.location).put("shards/orphan", {"points": np.zeros(1000)})
     assert study.gc().freed["shards"] > 8000
     assert (study.gc().freed_bytes, study.verify().ok) == (0, True)
+
+
+def test_a_mistyped_bucket_is_named(server):
+    with pytest.raises(InputError, match=f"There is no bucket {server}-x"):
+        Study(f"{server}-x/study").add(long_table(0, 2), target="y")
 
 
 @pytest.mark.parametrize(

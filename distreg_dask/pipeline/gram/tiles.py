@@ -140,12 +140,10 @@ def store_tiles(
     layout, found = gram.layout, layouts.newest(run.store, gram.name)
     previous = found[1] if found else Layout(layout.block_size)
     listed = set(run.store.children(keys.tiles_folder(gram.name)))
-    missing = {
-        pair
-        for pair in layout.pairs()
-        if (key := layout.tile_key(gram.name, pair)) not in listed
-        or run.store.attributes(key) is None
-    }
+    by_key = {layout.tile_key(gram.name, pair): pair for pair in layout.pairs()}
+    begun = run.store.prefetching([key for key in by_key if key in listed])
+    stored = {key for key in begun if run.store.attributes(key) is not None}
+    missing = {pair for key, pair in by_key.items() if key not in stored}
     origins = _origins(layout, previous, {block for pair in missing for block in pair})
     in_a_pass = {slot: set(pairs) for slot, pairs in gram.partitions(run.executor.slots).items()}
 

@@ -1,12 +1,9 @@
-"""Files in an object store, where every operation is a request that takes time and costs money."""
+"""Files in an object store, through fsspec: S3, Google Cloud Storage or Azure Blob Storage."""
 
 import errno
-import hashlib
 import io
 import re
-import threading
 import time
-from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -23,7 +20,6 @@ Result = TypeVar("Result")
 # An S3 client keeps this many connections, so more threads would only wait for one.
 CONCURRENT_REQUESTS = 10
 _BULK_DELETION = 1000
-_RECOGNISED_FILES, _RECOGNISED_BYTES = 256, 256 << 10
 _CONFLICT_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 # In ``abfss://container@account``, what comes before the @ is part of the address.
 _CONTAINER = re.compile(r"^(abfss?|wasbs?|az|oci)://[\w$-]+@")
@@ -98,9 +94,17 @@ class RemoteFiles:
         """Yield a file's URL, and raise any error of the store's client as `OSError`."""
         try:
             yield f"{self.root}/{path}"
-        except (OSError, FormatError):
+        except FormatError:
             raise
         except Exception as error:
+            # The Azure client gives a status, and gcsfs says only "Forbidden".
+            status = getattr(error, "status_code", None)
+            if status == HTTPStatus.FORBIDDEN or str(error).startswith("Forbidden: "):
+                raise PermissionError(errno.EACCES, f"{self.root}/{path} is forbidden") from error
+            if status == HTTPStatus.NOT_FOUND:
+                raise FileNotFoundError(f"{self.root}/{path}") from error
+            if isinstance(error, OSError):
+                raise
             raise OSError(f"{self.root}/{path}: {error}") from error
 
     def open(self, path: str) -> IO[bytes]:
@@ -121,7 +125,7 @@ class RemoteFiles:
             with self._request(path) as url:
                 self._filesystem.pipe_file(url, data, mode="overwrite")
         except FileNotFoundError as error:
-            if _s3_response(error).get("Error", {}).get("Code") != "NoSuchBucket":
+            if _s3_response(error).get("Error", {}).get("Code") not in ("NoSuchBucket", None):
                 raise
             bucket = "/".join(self.root.split("/")[:3])
             raise FormatError(
@@ -220,73 +224,6 @@ class RemoteFiles:
 
     def free_space(self) -> int | None:
         return None
-
-
-class ListedFiles(RemoteFiles):
-    """Files that no other process changes, so that one listing of them all answers every question.
-
-    Use this only under an exclusive lease. On S3 a file's ETag is usually the MD5 of its content,
-    so a small file is not fetched if its ETag shows that it equals one that has been `seen`, or
-    that was read since. A study has many such copies.
-    """
-
-    def __init__(self, root: str, seen: Sequence[bytes] = ()) -> None:
-        super().__init__(root)
-        found = self._find("")
-        self._known = {path: entry["size"] for path, entry in found.items()}
-        self._etags = {path: str(entry.get("ETag")).strip('"') for path, entry in found.items()}
-        self._paths = sorted(found)
-        self._by_md5: dict[str, bytes] = {}
-        self._lock = threading.Lock()
-        for data in reversed(seen):
-            self._recognise(data)
-
-    def _recognise(self, data: bytes) -> None:
-        if len(data) <= _RECOGNISED_BYTES and len(self._by_md5) < _RECOGNISED_FILES:
-            self._by_md5[hashlib.md5(data, usedforsecurity=False).hexdigest()] = data
-
-    def open(self, path: str) -> IO[bytes]:
-        if path not in self._known:
-            raise FileNotFoundError(path)
-        if (data := self._by_md5.get(self._etags.get(path, ""))) is None:
-            self._recognise(data := super().open(path).read())
-        return io.BytesIO(data)
-
-    def write(
-        self,
-        path: str,
-        buffers: Sequence[bytes | memoryview],
-        durable: bool,
-        exclusive: bool = False,
-    ) -> bool:
-        written = super().write(path, buffers, durable, exclusive)
-        with self._lock:
-            if path not in self._known:
-                insort(self._paths, path)
-            self._known[path] = sum(map(len, buffers))
-            self._etags.pop(path, None)
-        return written
-
-    def list(self, folder: str) -> Sequence[str]:
-        depth = len(folder.split("/")) if folder else 0
-        below = (path.split("/") for path in self._sizes(folder) if path != folder)
-        return sorted({parts[depth] for parts in below} - {""})
-
-    def _delete_files(self, paths: Sequence[str]) -> None:
-        present = [path for path in paths if path in self._known]
-        super()._delete_files(present)
-        with self._lock:
-            for path in present:
-                del self._known[path], self._paths[bisect_left(self._paths, path)]
-
-    def _sizes(self, folder: str) -> dict[str, int]:
-        with self._lock:
-            if not folder:
-                return dict(self._known)
-            # The character after the slash is 0, so the paths under a folder lie between these.
-            start, stop = (bisect_left(self._paths, folder + end) for end in "/0")
-            paths = [*self._paths[start:stop], *[folder] * (folder in self._known)]
-            return {path: self._known[path] for path in paths}
 
 
 def _is_s3(filesystem: Any) -> bool:
