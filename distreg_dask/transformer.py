@@ -25,6 +25,7 @@ from distreg_dask.in_memory import make_study, with_distinct_ids
 from distreg_dask.pipeline.embed.bags import warn_of_unseen
 from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.embed.export import as_vectors
+from distreg_dask.pipeline.predict.batches import cut
 from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, Schema, expand, gather
@@ -129,7 +130,8 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         given = _without_covariates(bags)
         with gather(expand([given]), options, self._schema) as intake:
             new_bags = NewBags.of(intake, self._schema, options, self.encoder_.covariates)
-            batches = new_bags.read(new_bags.batches(self._schema, 2 * run.executor.slots), ())
+            cuts = cut(new_bags.sizes, self._schema, 2 * run.executor.slots)
+            batches = (batch.read() for batch in new_bags.batches(intake.take, cuts, ()))
             views = list(
                 raise_unconverged(
                     run.executor.map(partial(catch_unconverged, self.encoder_.embed), batches)

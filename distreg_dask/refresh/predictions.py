@@ -96,8 +96,8 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         skipped = [{"file": name, "error": error} for name, error in sorted(errors.items())]
         scoring = Scoring(without_secrets(output), model.number, skipped_files=skipped)
         if result is not None:
-            counts = {"n_predictions": result.n_predictions, "n_flagged": result.n_flagged_rows}
-            scoring = replace(scoring, written=True, **counts)
+            count, flagged = result.n_predictions, result.n_flagged_rows
+            scoring = replace(scoring, written=True, n_predictions=count, n_flagged=flagged)
         note = {
             "terms": terms,
             "request": request,

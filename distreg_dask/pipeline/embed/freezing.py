@@ -104,7 +104,7 @@ def _encoder_of_fits(
     if settings.embedding is None or chosen is None:
         return None
     record = ColumnRecord.read(store, keys.evidence_prefix(chosen.space.name, chosen.basis))
-    return record and (chosen.space.encoder, chosen.space.encoder, record.then)
+    return (chosen.space.encoder, chosen.space.encoder, record.then) if record else None
 
 
 def _fit_encoders(

@@ -6,7 +6,7 @@ the new ones are written.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -195,7 +195,7 @@ def _write_folder(
 
 def _write_chunk(
     store: Store,
-    weights: dict[str, float],
+    weights: Mapping[str, float],
     form: _PartsFormat | _ZarrFormat,
     staging: OutputStaging,
     task: tuple[int, Array, Block],

@@ -13,6 +13,7 @@ from distreg_dask.artifacts import shards
 from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.artifacts.shards import Selection
 from distreg_dask.core.arrays import Array, batches, offsets_of
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.table import Table
 from distreg_dask.output.files import parquet_bytes, part_name
 from distreg_dask.output.folders import OutputStaging, StagedFile
@@ -70,10 +71,13 @@ class InputBatch:
     sizes: Array
     covariates: dict[str, Array]
 
+    def read(self) -> BagArray:
+        """Read the parts, and join them into bags."""
+        offsets, ids = offsets_of(self.sizes), self.ids.astype(object)
+        return replace(self.parts.read(), offsets=offsets, ids=ids, covariates=self.covariates)
+
     def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
-        about = {"ids": self.ids.astype(object), "covariates": self.covariates}
-        bags = replace(self.parts.read(), offsets=offsets_of(self.sizes), **about)
-        return scorer.score_bags(by, bags)
+        return scorer.score_bags(by, self.read())
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +123,7 @@ class BatchPredictor:
             flagged[:NAMED_BAGS],
             scored.unseen,
             table if self.return_table else None,
-            self.staging and self.staging.put(part_name(number), [parquet_bytes(table)]),
+            self.staging.put(part_name(number), [parquet_bytes(table)]) if self.staging else None,
         )
 
 

@@ -194,10 +194,11 @@ class Predictor:
             run.executor, workload.sizes, workload.point_bytes, width
         )
         return_table = request.keep_table or (request.output is not None and folder is None)
+        staging = folder.staging if folder else None
 
         def attempt() -> Predictions:
             with self.scorer(task_bytes) as scorer:
-                work = BatchPredictor(scorer, columns, folder and folder.staging, return_table)
+                work = BatchPredictor(scorer, columns, staging, return_table)
                 tasks = (
                     (number, batch, workload.labels.take(workload.cuts[number]))
                     for number, batch in enumerate(workload.batches())
