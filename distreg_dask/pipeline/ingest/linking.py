@@ -99,10 +99,10 @@ class _LinkJob:
         """Summarise a range of bags, and store its link unless the earlier one still holds."""
         reader, earlier, old = LinkReader(self.source, self.recipe), task.earlier, None
         with suppress(DamagedError):
-            old = earlier and earlier.summary(self.store)
+            old = earlier.summary(self.store) if earlier else None
         try:
             with reader.translating_errors():
-                bags = task.bags or (old and old.bags)
+                bags = task.bags or (old.bags if old else None)
                 if bags is None:
                     assert earlier is not None
                     bags = reader.collection.in_place_of(earlier.outline)
@@ -175,14 +175,14 @@ class _Planner:
         for link in reversed(self._earlier):
             if kept := {m: free.pop(m) for m in link.about["members"] if m in free}:
                 groups.insert(0, (kept, link))
-        last, link = groups.pop() if groups else ({}, None)
+        last, last_link = groups.pop() if groups else ({}, None)
         roles = self._reader.recipe.arrangement
         found = [(self._zarr.members(roles, group), each) for group, each in groups]
         rest = self._zarr.members(roles, last | free).cut(self._rows)
-        found += [(replace(bags, first=0), None if bags.first else link) for bags in rest]
-        for bags, link in found:
+        found += [(replace(bags, first=0), None if bags.first else last_link) for bags in rest]
+        for bags, earlier in found:
             keys = (key for member in bags.members for key in files[member])
-            yield _RangeToLink(bags, {key: self._zarr.stamps[key] for key in keys}, link)
+            yield _RangeToLink(bags, {key: self._zarr.stamps[key] for key in keys}, earlier)
 
     def shared_arrays(self) -> Iterator[_RangeToLink]:
         """Keep the ranges of the links, up to the first whose boundaries may have moved."""
@@ -207,10 +207,9 @@ class _Planner:
 
     def _begins_at(self, link: Link, row: int) -> bool:
         """Return whether a link's points are still read as they were, and start at this row."""
-        is_in_place = self._reader.collection.is_padded or link.about["rows"][0] == row
-        return (
-            is_in_place and link.about["signatures"]["points"] == self._reader.signatures["points"]
-        )
+        if link.about["signatures"]["points"] != self._reader.signatures["points"]:
+            return False
+        return bool(self._reader.collection.is_padded or link.about["rows"][0] == row)
 
     def _unmoved(self, link: Link, collection: ArrayCollection) -> int:
         """Count a link's first bags whose boundaries lie in files that have not changed."""

@@ -235,7 +235,7 @@ def changed_bags(
         return suspects, str(error)
     then, differs = old.table.take(suspects[at >= 0]), at < 0
     for name in {*now, *then} - {"mass", "effective", "dropped"}:
-        like = now.get(name, then.get(name))
+        like = now[name] if name in now else then[name]
         one, other = (table.get(name, blank(like, len(like))) for table in (now, then))
         unequal = (one != other) & ((one == one) | (other == other))
         differs[at >= 0] |= unequal.any(axis=1) if unequal.ndim > 1 else unequal

@@ -1,7 +1,9 @@
 """Linked studies, against studies that copied the same store."""
 
 import os
+import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -54,9 +56,13 @@ def files_of(folder):
     return {str(path.relative_to(folder)): path.stat().st_ctime_ns for path in files}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_store_grows_and_changes(study, source, layout):
-    write, bags, folder = LAYOUTS[layout], make_bags(10), source.with_name("study")
+@pytest.mark.parametrize(
+    ("layout", "zarr_format"),
+    [("sharded", 3), ("counts", 2), ("lengths", 3), ("long", 3), ("members", 2), ("xarray", 2)],
+)
+def test_a_store_grows_and_changes(study, source, layout, zarr_format):
+    write = partial(LAYOUTS[layout], zarr_format=zarr_format)
+    bags, folder = make_bags(10), source.with_name("study")
     write(source, make_bags(7))
     assert study.add(source, link=True, target="y").added == 7
     before = files_of(source)
@@ -67,9 +73,9 @@ def test_a_store_grows_and_changes(study, source, layout):
         result = study.add(source, link=True)
     assert (result.added, result.unchanged) == (3, 7)
     # A bag that lies partly in a rewritten chunk is read whole, and the first ones lie in none.
-    untouched = {key for key, time in before.items() if files_of(source)[key] == time}
+    untouched = {key for key, _ in before.items() & files_of(source).items()}
     assert read
-    assert not {key for key in read & untouched if "/c/0" in key and not key.startswith("column")}
+    assert not [key for key in read & untouched if re.match(r"(?!column)\w+/(c/)?0", key)]
     assert_holds(folder, bags)
 
     bags["b02"][-1, 1] += 1

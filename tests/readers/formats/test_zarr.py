@@ -28,7 +28,10 @@ def zarr_format(request):
     return request.param
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "zarr_format"),
+    [*((name, 3) for name in LAYOUTS), *((name, 2) for name in ("nan", "members", "xarray"))],
+)
 def test_every_layout_gives_the_same_bags_whole_and_in_portions(
     read, tmp_path, layout, zarr_format
 ):

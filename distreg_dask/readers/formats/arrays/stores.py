@@ -125,15 +125,13 @@ def bag_files(collection: ArrayCollection, bags: BagRange) -> Iterator[BagFile]:
             stop = int(np.searchsorted(edges[:-1], file.stop * unit))
             depth = file.depth if collection.is_padded else 0
             yield BagFile(file.key, path, "bounds" if is_runs else "points", start, stop, depth)
-    for path in (
-        [] if roles.division == "rows" else [roles.bounds, roles.ids, *roles.per_bag.values()]
-    ):
-        if path is not None:
-            ends = roles.division == "offsets" and path == roles.bounds
-            for file in collection.variable(path).files(first, first + count + ends):
-                start, stop = max(file.start - first - ends, 0), min(file.stop - first, count)
-                holds: Any = "bounds" if path == roles.bounds else "values"
-                yield BagFile(file.key, path, holds, start, stop, 0)
+    per_bag = [roles.bounds, roles.ids, *roles.per_bag.values()]
+    for path in filter(None, [] if roles.division == "rows" else per_bag):
+        ends = roles.division == "offsets" and path == roles.bounds
+        for file in collection.variable(path).files(first, first + count + ends):
+            start, stop = max(file.start - first - ends, 0), min(file.stop - first, count)
+            holds: Any = "bounds" if path == roles.bounds else "values"
+            yield BagFile(file.key, path, holds, start, stop, 0)
 
 
 def open_zarr(context: ReadContext) -> SourceTable:

@@ -75,7 +75,7 @@ class Variable:
         """Return some rows as they are stored."""
         if not self._axis:
             return np.asarray(self._array[start:stop])
-        block = self._array[(*[slice(None)] * self._axis, slice(start, stop))]
+        block: Array = self._array[(*[slice(None)] * self._axis, slice(start, stop))]
         return np.moveaxis(block, self._axis, 0)
 
     def read(self, start: int, stop: int, masked: bool = True) -> Array:
