@@ -56,7 +56,7 @@ def test_a_fitting_method_lists_every_setting_with_its_default(name):
 @pytest.mark.parametrize(
     ("method", "own", "positional"),
     [
-        (Study.add, {"replace", "append", "dry_run"}, set()),
+        (Study.add, {"replace", "append", "link", "dry_run"}, set()),
         (Study.predict, {"unlabelled", "model", "interval", "by", "output"}, set()),
         (Study.write_predictions, {"unlabelled", "model", "interval", "by", "output"}, set()),
         (Bags.from_frame, set(), {"bag", "weight"}),

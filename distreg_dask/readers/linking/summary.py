@@ -223,7 +223,8 @@ def changed_bags(
     reader: LinkReader, old: LinkSummary, stamps: Mapping[str, str], rows: Array
 ) -> tuple[Array, str]:
     """Return those `rows` of a summary that the store no longer bears out, and any fault met."""
-    suspects = rows
+    suspects, lost = rows, [key for key, then in old.stamps.items() if then and not stamps.get(key)]
+    loss = f"It has lost {listing(lost, 3)}." if lost else ""
     try:
         with reader.translating_errors():
             revision = Revision(reader, _present_range(reader, old.bags, stamps), stamps, old)
@@ -232,14 +233,14 @@ def changed_bags(
             suspects, at = rows[stale[at]], at[stale[at]]
             now = revision.summarise(np.isin(np.arange(len(stale) - 1), at)).table.take(at[at >= 0])
     except InputError as error:
-        return suspects, str(error)
+        return suspects, loss or str(error)
     then, differs = old.table.take(suspects[at >= 0]), at < 0
     for name in {*now, *then} - {"mass", "effective", "dropped"}:
         like = now[name] if name in now else then[name]
         one, other = (table.get(name, blank(like, len(like))) for table in (now, then))
         unequal = (one != other) & ((one == one) | (other == other))
         differs[at >= 0] |= unequal.any(axis=1) if unequal.ndim > 1 else unequal
-    return suspects[differs], ""
+    return suspects[differs], loss
 
 
 def _present_range(reader: LinkReader, bags: BagRange, stamps: Mapping[str, str]) -> BagRange:
