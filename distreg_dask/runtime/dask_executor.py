@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import pickle
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import reduce
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -53,6 +53,7 @@ class DaskExecutor:
         self._store: ZarrStore | None = None
         self._workers: dict[str, Any] = {}
         self._next_poll = 0.0
+        self._spent: list[Job] = []
         with self._translate_errors():
             self._check_software()
             # An adaptive cluster starts a worker only for a waiting task, and keeps its last one
@@ -66,6 +67,7 @@ class DaskExecutor:
 
     def close(self) -> None:
         """Let an adaptive cluster stop its last worker. The client stays open."""
+        self._release_spent()
         self._demand.release()
 
     @property
@@ -94,7 +96,12 @@ class DaskExecutor:
             Job(work, [pickled(item)], affinity[index : index + 1])
             for index, item in enumerate(items)
         )
-        return (pickle.loads(result) for (result,) in self._run(jobs, placed=bool(affinity)))
+        try:
+            with closing(self._run(jobs, placed=bool(affinity))) as results:
+                for (result,) in results:
+                    yield pickle.loads(result)
+        finally:
+            self._release_spent()
 
     def reduce(
         self,
@@ -109,6 +116,7 @@ class DaskExecutor:
         return total
 
     def run_in_each_process(self, function: Callable[[], object]) -> None:
+        self._release_spent()
         if self._client.status == "running":
             checked = self._workers.keys() & self._list_workers().keys()
             self._client.run(function, workers=list(checked), on_error="ignore")
@@ -121,7 +129,7 @@ class DaskExecutor:
         self._store = store
         self._check_study(store, list(self._workers))
 
-    def _run(self, jobs: Iterable[Job], placed: bool) -> Iterator[list[bytes]]:
+    def _run(self, jobs: Iterable[Job], placed: bool) -> Generator[list[bytes], None, None]:
         """Yield the jobs' results in order, and submit another job whenever any one finishes.
 
         So a slow worker holds up only the tasks that it has, and one that joins is given some.
@@ -159,6 +167,16 @@ class DaskExecutor:
     def _submit(self, job: Job, finished: SimpleQueue[Job]) -> None:
         with self._translate_errors():
             job.submit(self._client, self._slot_addresses(), finished.put)
+        self._release_spent()
+
+    def _release_spent(self) -> None:
+        """Release the jobs that have been fetched.
+
+        This waits until the next one is submitted, which Dask would otherwise hold back for 10 ms.
+        """
+        spent, self._spent = self._spent, []
+        for job in spent:
+            job.release()
 
     def _wait(self, running: Collection[Job], finished: SimpleQueue[Job]) -> Job | None:
         """Return a job that has finished, or else None once it is time to check on the cluster."""
@@ -184,7 +202,7 @@ class DaskExecutor:
         except Exception as error:
             return error
         finally:
-            job.release()
+            self._spent.append(job)
 
     def _stranded(self, running: Collection[Job]) -> list[Job]:
         """Return the jobs that Dask would leave waiting, though some worker could run them.
