@@ -50,7 +50,8 @@ class Table(dict[str, Array]):
             ]
             types = [piece.dtype for piece in pieces]
             dtype = TEXT if TEXT in types else np.result_type(*types)
-            filled = [piece.astype(dtype, copy=False) for piece in pieces if len(piece)]
+            # Casting `TEXT` to itself would copy it.
+            filled = [p if p.dtype == dtype else p.astype(dtype) for p in pieces if len(p)]
             is_shared = len(filled) == 1 and not copy
             stacked[name] = (
                 filled[0] if is_shared else np.concatenate([example[:0].astype(dtype), *filled])

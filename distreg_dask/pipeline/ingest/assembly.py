@@ -14,7 +14,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import SHARDS
 from distreg_dask.core.arrays import Array, offsets_of, ranges
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.table import Table, grouped, pick, positions, slices
+from distreg_dask.core.table import Table, grouped, is_every_row, pick, positions, slices
 from distreg_dask.errors import RunError
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.pipeline.ingest.staging import StagedShard, require_room_for_bag, shuffled
@@ -36,8 +36,10 @@ def store_bags(
     The table has the catalog's columns ``shard``, ``row`` and ``effective``, and its shards are
     numbered after those of `catalog`.
     """
-    rank = np.full(len(change.ids), -1)
-    rank[written] = np.arange(len(written))
+    rank = written
+    if not is_every_row(written, len(change.ids)):
+        rank = np.full(len(change.ids), -1)
+        rank[written] = np.arange(len(written))
     new = Table(part=change.new["part"], rank=pick(rank, change.new["bag"]))
     new = new.pick(change.new["used"] & (new["rank"] >= 0))
     old = Table(

@@ -60,8 +60,10 @@ class Change:
         owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
         leaving = catalog.ids[owners[dropped]]
         ids, codes = factorize(np.concatenate([new["id"], leaving]) if len(leaving) else new["id"])
-        catalog_rows = positions(ids, catalog.ids)
-        new = Table(new, bag=codes[: len(new["id"])])
+        catalog_rows = positions(ids, catalog.ids) if len(catalog) else constant(-1, len(ids))
+        # Where each part is a bag, one array numbers both.
+        is_numbered = np.array_equal(codes := codes[: new.height], new["part"])
+        new = Table(new, bag=new["part"] if is_numbered else codes)
         bags = np.full(len(catalog), -1)
         bags[catalog_rows[catalog_rows >= 0]] = np.flatnonzero(catalog_rows >= 0)
         rows = np.flatnonzero(bags[owners] >= 0)
@@ -113,12 +115,14 @@ class Change:
 def new_parts(catalog: Catalog, parts: Parts, files: Table) -> Table:
     """Return the parts that were read as a table, all ``used``, and as if they came by hand."""
     aggregated = catalog.roles.targets if catalog.roles.aggregate else ()
+    contents = files["content"]
+    content = constant(contents[0], len(parts)) if len(contents) == 1 else contents[parts.source]
     return Table(
         {f"mean:{name}": parts.fields[name] for name in aggregated if name in parts.fields},
         id=parts.ids,
         size=parts.sizes,
         mass=parts.masses,
-        content=files["content"][parts.source],
+        content=content,
         digest=parts.digests,
         origin=constant(0, len(parts)),
         since=constant(catalog.version + 1, len(parts)),
