@@ -172,6 +172,13 @@ class Catalog:
         ids: Array = self.ids[np.searchsorted(self.ordinals, self.parts["ordinal"])]
         return ids
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the tables and the bag keys take. Columns may share theirs."""
+        columns = {id(c): c for name in _COLUMNS for c in getattr(self, name).values()}
+        own = (column for column in columns.values() if column.strides[0])
+        return 8 * len(self) + sum(column.nbytes + _long_text_bytes(column) for column in own)
+
     def rows_of(self, ids: Array) -> Array:
         """Return the row of the bag with each id, or -1 where there is none."""
         return np.arange(len(self)) if ids is self.ids else positions(ids, self.ids)
@@ -193,6 +200,12 @@ class Catalog:
         others = {name: getattr(self, name) for name in _COLUMNS if name != "bags"}
         filled = {name: fingerprint_table(table) for name, table in others.items() if table.height}
         return fingerprint(self.identity(), filled)
+
+
+def _long_text_bytes(column: Array) -> int:
+    """Count the characters of `TEXT` that is too long to lie in its array."""
+    lengths = np.strings.str_len(column) if column.dtype == TEXT else np.zeros(0, int)
+    return int(lengths.sum(where=lengths > 15))
 
 
 def load(store: Store, version: int | None = None) -> Catalog:

@@ -18,7 +18,8 @@ from distreg_dask.readers import Schema
 from distreg_storage import DamagedError, Document, Store
 
 SHARD_BYTES = 48 << 20
-_TASK_BAGS = 2048
+TASK_BAGS = 2048
+_TINY_BAGS_POINTS = 1 << 18  # About what a task of tiny bags needs, to be mostly work.
 _TASK_POINTS = 20_000  # Fewer points than this are not worth a task.
 
 
@@ -117,14 +118,23 @@ class Selection:
         return chosen
 
 
-def select(catalog: Catalog, catalog_rows: Array, min_tasks: int = 1) -> list[Selection]:
-    """Group bags by shard, and split the groups further if that makes fewer than `min_tasks`."""
+def select(
+    catalog: Catalog, catalog_rows: Array, min_tasks: int = 1, bounded: bool = True
+) -> list[Selection]:
+    """Group bags by shard, and split the groups further if that makes fewer than `min_tasks`.
+
+    A `bounded` group has at most `TASK_BAGS`. Otherwise one of tiny bags has up to 16 times more.
+    """
     bags, fields = catalog.bags, catalog.fields
     limit = max(_TASK_POINTS, int(bags["size"][catalog_rows].sum()) // min_tasks + 1)
     selections = []
     for shard, members in grouped(bags["shard"][catalog_rows]):
         inside = catalog_rows[members][np.argsort(bags["row"][catalog_rows[members]])]
-        for run in batches(np.maximum(bags["size"][inside], -(-limit // _TASK_BAGS)), limit):
+        sizes = bags["size"][inside]
+        most = TASK_BAGS * (
+            1 if bounded else np.clip(_TINY_BAGS_POINTS // (TASK_BAGS * sizes), 1, 16)
+        )
+        for run in batches(np.maximum(sizes, -(-limit // most)), limit):
             chosen = inside[run]
             covariates = {name: fields[name][chosen] for name in catalog.roles.covariates}
             points = int(bags["size"][chosen].sum())

@@ -1,6 +1,7 @@
 """A version writes only what changed, and reads back as the catalog that was committed."""
 
 import re
+import tracemalloc
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -115,6 +116,23 @@ def test_a_loaded_catalog_cannot_be_changed_in_place(tmp_path):
     world.add(names(0, 4))
     with pytest.raises(ValueError, match="read-only"):
         catalogs.load(world.store).fields["y"][0] = 1.0
+
+
+def test_a_loaded_catalog_takes_about_a_hundred_bytes_a_bag_as_it_says(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    count, rng = 20_000, np.random.default_rng(0)
+    table = pd.DataFrame({"bag": [f"bag-{n}" for n in range(count)], "y": rng.normal(size=count)})
+    table = table.loc[table.index.repeat(rng.integers(1, 4, count))]
+    Study(tmp_path, 0).add(table.assign(x=rng.normal(size=len(table))), target="y")
+    tracemalloc.start()
+    try:
+        catalog = catalogs.load(ZarrStore.at(tmp_path))
+        assert len(catalog.bag_keys) == count
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 110 * count
+    assert catalog.nbytes == pytest.approx(held, rel=0.1)
 
 
 def own_rows(store):

@@ -14,7 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.hilbert import Embedded, Vectors
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
-from distreg_dask.core.table import pick
+from distreg_dask.core.table import pick, slices
 from distreg_dask.errors import counted, listing
 from distreg_dask.pipeline.embed.encoders import require_memory
 from distreg_dask.pipeline.run import Run
@@ -48,7 +48,9 @@ def _embed_missing(
 
     missing = pick(catalog_rows, ~index.holds(bag_keys))
     require_memory(run, catalog, missing, encoder.points)
-    selections = shards.select(catalog, missing, _TASKS_PER_SLOT * run.executor.slots)
+    selections = shards.select(
+        catalog, missing, _TASKS_PER_SLOT * run.executor.slots, bounded=False
+    )
     tasks = ((selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections)
     large = len(catalog) > SMALL_STUDY
     work = partial(_embed_selection, run.store, encoder.subset(view_names), folders, large)
@@ -85,11 +87,12 @@ def _embed_selection(
     """Store some bags' views. Return their keys, those in each piece, and any new categories."""
     selection, bag_keys = task
     bags, pieces = selection.read(store), {}
-    for rows, views in encoder.embed_in_groups(bags):
-        for name, embedded in views.items():
-            stored = _float32_if_safe(embedded) if try_float32 else embedded
-            key = embeddings.write_piece(store, folders[name], bag_keys[rows], stored)
-            pieces[key] = bag_keys[rows]
+    for cut in slices(len(bags), shards.TASK_BAGS):
+        for rows, views in encoder.embed_in_groups(bags[cut]):
+            own = bag_keys[cut][rows]
+            for name, embedded in views.items():
+                stored = _float32_if_safe(embedded) if try_float32 else embedded
+                pieces[embeddings.write_piece(store, folders[name], own, stored)] = own
     return bag_keys, pieces, encoder.unseen(bags)
 
 

@@ -200,7 +200,7 @@ def _sample(
 def _measure(
     run: Run, catalog: Catalog, catalog_rows: Array, work: Callable[[_Task], Result]
 ) -> Iterator[Result]:
-    selections = shards.select(catalog, catalog_rows)
+    selections = shards.select(catalog, catalog_rows, bounded=False)
     tasks = ((selection, catalog.bag_keys[selection.catalog_rows]) for selection in selections)
     return run.map("Measuring", work, tasks, [selection.points for selection in selections])
 

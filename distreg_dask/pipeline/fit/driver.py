@@ -77,7 +77,7 @@ def fit(run: Run, settings: Settings, retune: bool = False) -> FitResult:
 def make_model(run: Run, catalog: Catalog, settings: Settings, retune: bool = False) -> FitResult:
     """Fit a version of the data, doing only what no earlier run has done, and serve nothing."""
     labels = labels_of(catalog, settings)
-    refuse_if_too_large(run, catalog, int(labels.labelled.sum()), settings)
+    refuse_if_too_large(run, catalog, labels, settings)
     require_unchanged(run, catalog)
     note_change_of_kind(run, settings)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))

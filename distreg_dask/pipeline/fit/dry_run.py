@@ -17,8 +17,10 @@ from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.encoder import Encoder, Geometry
 from distreg_dask.core.hilbert import Joint, Vectors
 from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import sample_size
 from distreg_dask.core.simd.products import accumulate
+from distreg_dask.core.table import is_among
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import NARROW_VIEW, SMALL_STUDY
 from distreg_dask.pipeline.embed.freezing import frozen_key
@@ -27,9 +29,9 @@ from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind
 from distreg_dask.pipeline.fit.precision import default_dtype
 from distreg_dask.pipeline.fit.search import centres_of
 from distreg_dask.pipeline.gram.plan import (
-    DRIVER_BYTES_PER_BAG,
     GramPlan,
     GramShape,
+    held_for_bags,
     landmark_count,
 )
 from distreg_dask.pipeline.run import Run
@@ -75,14 +77,14 @@ class Forecast:
     notes: list[str] = field(default_factory=list)
 
 
-def refuse_if_too_large(run: Run, catalog: Catalog, n_labelled: int, settings: Settings) -> None:
+def refuse_if_too_large(run: Run, catalog: Catalog, labels: Labels, settings: Settings) -> None:
     """Refuse, before any work, a fit that would not fit however narrow its embedding is."""
     used = encoders.used_columns(catalog.roles, settings.embedding.ignore)
     columns, stored = len(used.numeric) + len(used.categorical), shards.row_bytes(catalog.roles)
     spare_memory(run.executor, bag_bytes(run.executor, catalog.bags["size"], stored, columns))
     # The layout is not known yet, so if any tile is stored, all may be.
     present = np.inf if run.store.children(keys.TILES) else 0.0
-    shape = _initial_shape(settings, n_labelled, width=0)
+    shape = _initial_shape(catalog, labels, settings, width=0)
     GramPlan.of(run.store, run.executor, shape, settings.compute.gram, present)
 
 
@@ -91,7 +93,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     catalog, executor = catalogs.load(run.store), run.executor
     labels = labels_of(catalog, settings)
     labelled = np.flatnonzero(labels.labelled)
-    refuse_if_too_large(run, catalog, len(labelled), settings)
+    refuse_if_too_large(run, catalog, labels, settings)
     note_change_of_kind(run, settings)
     decision = Freshness(run, catalog, labels, settings).decide(retune)
     for note in decision.notes:
@@ -113,7 +115,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     per_point = _seconds(lambda: encoder.embed(bags)) / len(bags.points)
     views = encoder.embed(bags)
     geometry = Geometry(dict.fromkeys(views, 1.0), centres_of(views))
-    shape = _initial_shape(settings, len(labelled), geometry.width)
+    shape = _initial_shape(catalog, labels, settings, geometry.width)
     shape = replace(shape, all_vectors=geometry.all_vectors)
     shape, new_share = _remaining_work(run, space, shape, catalog.bag_keys[labelled])
     plan = GramPlan.of(
@@ -152,7 +154,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     threads = executor.slots / executor.processes
     reader, idle = (
         INTERPRETER_BYTES + threads * max(SHARD_TASK_BYTES, largest),
-        INTERPRETER_BYTES + DRIVER_BYTES_PER_BAG * len(catalog),
+        INTERPRETER_BYTES + shape.bag_bytes,
     )
     stages = {}
     if space is None:
@@ -193,12 +195,13 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     )
 
 
-def _initial_shape(settings: Settings, n_labelled: int, width: int) -> GramShape:
+def _initial_shape(catalog: Catalog, labels: Labels, settings: Settings, width: int) -> GramShape:
     """Return the shape of the Gram matrix that a first fit would start with."""
+    n_labelled, held = int(labels.labelled.sum()), held_for_bags(catalog, labels.matrix.shape[1])
     dtype = settings.regression.precision or default_dtype(n_labelled)
     block_size = settings.compute.block_size or layouts.default_block_size(n_labelled)
     landmarks = landmark_count(settings.regression, n_labelled)
-    return GramShape(n_labelled, width, block_size, dtype, landmarks)
+    return GramShape(n_labelled, width, block_size, dtype, landmarks, bag_bytes=held)
 
 
 def _unembedded(run: Run, catalog: Catalog, encoder: Encoder) -> Array:
@@ -212,7 +215,7 @@ def _remaining_work(
     """Return the stored matrix's shape, if there is one, and the share of it still to compute."""
     for dtype in ("float64", "float32"):
         if space and (found := layouts.newest(run.store, keys.gram_name(space.name, dtype))):
-            held = float(np.isin(wanted, found[1].bag_keys).mean())
+            held = float(is_among(wanted, found[1].bag_keys).mean())
             stored = replace(shape, dtype=dtype, block_size=found[1].block_size)
             return stored, 1 - held ** (1 if shape.landmarks else 2)
     return shape, 1.0

@@ -27,7 +27,7 @@ from distreg_dask.pipeline.fit.warm_start import WarmStart
 from distreg_dask.pipeline.gram.exact import ExactOperator
 from distreg_dask.pipeline.gram.landmarks import LandmarkOperator
 from distreg_dask.pipeline.gram.operator import KernelOperator
-from distreg_dask.pipeline.gram.plan import landmark_count
+from distreg_dask.pipeline.gram.plan import held_for_bags, landmark_count
 from distreg_dask.pipeline.gram.tiles import BlockedGram, GramBags, store_tiles
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Schema
@@ -115,7 +115,8 @@ def _gram_bags(
     if count := landmark_count(settings.regression, len(labelled)):
         shuffled = in_random_order(catalog, labelled, settings.embedding.random_state + 1)
         landmarks = np.sort(shuffled[:count])
-    return GramBags(pick(catalog.bag_keys, wanted), catalog.bag_keys, catalog.bag_keys[landmarks])
+    live, held = catalog.bag_keys, held_for_bags(catalog, labels.matrix.shape[1])
+    return GramBags(pick(live, wanted), live, live[landmarks], held)
 
 
 def _operator(run: Run, gram: BlockedGram, kernel: Kernel, bags: GramBags) -> KernelOperator:

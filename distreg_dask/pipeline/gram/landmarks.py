@@ -30,6 +30,7 @@ _SYRK_COLUMNS = 512  # Sampled columns are multiplied this many at a time, for B
 # With AVX-512, OpenBLAS 0.3.31 crashes in a threaded symmetric product of 20,000 rows, which a
 # Cholesky factorisation takes too. On one thread it does not.
 _MOST_THREADED_LANDMARKS = 8192
+_ROUND_BYTES = 16 << 20  # The labels go to the workers about this much at a time.
 
 _NO_ROWS = np.empty(0, np.int64)
 _TwoArrays = tuple[Array, Array]
@@ -82,7 +83,10 @@ class LandmarkOperator(KernelOperator):
         del others, sampled
         projected, normal_matrix = vectors[:, :first] @ self._landmark_tiles.T, own @ own.T
         if sums := self.map_tiles(
-            _project, first, lambda block: (vectors[:, rows(block)], picked.get(block, _NO_ROWS))
+            _project,
+            first,
+            lambda block: (vectors[:, rows(block)], picked.get(block, _NO_ROWS)),
+            rounds=1 + vectors.nbytes // _ROUND_BYTES,
         ):
             upper = sums.pop("upper")[np.ix_(live, live)]
             upper += np.triu(upper, 1).T

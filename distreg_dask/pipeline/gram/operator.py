@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -87,20 +88,28 @@ class KernelOperator(ABC):
         norms = {block: self.norms[block] for block in part.blocks if self.norms}
         return KernelTiles(part, self.kernel, norms, backwards=len(self.pass_seconds) % 2 == 0)
 
-    def map_tiles(self, work: TileWork, shared: Any, own_input: Callable[[int], Any]) -> Sums:
+    def map_tiles(
+        self, work: TileWork, shared: Any, own_input: Callable[[int], Any], rounds: int = 1
+    ) -> Sums:
         """Make one pass, in which each slot does the `work` on its tiles, and add up the results.
 
-        A task is sent `shared`, and ``own_input(block)`` for each block that its tiles touch.
+        A task is sent `shared`, and ``own_input(block)`` for each block that its tiles touch. Dask
+        holds several copies of those in the driver, so large ones are sent in several `rounds`.
         """
         executor, start = self.run.executor, time.perf_counter()
         if not self.pass_seconds and not self.gram.plan.stored:
             self.run.computed["tiles"] += len(self.gram.layout.pairs())
-        partitions, tasks = self._partitions(executor.slots), []
-        for pairs in partitions.values():
-            tiles = self.kernel_tiles(pairs)
-            tasks.append((tiles, pairs, {block: own_input(block) for block in tiles.gram.blocks}))
-        task = partial(_run_pass_task, work, shared)
-        sums = executor.reduce(task, tasks, add_sums, list(partitions)) if tasks else {}
+        task, sums = partial(_run_pass_task, work, shared), Sums()
+        column = max(1, self.gram.layout.landmark_blocks)  # These tiles must stay together.
+        for turn in range(rounds):
+            tasks = {}
+            for slot, all_pairs in self._partitions(executor.slots).items():
+                step = column * math.ceil(len(all_pairs) / column / rounds)
+                if pairs := all_pairs[turn * step : (turn + 1) * step]:
+                    tiles = self.kernel_tiles(pairs)
+                    tasks[slot] = tiles, pairs, {b: own_input(b) for b in tiles.gram.blocks}
+            if tasks:
+                sums = add_sums(sums, executor.reduce(task, [*tasks.values()], add_sums, [*tasks]))
         self.run.computed["tiles"] += sums.pop(_REPAIRED, 0)
         self.pass_seconds.append(time.perf_counter() - start)
         return sums

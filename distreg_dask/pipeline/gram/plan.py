@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.errors import InputError, in_bytes
 from distreg_dask.runtime.budget import (
     INTERPRETER_BYTES,
@@ -20,8 +21,10 @@ from distreg_storage import Store, ZarrStore
 
 # Beyond this many labelled bags, ``auto`` uses landmarks instead of the exact solve.
 LARGEST_EXACT_STUDY = 150_000
-# What the driver holds for each bag: the catalog, the layout and the solver's vectors.
-DRIVER_BYTES_PER_BAG = 1000
+# Beside the catalog, the driver holds this much for each bag (its key in the layout, and its place
+# in the random order), and this much for each of its labels or classes (as given, held out, centred
+# and sent). An exact solve also has the vectors of every ridge's iteration.
+_BAG_BYTES, _LABEL_BYTES, _EXACT_BAG_BYTES = 50, 60, 800
 
 _MAX_RANK = 4096
 _FACTOR_SHARE = 0.6  # The most of the workers' cache that the preconditioner may take from tiles.
@@ -40,6 +43,11 @@ def landmark_count(settings: RegressionSettings, n_labelled: int) -> int:
     return min(n_labelled, settings.landmarks or 4096 * math.ceil(math.sqrt(n_labelled) / 1500))
 
 
+def held_for_bags(catalog: Catalog, label_columns: int) -> int:
+    """Estimate the bytes that the driver of a fit holds for a study's bags and their labels."""
+    return catalog.nbytes + len(catalog) * (_BAG_BYTES + _LABEL_BYTES * label_columns)
+
+
 @dataclass(frozen=True)
 class GramShape:
     """The size of a Gram matrix.
@@ -49,6 +57,7 @@ class GramShape:
     width : the total length of a bag's views that are vectors
     landmarks : their number, or 0 if the whole upper triangle exists
     all_vectors : whether every view is a vector, so that distances are cheap
+    bag_bytes : what the driver holds for all the bags, whatever the solver: see `held_for_bags`
     """
 
     n_bags: int
@@ -57,6 +66,7 @@ class GramShape:
     dtype: str
     landmarks: int = 0
     all_vectors: bool = True
+    bag_bytes: int = 0
 
     @property
     def entries(self) -> float:
@@ -214,7 +224,8 @@ def _plan_solver(
     """Return the preconditioner's plan and the solver's bytes, or refuse if those are too many."""
     # The driver has a budget like a worker's, unless it shares one with the tasks' threads.
     budget = (executor.memory - INTERPRETER_BYTES) * 0.7 if executor.remote else 0.3 * spare
-    vectors, landmark_matrices = DRIVER_BYTES_PER_BAG * shape.n_bags, 64 * shape.landmarks**2
+    vectors = shape.bag_bytes + (0 if shape.landmarks else _EXACT_BAG_BYTES * shape.n_bags)
+    landmark_matrices = 64 * shape.landmarks**2
     room = cache_room(executor, spare, budget)
     preconditioner = PreconditionerPlan.of(shape, executor, budget - vectors, room)
     solver_bytes = vectors + (landmark_matrices or preconditioner.driver_bytes)

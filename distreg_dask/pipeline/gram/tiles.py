@@ -38,11 +38,13 @@ class GramBags:
     wanted : the bags that must have a row
     live : all the study's bags. One that is not wanted keeps its row, if it has one
     landmarks : if there are any, only the tiles between these and the rest are needed
+    held : the bytes that the driver holds for the bags and their labels
     """
 
     wanted: Array
     live: Array
     landmarks: Array
+    held: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,7 @@ class BlockedGram(GramPart):
             dtype,
             layout.landmark_rows,
             geometry.all_vectors,
+            bags.held,
         )
         present = sum(map(previous.area, previous.pairs())) * shape.itemsize
         store = None if scratch else run.store

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distreg_dask import DistributionRegressor, SlicedWasserstein, Study
-from distreg_dask.artifacts import catalogs, models
+from distreg_dask.artifacts import catalogs, embeddings, keys, models, shards
 from distreg_dask.pipeline.gram.plan import landmark_count
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import ZarrStore
@@ -41,6 +41,26 @@ def test_landmarks_match_a_dense_nystrom_solve(gram, precision, tmp_path, client
         2 * 9,
     )
     assert relative_error(study.predict()["y"], nystrom(study), Y) < 1e-3
+
+
+def test_labels_that_are_sent_in_several_rounds_give_the_same_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr("distreg_dask.pipeline.gram.landmarks._ROUND_BYTES", 2500)
+    study = filled(tmp_path)
+    study.fit(SLICED, landmarks=70, **FIXED)
+    assert relative_error(study.predict()["y"], nystrom(study), Y) < 1e-3
+
+
+def test_tiny_bags_share_large_tasks_and_are_stored_in_small_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "TASK_BAGS", 16)
+    study = filled(tmp_path)
+    store = ZarrStore.at(study.location)
+    catalog, rows = catalogs.load(store), np.arange(500)
+    assert [len(shards.select(catalog, rows, bounded=b)) < 32 for b in (True, False)] == [0, 1]
+    assert study.fit(SLICED, landmarks=70, **FIXED).computed["bags_embedded"] == 500
+    assert relative_error(study.predict()["y"], nystrom(study), Y) < 1e-3
+    (folder,) = store.children("embeddings")
+    pieces = [key for key in store.children(folder) if not keys.is_preferred(key)]
+    assert max(len(embeddings.bag_keys_in(store, key)) for key in pieces) == 16
 
 
 def test_the_run_and_the_model_say_that_the_answer_is_approximate(tmp_path):
