@@ -29,7 +29,7 @@ _BAGS, _AHEAD, _LEAD, _SQUARED_LEAD, _CONTAINED, _LOG_CHANCE, _CHI_SQUARED, _FRE
 OwnerPair = tuple[int, int]
 
 
-class Comparison:
+class FileComparison:
     """Gathers evidence on pairs of files, from a few bags at a time.
 
     `parts` are the rows of a `PartPool`'s table that will be given to `add`.

@@ -22,7 +22,7 @@ from distreg_dask.core.table import grouped
 from distreg_dask.pipeline.ingest.change_plan import part_keys
 from distreg_dask.readers.grouping.digests import combine_hashes
 from distreg_dask.refresh.deliveries import chance
-from distreg_dask.refresh.deliveries.lookalikes import Comparison, OwnerPair
+from distreg_dask.refresh.deliveries.lookalikes import FileComparison, OwnerPair
 from distreg_dask.refresh.deliveries.pool import (
     Links,
     PartPool,
@@ -77,7 +77,7 @@ def find_overlap(
     groups = [members[group] for _, group in grouped(table["bag"][members])]
     sizes = np.array([table["size"][group].sum() for group in groups], np.int64)
     beginnings: list[tuple[int, int, int]] = []
-    comparison = Comparison(table.take(members))
+    comparison = FileComparison(table.take(members))
     for cut in shards.cut(sizes, pool.catalog.roles):
         bags = pool.read(some := np.concatenate(groups[cut]))
         hashes = pool.row_hashes(bags)

@@ -68,13 +68,18 @@ def test_an_export_of_many_days_and_one_more_is_held(inbox):
     inbox.assert_holds(*days)
 
 
-@pytest.mark.parametrize("arrange", [pd.concat, lambda tables: shuffled(*tables)])
-def test_a_compaction_of_every_other_file_beside_them_is_held(inbox, arrange):
-    days = [inbox.ratings(ids(0, 10), 200) for _ in range(3)]
-    deliver_in_turn(inbox, *days, arrange(days[::2]))
-    inbox.assert_holds(*days, held=["3.csv"])
-    inbox.accept()
-    inbox.assert_holds(*days)
+@pytest.mark.parametrize(("count", "held"), [(3, []), (14, ["both.csv"])])
+def test_a_compaction_of_two_distant_files_beside_them_counts_once(inbox, count, held):
+    days = [inbox.ratings(ids(0, 10), 200) for _ in range(count)]
+    for number, day in enumerate(days):
+        inbox.put(f"{number:02d}.csv", day)
+    inbox.run()
+    inbox.put("both.csv", shuffled(days[0], days[-1]))
+    inbox.run()
+    inbox.assert_holds(*days, held=held)
+    if held:
+        inbox.accept()
+        inbox.assert_holds(*days)
 
 
 @pytest.mark.parametrize("cleared", [False, True])
@@ -146,7 +151,7 @@ def test_independent_files_are_seldom_lookalikes(draw):
         parts = Table(
             bag=np.repeat(np.arange(bags), 4), owner=np.tile([1, 2, 3, -1], bags), size=sizes
         )
-        comparison = lookalikes.Comparison(parts)
+        comparison = lookalikes.FileComparison(parts)
         comparison.add(parts, np.concatenate([draw(rng, n) for n in sizes]).astype(np.uint64))
         alarms += bool(comparison.lookalikes())
     assert alarms <= 1
