@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 from fsspec.utils import glob_translate
 
 from distreg_dask.errors import InputError
-from distreg_storage import FormatError, remote
+from distreg_storage.errors import FormatError
+from distreg_storage.remote import open_filesystem
 
 Details: TypeAlias = Mapping[str, Any]
 ErrorHandler: TypeAlias = Callable[[str, OSError], None]
@@ -27,7 +28,7 @@ _MISCONFIGURED = {"NoCredentialsError", "PartialCredentialsError", "ParamValidat
 def filesystem_of(location: str) -> tuple[Any, str]:
     """Return the fsspec file system of a path or URL, and the path there."""
     try:
-        return remote.open_filesystem(location)
+        return open_filesystem(location)
     except FormatError as error:
         raise InputError(str(error)) from None
 

@@ -7,10 +7,12 @@ use takes three and no lease, since nothing else is read.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from distreg_dask.artifacts import models, service
 from distreg_dask.artifacts.catalogs import Catalog
@@ -61,11 +63,12 @@ class ResidentModel:
         if not (isinstance(files, RemoteFiles) and sources and _are_small(sources)):
             return None
         # The ETags tell one study's entries from those of another, or of a backup, in its place.
-        listings = [partial(files.stamps, folder) for folder in (MODELS, SERVICE)]
+        requests: list[Callable[[], Any]] = [
+            partial(models.pinned, self._store),
+            *(partial(files.stamps, folder) for folder in (MODELS, SERVICE)),
+        ]
         try:
-            pin, *ledgers = concurrently(
-                lambda request: request(), [partial(models.pinned, self._store), *listings]
-            )
+            pin, *ledgers = concurrently(operator.call, requests)
         except DamagedError:
             return None
         number = pin if number is None else number
