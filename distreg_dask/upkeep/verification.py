@@ -123,13 +123,10 @@ class _Verifier:
         except DamagedError as error:
             yield _describe(error, "data")
             catalog = Catalog()
-        ids = {
-            catalog.shards[shard]: catalog.ids[catalog_rows].tolist()
-            for shard, catalog_rows in grouped(catalog.bags["shard"])
-        }
-        for found in self._check_keys("points", list(ids), required=True):
-            yield _describe(found, "points", ids.pop(found.key))
-        for link in find_broken(self.run, catalog, links.load_all(self.store, ids), read_all=True):
+        rows = {catalog.shards[shard]: own for shard, own in grouped(catalog.bags["shard"])}
+        for found in self._check_keys("points", list(rows), required=True):
+            yield _describe(found, "points", catalog.ids[rows.pop(found.key)].tolist())
+        for link in find_broken(self.run, catalog, links.load_all(self.store, rows), read_all=True):
             reason = f"bags changed or vanished in {link.store_name}. {link.fault}".rstrip(". ")
             yield _describe(DamagedError(link.key, reason), "source", link.ids.tolist())
         displaced = sorted(set(catalog.displaced_parts["key"]))

@@ -85,11 +85,10 @@ class Ledger:
         return found
 
     def repair(self, number: int) -> bool:
-        """Rewrite an entry and its copy unless both are intact, and return whether it did."""
-        copy = self.key(number, _COPY)
-        if not self.find_damage(number) and self.store.read(copy, immutable=True) is not None:
+        """Rewrite an entry and its copy unless both are intact and equal. Return whether it did."""
+        entry, copy = self.read(number), self.key(number, _COPY)
+        if not self.find_damage(number) and self.store.read(copy, immutable=True) == entry:
             return False
-        entry = self.read(number)
         if entry is None:
             raise DamagedError(self.key(number), "it is missing")
         self.rewrite(number, entry)

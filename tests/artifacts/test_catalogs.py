@@ -213,6 +213,26 @@ def test_gc_erases_a_removed_bag_from_every_version_that_it_keeps(world):
     assert world.study.verify().ok
 
 
+def test_a_kill_between_the_two_files_of_a_rewritten_manifest_loses_nothing(world, monkeypatch):
+    world.study.gc()
+    world.remove(["secret"])
+    write = ZarrStore.write
+
+    def killed_at_an_entry(store, key, document, exclusive=False, **others):
+        if re.fullmatch(r"versions/\d+\.json", key) and not exclusive:
+            raise KeyboardInterrupt
+        return write(store, key, document, exclusive, **others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ZarrStore, "write", killed_at_an_entry)
+        with pytest.raises(KeyboardInterrupt):
+            world.study.gc()
+    world.assert_stored()
+    collect(world.study._workspace, grace=timedelta(days=1))  # It frees the new segment.
+    flip_bit(world.path / f"versions/{catalogs.load(world.store).version:08d}.json")
+    world.assert_stored()
+
+
 def test_damage_to_both_copies_of_a_base_in_different_columns_is_mended(world):
     base, delta, _ = catalogs.load(world.store).chain.copies
     for path in (f"{base[0]}/bags.id/c/1", f"{base[1]}/bags.row/c/0", f"{delta[0]}/zarr.json"):
