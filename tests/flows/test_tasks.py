@@ -19,7 +19,7 @@ from tests.services import FIXED, PATIENCE, ROOT, deliver, eventually, long_tabl
 pytestmark = pytest.mark.xdist_group("prefect")
 
 CHECKS = """
-    import doctest, os, tempfile
+    import doctest, os, sys, tempfile
     from distreg_dask import InputError, Study
     from distreg_flows import tasks
 
@@ -28,15 +28,20 @@ CHECKS = """
         bad = add("study", "absent.csv", return_state=True).result(raise_on_failure=False)
         assert isinstance(bad, InputError)
         Study("study").export("model.zip")
-        future = predict.submit("model.zip", "new.parquet", output="b/", workers=1, dashboard=True)
+        where = {"scheduler": sys.argv[1], "dashboard": True}
+        future = predict.submit("model.zip", "new.parquet", output="b/", **where)
         assert future.result().n_predictions == 4
 
+    @flow
+    def examples():
+        runner = doctest.DocTestRunner(verbose=False)
+        for task in (tasks.add, tasks.embed, tasks.fit, tasks.predict):
+            os.chdir(tempfile.mkdtemp(dir="."))
+            parsed = doctest.DocTestParser().get_doctest(task.fn.__doc__, {}, task.name, None, 0)
+            assert not runner.run(parsed).failed
+
     checks()
-    runner = doctest.DocTestRunner(verbose=False)
-    for task in (tasks.add, tasks.embed, tasks.fit, tasks.predict):
-        os.chdir(tempfile.mkdtemp(dir="."))
-        examples = doctest.DocTestParser().get_doctest(task.fn.__doc__, {}, task.name, None, 0)
-        assert not runner.run(examples).failed
+    examples()
 """
 
 
@@ -63,7 +68,7 @@ def test_the_recipe_in_the_docs_and_the_examples_run(stack, tmp_path):
     (tmp_path / "inbox").mkdir()
     long_table(0, 20).to_parquet(tmp_path / "inbox/a.parquet")
     long_table(50, 4).to_parquet(tmp_path / "new.parquet")
-    python(stack, tmp_path, "recipe.py")
+    python(stack, tmp_path, "recipe.py", stack.deployment("refresh")["parameters"]["scheduler"])
 
     expected = Study(tmp_path / "study", workers=0).predict(tmp_path / "new.parquet")["y"]
     for output in ("predictions", "b"):
