@@ -51,7 +51,9 @@ class PredictionColumns:
         outcomes = self.outcomes
         predicted = outcomes.columns(rows["scores"], rows["effective"], self.level)
         unusual = outcomes.novelty.flag(rows["nearest"])
-        about = Table(n_points=rows["n_points"], model=np.full(len(unusual), self.model))
+        # Every part of an output must have the same types, whatever its bags were read from.
+        sizes = rows["n_points"].astype(np.int64)
+        about = Table(n_points=sizes, model=np.full(len(unusual), self.model))
         names = Table({self.bag: rows["id"].astype(object)})
         if self.by is None:
             about["unusual"] = unusual
