@@ -3,13 +3,20 @@
 Chunks are read straight into the result and written straight from the source. The Zarr library is
 not used, because it copies each chunk several times, which would slow every pass over the tiles,
 and because it reads a missing chunk as zeros. The tests check that it reads what is written here.
+
+In an object store every file costs a request, so an object's record holds the chunks of its small
+arrays *inline*. It has the very bytes that their files would have, so one reader serves both.
 """
 
 from __future__ import annotations
 
+import io
 import math
-from dataclasses import dataclass
-from typing import Any
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import IO, Any
 
 import google_crc32c
 import numpy as np
@@ -20,6 +27,8 @@ from distreg_storage.files import Buffers, Readable, Writable
 from distreg_storage.remote import concurrently
 
 CHUNK_BYTES = 8 << 20
+INLINE_BYTES = 256 << 10  # Sending this much takes less time than another request would.
+_RECORD_BYTES = 1 << 20
 TEXT_CHUNK_ROWS = 1 << 18
 _NUMERIC_TYPES = {"bool", "float32", "float64"} | {
     f"{u}int{b}" for u in ("", "u") for b in (8, 16, 32, 64)
@@ -157,6 +166,47 @@ def read_chunks(
     first = indices[0] * step
     result: NDArray[Any] = out.reshape(-1, *rest)[start - first : stop - first]
     return result if layout.shape else result.reshape(())
+
+
+def choose_inline(layouts: Mapping[str, ArrayLayout]) -> set[str]:
+    """Return the names of an object's small arrays, or of the smallest if they are too many."""
+    names = sorted(layouts, key=lambda name: layouts[name].nbytes)
+    totals = accumulate(layouts[name].nbytes for name in names)
+    return {
+        name
+        for name, total in zip(names, totals, strict=True)
+        if layouts[name].nbytes <= INLINE_BYTES and total <= _RECORD_BYTES
+    }
+
+
+@dataclass(frozen=True)
+class PendingFiles:
+    """Collects what is written to it, by path, and copies nothing."""
+
+    buffers: dict[str, Buffers] = field(default_factory=dict)
+
+    def write(self, path: str, buffers: Buffers, durable: bool, exclusive: bool = False) -> bool:
+        """Keep a file's buffers."""
+        self.buffers[path] = buffers
+        return True
+
+    def as_text(self) -> dict[str, str]:
+        """Return each file's content as base64, by path."""
+        return {path: b64encode(b"".join(parts)).decode() for path, parts in self.buffers.items()}
+
+
+@dataclass(frozen=True)
+class InlineChunks:
+    """The chunks that a record holds, by their paths in the object at `key`."""
+
+    key: str
+    texts: Mapping[str, str]
+
+    def open(self, path: str) -> IO[bytes]:
+        """Open a chunk for reading, or raise `FileNotFoundError`."""
+        if (text := self.texts.get(path.removeprefix(f"{self.key}/"))) is None:
+            raise FileNotFoundError(path)
+        return io.BytesIO(b64decode(text))
 
 
 def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

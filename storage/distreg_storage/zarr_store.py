@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from distreg_storage.chunks import ArrayLayout, read_chunks, write_chunks
+from distreg_storage.cache import CachedFiles, ReadCache
+from distreg_storage.chunks import (
+    ArrayLayout,
+    InlineChunks,
+    PendingFiles,
+    choose_inline,
+    read_chunks,
+    write_chunks,
+)
 from distreg_storage.errors import DamagedError
 from distreg_storage.files import Files, files_at
 from distreg_storage.hierarchy import DOCUMENT_FOLDER, OBJECT_FOLDER, FolderGroups, members_among
@@ -21,8 +29,6 @@ from distreg_storage.metadata import (
     strip_checksum,
 )
 from distreg_storage.remote import RemoteFiles, concurrently
-from distreg_storage.remote.cache import CachedFiles, ReadCache
-from distreg_storage.remote.inline import InlineChunks, PendingFiles, choose_inline
 from distreg_storage.remote.listed import ListedFiles
 from distreg_storage.store import Arrays, Document
 

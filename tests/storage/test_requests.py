@@ -12,9 +12,8 @@ from s3fs import S3FileSystem
 from benchmarks.s3_requests import measure
 from distreg_dask import Study
 from distreg_dask.pipeline.predict import resident
-from distreg_storage import DamagedError, Ledger, ZarrStore
-from distreg_storage.remote import inline
-from distreg_storage.remote.cache import ReadCache
+from distreg_storage import DamagedError, Ledger, ZarrStore, chunks
+from distreg_storage.cache import ReadCache
 from tests.services import FIXED, ROOT, long_table
 
 pytestmark = pytest.mark.xdist_group("requests")
@@ -99,7 +98,7 @@ def test_damage_is_found_though_the_same_study_has_read_the_bytes_before(bucket)
 
 
 def test_a_command_reads_an_object_once_but_checks_the_stored_bytes(bucket, requests, monkeypatch):
-    monkeypatch.setattr(inline, "INLINE_BYTES", 100)
+    monkeypatch.setattr(chunks, "INLINE_BYTES", 100)
     arrays, plain = {"small": np.arange(3), "large": np.arange(99.0)}, ZarrStore.at(bucket)
     plain.put("f/a", arrays)
     with plain.cached() as store:
@@ -145,7 +144,7 @@ def test_the_cache_is_bounded_and_stays_in_its_process():
 
 
 def test_plain_zarr_reads_an_object_whose_small_arrays_are_in_its_record(bucket, monkeypatch):
-    monkeypatch.setattr(inline, "INLINE_BYTES", 100)
+    monkeypatch.setattr(chunks, "INLINE_BYTES", 100)
     arrays = {"small": np.array([[np.nan, -0.0]]), "large": np.arange(99.0)}
     store = ZarrStore.at(bucket)
     arrays |= {"text": np.array(["é", ""], object), "none": np.empty((0, 2))}

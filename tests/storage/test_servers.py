@@ -12,8 +12,7 @@ from distreg_dask import InputError, Study
 from distreg_dask.artifacts import catalogs, shards
 from distreg_dask.config import Config
 from distreg_dask.readers import expand
-from distreg_storage import Ledger, ZarrStore
-from distreg_storage.remote import inline
+from distreg_storage import Ledger, ZarrStore, chunks
 from tests.services import PATIENCE, deliver, long_table, minio_bucket, write_config
 from tests.storage.emulators import azurite_container, gcs_bucket
 from tests.storage.writers import NUMBERS, ROUNDS, WRITERS, race
@@ -53,7 +52,7 @@ def test_three_processes_that_commit_at_once_lose_nothing(server):
 
 def test_scheduled_runs_give_what_they_give_on_a_disk(server, tmp_path, monkeypatch):
     """Each run adds, fits, predicts and collects garbage, with its files in the store too."""
-    monkeypatch.setattr(inline, "INLINE_BYTES", 1000)  # So some arrays have files of their own.
+    monkeypatch.setattr(chunks, "INLINE_BYTES", 1000)  # So some arrays have files of their own.
     roots, bag = (server, str(tmp_path)), long_table(100, 1).drop(columns="y")
     studies = {root: Study(f"{root}/study", 0) for root in roots}
 

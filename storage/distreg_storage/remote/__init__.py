@@ -1,4 +1,4 @@
-"""Object stores, where each operation is a request, and the means of making few of those."""
+"""Files in object stores, where each operation is a request."""
 
 from distreg_storage.remote.files import RemoteFiles, concurrently, download, open_filesystem
 
