@@ -114,7 +114,7 @@ class LinkReader:
         points += [asdict(binding), schema.transforms, schema.aggregate, recipe.missing]
         values: list[Any] = [roles.ids, recipe.fields(per_bag=True), recipe.missing, recipe.bag_id]
         if roles.division != "members":
-            growing = 2 if collection.is_padded and not collection.is_trimmed else 1
+            growing = 2 if collection.is_padded and roles.bounds else 1
             points += [(p, v.describe(growing)) for p, v in collection.point_variables.items()]
             points += [collection.variable(roles.bounds).describe()] if roles.bounds else []
             points += [collection.length] if roles.division == "rows" and not roles.ids else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -39,6 +39,9 @@ class Schema:
         The options that named arrays inside the first file, such as ``obsm``.
     aggregate, missing, bag_from, no_header
         As in `ReadOptions`.
+    raw_arrays : bool
+        Whether release 0.1.0 fixed these roles. It took arrays' values as they are stored, so the
+        same bags would not be recognised if they were now decoded, trimmed or named otherwise.
 
     Examples
     --------
@@ -62,6 +65,7 @@ class Schema:
     missing: str = "error"
     bag_from: str | None = None
     no_header: bool = False
+    raw_arrays: bool = False
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -94,7 +98,10 @@ class Schema:
     def to_json(self) -> dict[str, Any]:
         """Return the schema as a dictionary of JSON values."""
         items = asdict(self).items()
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
+        record = {key: list(value) if isinstance(value, tuple) else value for key, value in items}
+        if self.raw_arrays:  # The release wrote no such key, and its fingerprints must hold.
+            del record["raw_arrays"]
+        return record
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Schema:
@@ -108,7 +115,7 @@ class Schema:
             raise InputError(f"The stored roles of the columns are damaged{place}.") from None
         for rule in schema.transforms.values():
             Transform.parse(rule)
-        return schema
+        return schema if "raw_arrays" in record else replace(schema, raw_arrays=True)
 
 
 @cache

@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 from distreg_dask.errors import InputError
-from distreg_dask.readers import ReadOptions, expand, limits
+from distreg_dask.readers import ReadOptions, Schema, expand, limits
 from distreg_dask.readers.formats import open_table
 from tests.zarr_layouts import IGNORE_ZARR_WARNINGS, LAYOUTS, make_bags, padded, write_arrays
 
@@ -200,3 +200,25 @@ def test_arrays_that_do_not_fit_are_refused(read, tmp_path, arrays, message):
     write_arrays(tmp_path / "bags.zarr", arrays)
     with pytest.raises(InputError, match=message):
         read(tmp_path / "bags.zarr")
+
+
+def test_a_study_of_the_release_goes_on_reading_arrays_as_they_are_stored(
+    read, tmp_path, zarr_format
+):
+    path, stack = tmp_path / "bags.zarr", padded(BAGS, np.nan)
+    variables = {"points": (("site", "point", "column"), stack), "sizes": ("site", [5] * 7)}
+    encoding = {"points": {"dtype": "int16", "scale_factor": 0.01, "_FillValue": -999}}
+    dataset = xr.Dataset(variables, {"site": list(BAGS)})
+    dataset.to_zarr(path, zarr_format=zarr_format, encoding=encoding)
+    record = read(path).schema.to_json()
+    assert not Schema.from_json(record).raw_arrays
+    del record["raw_arrays"]
+    released = Schema.from_json(record)
+    assert released.to_json() == record
+
+    result, stored = read(path, released), zarr.open_array(path / "points")[:].tolist()
+    assert result.rows == [(str(bag), *row) for bag, rows in enumerate(stored) for row in rows]
+    assert "encoding of 'points' or the ids in 'site' or the sizes in 'sizes'" in result.warnings
+
+    LAYOUTS["counts"](tmp_path / "refused then.zarr", BAGS, zarr_format)
+    assert read(tmp_path / "refused then.zarr", released).rows == ROWS

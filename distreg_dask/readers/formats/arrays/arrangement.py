@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -40,6 +41,7 @@ class Arrangement:
     lead : the name of the dimension along which bags follow one another
     dim : for ``members``, the number of columns
     bag, weight, targets, non_features : as in `SourceTable`
+    is_raw : whether the arrays are read as they are stored, with no decoding and no padding
     """
 
     division: Division
@@ -55,14 +57,52 @@ class Arrangement:
     weight: str | None = None
     targets: Sequence[str] = ()
     non_features: Sequence[str] = ()
+    is_raw: bool = False
 
 
 def detect_arrangement(
     context: ReadContext, paths: Sequence[str], open_node: OpenNode, notes: list[str]
 ) -> Arrangement:
     """Examine the arrays and groups at some sorted `paths`, and add any warnings to `notes`."""
+    if raw := _raw_arrangement(context, paths, open_node):
+        notes += _warn_of_raw_reading(context, paths, open_node, raw)
+        return raw
     detector = _Detector(context, paths, open_node, notes)
     return detector.members() or detector.shared_arrays()
+
+
+def _raw_arrangement(
+    context: ReadContext, paths: Sequence[str], open_node: OpenNode
+) -> Arrangement | None:
+    """Return the arrangement that release 0.1.0 saw, if it made the study and could read this."""
+    options, schema = context.options, context.schema
+    if not (schema and schema.raw_arrays):
+        return None
+    with suppress(InputError):
+        raw = _Detector(context, paths, open_node, [], is_raw=True).shared_arrays()
+        has_bags = raw.division != "rows" or raw.ids or options.bag_from or schema.bag_from
+        if has_bags and raw.points in ("", options.points or "points"):
+            return raw
+    return None
+
+
+def _warn_of_raw_reading(
+    context: ReadContext, paths: Sequence[str], open_node: OpenNode, raw: Arrangement
+) -> list[str]:
+    """Say what a new study would make of the arrays, and a `raw` arrangement does not."""
+    used = [raw.points or "", *raw.per_point.values(), *raw.per_bag.values()]
+    unused = [
+        f"the encoding of {p or 'points'!r}" for p in used if Variable(open_node(p)).is_encoded
+    ]
+    with suppress(InputError):
+        full = _Detector(context, paths, open_node, []).shared_arrays()
+        unused += [f"the ids in {full.ids!r}"] if full.ids != raw.ids else []
+        unused += [f"the sizes in {full.bounds!r}"] if full.bounds != raw.bounds else []
+    note = (
+        f"{context.display_name} is read without {' or '.join(unused)}, as by release 0.1.0, "
+        "which made this study or model. To use all that the arrays say, start a new study."
+    )
+    return [note] if unused else []
 
 
 def children(paths: Sequence[str], group: str) -> list[str]:
@@ -72,10 +112,15 @@ def children(paths: Sequence[str], group: str) -> list[str]:
 
 class _Detector:
     def __init__(
-        self, context: ReadContext, paths: Sequence[str], open_node: OpenNode, notes: list[str]
+        self,
+        context: ReadContext,
+        paths: Sequence[str],
+        open_node: OpenNode,
+        notes: list[str],
+        is_raw: bool = False,
     ) -> None:
         self._context, self._options, self._name = context, context.options, context.display_name
-        self._paths, self._open, self._notes = paths, open_node, notes
+        self._paths, self._open, self._notes, self._is_raw = paths, open_node, notes, is_raw
         known = context.schema.fields if context.schema else ()
         self._fields = (*self._options.target, *self._options.covariate, *known)
 
@@ -83,8 +128,11 @@ class _Detector:
     def _arrays(self) -> dict[str, Variable]:
         """The arrays of the root and of its groups, and any deeper ones that an option names."""
         named = {self._options.points, self._options.offsets, self._options.ids}
-        nodes = {p: self._open(p) for p in self._paths if p.count("/") < 2 or p in named}
-        return {path: Variable(n) for path, n in nodes.items() if getattr(n, "shape", ())}
+        paths = (path for path in self._paths if path.count("/") < 2 or path in named)
+        return {p: self._variable(p) for p in paths if getattr(self._open(p), "shape", ())}
+
+    def _variable(self, path: str, lead: str | None = None) -> Variable:
+        return Variable(self._open(path), lead, is_raw=self._is_raw)
 
     def members(self) -> Arrangement | None:
         """Return the arrangement of a group with an array or a group per bag, if this is one."""
@@ -135,7 +183,7 @@ class _Detector:
         is_padded = len(next(iter(leading.values())).shape) == (2 if matrix is None else 3)
         bounds = None if is_padded and bounds == "offsets" else bounds
         lead = self._lead(ids, bounds, is_padded)
-        leading = {path: Variable(self._open(path), lead) for path in leading}
+        leading = {path: self._variable(path, lead) for path in leading}
         main = max(leading.values(), key=lambda array: array.shape)
         shape = main.shape[: 1 + is_padded]
         if matrix is not None:
@@ -188,6 +236,7 @@ class _Detector:
                 for name, path in per_point.items()
                 if arrays[path].is_time or (path,) == arrays[path].dims
             ],
+            is_raw=self._is_raw,
         )
 
     @property
@@ -241,7 +290,7 @@ class _Detector:
         declared = [path for path, array in arrays.items() if "sample_dimension" in array.attrs]
         likely = [
             name
-            for name in _COUNT_NAMES
+            for name in (() if self._is_raw else _COUNT_NAMES)
             if name in arrays and name not in (*self._fields, self._options.weight)
             if arrays[name].dtype.kind in "iu" and len(arrays[name].shape) == 1
             if main is None or len(arrays[name]) != len(main) or self._is_padded(main)
@@ -319,7 +368,7 @@ class _Detector:
         self, path: str, lead: str | None, shape: tuple[int, ...], n_bags: int | None
     ) -> None:
         """Refuse an array without a value per point. With `n_bags`, one per bag would have done."""
-        found, n_points = Variable(self._open(path), lead).shape, shape[0] * (*shape, 1)[1]
+        found, n_points = self._variable(path, lead).shape, shape[0] * (*shape, 1)[1]
         if found not in (shape, (n_points,)):
             unit, count = ("point", n_points) if n_bags is None else ("bag", n_bags)
             raise InputError(

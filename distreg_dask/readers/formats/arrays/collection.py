@@ -89,14 +89,14 @@ class ArrayCollection:
         self.notes: list[str] = []
         self.is_padded = arrangement.division == "padded"
         # Whether only the values tell where a bag's points end.
-        self.is_trimmed = self.is_padded and arrangement.bounds is None
+        self.is_trimmed = self.is_padded and arrangement.bounds is None and not arrangement.is_raw
 
     def variable(self, path: str, of_points: bool = False) -> Variable:
         """Open one of the arrays."""
         return self._checked(path, self._open(path), of_points and self.is_trimmed)
 
     def _checked(self, path: str, node: Any, fill_is_missing: bool = False) -> Variable:
-        variable = Variable(node, self.arrangement.lead, fill_is_missing)
+        variable = Variable(node, self.arrangement.lead, fill_is_missing, self.arrangement.is_raw)
         if math.prod(variable.chunks) * variable.dtype.itemsize > limits.CHUNK_BYTES:
             raise InputError(
                 f"{self.display_name}: a chunk of {path or 'points'!r} is larger than the limit of "

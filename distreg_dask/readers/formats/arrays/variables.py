@@ -37,12 +37,19 @@ class Variable:
     lead : the name of the dimension to put first, if the array has it
     fill_is_missing : whether a fill value other than zero marks missing cells even in an array
         that xarray did not write
+    is_raw : whether to disregard its attributes and its dimensions' names
     """
 
-    def __init__(self, array: Any, lead: str | None = None, fill_is_missing: bool = False) -> None:
-        self._array, self._metadata = array, getattr(array, "metadata", None)
-        self.attrs: Mapping[str, Any] = dict(getattr(array, "attrs", {}))
-        names = getattr(self._metadata, "dimension_names", None)
+    def __init__(
+        self,
+        array: Any,
+        lead: str | None = None,
+        fill_is_missing: bool = False,
+        is_raw: bool = False,
+    ) -> None:
+        self._array, annotated = array, None if is_raw else array
+        self.attrs: Mapping[str, Any] = dict(getattr(annotated, "attrs", {}))
+        names = getattr(getattr(annotated, "metadata", None), "dimension_names", None)
         names = tuple(names or self.attrs.get("_ARRAY_DIMENSIONS", ()))
         self._axis = names.index(lead) if lead is not None and lead in names else 0
         self.dims: tuple[str, ...] = self._lead_first(names) if all(names) else ()
@@ -59,6 +66,11 @@ class Variable:
     def is_numeric(self) -> bool:
         """Whether it holds real numbers or booleans."""
         return self.dtype.kind in "biuf"
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether some of its numbers stand for others, or for missing values."""
+        return bool(self.missing or self.attrs.keys() & {"scale_factor", "add_offset", "_Unsigned"})
 
     @property
     def is_time(self) -> bool:
