@@ -123,7 +123,9 @@ class _Update:
         changed, deleted = self.points.changed, self.points.just_left if self.mirror else []
         names = {source.name for source, _ in changed}
         revised = {file.number for file in (*(file for _, file in changed), *deleted) if file}
-        rows_may_leave = revised or (self.mirror and self.points.missing)
+        # The rows of a linked store leave with it, even in an inbox.
+        is_unlinked = self.config.data.link and self.points.just_left
+        rows_may_leave = revised or (self.mirror and self.points.missing) or is_unlinked
 
         def is_affected(file: TrackedFile) -> bool:
             if file.decision == "refused":

@@ -88,3 +88,11 @@ def test_a_run_fails_if_the_store_has_gone_and_skips_what_it_cannot_link(linked)
     shutil.rmtree(linked.path("a.zarr"))
     with pytest.raises(RunError, match=r"10 bags \('b00'.*vanished"):
         linked.study.refresh(linked.config)
+
+
+def test_a_copy_of_a_store_takes_over_when_the_first_is_deleted(linked):
+    shutil.copytree(linked.path("a.zarr"), linked.path("b.zarr"))
+    linked.run()
+    shutil.rmtree(linked.path("a.zarr"))
+    assert linked.run().unchanged == 10
+    assert_holds(linked.folder / "study", make_bags(10))
