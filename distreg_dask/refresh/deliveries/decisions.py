@@ -77,10 +77,11 @@ def accept_held(run: Run, append: bool = False) -> list[str]:
     """Have the next run take in the held files as they are now, and return their names.
 
     Their rows take the place of those that they may repeat or, with `append`, are added to them.
+    That is no leave to remove rows, so a file that would remove too many is held again.
     """
 
     def accept(file: TrackedFile) -> None:
-        file.decision = "appended" if append and file.subject != DELETION else "accepted"
+        file.decision = "appended" if append else "accepted"
 
     return _decide(run, accept)
 
@@ -164,7 +165,10 @@ def _withdrawn(run: Run, head: Catalog, starts: dict[int, int]) -> tuple[AddResu
         values["until"] >= start_of(values["by"]),
     )
     catalog = _restore_fields(
-        apply_aggregates(head, catalog, change.ids), said.take(unsaid), values.take(replaced)
+        apply_aggregates(head, catalog, change.ids),
+        said.take(unsaid),
+        values.take(replaced),
+        said.take(~unsaid & (said["origin"] > 0)),
     )
     catalog = replace(
         catalog,
@@ -203,9 +207,12 @@ def _restoring(run: Run, head: Catalog, parts: Table, dropped: Array) -> tuple[C
     )
 
 
-def _restore_fields(catalog: Catalog, unsaid: Table, values: Table) -> Catalog:
-    """Clear the cells that withdrawn statements set, and give blank cells their earlier values."""
-    stands = in_force(catalog, unsaid)
+def _restore_fields(catalog: Catalog, unsaid: Table, values: Table, standing: Table) -> Catalog:
+    """Clear the cells that withdrawn statements set, and give blank cells their earlier values.
+
+    A cell that had none keeps its value if one of the `standing` statements gives that too.
+    """
+    stands, seconded = in_force(catalog, unsaid), in_force(catalog, standing)
     for name, column in catalog.fields.items():
         rows = stands[(stands >= 0) & (unsaid["field"] == hash_name(name))]
         catalog = fields.assign(catalog, catalog.ids[rows], {name: blank(column, len(rows))}, True)
@@ -214,5 +221,7 @@ def _restore_fields(catalog: Catalog, unsaid: Table, values: Table) -> Catalog:
         blanks = statements_of(earlier["id"], {name: blank(column, len(earlier["id"]))}, 0, 0)
         earlier = earlier.take(in_force(catalog, blanks) >= 0)
         restored = earlier["value"] if column.dtype == object else earlier["value"].astype(float)
+        rows = seconded[(seconded >= 0) & (standing["field"] == hash_name(name))]
+        catalog = fields.assign(catalog, catalog.ids[rows], {name: column[rows]}, erase=False)
         catalog = fields.assign(catalog, earlier["id"], {name: restored}, erase=False)
     return catalog

@@ -64,7 +64,7 @@ def excess_removals(
 ) -> dict[int, str]:
     """Return the causes of a removal that is beyond the limit, each with the reason."""
     change = plan.change
-    accepted = [a.owner for a in plan.arrivals if a.accepted or a.appended]
+    accepted = [a.owner for a in plan.arrivals if a.accepted]
     accepted += [file.number for file in plan.deleted if file.decided("accepted", DELETION)]
     causes = plan.causes[change.old["part"]]
     unaccepted = (causes != 0) & ~np.isin(causes, accepted)

@@ -80,3 +80,13 @@ def test_a_deleted_table_takes_its_labels_only_out_of_a_mirror(labelled):
     labelled.run()
     is_mirror = labelled.config.data.sync == "mirror"
     assert labelled.labels() == ({"b0": 0, "b1": 1} if is_mirror else {"b0": 0, "b1": 7, "b2": 2})
+
+
+def test_withdrawing_a_file_leaves_the_labels_that_another_gives_too(inbox):
+    kept = inbox.draw(ids(0, 3))
+    inbox.put("a.csv", kept)
+    inbox.put("b.csv", inbox.draw(ids(0, 4)))
+    inbox.run()
+    inbox.study.reject("b.csv")
+    inbox.assert_holds(kept)
+    assert inbox.labels() == {"b0": 0, "b1": 1, "b2": 2}

@@ -180,3 +180,13 @@ def test_the_search_agrees_with_comparing_every_shift():
         common = max(n for n in range(len(text) + 1) if text[len(text) - n :] == pattern[:n])
         found = any(text[start : start + len(pattern)] == pattern for start in range(len(text)))
         assert lookalikes._align(rows, other) == (changes(other[:common]), found * changes(other))
+
+
+def test_appending_is_no_leave_to_remove_rows(mirror):
+    first, second = mirror.draw(ids(0, 5)), mirror.draw(ids(5, 10))
+    deliver_in_turn(mirror, first, second)
+    mirror.put("0.csv", first[:6])
+    mirror.delete("1.csv")
+    mirror.run()
+    mirror.accept(append=True)
+    mirror.assert_holds(first, second, held=["0.csv", "1.csv"])
