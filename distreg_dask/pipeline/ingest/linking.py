@@ -185,12 +185,13 @@ class _Planner:
             yield _RangeToLink(bags, {key: self._zarr.stamps[key] for key in keys}, earlier)
 
     def shared_arrays(self) -> Iterator[_RangeToLink]:
-        """Keep the ranges of the links, up to the first whose boundaries may have moved."""
+        """Keep the links' ranges, up to one whose boundaries may have moved or that lost a file."""
         collection, by_first = self._reader.collection, {link.first: link for link in self._earlier}
         first, known = 0, np.zeros(1, np.int64)
         while (link := by_first.get(first)) and self._begins_at(link, int(known[-1])):
             sure = self._unmoved(link, collection)
-            if sure == link.count and first + sure in by_first:
+            has_lost = any(then and not self._stamp(key) for key, then in link.stamps.items())
+            if sure == link.count and first + sure in by_first and not has_lost:
                 yield _RangeToLink(None, self._stamps(link.outline), link)
                 first, known = first + sure, link.outline.offsets[-1:]
                 continue

@@ -276,3 +276,11 @@ def test_what_cannot_be_linked_is_refused(study, source, tmp_path):
     with pytest.raises(InputError, match=r"'b00'.*one store"):
         study.add(tmp_path / "first.zarr", tmp_path / "second.zarr", link=True)
     assert not source.with_name("study").exists()
+
+
+def test_a_lost_chunk_of_labels_is_not_taken_for_zeros_in_silence(study, source):
+    write_store(source, make_bags(14))
+    study.add(source, link=True, target="y")
+    (source / "y/c/0").unlink()
+    with pytest.warns(match="'y' lacks 1 chunk, read as 0"):
+        study.add(source, link=True)
