@@ -222,3 +222,12 @@ def test_a_study_of_the_release_goes_on_reading_arrays_as_they_are_stored(
 
     LAYOUTS["counts"](tmp_path / "refused then.zarr", BAGS, zarr_format)
     assert read(tmp_path / "refused then.zarr", released).rows == ROWS
+
+
+@pytest.mark.parametrize("dims", [("day",), ("day", "point")], ids=["per point", "per bag"])
+def test_dates_as_ids_are_written_as_in_a_table_of_targets(read, tmp_path, dims):
+    days = ["2020-01-31", "2020-01-31 06:00:00"]
+    times = pd.to_datetime(days, format="ISO8601")
+    dataset = xr.Dataset({"u": (dims, np.ones((2, 3)[: len(dims)]))}, {"day": times})
+    dataset.to_zarr(tmp_path / "days.zarr")
+    assert read(tmp_path / "days.zarr", bag="day").bags.ids.tolist() == days

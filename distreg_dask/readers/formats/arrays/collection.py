@@ -212,9 +212,9 @@ class ArrayCollection:
             return pa.array(np.arange(first, stop))
         variable = self.variable(roles.ids)
         if roles.division != "rows":
-            return to_column(variable.read(first, stop, masked=False))
+            return to_column(variable.read(first, stop, as_ids=True))
         start, stop = portion.offsets[[0, -1]].tolist()
-        return to_column(variable.read(start, stop, masked=False)[portion.offsets[:-1] - start])
+        return to_column(variable.read(start, stop, as_ids=True)[portion.offsets[:-1] - start])
 
     def fields(self, portion: BagRange) -> dict[str, Column]:
         """Read the targets and covariates that have a value per bag."""
@@ -305,7 +305,7 @@ class ArrayCollection:
         """Read stored rows of an array, in the shape (rows, columns)."""
         variable = self.point_variables[path]
         width = self.width if len(variable.shape) > 1 else 1
-        block = variable.read(start // width, stop // width, path != self.arrangement.ids)
+        block = variable.read(start // width, stop // width, path == self.arrangement.ids)
         if len(block) * width != stop - start:
             raise InputError(f"{self.display_name}: {path!r} has lost some of its rows.")
         return block.reshape(stop - start, -1)

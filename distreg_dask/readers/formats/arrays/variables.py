@@ -90,14 +90,17 @@ class Variable:
         block: Array = self._array[(*[slice(None)] * self._axis, slice(start, stop))]
         return np.moveaxis(block, self._axis, 0)
 
-    def read(self, start: int, stop: int, masked: bool = True) -> Array:
-        """Return some rows, unpacked and, if `masked`, with NaN for each missing value."""
+    def read(self, start: int, stop: int, as_ids: bool = False) -> Array:
+        """Return some rows, unpacked and with NaN for each missing value.
+
+        If they are read `as_ids`, no value is missing, and dates are written as people write them.
+        """
         values, attrs = self.stored(start, stop), self.attrs
         if not self.is_numeric:
             return values
         if attrs.get("dtype") == "bool":
             return values.astype(bool)
-        absent = np.isin(values, self.missing) if masked and self.missing else None
+        absent = np.isin(values, self.missing) if self.missing and not as_ids else None
         if values.dtype.kind in "iu" and "_Unsigned" in attrs:
             kind = "u" if str(attrs["_Unsigned"]).lower() == "true" else "i"
             values = values.astype(f"{kind}{values.itemsize}")
@@ -106,7 +109,8 @@ class Variable:
             values = values.astype(np.float64) * np.squeeze(scale) + np.squeeze(offset)
         if absent is not None:
             values = np.where(absent, np.nan, values.astype(np.result_type(values, np.float32)))
-        return self._as_times(values)
+        values = self._as_times(values)
+        return _format_times(values) if as_ids and values.dtype.kind == "M" else values
 
     def files(self, start: int, stop: int) -> Iterator[ChunkFile]:
         """Yield the files that some rows lie in, stored or not. A file may be a shard of chunks."""
@@ -155,6 +159,15 @@ class Variable:
 
         times = pd.Timestamp(match[2]).tz_localize(None) + pd.to_timedelta(values.ravel(), match[1])
         return np.asarray(times, "datetime64[ns]").reshape(values.shape)
+
+
+def _format_times(times: Array) -> Array:
+    """Write "2020-01-31" or "2020-01-31 06:00:00", whatever the other times are."""
+    import pandas as pd
+
+    distinct, codes = np.unique(times, return_inverse=True)
+    texts = [str(time).removesuffix(" 00:00:00") for time in pd.DatetimeIndex(distinct)]
+    return np.where(np.isnat(times), "", np.array(texts, str)[codes])
 
 
 def _parse_fill_value(value: Any) -> Any:
