@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 import cloudpickle
-import dask
+from dask.base import annotate
 from dask.task_spec import Task, TaskRef
 from distributed import Client, Future
 
@@ -19,6 +19,17 @@ from distreg_dask.runtime.software import Software
 # The driver fetches up to this many results of a job itself, which is quicker than a further task.
 _FETCHED = 2
 _FAN_IN = 4  # The results that one task combines.
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """A pickled function and its item, which Dask would otherwise hash to name the graph."""
+
+    function: bytes
+    item: bytes
+
+    def __dask_tokenize__(self) -> None:
+        return None  # The task's key is unique already.
 
 
 @dataclass(eq=False)
@@ -59,7 +70,7 @@ class Job:
         keys = []
         for index, item in enumerate(self.items):
             address = addresses[self.affinity[index] % len(addresses)] if self.affinity else None
-            keys.append(add([address] if address else [], _run, self.function, item))
+            keys.append(add([address] if address else [], _run, _Call(self.function, item)))
         while len(keys) > _FETCHED:
             groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
             keys = [
@@ -68,7 +79,7 @@ class Job:
             ]
         self.keys, self.workers = set(graph), set().union(*placement.values())
         # The client sends a message every 10 ms at most, so all the tasks go in one.
-        with dask.annotate(workers=placement.get, allow_other_workers=True):
+        with annotate(workers=placement.get, allow_other_workers=True):
             self._futures = client.get(graph, keys, sync=False, fifo_timeout=0)
         for future in self._futures:
             future.add_done_callback(lambda _: notify(self))
@@ -107,8 +118,8 @@ def call_pickled(sender: tuple[str, str], function: bytes, *arguments: bytes) ->
     return pickle.loads(function)(*map(pickle.loads, arguments))
 
 
-def _run(sender: tuple[str, str], function: bytes, item: bytes) -> bytes:
-    return pickled(call_pickled(sender, function, item))
+def _run(sender: tuple[str, str], call: _Call) -> bytes:
+    return pickled(call_pickled(sender, call.function, call.item))
 
 
 def _combine(sender: tuple[str, str], combine: bytes, *results: bytes) -> bytes:

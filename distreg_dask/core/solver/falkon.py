@@ -52,7 +52,7 @@ def solve_on_landmarks(
     """
     penalty = operator.landmark_kernel()
     masks, mask_of = distinct_masks(systems, operator.size)
-    rights, normal_matrix = _project(operator, systems, masks.any(axis=0))
+    rights, normal_matrix = _project(operator, systems, np.asarray(masks.any(axis=0)))
     factors = {
         ridge: _cholesky_factor(normal_matrix, penalty, ridge)
         for ridge in {system.ridge for system in systems}
