@@ -12,6 +12,7 @@ from distreg_dask.artifacts.keys import split_bag_keys
 from distreg_dask.core.arrays import Array
 from distreg_dask.readers.sources import Source
 from distreg_dask.runtime.executor import Executor, Item
+from distreg_dask.runtime.memory import release_free_memory
 from distreg_dask.runtime.monitor import Monitor
 from distreg_storage import Store, ZarrStore
 from distreg_storage.overlay import OverlayFiles
@@ -72,6 +73,8 @@ class Run:
                 return work()
             finally:
                 self.seconds[name] += time.perf_counter() - start
+                if self.executor.remote:  # Threads of this process would use that memory again.
+                    release_free_memory()
 
         return self.monitor.stage(name, timed)
 

@@ -1,12 +1,15 @@
 """How many cores and how much memory a run may use, and how many workers those allow."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
+import pyarrow as pa
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -57,6 +60,18 @@ def affordable_workers(memory: int | None, bags: int = 0) -> int:
 def worker_memory(workers: int) -> int:
     """Return the default budget of each of `workers` local workers: the driver has one too."""
     return machine_memory() // (workers + 1)
+
+
+def release_free_memory() -> None:
+    """Give the system back the memory that this process has freed, as far as it can.
+
+    glibc keeps the room of small arrays, such as those of tasks, and puts no large one in it. After
+    a stage over ten million bags that room is most of a gigabyte.
+    """
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # Other C libraries have no such function.
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _total_memory() -> int:

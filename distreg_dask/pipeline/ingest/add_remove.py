@@ -38,6 +38,7 @@ from distreg_dask.readers import (
 from distreg_dask.readers.grouping.tasks import Rereading, Staging
 from distreg_dask.runtime.budget import grouping_room, reading_threads
 from distreg_dask.runtime.executor import ThreadExecutor
+from distreg_dask.runtime.memory import release_free_memory
 
 
 @dataclass(frozen=True)
@@ -200,6 +201,8 @@ def read_sources(
             intake = stack.enter_context(reading)
         for note in intake.notes:
             run.warn(note)
+        if run.executor.remote:
+            release_free_memory()  # That of the tasks' summaries, which are now joined.
         yield intake
 
 

@@ -71,8 +71,9 @@ def assign(catalog: Catalog, ids: Array, columns: Mapping[str, Array], erase: bo
         return catalog
     catalog_rows, bags = catalog.rows_of(ids), Table(catalog.bags)
     for name, values in columns.items():
+        unset = np.broadcast_to(blank(values, 1), len(catalog))
         rows = (catalog_rows >= 0) & (erase | is_given(values))
-        stored = bags[f"field:{name}"] if f"field:{name}" in bags else blank(values, len(catalog))
+        stored = bags.get(f"field:{name}", unset)
         stored, values = _to_common_type(name, stored, values, name in catalog.roles.fields)
         stored = bags[f"field:{name}"] = stored.copy()
         stored[pick(catalog_rows, rows)] = pick(values, rows)
@@ -103,7 +104,7 @@ def cells_differ(old: Array, new: Array) -> Array:
 
 def differing(before: Catalog, after: Catalog, names: tuple[str, ...]) -> Array:
     """Return the mask of the bags of `after` that had another value of some field `before`."""
-    if not names:
+    if not names or not len(before):
         return np.zeros(len(after), bool)
     catalog_rows = positions(after.ordinals, before.ordinals)
     rows = np.flatnonzero(catalog_rows >= 0)
