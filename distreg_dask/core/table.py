@@ -76,7 +76,8 @@ def blank(like: Array, count: int) -> Array:
 
 def constant(value: object, count: int) -> Array:
     """Return a read-only column that repeats one value, and takes no memory."""
-    return np.broadcast_to(np.asarray(value), (count, *np.shape(value)))  # type: ignore[arg-type]
+    array = np.asarray(value)
+    return np.broadcast_to(array, (count, *array.shape))
 
 
 def pick(column: Array, rows: Array) -> Array:

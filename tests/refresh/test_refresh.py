@@ -238,6 +238,6 @@ def test_disk_use_levels_off_when_bags_keep_changing(tmp_path, study, refresh):
     sizes = []
     for night in range(10):
         deliver(tmp_path, "inbox/b.csv", long_table(40, 10, shift=night / 100))
-        refresh(data={"keep_models": 2})
+        refresh(data={"keep_models": 2, "keep_removed": "0s"})
         sizes.append(study.status().disk["total"])
     assert max(sizes[7:]) < 1.25 * max(sizes[2:5])
