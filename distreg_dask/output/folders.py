@@ -9,7 +9,8 @@ stays whole for as long as the work takes. The driver then publishes them, in th
 3. It writes the seal, and deletes `INCOMPLETE`.
 
 ``_distreg/files.json`` lists each file that distreg has put in the folder, with a fingerprint of
-what it was made from. No other file is ever replaced or deleted.
+what it was made from and of its size and time. So a file that was altered since is written again.
+No other file is ever replaced or deleted.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from urllib.parse import quote
 from distreg_dask.errors import InputError, RunError, listing, without_secrets
 from distreg_dask.output.files import PathOrUrl
 from distreg_dask.readers.filesystems import files_under, filesystem_of, is_local
+from distreg_dask.readers.sources import make_stamp
 from distreg_storage import FormatError, ZarrStore, fingerprint, lease
 from distreg_storage.files import Buffers, Files, files_at
 from distreg_storage.remote import concurrently
@@ -76,7 +78,7 @@ class OutputFolder:
         self._staged: set[str] = set()
         self._relayed = False
         self.staging = OutputStaging(files, f"{WORK}/run-{uuid.uuid4().hex}")
-        if foreign := sorted(self._present - self._recorded.keys() - {INCOMPLETE}):
+        if foreign := sorted(self._present.keys() - self._recorded.keys() - {INCOMPLETE}):
             raise _not_ours(files, foreign)
 
     @property
@@ -85,13 +87,14 @@ class OutputFolder:
         return not self._recorded
 
     def holds(self, path: str, made_from: str) -> bool:
-        """Return whether an earlier run has left a file that was made from the same things."""
-        return path in self._present and self._recorded.get(path) == made_from
+        """Return whether a file was made from the same things, and is as that run left it."""
+        return path in self._present and self._recorded.get(path) == self._entry(path, made_from)
 
     def is_whole(self, wanted: Mapping[str, str], seal: Mapping[str, bytes]) -> bool:
         """Return whether `publish` would change nothing."""
         everything = _with_seal(wanted, seal)
-        return self._recorded == everything and self._present == everything.keys()
+        has_no_others = self._recorded.keys() == self._present.keys() == everything.keys()
+        return has_no_others and all(map(self.holds, everything, everything.values()))
 
     def begin(self) -> None:
         """Delete what killed runs have left, and let the workers write."""
@@ -122,17 +125,21 @@ class OutputFolder:
         """
         files, staged = self._files, self._staged & wanted.keys()
         self._confirm()
-        kept = {path: made_from for path, made_from in wanted.items() if path not in staged}
+        kept = {path: self._recorded[path] for path in wanted if path not in staged}
         self._record(dict.fromkeys([*self._recorded, *wanted, *seal], "") | kept)
         files.write(INCOMPLETE, [_EXPLANATION], durable=True)
         for path in [path for path in reversed([*seal]) if path in self._present]:
             files.delete(path)
-        concurrently(files.delete, self._present - {*wanted, *seal, INCOMPLETE})
+        concurrently(files.delete, self._present.keys() - {*wanted, *seal, INCOMPLETE})
         concurrently(self._move, staged)
         for path, content in seal.items():
             files.write(path, [content], durable=True)
         files.delete(INCOMPLETE)
-        self._record(_with_seal(wanted, seal))
+        self._present, everything = _visible_files(files), _with_seal(wanted, seal)
+        self._record({path: self._entry(path, made_from) for path, made_from in everything.items()})
+
+    def _entry(self, path: str, made_from: str) -> str:
+        return fingerprint(made_from, self._present.get(path))
 
     def _move(self, path: str) -> None:
         source, target = (f"{self._root}/{name}" for name in (self.staging.place(path), path))
@@ -188,9 +195,8 @@ def claim_folder(location: PathOrUrl, say: Callable[[str], None]) -> Iterator[Ou
 
 
 def folder_stamp(location: PathOrUrl) -> str:
-    """Return a text that changes whenever an output folder is written, or gains or loses a file."""
-    files = files_at(location)
-    return fingerprint(_read_manifest(files), sorted(_visible_files(files)))
+    """Return a text that changes whenever an output folder gains, loses or changes a file."""
+    return fingerprint(_visible_files(files_at(location)))
 
 
 def _with_seal(wanted: Mapping[str, str], seal: Mapping[str, bytes]) -> dict[str, str]:
@@ -205,11 +211,21 @@ def _read_manifest(files: Files) -> dict[str, str]:
         return {}
 
 
-def _visible_files(files: Files) -> set[str]:
-    """Return the paths of the files in a folder, other than hidden ones and those under `WORK`."""
+def _visible_files(files: Files) -> dict[str, str]:
+    """Return the stamp of each file in a folder by its path, unless it is hidden or in `WORK`."""
     filesystem, root = filesystem_of(files.root)
-    paths = (path[len(root) + 1 :] for path in files_under(filesystem, root))
-    return {path for path in paths if not path.startswith(f"{WORK}/") and "/." not in f"/{path}"}
+    stamps = {}
+    for place, details in files_under(filesystem, root).items():
+        path = place[len(root) + 1 :]
+        if not path.startswith(f"{WORK}/") and "/." not in f"/{path}":
+            with suppress(FileNotFoundError):  # Another run has just deleted it.
+                stamps[path] = _local_stamp(place) if is_local(filesystem) else make_stamp(details)
+    return stamps
+
+
+def _local_stamp(path: str) -> str:
+    status = os.lstat(path)
+    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def _is_file(files: Files) -> bool:

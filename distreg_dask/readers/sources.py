@@ -394,7 +394,7 @@ class _PatternSearch:
                 files[path] = self._examine(path, details)
             except OSError as error:
                 faults[path] = error
-        stamps = "\n".join(f"{path} {_make_stamp(details)}" for path, details in files.items())
+        stamps = "\n".join(f"{path} {make_stamp(details)}" for path, details in files.items())
         stamp = hashlib.blake2b(os.fsencode(stamps), digest_size=16).hexdigest()
         modified = max(map(_modified_at, files.values()), default=0)
         size = sum(details.get("size") or 0 for details in files.values())
@@ -414,7 +414,7 @@ class _PatternSearch:
         self.sources.append(source)
 
     def _file(self, path: str, details: Details, listed: bool) -> Source:
-        source = self._source(path, _make_stamp(details), "file", listed, _modified_at(details))
+        source = self._source(path, make_stamp(details), "file", listed, _modified_at(details))
         return replace(source, size=details.get("size") or 0)
 
     def _source(self, path: str, stamp: str, layout: Layout, listed: bool, time: float) -> Source:
@@ -484,7 +484,8 @@ def _select_data_entries(entries: Mapping[str, Details]) -> list[str]:
     return [path for path, kind in kinds.items() if kind]
 
 
-def _make_stamp(details: Details) -> str:
+def make_stamp(details: Details) -> str:
+    """Return a text that changes when a file does, from its size and its time or ETag."""
     keys = ("size", "mtime_ns") if "mtime_ns" in details else _STAMP_KEYS
     return ":".join(str(details[key]) for key in keys if key in details)
 

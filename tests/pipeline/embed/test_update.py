@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
+import zarr
 
 from distreg_dask import DistregWarning, InputError, SlicedWasserstein, Study
 from distreg_dask.artifacts import catalogs, frozen_encoders
@@ -88,7 +89,7 @@ def test_each_run_embeds_only_new_bags_in_the_first_runs_units(study, output):
     assert_same(read(output), expected(table, scaled_by=table))
 
 
-def test_only_files_that_changed_or_were_lost_are_written_again(study, tmp_path):
+def test_only_files_that_changed_or_were_lost_or_altered_are_written_again(study, tmp_path):
     def inodes():
         return [(tmp_path / f"v.zarr/embedding/c/{n}/0").stat().st_ino for n in range(3)]
 
@@ -100,6 +101,9 @@ def test_only_files_that_changed_or_were_lost_are_written_again(study, tmp_path)
     (tmp_path / "v.zarr/embedding/c/0/0").unlink()
     assert np.isnan(read("v.zarr")["b0"]).all()
     assert study.embed(AXES, output="v.zarr").written
+    assert_same(read("v.zarr"), expected(points(0, 22), points(0, 20)))
+    zarr.open_array("v.zarr/embedding", mode="r+")[9] = 0
+    assert [study.embed(AXES, output="v.zarr").written for _ in range(2)] == [True, False]
     assert_same(read("v.zarr"), expected(points(0, 22), points(0, 20)))
 
 
@@ -152,7 +156,9 @@ def test_a_zarr_store_that_opens_after_a_kill_is_the_old_one_or_the_new(study, t
     middle = next(copy for copy in copies if not (copy / "zarr.json").exists())
     shutil.rmtree(middle / "_distreg/leases")  # Its holder is not dead.
     assert study.embed(AXES, output=middle).written
-    assert files_in(middle) == files_in(out)
+    assert not study.embed(AXES, output=middle).written
+    times = {"_distreg/files.json": None}  # It holds the files' times.
+    assert files_in(middle) | times == files_in(out) | times
 
 
 @pytest.mark.parametrize(

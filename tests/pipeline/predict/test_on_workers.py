@@ -189,6 +189,8 @@ def test_a_scheduled_run_keeps_a_folder_of_parts_up_to_date_on_the_workers(clien
         assert (idle.predict.written, idle.skipped_files) == (False, [])
         os.remove("new/scores.d/part-00000000.parquet")
         assert study.refresh(config).predict.written
+        os.truncate("new/scores.d/part-00000000.parquet", 0)
+        assert study.refresh(config).predict.written
     assert_same(pd.read_parquet("new/scores.d"), Study("study", workers=0).predict("new/a.parquet"))
     with pytest.raises(InputError, match="Parquet parts"):
         Config.load(None, {"predict": {"output": "scores.d"}})
