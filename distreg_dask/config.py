@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -229,8 +230,7 @@ class Config:
             EmbedSettings.of("embed", embed) if any("embed" in layer for layer in layers) else None,
         )
         config.predict.check()
-        if config.embed and config.embed.output is not None:
-            output_kind(config.embed.output, zarr=True)
+        config._check_outputs()
         return config
 
     @property
@@ -250,12 +250,42 @@ class Config:
     @property
     def output_pattern(self) -> str:
         """A regular expression for every path or URL that a run may have written an output to."""
-        outputs = (self.predict.output, self.embed and self.embed.output)
-        names = [name.removeprefix("file://").rstrip("/") for name in outputs if name]
-        pattern = "|".join(map(re.escape, names)) or "(?!)"
-        for key, values in _PLACEHOLDERS.items():
-            pattern = pattern.replace(re.escape(f"{{{key}}}"), values)
-        return f"({pattern})(/.*)?"
+        return "|".join(map(_pattern_of_output, self._outputs.values())) or "(?!)"
+
+    @property
+    def _outputs(self) -> dict[str, str]:
+        """The outputs that are given, by key."""
+        outputs = {
+            "predict.output": self.predict.output,
+            "embed.output": self.embed.output if self.embed else None,
+        }
+        return {key: name for key, name in outputs.items() if name}
+
+    def _check_outputs(self) -> None:
+        """Refuse an output that would hide input from a run, or overwrite the other output."""
+        if self.embed and (vectors := self.embed.output) is not None:
+            output_kind(vectors, zarr=True)
+            if any(f"{{{key}}}" in vectors for key in _PLACEHOLDERS):
+                raise InputError(
+                    "embed.output is kept up to date in one place, so it cannot hold {date}, {run} "
+                    "or {model}. Give it a fixed name."
+                )
+        places = [
+            *self._outputs.items(),
+            ("data.study", self.data.study),
+            ("data.targets", self.reading.targets),
+            ("predict.targets", self.predict.targets),
+            *(("data.files", pattern) for pattern in self.data.files),
+            *(("predict.files", pattern) for pattern in self.predict.files),
+        ]
+        for (key, output), (other, place) in product(self._outputs.items(), places):
+            if other != key and isinstance(place, str):
+                name = re.sub(r"\[([*?[])]", r"\1", place)  # This undoes `glob.escape`.
+                if re.fullmatch(_pattern_of_output(output), name.removeprefix("file://")):
+                    raise InputError(
+                        f"{key} is the same as {other}, or a folder that holds it. Give the output "
+                        "a name of its own."
+                    )
 
     @property
     def reading_to_predict(self) -> ReadOptions:
@@ -312,6 +342,14 @@ def _read_toml(path: Path) -> Sections:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _pattern_of_output(output: str) -> str:
+    """Return a regular expression for each name that an output may have, and all that is in it."""
+    pattern = re.escape(output.removeprefix("file://").rstrip("/"))
+    for key, values in _PLACEHOLDERS.items():
+        pattern = pattern.replace(re.escape(f"{{{key}}}"), values)
+    return f"{pattern}(/.*)?"
 
 
 def _resolve_paths(sections: Mapping[str, Any], folder: Path) -> Sections:

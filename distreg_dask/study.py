@@ -33,6 +33,7 @@ from distreg_dask.pipeline.ingest import add_remove
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.ingest.change_plan import Mode
 from distreg_dask.pipeline.ingest.simulate import Simulation, into_study
+from distreg_dask.pipeline.outputs import refuse_added_file
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.driver import predict_with_study
 from distreg_dask.pipeline.predict.request import PredictRequest
@@ -921,6 +922,7 @@ class Study:
             catalog = catalogs.load(run.store)
             if embeddings:
                 is_parquet(output)  # Refuse an unknown extension before any work is done.
+                refuse_added_file(catalog, os.fspath(output))
                 write_tables(
                     StudyEmbeddings.of(run, catalog, loaded)
                     .with_nystrom_features(run)

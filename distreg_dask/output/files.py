@@ -39,14 +39,15 @@ def is_parquet(location: PathOrUrl) -> bool:
 def output_kind(location: PathOrUrl, zarr: bool = False) -> Literal["file", "parts", "zarr"]:
     """Return whether a name is that of a table file, a folder of Parquet parts or a Zarr store.
 
-    A folder's name ends in a slash, or has no extension. Zarr is refused unless `zarr` is set.
+    A folder's name ends in a slash, or has no extension. "-" is refused, since it is usually meant
+    as the standard output. So is Zarr, unless `zarr` is set.
     """
     name = os.fspath(location)
     suffix = Path(name).suffix.lower()
     if suffix == ".zarr":
         if zarr:
             return "zarr"
-    elif name.endswith(("/", os.sep)) or (name and not suffix):
+    elif name.endswith(("/", os.sep)) or not (suffix or name in ("", "-")):
         return "parts"
     elif suffix in _TABLE_SUFFIXES:
         return "file"

@@ -19,6 +19,7 @@ from distreg_dask.pipeline.embed.encoders import used_columns
 from distreg_dask.pipeline.embed.freezing import freeze, frozen_key
 from distreg_dask.pipeline.embed.vector_output import VectorTable, VectorWriter, open_vector_output
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.outputs import refuse_added_file
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import Executor
@@ -76,6 +77,8 @@ def update_embeddings(
     """
     catalog = catalogs.load(run.store)
     catalog_rows = _complete_rows(run, catalog, settings)
+    if output is not None:
+        refuse_added_file(catalog, output)
     require_unchanged(run, catalog)
 
     def working_on(rows: Array) -> Run:

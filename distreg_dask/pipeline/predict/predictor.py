@@ -25,7 +25,7 @@ from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.ingest.add_remove import read_sources
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.ingest.staging import is_scattered, shuffled
-from distreg_dask.pipeline.outputs import claim_output
+from distreg_dask.pipeline.outputs import claim_output, refuse_added_file
 from distreg_dask.pipeline.predict.batches import (
     BATCH_BAGS,
     BatchPredictor,
@@ -109,6 +109,8 @@ class Predictor:
         """Predict the study's own bags at increasing `catalog_rows`."""
         columns = PredictionColumns.of(self.model, request.interval, request.by)
         self._require_stored(catalog_rows, request.by)
+        if request.output is not None:
+            refuse_added_file(self.catalog, request.output)
         sizes = self.catalog.bags["size"][catalog_rows]
         with self._claim(request) as folder:
             sized = self

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from distreg_dask.errors import InputError
+from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.keywords import flatten
 from distreg_dask.output import PathOrUrl, output_kind
+from distreg_dask.pipeline.outputs import full_name
 from distreg_dask.readers import ReadOptions, Source, expand
 
 
@@ -47,9 +48,12 @@ class PredictRequest:
             raise InputError("--unlabelled picks among the study's own bags. Give it no files.")
         if output is not None:
             output_kind(output := os.fspath(output))
-            places = (f"{output.rstrip('/')}/", f"{os.path.abspath(output)}/")
-            if any(f"{source.name}/".startswith(places) for source in sources):
+            names, place = [source.name for source in sources], f"{full_name(output)}/"
+            if isinstance(reading.targets, str | os.PathLike):
+                names.append(full_name(os.fspath(reading.targets)))
+            if any(f"{name}/".startswith(place) for name in names):
                 raise InputError(
-                    f"{output} is one of the files to predict. Give the output another name."
+                    f"{without_secrets(output)} is one of the files to predict, or holds one. Give "
+                    "the output another name."
                 )
         return cls(sources, reading, unlabelled, interval, by, output, keep_table)

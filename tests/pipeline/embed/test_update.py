@@ -264,6 +264,19 @@ def test_the_command(study, tmp_path):
     assert (store.children("frozen"), len(store.children("embeddings"))) == ([key], 1)
 
 
+def test_no_output_overwrites_a_file_that_was_added(study, tmp_path):
+    points(20, 2).to_parquet("more.parquet")
+    study.add("more.parquet", targets=labels(22), target="y")
+    study.fit(AXES, **FIXED)
+    before = files_in(tmp_path)
+    for command in ("embed study", "predict study", "export study --embeddings"):
+        assert "was added to the study" in refusal(f"{command} -o more.parquet")
+    assert files_in(tmp_path) == before
+    (tmp_path / "more.parquet").unlink()
+    for _ in range(2):
+        assert study.write_predictions(output="more.parquet").n_predictions == 22
+
+
 def test_a_scheduled_run_needs_no_target_and_never_takes_in_its_own_output(tmp_path):
     sections = {"data": {"target": None, "files": "**/*.parquet"}, "embed": {"output": "vectors/"}}
     path = write_config(tmp_path, regression=dict.fromkeys(FIXED), **sections)

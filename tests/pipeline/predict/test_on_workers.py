@@ -156,6 +156,9 @@ def test_a_failed_prediction_leaves_the_earlier_parts_and_a_new_one_replaces_the
     pd.DataFrame({"bag": ["a"], "x1": [1.0]}).to_csv("bad.csv", index=False)
     assert "x2" in refusal(f"{line} bad.csv -o out/")
     assert "one of the files to predict" in refusal(f"{line} out/part-00000000.parquet -o out/")
+    assert "one of the files" in refusal(f"{line} bad.csv -o file://{os.getcwd()}/bad.csv")
+    assert "one of the files" in refusal(f"{line} {site}/days --targets bad.csv -o bad.csv")
+    assert "Parquet parts" in refusal(f"{line} --output=-")
     assert "did not write" in refusal(f"{line} -o {site}/days/")
     assert "Parquet parts" in refusal(f"{line} -o out.zarr")
     assert files_in("out") == before
