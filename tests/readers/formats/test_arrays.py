@@ -99,9 +99,21 @@ def test_npy_files_are_a_bag_each_in_any_layout(read, tmp_path):
     np.testing.assert_array_equal(result.bags.points, np.vstack([POINTS, POINTS]))
 
 
-def test_an_archive_with_an_array_per_bag(read, tmp_path):
-    np.savez(tmp_path / "bags.npz", a=POINTS[:1], b=POINTS[1:2])
-    assert read(tmp_path / "bags.npz").rows == [("a", 1, 2), ("b", 3, 4)]
+@pytest.mark.parametrize("names", ["a b", "s1/a s2/a", "bags/a bags/b", "bag counts"])
+def test_an_archive_with_an_array_per_bag(read, tmp_path, names):
+    first, second = names.split()
+    np.savez(tmp_path / "bags.npz", **{first: POINTS[:1], second: POINTS[1:2]})
+    assert read(tmp_path / "bags.npz").rows == [(first, 1, 2), (second, 3, 4)]
+
+
+def test_an_array_beside_the_group_of_bags_is_no_bag(read, group):
+    arrays = {"bags/a": POINTS[0], "bags/b": POINTS[1], "grid": POINTS[2]}
+    assert read(group(arrays)).bags.ids.tolist() == ["a", "b"]
+
+
+def test_an_id_per_point_outranks_an_array_that_is_named_like_counts(read, group):
+    arrays = {"points": POINTS, "ids": np.array([*"ababab"]), "sizes": np.array([3, 3])}
+    assert read(group(arrays)).bags.ids.tolist() == ["a", "b"]
 
 
 def test_archives_of_one_bag_each_are_never_merged(read, tmp_path):

@@ -285,15 +285,24 @@ class _Detector:
         return next((name for name in names if name in self._arrays), None)
 
     def _find_bounds(self, main: Variable | None) -> str | None:
-        """Return the array of offsets or counts. A count per point of `main` is a column."""
-        arrays = self._arrays
+        """Return the array of offsets or counts. A count per point of `main` is a column.
+
+        Beside an id per point, an array's name alone does not make it the counts.
+        """
+        arrays, ids = self._arrays, self._find_ids()
+
+        def is_per_point(path: str | None) -> bool:
+            if main is None or path is None:
+                return False
+            return len(arrays[path]) == len(main) and not self._is_padded(main)
+
         declared = [path for path, array in arrays.items() if "sample_dimension" in array.attrs]
         likely = [
             name
-            for name in (() if self._is_raw else _COUNT_NAMES)
+            for name in (() if self._is_raw or is_per_point(ids) else _COUNT_NAMES)
             if name in arrays and name not in (*self._fields, self._options.weight)
             if arrays[name].dtype.kind in "iu" and len(arrays[name].shape) == 1
-            if main is None or len(arrays[name]) != len(main) or self._is_padded(main)
+            if not is_per_point(name)
         ]
         names = (self._options.offsets, "offsets", *declared, *likely)
         return next((name for name in names if name in arrays), None)

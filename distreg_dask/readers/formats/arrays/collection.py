@@ -207,7 +207,8 @@ class ArrayCollection:
         """Read the ids of some bags."""
         roles, first, stop = self.arrangement, portion.first, portion.first + len(portion)
         if roles.division == "members":
-            return pa.array([posixpath.basename(path) for path in portion.members], pa.string())
+            names = [path.removeprefix(f"{roles.bounds}/") for path in portion.members]
+            return pa.array(names, pa.string())
         if roles.ids is None:
             return pa.array(np.arange(first, stop))
         variable = self.variable(roles.ids)

@@ -11,7 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from distreg_dask.core.arrays import offsets_of
-from distreg_dask.readers.formats.arrays.arrangement import detect_arrangement
+from distreg_dask.readers.formats.arrays.arrangement import (
+    Arrangement,
+    children,
+    detect_arrangement,
+)
 from distreg_dask.readers.formats.arrays.collection import (
     ArrayCollection,
     BagRange,
@@ -23,17 +27,29 @@ from distreg_dask.readers.table import RowBatch, SourceTable
 
 def group_table(context: ReadContext, arrays: Mapping[str, Any]) -> SourceTable:
     """Present the arrays of a file as a table with a row per point, slicing them as it is read."""
-    collection = open_collection(context, lambda: list(arrays), arrays.__getitem__)
-    roles = collection.arrangement
+    if roles := _array_per_bag(context, arrays):
+        collection = ArrayCollection(context.display_name, roles, arrays.__getitem__)
+    else:
+        collection = open_collection(context, lambda: list(arrays), arrays.__getitem__)
+        roles = collection.arrangement
 
     def all_bags() -> BagRange:
         if roles.division != "members":
             return all_rows(collection)
-        sizes = np.array([array.shape[0] for array in arrays.values()])
-        return BagRange(roles, 0, offsets_of(sizes), list(arrays))
+        members = children(list(arrays), roles.bounds) if roles.bounds else list(arrays)
+        sizes = np.array([arrays[member].shape[0] for member in members])
+        return BagRange(roles, 0, offsets_of(sizes), members)
 
     table = collection_table(context, collection, all_bags)
     return replace(table, is_one_bag=len(arrays) == 1 and roles.division != "members")
+
+
+def _array_per_bag(context: ReadContext, arrays: Mapping[str, Any]) -> Arrangement | None:
+    """Take a file's arrays for bags, whatever their names, if all are matrices of one width."""
+    widths = {array.shape[1:] for array in arrays.values()}
+    if context.options.points or "points" in arrays or [*map(len, widths)] != [1]:
+        return None
+    return Arrangement("members", context.bag, points="", bounds="", dim=widths.pop()[0])
 
 
 def open_collection(
