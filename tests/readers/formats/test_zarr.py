@@ -103,6 +103,49 @@ def test_dimensions_are_found_by_name_and_dates_are_ids(read, tmp_path):
     assert read(tmp_path / "b.zarr", result.schema).rows == result.rows
 
 
+def test_arrays_whose_dimensions_are_in_another_order_are_aligned_or_refused(read, tmp_path):
+    square = np.array([[1.0, 2], [3, 4]])
+    variables = dict.fromkeys(("v", "weights"), (("obs", "site"), square.T))
+    dataset = xr.Dataset({"u": (("site", "obs"), square), **variables, "y": ("obs", [5, 6])})
+    dataset.to_zarr(path := tmp_path / "a.zarr")
+    result = read(path)
+    assert result.rows == [("0", 1, 1), ("0", 2, 2), ("1", 3, 3), ("1", 4, 4)]
+    assert result.parts.masses.tolist() == [3, 7]
+    with pytest.raises(InputError, match=r"'y' lies along 'obs'.*--bag obs"):
+        read(path, target="y")
+    assert read(path, target="y", bag="obs").parts.masses.tolist() == [4, 6]
+
+
+def test_a_missing_date_can_be_padding(read, tmp_path):
+    days = np.array([["2020", "NaT"], ["2021", "2022"]], "datetime64[ns]")
+    columns = {"u": [[1, np.nan], [2, 3]], "day": days}
+    dataset = xr.Dataset({name: (("bag", "obs"), values) for name, values in columns.items()})
+    dataset.to_zarr(tmp_path / "a.zarr")
+    assert read(tmp_path / "a.zarr").rows == [("0", 1), ("1", 2), ("1", 3)]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"units": "days since diagnosis"},
+        {"missing_value": "NA", "scale_factor": "1.0", "add_offset": None},
+    ],
+)
+def test_attributes_that_people_write_leave_the_numbers_as_they_are(read, tmp_path, attributes):
+    root = write_arrays(tmp_path / "a.zarr", {"points": np.ones((2, 3, 2)), "y": np.array([3, 4])})
+    root["y"].attrs.update(attributes)
+    assert read(tmp_path / "a.zarr", target="y").field("y") == [3, 4]
+
+
+def test_counts_that_leave_out_more_than_padding_get_a_warning(read, tmp_path):
+    sizes = np.array([len(points) for points in BAGS.values()])
+    for number, fill in enumerate([0, np.nan]):
+        write_arrays(tmp_path / f"{number}.zarr", {"points": padded(BAGS, fill), "counts": sizes})
+        assert not read(tmp_path / f"{number}.zarr").notes
+    write_arrays(tmp_path / "a.zarr", {"points": padded(BAGS, 0), "counts": np.ones_like(sizes)})
+    assert "do not look like padding" in read(tmp_path / "a.zarr").warnings
+
+
 def test_a_study_of_unnamed_columns_goes_on_by_position(read, tmp_path):
     LAYOUTS["offsets"](tmp_path / "a.zarr", BAGS)
     LAYOUTS["xarray"](tmp_path / "b.zarr", BAGS)

@@ -182,7 +182,10 @@ class _Detector:
         bounds = self._find_bounds(max(leading.values(), key=lambda array: array.shape))
         is_padded = len(next(iter(leading.values())).shape) == (2 if matrix is None else 3)
         bounds = None if is_padded and bounds == "offsets" else bounds
-        lead = self._lead(ids, bounds, is_padded)
+        lead, dims = self._lead(ids, bounds, is_padded), next(iter(leading.values())).dims
+        is_lead_named = lead in dims
+        if is_padded and dims and not is_lead_named:
+            lead = dims[0]  # Another array may have the same dimensions in another order.
         leading = {path: self._variable(path, lead) for path in leading}
         main = max(leading.values(), key=lambda array: array.shape)
         shape = main.shape[: 1 + is_padded]
@@ -207,11 +210,17 @@ class _Detector:
         }
         per_bag = {name: path for name, path in fields.items() if arrays[path].shape == (n_bags,)}
         per_point = {name: path for name, path in fields.items() if name not in per_bag}
+        for path in fields.values() if is_padded else ():
+            if len(along := arrays[path].dims) == 1 and along[0] in main.dims[1:]:
+                raise InputError(
+                    f"{self._name}: {path!r} lies along {along[0]!r}, and the bags along "
+                    f"{lead!r}. If there is a bag for each {along[0]!r}, give --bag {along[0]}."
+                )
         for path in per_point.values():
             self._require_per_point(path, lead, shape, n_bags)
         if matrix is None:
             per_point = self._columns(leading, main, n_bags, {ids, bounds, *fields}) | per_point
-            if is_padded and not (ids or bounds or per_bag or lead in main.dims):
+            if is_padded and not (ids or bounds or per_bag or is_lead_named):
                 self._notes.append(
                     f"{self._name}: each array is read as a column, with a bag to each row. "
                     "If each array is a bag, put them in a group named 'bags'."
@@ -404,7 +413,7 @@ def bounds_error(display_name: str, division: str, path: str, rows: int) -> Inpu
 def _are_bags(arrays: Sequence[Variable]) -> bool:
     """Return whether some arrays of a root are a bag each, rather than columns or a matrix."""
     rest, count = Counter(array.shape[1:] for array in arrays).most_common(1)[0]
-    are_alike = len({(array.shape, array.dims) for array in arrays if array.shape[1:] == rest}) == 1
+    are_alike = len({(a.shape, frozenset(a.dims)) for a in arrays if a.shape[1:] == rest}) == 1
     if len(rest) > 1 or 2 * count <= len(arrays):
         return False
     return not (are_alike and arrays[0].dims) if rest else not (are_alike or arrays[0].dims)

@@ -26,6 +26,8 @@ from distreg_dask.readers.table import Column, RowBatch, SourceTable, column_nam
 # A range has at most this many bags, or members. A member costs requests of its own.
 RANGE_BAGS = 2**16
 RANGE_MEMBERS = 256
+# Beside padded points, an array with one of these names may count something else.
+_VAGUE_LENGTHS = ("counts", "sizes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,6 +288,8 @@ class ArrayCollection:
             if self.is_trimmed:
                 sizes = self._trim([values[path] for path in features], (begins - start) // width)
                 self._refuse_empty(portion, chosen[inside][sizes == 0])
+            elif self.is_padded and roles.bounds in _VAGUE_LENGTHS and features:
+                self._warn_of_cut_points(values[features[0]], begins - start, sizes)
             rows: Any = range(start, stop)
             if sizes.sum() < stop - start:
                 rows = ranges(begins, sizes)
@@ -314,11 +318,13 @@ class ArrayCollection:
     def _trim(self, features: list[Array], bags: Array) -> Array:
         """Return the sizes of some padded bags of a block, less the rows of padding at their end.
 
-        In such a row every float is missing, and any other column is zero or empty.
+        In such a row every float and date is missing, and any other column is zero or empty.
         """
         floats = [block for block in features if block.dtype.kind == "f"]
         others = [
-            block == np.zeros((), block.dtype) for block in features if block.dtype.kind != "f"
+            np.isnat(block) if block.dtype.kind == "M" else block == np.zeros((), block.dtype)
+            for block in features
+            if block.dtype.kind != "f"
         ]
         tests = [*map(np.isnan, floats), *others] if floats else [np.zeros((len(features[0]), 1))]
         padding = np.all([test.all(axis=1) for test in tests], axis=0).reshape(-1, self.width)[bags]
@@ -329,6 +335,17 @@ class ArrayCollection:
                 "If they are padding, add an array 'lengths' with each bag's size."
             )
         return np.where(padding.all(axis=1), 0, self.width - padding[:, ::-1].argmin(axis=1))
+
+    def _warn_of_cut_points(self, points: Array, starts: Array, sizes: Array) -> None:
+        """Warn if the first and the last row beyond a bag's size differ, which padding does not."""
+        is_cut = sizes < self.width
+        first, last = points[(starts + sizes)[is_cut]], points[starts[is_cut] + self.width - 1]
+        if not np.array_equal(first, last, equal_nan=True):
+            self.notes.append(
+                f"{self.display_name}: {self.arrangement.bounds!r} is read as the bags' lengths, "
+                "but the rows that it leaves out do not look like padding. If they are points, "
+                "rename that array. If they are not, call it 'lengths'."
+            )
 
     def _member_blocks(
         self, portion: BagRange, chosen: Array, paths: list[str]

@@ -15,7 +15,8 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 
 _ENCODING_KEYS = ("scale_factor", "add_offset", "_Unsigned", "dtype", "units", "calendar")
-_TIME_UNITS = re.compile(r"(day|hour|minute|(?:milli|micro|nano)?second)s? since (.+)")
+# Units such as "days since diagnosis" name no date, so their values are plain numbers.
+_TIME_UNITS = re.compile(r"(day|hour|minute|(?:milli|micro|nano)?second)s? since (\d+-\d.*|\d{4}$)")
 _CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 
 
@@ -48,7 +49,8 @@ class Variable:
         is_raw: bool = False,
     ) -> None:
         self._array, annotated = array, None if is_raw else array
-        self.attrs: Mapping[str, Any] = dict(getattr(annotated, "attrs", {}))
+        attrs = getattr(annotated, "attrs", {})
+        self.attrs: Mapping[str, Any] = {k: v for k, v in attrs.items() if v is not None}
         names = getattr(getattr(annotated, "metadata", None), "dimension_names", None)
         names = tuple(names or self.attrs.get("_ARRAY_DIMENSIONS", ()))
         self._axis = names.index(lead) if lead is not None and lead in names else 0
@@ -105,8 +107,9 @@ class Variable:
             kind = "u" if str(attrs["_Unsigned"]).lower() == "true" else "i"
             values = values.astype(f"{kind}{values.itemsize}")
         if "scale_factor" in attrs or "add_offset" in attrs:
-            scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
-            values = values.astype(np.float64) * np.squeeze(scale) + np.squeeze(offset)
+            scale = np.array(attrs.get("scale_factor", 1), np.float64).squeeze()
+            offset = np.array(attrs.get("add_offset", 0), np.float64).squeeze()
+            values = values.astype(np.float64) * scale + offset
         if absent is not None:
             values = np.where(absent, np.nan, values.astype(np.result_type(values, np.float32)))
         values = self._as_times(values)
@@ -171,7 +174,12 @@ def _format_times(times: Array) -> Array:
 
 
 def _parse_fill_value(value: Any) -> Any:
-    """In Zarr format 3, xarray writes a float's _FillValue as the Base64 of its eight bytes."""
+    """Return a marker of missing values as a number, or NaN if it is a word such as "NA"."""
     if not isinstance(value, str):
         return value
-    return struct.unpack("<d", base64.b64decode(value))[0] if value.endswith("=") else float(value)
+    if value.endswith("="):  # In Zarr format 3, xarray writes the Base64 of a float's eight bytes.
+        return struct.unpack("<d", base64.b64decode(value))[0]
+    try:
+        return float(value)
+    except ValueError:
+        return math.nan
