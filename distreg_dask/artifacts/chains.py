@@ -15,7 +15,7 @@ import numpy as np
 
 from distreg_dask.artifacts import segments
 from distreg_dask.artifacts.segments import Copies, Segment, column_bytes, equal_rows, same_type
-from distreg_dask.core.arrays import Array, ranges
+from distreg_dask.core.arrays import Array, ranges, runs_of
 from distreg_dask.core.table import Table, blank, constant, is_text, positions, quick_hashes, slices
 from distreg_storage import Store
 
@@ -130,7 +130,7 @@ class Chain:
                 rows[name], runs = tables[name], np.array([[below, len(is_new)]])
             else:
                 rows[name] = tables[name].take(is_new)
-                runs = _runs_of(np.where(is_new, below - 1 + np.cumsum(is_new), sources[name]))
+                runs = runs_of(np.where(is_new, below - 1 + np.cumsum(is_new), sources[name]))
             rows[name + _RUNS], edits[name] = Table(runs=runs), Edit(below, runs)
         nbytes = _bytes(rows)
         written = StoredSegment(segments.write(store, rows, {"bytes": nbytes}), nbytes, edits)
@@ -266,11 +266,6 @@ def _sources_below(sources: Array | None, edit: Edit) -> Array:
     places = np.append(edit.picks(), -1)
     places[places >= edit.below] = -1
     return places[:-1] if sources is None else places[sources]
-
-
-def _runs_of(rows: Array) -> Array:
-    starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-    return np.column_stack([rows[starts], np.diff(starts, append=len(rows))])
 
 
 def _bytes(tables: Mapping[str, Table]) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.artifacts import keys
-from distreg_dask.core.arrays import Array, ranges
+from distreg_dask.core.arrays import Array, ranges, runs_of
 from distreg_dask.core.hilbert import Embedded, embedded_from_arrays
 from distreg_dask.core.table import grouped, is_among, pick
 from distreg_storage import Store
@@ -32,7 +32,7 @@ def write_piece(
     ordinals, digests = keys.split_bag_keys(bag_keys)
     arrays = embedded.to_arrays()
     key = keys.piece_key(folder, bag_keys, arrays, preferred)
-    attributes = {"runs": _runs(ordinals).tolist(), "vectors": list(arrays) == ["values"]}
+    attributes = {"runs": runs_of(ordinals).tolist(), "vectors": list(arrays) == ["values"]}
     store.put(key, {**arrays, DIGESTS: digests}, attributes, durable)
     return key
 
@@ -141,9 +141,8 @@ class ViewIndex:
 
 
 def _runs(numbers: Array) -> Array:
-    """Return the first number and the length of each run of consecutive numbers, as rows."""
-    starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
-    runs = np.column_stack([numbers[starts], np.diff(starts, append=len(numbers))])
+    """Do as `runs_of` does, in the smallest type that holds the result."""
+    runs = runs_of(numbers)
     return runs.astype(np.min_scalar_type(int(runs.max(initial=0))))
 
 

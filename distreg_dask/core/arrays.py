@@ -21,6 +21,12 @@ def ranges(starts: Array, sizes: Array) -> Array:
     return rows
 
 
+def runs_of(numbers: Array) -> Array:
+    """Return the first number and the length of each run of consecutive numbers, as (k, 2)."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+    return np.column_stack([numbers[starts], np.diff(starts, append=len(numbers))])
+
+
 def batches(costs: Array, limit: float) -> Iterator[slice]:
     """Yield slices that cut a sequence into runs whose `costs` sum to at most `limit`.
 
