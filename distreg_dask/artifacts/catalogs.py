@@ -292,16 +292,27 @@ def to_erase(store: Store, kept: Iterable[int], grace: timedelta) -> list[tuple[
     Each comes with the kept version before it, or 0. They start at the first in whose segments a
     removed bag has lain for the time of `grace`, since later ones may share those segments.
     """
-    pairs, shared = list(pairwise([0, *sorted(kept)])), []
-    for index, (_, version) in enumerate(pairs):
+    kept = sorted(kept)
+    due = [version for version, since in unerased(store, kept).items() if has_passed(since, grace)]
+    return [(later, before) for before, later in pairwise([0, *kept]) if due and later >= due[0]]
+
+
+def unerased(store: Store, kept: Iterable[int]) -> dict[int, str]:
+    """Return the `kept` versions whose segments hold a removed bag, and since when they have."""
+    found, shared = {}, []
+    for version in sorted(kept):
         manifest = read_manifest(store, version)
         since, stored = manifest.get("removed_since"), segments_of(manifest)
         # The last segment has live rows only, and what an earlier version needs stays anyway.
-        is_erased = not since or all(copies in shared for copies in stored[:-1])
-        if not is_erased and datetime.now(UTC) - datetime.fromisoformat(str(since)) >= grace:
-            return [(later, previous) for previous, later in pairs[index:]]
+        if since and not all(copies in shared for copies in stored[:-1]):
+            found[version] = since
         shared = stored
-    return []
+    return found
+
+
+def has_passed(since: str, grace: timedelta) -> bool:
+    """Return whether a time that a manifest records is at least `grace` ago."""
+    return datetime.now(UTC) - datetime.fromisoformat(since) >= grace
 
 
 def store_again(store: Store, version: int, previous: int, confirm: Callable[[], None]) -> None:

@@ -3,8 +3,9 @@
 import re
 import tracemalloc
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from distreg_dask.artifacts import catalogs, chains, segments
 from distreg_dask.artifacts.catalogs import Catalog, zero_table
 from distreg_dask.config import Config
 from distreg_dask.core.table import Table
+from distreg_dask.refresh import tidying
 from distreg_dask.upkeep import collect
 from distreg_storage import MemoryStore, ZarrStore, chunks
 from tests.compatibility.test_formats import unpack
@@ -211,6 +213,24 @@ def test_gc_erases_a_removed_bag_from_every_version_that_it_keeps(world):
     world.study.gc()
     assert files_in(world.path) == before
     assert world.study.verify().ok
+
+
+def test_an_idle_run_erases_a_removed_bag_once_its_time_has_come(world, monkeypatch):
+    config = Config.load(write_config(world.path.parent))
+    world.study.gc()
+    world.remove(["secret"])
+    tidying.tidy(world.study._workspace, config)
+    before = files_in(world.path)
+    tidying.tidy(world.study._workspace, config)
+    assert files_in(world.path) == before
+    assert "secret" in dict(stored_bags(world.store))
+
+    later = datetime.now(UTC) + config.data.keep_removed
+    monkeypatch.setattr(catalogs, "datetime", Mock(wraps=datetime, now=lambda zone: later))
+    tidying.tidy(world.study._workspace, config)
+    assert "secret" not in dict(stored_bags(world.store))
+    monkeypatch.setattr(tidying, "collect", None)
+    tidying.tidy(world.study._workspace, config)
 
 
 def test_a_kill_between_the_two_files_of_a_rewritten_manifest_loses_nothing(world, monkeypatch):
