@@ -28,7 +28,13 @@ from distreg_dask.settings import ComputeSettings
 from distreg_storage import DamagedError, FormatError, Ledger, StorageError, ZarrStore, lease
 from distreg_storage.overlay import OverlayFiles
 from distreg_storage.probe import probe, probe_once
-from distreg_storage.root import migrate, read_root_id, remove_if_unused, write_root
+from distreg_storage.root import (
+    FORMAT_VERSION,
+    migrate,
+    read_root_format,
+    remove_if_unused,
+    write_root,
+)
 
 # Beyond either of these, a job is worth the seconds that a local cluster takes to start.
 _LARGE_BAGS = 30_000
@@ -94,16 +100,16 @@ class Workspace:
 
     def exists(self) -> bool:
         """Return whether the study exists. Raise if another Zarr group is in its place."""
-        with translate_storage_errors():
-            return self._holder is not None or read_root_id(self.store, "study") is not None
+        return self._format() > 0
 
-    def require_study(self) -> None:
-        """Raise `InputError` unless the study exists."""
-        if not self.exists():
+    def require_study(self) -> int:
+        """Return the study's format, or raise `InputError` if there is no study."""
+        if not (found := self._format()):
             raise InputError(
                 f"There is no study at {self.store.files.root}. Check the path, or create one with "
                 "`distreg add`."
             )
+        return found
 
     def create(self) -> None:
         """Create the study, unless it exists."""
@@ -188,14 +194,15 @@ class Workspace:
     @contextmanager
     def open_in_process(self) -> Iterator[Run]:
         """Yield a run that commits nothing, and that neither starts nor connects to a cluster."""
-        self.require_study()
+        # Such a run migrates nothing, so a reader of the older format must understand its objects.
+        inlines = self.require_study() == FORMAT_VERSION
         with translate_storage_errors(), ExitStack() as resources:
             store = self.store
             if self._holder is None:
                 if not resources.enter_context(lease.shared_if_writable(store, self.monitor.warn)):
                     with suppress(OSError):  # Many commands need no temporary folder.
                         store = ZarrStore(OverlayFiles.of(store.files))
-                store = resources.enter_context(store.cached())
+                store = resources.enter_context(store.cached(inlines))
             yield Run(store, ThreadExecutor(self.compute.memory), self.monitor)
 
     @contextmanager
@@ -278,6 +285,11 @@ class Workspace:
     def close(self) -> None:
         """Stop the local cluster, or disconnect from the scheduler. A user's client stays open."""
         self._executors.close()
+
+    def _format(self) -> int:
+        """Return the study's format, or 0 if there is no study. One that is held is migrated."""
+        with translate_storage_errors():
+            return FORMAT_VERSION if self._holder else read_root_format(self.store, "study")
 
     def _remove_if_unused(self, kind: type[BaseException] | None, *details: object) -> None:
         """Remove a study that got no data, but not after an interruption: tasks may yet write."""

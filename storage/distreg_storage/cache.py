@@ -73,14 +73,14 @@ class ReadCache:
                 self.nbytes -= len(self._files.pop(path))
 
     def listing(self, folder: str, list_members: Callable[[], list[str]]) -> list[str]:
-        """Return the names in a folder. Those of a folder of documents are never cached."""
+        """Return the names in a folder. A folder that has documents is always listed."""
         with self._lock:
             if folder in self._listings:
                 return list(self._listings[folder])
         additions, members = self._additions, list_members()
         with self._lock:  # What another thread has added meanwhile may be missing from the listing.
             is_whole = self._limit and additions == self._additions
-            if is_whole and not all(name.endswith(".json") for name in members):
+            if is_whole and members and not any(name.endswith(".json") for name in members):
                 self._listings[folder] = set(members)
         return members
 

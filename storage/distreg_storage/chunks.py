@@ -168,15 +168,24 @@ def read_chunks(
     return result if layout.shape else result.reshape(())
 
 
-def choose_inline(layouts: Mapping[str, ArrayLayout]) -> set[str]:
+def choose_inline(arrays: Mapping[str, NDArray[Any]]) -> set[str]:
     """Return the names of an object's small arrays, or of the smallest if they are too many."""
-    names = sorted(layouts, key=lambda name: layouts[name].nbytes)
-    totals = accumulate(layouts[name].nbytes for name in names)
+    sizes = {name: _stored_bytes(array) for name, array in arrays.items()}
+    names = sorted(sizes, key=sizes.__getitem__)
+    totals = accumulate(sizes[name] for name in names)
     return {
         name
         for name, total in zip(names, totals, strict=True)
-        if layouts[name].nbytes <= INLINE_BYTES and total <= _RECORD_BYTES
+        if sizes[name] <= INLINE_BYTES and total <= _RECORD_BYTES
     }
+
+
+def _stored_bytes(array: NDArray[Any]) -> int:
+    """Return an array's size. Text is encoded to find it, unless it has too many rows to inline."""
+    layout = ArrayLayout.of(array)
+    if layout.data_type != "string" or not 0 < layout.nbytes <= INLINE_BYTES:
+        return layout.nbytes
+    return len(_text_codec().encode(array.astype(object).reshape(-1)))
 
 
 @dataclass(frozen=True)

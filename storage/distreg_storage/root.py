@@ -33,6 +33,14 @@ def read_root_id(store: ZarrStore, kind: str) -> str | None:
     return _root_id(store, kind, read_json(store.files, METADATA_FILE, METADATA_FILE))
 
 
+def read_root_format(store: ZarrStore, kind: str) -> int:
+    """Return the format of the ``study`` or ``model`` in a store, or 0 if it has no root."""
+    if (metadata := read_json(store.files, METADATA_FILE, METADATA_FILE)) is None:
+        return 0
+    _root_id(store, kind, metadata)
+    return int(metadata["attributes"]["format"])
+
+
 def _root_id(store: ZarrStore, kind: str, metadata: Document | None) -> str | None:
     if metadata is None:
         return None

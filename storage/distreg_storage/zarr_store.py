@@ -34,6 +34,7 @@ from distreg_storage.store import Arrays, Document
 
 Value = TypeVar("Value")
 _PREFETCHED = 40  # So few records stay in the cache until they are used.
+_MISSING = "it is missing"
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,16 @@ class ZarrStore:
     study the folders above the objects are groups too: see `FolderGroups`.
 
     The store of one command has a `cache`: see `cached`. Any other reads the files every time.
+
+    If it `inlines`, a remote store puts an object's small arrays in its record. But it writes files
+    for an object that it has found damaged, so that they replace any damaged ones.
     """
 
     files: Files
     cache: ReadCache | None = field(default=None, repr=False, compare=False)
+    inlines: bool = field(default=True, repr=False, compare=False)
     folder_groups: FolderGroups = field(init=False, repr=False, compare=False)
+    _damaged: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "folder_groups", FolderGroups(self.files))
@@ -59,11 +65,11 @@ class ZarrStore:
         return cls(files_at(location))
 
     @contextmanager
-    def cached(self) -> Iterator["ZarrStore"]:
+    def cached(self, inlines: bool = True) -> Iterator["ZarrStore"]:
         """Yield a store for one command, which must hold a lease for as long as it uses it."""
         cache = ReadCache()
         try:
-            yield ZarrStore(self.files, cache)
+            yield ZarrStore(self.files, cache, inlines)
         finally:
             cache.close()
 
@@ -88,7 +94,8 @@ class ZarrStore:
         self.folder_groups.ensure_above(key, is_document=False)
         files, pending, inline = self._immutable_files, PendingFiles(), {}
         target = pending if self.files.is_remote else files
-        small = choose_inline(layouts) if self.files.is_remote else set()
+        may_inline = self.files.is_remote and self.inlines and key not in self._damaged
+        small = choose_inline(arrays) if may_inline else set()
         for name, layout in layouts.items():
             if name in small:
                 write_chunks(chunks := PendingFiles(), name, layout, arrays[name], durable)
@@ -225,8 +232,10 @@ class ZarrStore:
         """Keep nothing of a damaged object in the cache, since any process may repair it."""
         try:
             yield
-        except DamagedError:
+        except DamagedError as error:
             self._drop(key)
+            if error.reason != _MISSING:
+                self._damaged.add(key)
             raise
 
     def _drop(self, key: str) -> None:
@@ -243,7 +252,7 @@ class ZarrStore:
 
     def _require_record(self, key: str) -> Document:
         if (record := self._read_record(key)) is None:
-            raise DamagedError(key, "it is missing")
+            raise DamagedError(key, _MISSING)
         return record
 
     def _read_record(self, key: str) -> Document | None:

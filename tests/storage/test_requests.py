@@ -14,6 +14,7 @@ from distreg_dask import Study
 from distreg_dask.pipeline.predict import resident
 from distreg_storage import DamagedError, Ledger, ZarrStore, chunks
 from distreg_storage.cache import ReadCache
+from tests.compatibility.test_formats import unpack
 from tests.services import FIXED, ROOT, long_table
 
 pytestmark = pytest.mark.xdist_group("requests")
@@ -163,3 +164,48 @@ def test_plain_zarr_reads_an_object_whose_small_arrays_are_in_its_record(bucket,
     S3FileSystem().pipe(f"{bucket}/a/zarr.json", json.dumps(record).encode())
     with pytest.raises(DamagedError, match="checksum"):
         store.get("a")
+
+
+def test_text_is_inlined_by_its_real_size(bucket, monkeypatch):
+    monkeypatch.setattr(chunks, "INLINE_BYTES", 100)
+    arrays = {"short": np.array(["a", "b"], object), "long": np.array(["a" * 200], object)}
+    ZarrStore.at(bucket).put("a", arrays)
+    assert list(zarr.open_group(f"{bucket}/a", mode="r").array_keys()) == ["long"]
+
+
+def test_a_repair_replaces_the_damaged_files_of_an_object_that_came_from_a_disk(tmp_path, bucket):
+    arrays, store = {"x": np.arange(3)}, ZarrStore.at(bucket)
+    ZarrStore.at(tmp_path).put("copied", arrays)
+    S3FileSystem().put(str(tmp_path / "copied"), f"{bucket}/copied", recursive=True)
+    flip_bit(f"{bucket}/copied/x/c/0")
+    for key in ("copied", "new"):
+        with pytest.raises(DamagedError):
+            store.check(key)
+        store.put(key, arrays)
+    root = zarr.open_group(f"{bucket}/copied", mode="r")
+    np.testing.assert_equal(root["x"][:], arrays["x"])
+    assert store.files.list("new") == ["zarr.json"]
+
+
+def test_a_command_that_does_not_migrate_writes_objects_of_format_1(tmp_path, bucket):
+    unpack(1, tmp_path)
+    S3FileSystem().pipe(f"{bucket}/zarr.json", (tmp_path / "study/zarr.json").read_bytes())
+    workspace = Study(bucket, 0)._workspace
+    for key, opened, has_files in [
+        ("embeddings/view/before", workspace.open_for_reading, True),
+        ("embeddings/view/during", workspace.open_for_writing, False),
+        ("embeddings/view/after", workspace.open_for_reading, False),
+    ]:
+        with opened() as run:
+            run.store.put(key, {"values": np.arange(3)})
+            assert ("values" in run.store.files.list(key)) == has_files
+
+
+def test_a_stray_file_in_a_ledger_does_not_hide_another_writers_entries(bucket):
+    other = Ledger(ZarrStore.at(bucket), "log")
+    other.store.files.write("log/Thumbs.db", [b""], durable=False)
+    other.append({})
+    with other.store.cached() as store:
+        assert Ledger(store, "log").head() == 1
+        other.append({})
+        assert Ledger(store, "log").numbers(fresh=True) == [1, 2]
