@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from distreg_dask.core.embeddings import (
         Embedding,
         ExactMeanEmbedding,
+        MarginalWasserstein,
         MeanEmbedding,
         Sample,
         Sinkhorn,
+        SlicedW1,
         SlicedWasserstein,
     )
     from distreg_dask.errors import (
@@ -39,11 +41,13 @@ __all__ = [
     "Embedding",
     "ExactMeanEmbedding",
     "InputError",
+    "MarginalWasserstein",
     "MeanEmbedding",
     "Monitor",
     "RunError",
     "Sample",
     "Sinkhorn",
+    "SlicedW1",
     "SlicedWasserstein",
     "Study",
 ]
@@ -53,9 +57,11 @@ _MODULES = {
     "core.embeddings": [
         "Embedding",
         "ExactMeanEmbedding",
+        "MarginalWasserstein",
         "MeanEmbedding",
         "Sample",
         "Sinkhorn",
+        "SlicedW1",
         "SlicedWasserstein",
     ],
     "errors": ["ConvergenceError", "DistregError", "DistregWarning", "InputError", "RunError"],

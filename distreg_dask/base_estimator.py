@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from distreg_dask.artifacts import records
-from distreg_dask.core.embeddings import BUILT_IN, Embedding, embedding_class
+from distreg_dask.core.embeddings import BUILT_IN, Embedding, built_in_class, embedding_class
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.errors import InputError
 
@@ -110,4 +110,4 @@ def _pack_embedding(embedding: Any) -> dict[str, Any]:
 def _unpack_embedding(packed: dict[str, Any]) -> Any:
     if "object" in packed:
         return packed["object"]
-    return embedding_class(packed["name"])(**packed["arguments"])
+    return built_in_class(packed["name"])(**packed["arguments"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from distreg_dask.artifacts import keys
 from distreg_dask.core.arrays import Array, ranges, runs_of
-from distreg_dask.core.hilbert import Embedded, embedded_from_arrays
+from distreg_dask.core.hilbert import COORDINATE_ARRAYS, Coordinates, Embedded, embedded_from_arrays
 from distreg_dask.core.table import grouped, is_among, pick
 from distreg_storage import Store
 
@@ -32,7 +32,7 @@ def write_piece(
     ordinals, digests = keys.split_bag_keys(bag_keys)
     arrays = embedded.to_arrays()
     key = keys.piece_key(folder, bag_keys, arrays, preferred)
-    attributes = {"runs": runs_of(ordinals).tolist(), "vectors": list(arrays) == ["values"]}
+    attributes = {"runs": runs_of(ordinals).tolist(), "vectors": isinstance(embedded, Coordinates)}
     store.put(key, {**arrays, DIGESTS: digests}, attributes, durable)
     return key
 
@@ -48,10 +48,10 @@ def bag_keys_in(store: Store, key: str) -> Array:
 
 
 def read_piece(store: Store, key: str, rows: Array) -> Embedded:
-    """Read some rows of a piece. Of vectors, only the chunks that span those rows are read."""
+    """Read some rows of a piece. Of coordinates, only the chunks that span them are read."""
     if (store.attributes(key) or {}).get("vectors"):
         first, last = int(rows.min()), int(rows.max())
-        arrays = store.get(key, ["values"], slice(first, last + 1))
+        arrays = store.get(key, COORDINATE_ARRAYS, slice(first, last + 1))
         # A few rows are copied, since a view of them would keep their whole chunk in memory.
         embedded = embedded_from_arrays(arrays)
         return embedded[rows - first] if len(rows) < _FEW_ROWS else _take(embedded, rows - first)

@@ -6,7 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.embeddings import BUILT_IN, Embedding, embedding_class
+from distreg_dask.core.embeddings import (
+    BUILT_IN,
+    RESERVED,
+    Embedding,
+    built_in_class,
+    embedding_class,
+)
 from distreg_dask.core.embeddings.code_check import Probe, code_digest
 from distreg_dask.core.encoder import Encoder, Geometry, View
 from distreg_dask.core.scaling import Scaling
@@ -39,8 +45,13 @@ def describe_embedding(embedding: Embedding) -> Record:
 
     From then on this process can restore the embedding by its name.
     """
-    _require_own_name(type(embedding), embedding.name)
-    _given_classes[embedding.name] = type(embedding)
+    origin: Document = {}
+    if type(embedding) not in BUILT_IN:
+        _require_own_name(type(embedding), embedding.name)
+        _given_classes[embedding.name] = type(embedding)
+        origin = {"code": code_digest(type(embedding))}
+    elif type(embedding) not in RESERVED:
+        origin = {"built_in": True}
     arrays, plain, later = {}, {}, _LATER_ARGUMENTS.get(embedding.name, {})
     for key, value in embedding.get_params(deep=False).items():
         value = value.item() if isinstance(value, np.generic) else value
@@ -48,14 +59,16 @@ def describe_embedding(embedding: Embedding) -> Record:
             arrays[key] = _numeric(embedding, key, value)
         elif key not in later or value != later[key]:
             plain[key] = value
-    code = {} if type(embedding) in BUILT_IN else {"code": code_digest(type(embedding))}
-    return arrays, {"name": embedding.name, "arguments": plain, **code}
+    return arrays, {"name": embedding.name, "arguments": plain, **origin}
 
 
 def restore_embedding(arrays: Mapping[str, Array], document: Document) -> Embedding:
     """Rebuild the embedding that `describe_embedding` described, with today's code."""
     name = document["name"]
-    kind = _given_classes.get(name) or embedding_class(name)
+    if document.get("built_in"):
+        kind = built_in_class(name)
+    else:
+        kind = _given_classes.get(name) or embedding_class(name, among=RESERVED)
     try:
         return kind(**document["arguments"], **arrays)
     except TypeError as error:
@@ -118,7 +131,7 @@ def restore_space(arrays: Mapping[str, Array], document: Document) -> tuple[Enco
 def _require_own_name(kind: type, name: str) -> None:
     """Refuse a class that a record, which holds only its name, would bring back as another."""
     relatives = [base for base in kind.__mro__[1:] if hasattr(base, "transform")]
-    for other in (*BUILT_IN, *relatives):
+    for other in (*RESERVED, *relatives):
         if other is not kind and getattr(other, "name", None) == name:
             raise InputError(
                 f"The embedding {kind.__name__} has the name {name!r}, which belongs to "

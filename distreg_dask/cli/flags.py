@@ -58,7 +58,7 @@ class EmbeddingFlags:
     config : str, optional
         A TOML file of settings. Flags override it.
     embedding : str, optional
-        auto (the default), sliced, sinkhorn, mean, exact, or the name of an installed plug-in.
+        auto (the default), sliced, sliced-w1, marginal, sinkhorn, mean, exact, or a plug-in's name.
     ignore : tuple of str
         Leave out the features and covariates that match this pattern.
     set : tuple of str

@@ -14,7 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings import BUILT_IN, Embedding, State
 from distreg_dask.core.embeddings.code_check import Probe, code_digest
-from distreg_dask.core.hilbert import Embedded, Joint, Vectors
+from distreg_dask.core.hilbert import Coordinates, Embedded, Joint, Vectors
 from distreg_dask.core.labels import as_text
 from distreg_dask.core.scaling import Scaling, covariates_as_points
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
@@ -171,7 +171,7 @@ def _concatenate(batches: Sequence[Mapping[str, Embedded]]) -> dict[str, Embedde
 class Geometry:
     """The distance between bags: d² is the sum over views of the view's weight times its own d².
 
-    `centres` holds the origin of each view that is a vector. Measuring from it keeps float32
+    `centres` holds the origin of each view that has coordinates. Measuring from it keeps float32
     accurate, and it is the origin of the linear kernel.
     """
 
@@ -180,12 +180,12 @@ class Geometry:
 
     @property
     def width(self) -> int:
-        """The total length of the views that are vectors."""
+        """The total length of the views that have coordinates."""
         return sum(len(centre) for centre in self.centres.values())
 
     @property
-    def all_vectors(self) -> bool:
-        """Whether every view is a vector, so that distances are one matrix product."""
+    def all_coordinates(self) -> bool:
+        """Whether every view has coordinates, so that distances are cheap."""
         return self.centres.keys() >= self.weights.keys()
 
     def join(self, views: Mapping[str, Embedded], dtype: DTypeLike = np.float64) -> Joint:
@@ -195,8 +195,8 @@ class Geometry:
 
 
 def centred(embedded: Embedded, centre: Array | None, dtype: DTypeLike = np.float64) -> Embedded:
-    """Subtract `centre` from vectors in float64, and then cast. Other embeddings stay unchanged."""
-    if not isinstance(embedded, Vectors) or centre is None:
+    """Subtract `centre` from coordinates in float64, and cast. Other embeddings stay unchanged."""
+    if not isinstance(embedded, Coordinates) or centre is None:
         return embedded
     out = np.empty(embedded.values.shape, dtype)
-    return Vectors(np.subtract(embedded.values, centre, out=out, casting="same_kind"))
+    return type(embedded)(np.subtract(embedded.values, centre, out=out, casting="same_kind"))

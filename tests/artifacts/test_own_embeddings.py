@@ -15,6 +15,7 @@ from distreg_dask import (
     SlicedWasserstein,
     Study,
 )
+from distreg_dask.artifacts import records
 from distreg_dask.config import Config
 from distreg_dask.core.embeddings.code_check import code_digest
 from distreg_dask.runtime.cluster import connect
@@ -191,3 +192,26 @@ class TestSubclass:
             loaded = DistributionRegressor.load(tmp_path / "model.zip")
             assert type(loaded.embedding) is kind
             np.testing.assert_allclose(loaded.predict(NEW), model.predict(NEW), atol=1e-12)
+
+
+def test_an_own_embedding_may_keep_a_name_that_a_later_built_in_one_has(tmp_path, monkeypatch):
+    class Marginal(type(moments())):
+        name = "marginal"
+
+        def transform(self, bags, state):
+            return np.maximum.reduceat(bags.points, bags.offsets[:-1])
+
+    monkeypatch.setattr(records, "_given_classes", {})
+    expected = {}
+    for name, embedding in (("own", Marginal()), ("ours", "marginal")):
+        model = DistributionRegressor(embedding, **FIXED).fit(BAGS, Y)
+        model.save(tmp_path / f"{name}.zip")
+        expected[name] = model.predict(NEW)
+    assert not np.allclose(expected["own"], expected["ours"])
+    for name, predictions in expected.items():
+        loaded = DistributionRegressor.load(tmp_path / f"{name}.zip")
+        np.testing.assert_allclose(loaded.predict(NEW), predictions)
+
+    records._given_classes.clear()  # As in a new process, to which the user's class is unknown.
+    with pytest.raises(InputError, match="no embedding named 'marginal'"):
+        DistributionRegressor.load(tmp_path / "own.zip")

@@ -10,12 +10,15 @@ from distreg_dask import (
     DistregWarning,
     DistributionRegressor,
     ExactMeanEmbedding,
+    InputError,
+    MarginalWasserstein,
     MeanEmbedding,
     Sinkhorn,
     SlicedWasserstein,
     Study,
 )
 from distreg_dask.cli import execute
+from tests.core.embeddings.oracles import cell_averages
 from tests.examples import (
     KERNELS,
     dense_predictions,
@@ -29,6 +32,7 @@ BAGS, Y = gaussian_bags(170, weighted=True)
 TRAIN, TEST, LABELS = BAGS[:150], BAGS[150:], Y[:150]
 EMBEDDINGS = {
     "sliced": SlicedWasserstein(n_directions=12, n_quantiles=8),
+    "marginal": MarginalWasserstein(n_quantiles=20),
     "sinkhorn": Sinkhorn(n_reference=16),
     "mean": MeanEmbedding(n_features=64),
     "exact": ExactMeanEmbedding(bandwidth=1.0),
@@ -38,13 +42,17 @@ FIXED = {"kernel": "laplace", "length_scale": 2.0, "ridge": 1e-4}
 
 def distances(name):
     """Between all the bags and the training ones, without the pipeline's tiles."""
-    if name != "exact":
+    if name not in ("exact", "marginal"):
         vectors = BagTransformer(EMBEDDINGS[name]).fit(TRAIN).transform(BAGS)
         return cdist(vectors, vectors[:150])
     mean = np.average(TRAIN.points, axis=0, weights=TRAIN.shares())
     points = (BAGS.points - mean) / np.sqrt(
         np.average((TRAIN.points - mean) ** 2, 0, TRAIN.shares())
     )
+    if name == "marginal":
+        bags = zip(*(np.split(a, BAGS.offsets[1:-1]) for a in (points, BAGS.weights)), strict=True)
+        cells = np.array([np.ravel([cell_averages(x, w, 20) for x in bag.T]) for bag, w in bags])
+        return np.sqrt(cdist(cells, cells[:150], "cityblock") / cells.shape[1])
     shares = BAGS.shares() * (np.repeat(np.arange(170), BAGS.sizes) == np.arange(170)[:, None])
     inner = shares @ np.exp(-cdist(points, points, "sqeuclidean") / 2) @ shares.T
     return np.sqrt(np.maximum(inner.diagonal()[:, None] + inner.diagonal() - 2 * inner, 0))[:, :150]
@@ -85,6 +93,16 @@ def test_float32_tiles(case, tmp_path):
     assert relative_error(study.predict(long_table(TEST))["y"], case[1], Y) < 1e-4
 
 
+def test_l1_distances_come_out_as_a_gram_matrix_and_as_nystrom_features(tmp_path):
+    study = filled(tmp_path)
+    study.fit(EMBEDDINGS["marginal"], **FIXED)
+    expected, features = distances("marginal")[:150] ** 2, np.asarray(study.embeddings())
+    np.testing.assert_allclose(study.gram(distances=True), expected, atol=1e-6)
+    np.testing.assert_allclose(cdist(features, features, "sqeuclidean"), expected, atol=1e-6)
+    with pytest.raises(InputError, match="no Euclidean vectors"):
+        BagTransformer("marginal").fit_transform(TRAIN)
+
+
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("kernel", [*KERNELS, "linear"])
 def test_every_outer_kernel(kernel, intercept):
@@ -100,7 +118,7 @@ def test_every_outer_kernel(kernel, intercept):
     assert relative_error(model.fit(TRAIN, LABELS).predict(TEST), expected, Y) < 1e-6
 
 
-@pytest.mark.parametrize("embedding", ["auto", "sinkhorn"])
+@pytest.mark.parametrize("embedding", ["auto", "sinkhorn", "sliced-w1", "marginal"])
 def test_the_estimator_the_commands_and_the_model_file_agree(embedding, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     long_table(TRAIN, y=LABELS).sample(frac=1, random_state=0).to_csv("train.csv", index=False)

@@ -1,35 +1,42 @@
 """The embeddings: maps from bags to a Hilbert space, built in or from an installed package."""
 
+from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.exact import ExactMeanEmbedding
+from distreg_dask.core.embeddings.marginal import Aggregates, MarginalWasserstein
 from distreg_dask.core.embeddings.mean import MeanEmbedding
 from distreg_dask.core.embeddings.protocol import Embedding, Sample, State
 from distreg_dask.core.embeddings.sinkhorn import Sinkhorn
-from distreg_dask.core.embeddings.sliced import SlicedWasserstein
+from distreg_dask.core.embeddings.sliced import SlicedW1, SlicedWasserstein
 from distreg_dask.core.embeddings.views import Covariates, Location, Shape, Size, Spread
 from distreg_dask.core.sinkhorn.failures import UnconvergedBags
 from distreg_dask.errors import InputError, suggestion
 
 __all__ = [
     "BUILT_IN",
+    "RESERVED",
+    "Aggregates",
     "BaseEmbedding",
     "Covariates",
     "Embedding",
     "ExactMeanEmbedding",
     "Location",
+    "MarginalWasserstein",
     "MeanEmbedding",
     "Sample",
     "Settings",
     "Shape",
     "Sinkhorn",
     "Size",
+    "SlicedW1",
     "SlicedWasserstein",
     "Spread",
     "State",
     "UnconvergedBags",
     "UnsettledBags",
+    "built_in_class",
     "embedding_class",
 ]
 
@@ -39,7 +46,8 @@ UnsettledBags = UnconvergedBags
 
 ENTRY_POINT_GROUP = "distreg.embeddings"
 
-BUILT_IN: tuple[type[Embedding], ...] = (
+# No embedding of a user may have one of these names.
+RESERVED: tuple[type[Embedding], ...] = (
     SlicedWasserstein,
     Sinkhorn,
     MeanEmbedding,
@@ -50,15 +58,27 @@ BUILT_IN: tuple[type[Embedding], ...] = (
     Size,
     Covariates,
 )
+# Users were free to take the other names before these were built in, and so they still are.
+BUILT_IN: tuple[type[Embedding], ...] = (*RESERVED, SlicedW1, MarginalWasserstein, Aggregates)
 
 
-def embedding_class(name: str) -> type[Embedding]:
-    """Return the built-in embedding of that name, or else the one that a package registers."""
-    built_in = {embedding.name: embedding for embedding in BUILT_IN}
-    if name in built_in:
+def built_in_class(name: str) -> type[Embedding]:
+    """Return the built-in embedding of that name, whatever packages are installed."""
+    for embedding in BUILT_IN:
+        if embedding.name == name:
+            return embedding
+    raise InputError(f"There is no built-in embedding named {name!r}. Upgrade distreg.")
+
+
+def embedding_class(name: str, among: Sequence[type[Embedding]] = BUILT_IN) -> type[Embedding]:
+    """Return the embedding of that name: one that a package registers, or one `among` ours."""
+    built_in = {embedding.name: embedding for embedding in among}
+    if built_in.get(name) in RESERVED:
         return built_in[name]
     plugins = entry_points(group=ENTRY_POINT_GROUP)
     if name not in plugins.names:
+        if name in built_in:
+            return built_in[name]
         raise InputError(
             f"There is no embedding named {name!r}. "
             f"{suggestion(name, [*built_in, *sorted(plugins.names)])} To use your own, install "

@@ -16,7 +16,7 @@ from distreg_dask.core.simd.intrinsics import (
     splat,
     store,
 )
-from distreg_dask.core.simd.ragged import Ragged, mass_of, weight_of
+from distreg_dask.core.simd.ragged import Ragged, bag_means, mass_of, weight_of
 
 # Bags up to this size are sorted by a SIMD sorting network. Longer ones would not stay in cache,
 # and are sorted by NumPy.
@@ -58,6 +58,20 @@ def centred_quantiles(
         _summarise_long_bag(
             bags.points[rows], bags.weights[rows], means[bag], directions, levels, quantiles[bag]
         )
+    return quantiles
+
+
+def column_quantiles(bags: Ragged, n_quantiles: int, levels: Array) -> Array:
+    """Compute the (n, d, Q) quantiles of each column, with the arguments of `centred_quantiles`.
+
+    The columns are taken a few at a time, since projecting on all d axes would cost d² a point.
+    """
+    means, groups = bag_means(bags), []
+    for start in range(0, means.shape[1], WIDTH):
+        points, centres = (a[:, start : start + WIDTH].copy() for a in (bags.points, means))
+        own, axes = bags._replace(points=points), np.eye(points.shape[1])
+        groups.append(centred_quantiles(own, centres, axes, n_quantiles, levels))
+    quantiles: Array = np.hstack(groups) + means[:, :, None]
     return quantiles
 
 

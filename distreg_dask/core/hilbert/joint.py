@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.hilbert.coordinates import Coordinates
+from distreg_dask.core.hilbert.l1 import L1Coordinates
 from distreg_dask.core.hilbert.protocol import Embedded
 from distreg_dask.core.hilbert.vectors import Vectors
+
+COORDINATES: tuple[type[Coordinates], ...] = (Vectors, L1Coordinates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,22 +29,20 @@ class Joint:
     def of(cls, parts: Sequence[Embedded], weights: Sequence[float]) -> Joint:
         """Combine views with the given weights, leaving out those of zero weight.
 
-        All the views that are `Vectors` are scaled and put side by side, so that their distances
-        take a single matrix product.
+        The views of each kind of `Coordinates` are scaled and put side by side, so that their
+        distances take a single product.
         """
         if not all(weight >= 0 for weight in weights):
             raise ValueError(f"View weights must not be negative, but are {list(weights)}.")
         used = [
             (part, float(weight)) for part, weight in zip(parts, weights, strict=True) if weight
         ]
-        terms = [(part, weight) for part, weight in used if not isinstance(part, Vectors)]
-        scaled = [
-            part.values if weight == 1 else part.values * weight**0.5
-            for part, weight in used
-            if isinstance(part, Vectors)
+        terms: list[tuple[Embedded, float]] = [
+            (kind.side_by_side(views), 1.0)
+            for kind in COORDINATES
+            if (views := [(part, weight) for part, weight in used if isinstance(part, kind)])
         ]
-        if scaled:
-            terms.insert(0, (Vectors(scaled[0] if len(scaled) == 1 else np.hstack(scaled)), 1.0))
+        terms += [(part, weight) for part, weight in used if not isinstance(part, Coordinates)]
         if not terms:
             terms.append((Vectors(np.zeros((len(parts[0]), 1))), 1.0))
         return cls(tuple(part for part, _ in terms), tuple(weight for _, weight in terms))
@@ -88,8 +91,8 @@ class Joint:
         Yields each strip when it is finished, so that the caller can use it while it is in cache.
         """
         mine, theirs = self.parts[0], other.parts[0]
-        if self.weights == (1.0,) and isinstance(mine, Vectors) and isinstance(theirs, Vectors):
-            yield from mine.fill(theirs, tile)
+        if self.weights == (1.0,) and isinstance(mine, Coordinates):
+            yield from mine.fill(cast(Coordinates, theirs), tile)
         else:
             tile[...] = self.squared_distances(other, tile.dtype)
             yield slice(None)

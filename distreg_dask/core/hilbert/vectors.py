@@ -2,82 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.hilbert.coordinates import Coordinates, mirror_upper_triangle
 from distreg_dask.core.jit import compiled
 
 # The formula ‖a‖² + ‖b‖² − 2a·b is used while it loses at most eight bits to cancellation.
 _CANCELLATION = 2.0**-8
 _INACCURATE = -1.0  # Marks an entry that lost more, and must be computed again.
-# A strip of this many rows stays in cache, and is long enough to amortise BLAS's packing.
-_STRIP = 256
 # With fewer columns than this, or a quarter as many rows, it is faster to recompute inaccurate
 # entries from differences than by a second matrix product.
 _MIN_CLUSTER = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Vectors:
+class Vectors(Coordinates):
     """n bags as vectors, in which Euclidean distance is the Hilbert distance.
 
-    Attributes
-    ----------
-    values : (n, D) float32 or float64 array
-        Distances are accurate wherever the origin lies, and fastest when it is among the bags.
+    Distances are accurate wherever the origin lies, and fastest when it is among the bags.
     """
 
-    values: Array
-
-    @property
-    def nbytes(self) -> int:
-        """The number of bytes that the embedded bags occupy."""
-        return self.values.nbytes
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, index: slice | Array) -> Vectors:
-        return Vectors(self.values[index])
-
-    @classmethod
-    def concatenate(cls, groups: Sequence[Vectors]) -> Vectors:
-        """Join several groups of embedded bags into one, in order."""
-        return cls(np.concatenate([group.values for group in groups]))
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> Vectors:
-        """Rebuild the embedded bags from the result of `to_arrays`."""
-        return cls(arrays["values"])
-
-    def to_arrays(self) -> dict[str, Array]:
-        """Return everything that must be stored, as named numeric arrays."""
-        return {"values": self.values}
+    stored_as: ClassVar[str] = "values"
+    power: ClassVar[int] = 2
 
     def squared_norms(self) -> Array:
         """Return the (n,) float64 squared distances from the origin."""
         return self._norms
 
-    def squared_distances(self, other: Vectors, dtype: DTypeLike) -> Array:
-        """Compute the C-ordered (n, m) matrix of squared distances to the m bags of `other`.
-
-        Small distances keep their relative accuracy, and equal bags are at a distance of exactly 0.
-        """
-        tile = np.empty((len(self), len(other)), dtype)
-        for _ in self.fill(other, tile):
-            pass
-        return tile
-
     def fill(self, other: Vectors, tile: Array) -> Iterator[slice]:
-        """Write the squared distances to `other` into `tile`, a strip of rows at a time.
-
-        Yields each strip when it is finished, so that the caller can use it while it is in cache.
-        """
+        """Write the squared distances to `other` into `tile`, and yield each finished strip."""
         common = np.result_type(self.values, other.values)
         left = np.ascontiguousarray(self.values, common)
         right = left if other is self else np.ascontiguousarray(other.values, common)
@@ -93,7 +52,7 @@ class Vectors:
             _recompute_pairs(tile[strip], left[strip], right, n_inaccurate, other is self)
             return bool(n_inaccurate.max(initial=0) > 1)
 
-        strips = [slice(start, start + _STRIP) for start in range(0, len(rows), _STRIP)]
+        strips = self._strips()
         if other is not self:
             for strip in strips:
                 np.matmul(rows[strip], columns.T, out=tile[strip])
@@ -102,9 +61,9 @@ class Vectors:
             return
         for strip in strips:
             np.matmul(rows[strip], rows[strip.start :].T, out=tile[strip, strip.start :])
-        _mirror_upper_triangle(tile)
+        mirror_upper_triangle(tile)
         if finish(slice(None)):
-            _mirror_upper_triangle(tile)
+            mirror_upper_triangle(tile)
         yield slice(None)
 
     @cached_property
@@ -184,12 +143,3 @@ def _scatter(tile: Array, rows: Array, columns: Array, block: Array) -> None:
     for i in range(len(rows)):
         for j in range(len(columns)):
             tile[rows[i], columns[j]] = block[i, j]
-
-
-@compiled
-def _mirror_upper_triangle(tile: Array) -> None:
-    """Copy the upper triangle to the lower, in bands that stay in cache."""
-    for start in range(0, len(tile), 8):
-        for i in range(start + 1, len(tile)):
-            for j in range(start, min(start + 8, i)):
-                tile[i, j] = tile[j, i]

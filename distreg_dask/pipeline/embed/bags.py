@@ -12,7 +12,7 @@ from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder
-from distreg_dask.core.hilbert import Embedded, Vectors
+from distreg_dask.core.hilbert import Coordinates, Embedded
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.table import pick, slices
 from distreg_dask.errors import counted, listing
@@ -97,13 +97,13 @@ def _embed_selection(
 
 
 def _float32_if_safe(embedded: Embedded) -> Embedded:
-    """Cast vectors to float32, if that rounding is small beside the distances between the bags."""
-    if not isinstance(embedded, Vectors) or embedded.values.shape[1] <= NARROW_VIEW:
+    """Cast coordinates to float32, if that rounding is small beside the bags' distances."""
+    if not isinstance(embedded, Coordinates) or embedded.values.shape[1] <= NARROW_VIEW:
         return embedded
     sample = embedded.values[:64]
     gap = np.median(np.square(np.diff(sample, axis=0)).sum(axis=1)) if len(sample) > 8 else 0.0
     safe = np.median(np.square(sample).sum(axis=1)) < 1e3 * gap
-    return Vectors(embedded.values.astype(np.float32)) if safe else embedded
+    return type(embedded)(embedded.values.astype(np.float32)) if safe else embedded
 
 
 def embeddable(catalog: Catalog, encoder: Encoder) -> Array:

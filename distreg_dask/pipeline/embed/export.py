@@ -32,8 +32,8 @@ def as_vectors(views: Mapping[str, Embedded], weights: Mapping[str, float]) -> A
         view = views[view_name]
         if not isinstance(view, Vectors):
             raise InputError(
-                "The exact mean embedding has distances, but no vectors. Name another "
-                "embedding, such as 'mean'."
+                "This embedding has distances, but no Euclidean vectors. Name another embedding, "
+                "such as 'mean' or 'sliced'."
             )
         columns.append(view.values.astype(np.float64) * np.sqrt(weight))
     return np.hstack(columns)
@@ -100,15 +100,12 @@ class StudyEmbeddings:
 
     def with_nystrom_features(self, run: Run) -> StudyEmbeddings:
         """Return these embeddings with Nyström features for the views that have no vectors."""
-        lacking = [
-            view_name
-            for view_name in self.geometry.weights
-            if view_name not in self.geometry.centres
-        ]
+        first = self.blocks[0].read(self.store)
+        lacking = [name for name in self.geometry.weights if not isinstance(first[name], Vectors)]
         step = -(-len(self.ids) // _NYSTROM_BAGS)
         if lacking and step > 1:
             run.warn(
-                "The exact views have no vectors, so they are projected on at most "
+                "Some views have no Euclidean vectors, so they are projected on at most "
                 f"{_NYSTROM_BAGS:,} bags. For exact distances use Study.gram()."
             )
         features = {}

@@ -62,10 +62,10 @@ class VectorTable:
 
     def require_vectors(self) -> None:
         """Raise `InputError` if a view has distances only."""
-        if not self.space.geometry.all_vectors:
+        if not self.space.geometry.all_coordinates:
             raise InputError(
                 f"The embedding {next(iter(self.space.weights()))!r} has distances, but no vectors "
-                "to write. Name another embedding, such as 'mean', or give no output."
+                "to write. Name another embedding, such as 'mean' or 'sliced', or give no output."
             )
 
     def chunks(self) -> list[Array]:

@@ -15,7 +15,7 @@ from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.encoder import Encoder, Geometry
-from distreg_dask.core.hilbert import Joint, Vectors
+from distreg_dask.core.hilbert import Coordinates, Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import sample_size
@@ -116,7 +116,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     views = encoder.embed(bags)
     geometry = Geometry(dict.fromkeys(views, 1.0), centres_of(views))
     shape = _initial_shape(catalog, labels, settings, geometry.width)
-    shape = replace(shape, all_vectors=geometry.all_vectors)
+    shape = replace(shape, all_coordinates=geometry.all_coordinates)
     shape, new_share = _remaining_work(run, space, shape, catalog.bag_keys[labelled])
     plan = GramPlan.of(
         run.store, executor, shape, settings.compute.gram, shape.tile_bytes * (1 - new_share)
@@ -224,10 +224,10 @@ def _remaining_work(
 def _measure_rates(joint: Joint, shape: GramShape) -> tuple[float, float, float, float]:
     """Time one thread per distance, kernel entry, product entry and float64 operation."""
     side, rng = _TRIAL_SIDE if shape.width else len(joint), np.random.default_rng(0)
-    # Random vectors are timed, since repeating the few trial bags would give only duplicates.
-    if shape.width:
+    # Random coordinates are timed, since repeating the few trial bags would give only duplicates.
+    if kinds := [type(part) for part in joint.parts if isinstance(part, Coordinates)]:
         rows, columns = (
-            Vectors(rng.random((side, shape.width)).astype(shape.dtype)) for _ in range(2)
+            kinds[-1](rng.random((side, shape.width)).astype(shape.dtype)) for _ in range(2)
         )
         distance = _seconds(lambda: rows.squared_distances(columns, shape.dtype))
     else:

@@ -13,7 +13,7 @@ from distreg_dask.artifacts import keys, shards
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder, centred
-from distreg_dask.core.hilbert import Embedded, Vectors
+from distreg_dask.core.hilbert import Coordinates, Embedded
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.metrics.advice import Advice, CurveGrid, make_advice
@@ -170,7 +170,7 @@ def _distances(views: _EmbeddedViews) -> tuple[dict[str, Array], dict[str, Array
     """Return each view's squared distances, and its squared norms about the mean."""
     distances, norms = {}, {}
     for view_name, view in views.items():
-        moved = centred(view, view.values.mean(axis=0) if isinstance(view, Vectors) else None)
+        moved = centred(view, view.values.mean(axis=0) if isinstance(view, Coordinates) else None)
         distances[view_name] = moved.squared_distances(moved, np.float64)
         norms[view_name] = moved.squared_norms()
     return distances, norms

@@ -14,7 +14,7 @@ from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.encoder import Encoder, Geometry, centred
-from distreg_dask.core.hilbert import Vectors
+from distreg_dask.core.hilbert import Coordinates
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, choose
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
@@ -179,9 +179,12 @@ class Search:
 
 
 def centres_of(views: Mapping[str, Any]) -> dict[str, Array]:
-    """Return the mean of each view that is a vector."""
-    vectors = {name: view for name, view in views.items() if isinstance(view, Vectors)}
-    return {name: view.values.mean(axis=0, dtype=np.float64) for name, view in vectors.items()}
+    """Return the mean of each view that has coordinates."""
+    return {
+        name: view.values.mean(axis=0, dtype=np.float64)
+        for name, view in views.items()
+        if isinstance(view, Coordinates)
+    }
 
 
 def _choose(

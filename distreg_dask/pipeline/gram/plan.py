@@ -54,9 +54,9 @@ class GramShape:
 
     Attributes
     ----------
-    width : the total length of a bag's views that are vectors
+    width : the total length of a bag's views that have coordinates
     landmarks : their number, or 0 if the whole upper triangle exists
-    all_vectors : whether every view is a vector, so that distances are cheap
+    all_coordinates : whether every view has coordinates, so that distances are cheap
     bag_bytes : what the driver holds for all the bags, whatever the solver: see `held_for_bags`
     """
 
@@ -65,7 +65,7 @@ class GramShape:
     block_size: int
     dtype: str
     landmarks: int = 0
-    all_vectors: bool = True
+    all_coordinates: bool = True
     bag_bytes: int = 0
 
     @property
@@ -202,7 +202,7 @@ class GramPlan:
         cached = min(room, cached + int(preconditioner.max_rank * preconditioner.row_bytes))
         small = shape.embedding_bytes <= min(block_memory, _MAX_DRIVER_EMBEDDING_BYTES)
         small &= not preconditioner.blocked
-        driver_has_blocks = executor.remote and shape.all_vectors and small
+        driver_has_blocks = executor.remote and shape.all_coordinates and small
         driver_bytes = int(solver_bytes) + driver_has_blocks * shape.embedding_bytes
         return cls(
             source=source,

@@ -84,7 +84,7 @@ class BlockedGram(GramPart):
             layout.block_size,
             dtype,
             layout.landmark_rows,
-            geometry.all_vectors,
+            geometry.all_coordinates,
             bags.held,
         )
         present = sum(map(previous.area, previous.pairs())) * shape.itemsize

@@ -11,6 +11,7 @@ import numpy as np
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import BUILT_IN, State
+from distreg_dask.core.hilbert import COORDINATE_ARRAYS
 from distreg_dask.core.kernels import KERNELS
 from distreg_storage import Store
 
@@ -66,8 +67,9 @@ def _validate_state(state: State, dim: int) -> None:
         "epsilon": positive,
         "centre": lambda array: _is_real(array, dim),
         "dim": lambda array: count(array) and array.item() == dim,
+        "n_columns": lambda array: count(array) and array.item() == dim,
         "n_quantiles": lambda array: (
-            count(array) and array.item() * len(state["directions"]) <= _MOST_CELLS
+            count(array) and array.item() * len(state.get("directions", range(dim))) <= _MOST_CELLS
         ),
         "n_features": lambda array: (
             count(array) and (array.item() + 1) // 2 == len(state["frequencies"])
@@ -87,16 +89,16 @@ def _validate_state(state: State, dim: int) -> None:
 def _validate_width(state: State, centre: Array | None) -> None:
     """Require a state to give new bags as many features as the stored ones have."""
     factors = [len(state[name]) for name in ("directions", "reference") if name in state]
-    factors += [state[name].item() for name in ("n_quantiles", "n_features") if name in state]
+    counts = ("n_columns", "n_quantiles", "n_features")
+    factors += [state[name].item() for name in counts if name in state]
     if factors:
         _require("embedding's width", centre is not None and len(centre) == np.prod(factors))
 
 
 def _is_piece(arrays: Mapping[str, Array], count: int, dim: int, centre: Array | None) -> bool:
     if centre is not None:
-        return _is_real(centre, len(centre)) and _is_real(
-            arrays["values"].astype(float), count, len(centre)
-        )
+        (values,) = (arrays[name] for name in COORDINATE_ARRAYS if name in arrays)
+        return _is_real(centre, len(centre)) and _is_real(values.astype(float), count, len(centre))
     offsets, size = arrays["offsets"], len(arrays["points"])
     return (
         offsets.dtype == np.int64

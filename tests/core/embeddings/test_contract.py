@@ -14,23 +14,28 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import GridSearchCV
 
 from distreg_dask.core.embeddings import (
+    Aggregates,
     Embedding,
     ExactMeanEmbedding,
     Location,
+    MarginalWasserstein,
     MeanEmbedding,
     Shape,
     Sinkhorn,
+    SlicedW1,
     SlicedWasserstein,
     Spread,
     embedding_class,
 )
-from distreg_dask.core.hilbert import Measures
+from distreg_dask.core.hilbert import L1Coordinates, Measures
 from distreg_dask.errors import InputError
 from tests.core.embeddings.oracles import embed, fit, make_bags, pairwise
 
 EMBEDDINGS = [
     SlicedWasserstein(n_directions=19, n_quantiles=7),
     SlicedWasserstein(n_directions=3, levels=[0, 0.2, 0.5, 1]),
+    SlicedW1(n_directions=19, n_quantiles=7),
+    MarginalWasserstein(n_quantiles=5),
     Sinkhorn(n_reference=12),
     Sinkhorn(n_reference=5, reference="uniform"),
     Sinkhorn(epsilon=0.5, n_reference=12, solver="pot"),
@@ -40,6 +45,7 @@ EMBEDDINGS = [
     ExactMeanEmbedding(),
     ExactMeanEmbedding(kernel="laplace"),
     Location(),
+    Aggregates(),
     Spread(n_directions=5),
     Shape(n_directions=5, n_quantiles=6),
 ]
@@ -47,6 +53,8 @@ every_embedding = pytest.mark.parametrize("embedding", EMBEDDINGS, ids=lambda ea
 
 
 def distances(embedded):
+    if isinstance(embedded, L1Coordinates):
+        return embedded.squared_distances(embedded, np.float64)  # It is in the points' units.
     if isinstance(embedded, Measures):
         return np.sqrt(embedded.squared_distances(embedded, np.float64))
     return np.sqrt(pairwise(embedded, embedded))
@@ -86,7 +94,7 @@ def test_order_repeats_and_the_scale_of_weights_do_not_matter(embedding, seed, s
 def test_equal_weights_of_any_type_are_no_weights(embedding, weights):
     bags = make_bags([np.random.default_rng(0).normal(size=(5, 2))])
     plain, weighted = embed(embedding, bags), embed(embedding, replace(bags, weights=weights))
-    if isinstance(plain, Measures):
+    if not isinstance(plain, np.ndarray):
         assert plain.squared_distances(weighted, np.float64) == 0
     else:
         np.testing.assert_allclose(weighted, plain, atol=1e-12)
@@ -100,7 +108,7 @@ def test_a_bag_does_not_depend_on_its_neighbours(embedding):
     together = embedding.transform(bags, state)
     for index in range(len(bags)):
         alone = embedding.transform(bags[index : index + 1], state)
-        if isinstance(alone, Measures):
+        if not isinstance(alone, np.ndarray):
             assert alone.squared_distances(together, np.float64)[0, index] == 0
         else:
             assert together.dtype == np.float64
@@ -140,7 +148,9 @@ def test_settings_and_state_survive_storage(embedding):
         )
 
 
-@pytest.mark.parametrize("name", ["sliced", "sinkhorn", "mean", "exact", "spread", "shape"])
+@pytest.mark.parametrize(
+    "name", ["sliced", "sinkhorn", "mean", "exact", "spread", "shape", "marginal"]
+)
 def test_the_wrong_number_of_columns_is_refused(name):
     embedding = embedding_class(name)()
     with pytest.raises(InputError, match="2 columns, but these have 3"):
@@ -207,16 +217,18 @@ def test_an_installed_package_adds_embeddings(tmp_path, monkeypatch):
     (tmp_path / "own_embedding.py").write_text(
         "from distreg_dask.core.embeddings import Location\n"
         "class Own(Location):\n    name = 'own'\n"
+        "class Marginal(Location):\n    name = 'marginal'\n"
     )
     record = tmp_path / "own_embedding-1.dist-info"
     record.mkdir()
     (record / "METADATA").write_text("Name: own-embedding\nVersion: 1\n")
     (record / "entry_points.txt").write_text(
-        "[distreg.embeddings]\nown = own_embedding:Own\n"
+        "[distreg.embeddings]\nown = own_embedding:Own\nmarginal = own_embedding:Marginal\n"
         "misnamed = own_embedding:Own\nbroken = own_embedding:Missing\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert embedding_class("own").__name__ == "Own"
+    assert embedding_class("marginal").__name__ == "Marginal"
     for name, message in [
         ("misnamed", "is not an embedding"),
         ("broken", "cannot be loaded"),

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 
-from distreg_dask.core.hilbert import Joint, Measures, Vectors, embedded_from_arrays
+from distreg_dask.core.hilbert import Joint, L1Coordinates, Measures, Vectors, embedded_from_arrays
 from distreg_dask.core.hilbert.support import find_support_up_to
 from distreg_dask.core.simd.exponential import fast_exp
 from tests.core.embeddings.oracles import pairwise
@@ -36,9 +37,12 @@ def measures(rng, sizes, kernel="gaussian"):
 @pytest.mark.parametrize("width", [2, 70])
 @pytest.mark.parametrize("stored", [np.float32, np.float64])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_every_distance_has_a_small_relative_error(layout, width, stored, dtype):
-    values = layout(np.random.default_rng(0), 530, width).astype(stored)
-    vectors, expected = Vectors(values), pairwise(values, values)
+@pytest.mark.parametrize(
+    ("kind", "metric"), [(Vectors, "sqeuclidean"), (L1Coordinates, "cityblock")]
+)
+def test_every_distance_has_a_small_relative_error(layout, width, stored, dtype, kind, metric):
+    values = layout(np.random.default_rng(0), 531, width).astype(stored)
+    vectors, expected = kind(values), cdist(values, values, metric)
     square = vectors.squared_distances(vectors, dtype)
     assert square.dtype == dtype
     assert square.flags.c_contiguous
@@ -48,9 +52,20 @@ def test_every_distance_has_a_small_relative_error(layout, width, stored, dtype)
     np.testing.assert_allclose(rectangle, expected[::2, 100:], rtol=TOLERANCE[dtype])
 
 
-def test_vectors_of_different_widths_are_refused():
+@pytest.mark.parametrize("kind", [Vectors, L1Coordinates])
+def test_coordinates_of_different_widths_are_refused(kind):
     with pytest.raises(ValueError, match="mismatch"):
-        Vectors(np.ones((2, 3))).squared_distances(Vectors(np.ones((2, 4))), np.float64)
+        kind(np.ones((2, 3))).squared_distances(kind(np.ones((2, 4))), np.float64)
+
+
+def test_views_of_both_kinds_of_coordinates_add_up_with_their_weights():
+    a, b, c = np.random.default_rng(0).normal(size=(3, 9, 5))
+    joint = Joint.of([L1Coordinates(a), Vectors(b), L1Coordinates(c)], [0.5, 3, 4])
+    l1, euclidean = (np.r_[np.zeros((1, 10)), np.c_[0.5 * a, 4 * c]], np.r_[np.zeros((1, 5)), b])
+    expected = cdist(l1, l1, "cityblock") + 3 * pairwise(euclidean, euclidean)
+    assert len(joint.parts) == 2
+    np.testing.assert_allclose(joint.squared_distances(joint, np.float64), expected[1:, 1:])
+    np.testing.assert_allclose(joint.squared_norms(), expected[0, 1:])
 
 
 @pytest.mark.parametrize("kernel", ["gaussian", "laplace"])
@@ -65,11 +80,11 @@ def test_measures_equal_up_to_row_order_are_at_distance_zero(kernel, seed, size)
     assert one.squared_distances(other, np.float64) == 0
 
 
-@pytest.mark.parametrize("kind", ["vectors", "gaussian", "laplace"])
+@pytest.mark.parametrize("kind", [Vectors, L1Coordinates, "gaussian", "laplace"])
 def test_slicing_joining_and_storing_keep_the_distances(kind):
     rng = np.random.default_rng(1)
     whole = (
-        Vectors(scattered(rng, 4, 3)) if kind == "vectors" else measures(rng, [3, 1, 8, 2], kind)
+        measures(rng, [3, 1, 8, 2], kind) if isinstance(kind, str) else kind(scattered(rng, 4, 3))
     )
     pieces = [whole[:1], whole[1:1], whole[np.array([False, True, True, False])], whole[3:]]
     copy = type(whole).concatenate([embedded_from_arrays(piece.to_arrays()) for piece in pieces])

@@ -43,6 +43,13 @@ def test_landmarks_match_a_dense_nystrom_solve(gram, precision, tmp_path, client
     assert relative_error(study.predict()["y"], nystrom(study), Y) < 1e-3
 
 
+@pytest.mark.parametrize(("gram", "precision"), [("disk", "float64"), ("recompute", "float32")])
+def test_landmarks_serve_l1_distances_too(gram, precision, tmp_path):
+    study = filled(tmp_path)
+    study.fit("marginal", landmarks=70, gram=gram, precision=precision, **FIXED)
+    assert relative_error(study.predict()["y"], nystrom(study), Y) < 1e-3
+
+
 def test_labels_that_are_sent_in_several_rounds_give_the_same_answer(tmp_path, monkeypatch):
     monkeypatch.setattr("distreg_dask.pipeline.gram.landmarks._ROUND_BYTES", 2500)
     study = filled(tmp_path)
