@@ -607,7 +607,7 @@ class Study:
         output: PathOrUrl | None = None,
         **settings: Unpack[FitKeywords],
     ) -> Evaluation:
-        """Cross-validate `fit`, with its automatic choices, and compare it with simple baselines.
+        """Cross-validate `fit`, with its automatic choices, and compare it with baselines.
 
         Parameters
         ----------

@@ -1,4 +1,4 @@
-"""The simple predictors that a model is compared with: a constant, and linear ridge."""
+"""The predictors that a model is compared with: a constant, linear ridge, and boosted trees."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,42 +6,80 @@ from functools import partial
 import numpy as np
 
 from distreg_dask.analysis.splits import Folds
-from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.artifacts.catalogs import Catalog, in_random_order
+from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.embeddings import Covariates, Location
+from distreg_dask.core.embeddings import Aggregates, Covariates, Embedding, Location, Size
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.labels import Labels, target_columns
 from distreg_dask.core.metrics.baseline import linear_baseline
+from distreg_dask.core.metrics.trees import boosted_trees
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.run import Run
+from distreg_storage import Store
 
 
 def predict_baselines(
     run: Run, catalog: Catalog, labels: Labels, encoder: Encoder, split: Folds
 ) -> dict[str, Array]:
     """Return each baseline's (n, width) out-of-fold numbers and probabilities, by its name."""
-    linear = _linear_features(run, catalog, encoder)
+    index = _embed_features(run, catalog, encoder)
+
+    def block(*view_names: str) -> Block:
+        views = {name: index.views[name] for name in view_names if name in index.views}
+        return EmbeddingIndex(views).block(catalog.bag_keys)
+
+    stored = _read_features(run.store, block("location", "covariates"))
+    linear = {"bag_mean": stored.pop("location"), **stored}
     if "covariates" in linear:
         linear["bag_mean_and_covariates"] = np.hstack(list(linear.values()))
     fitted = {name: _predict_linear(features, labels, split) for name, features in linear.items()}
-    return {"constant": _predict_constant(labels, split), **fitted}
+
+    table = block("aggregates", "size", "covariates")
+    order = in_random_order(catalog, np.arange(len(catalog)), 0)
+    work = partial(_fit_trees, run.store, table, len(encoder.points.numeric), labels, order)
+    trees, masks = np.full(labels.matrix.shape, np.nan), split.test_masks
+    for test, values in zip(masks, run.map("Boosting", work, masks, [1] * len(masks)), strict=True):
+        trees[test] = values
+    return {"constant": _predict_constant(labels, split), **fitted, "boosted_trees": trees}
 
 
-def _linear_features(run: Run, catalog: Catalog, encoder: Encoder) -> dict[str, Array]:
-    """Return the bags' weighted means, and any covariates, as (n, d) arrays by baseline.
-
-    They are computed as views, so they are stored in the study and shared with a fit.
-    """
-    views = {"location": View(Location(), {})}
+def _embed_features(run: Run, catalog: Catalog, encoder: Encoder) -> EmbeddingIndex:
+    """Compute the baselines' features as views, which the study stores and shares with a fit."""
+    embeddings: list[Embedding] = [Location(), Aggregates(), Size()]
     if encoder.covariates.names:
-        views["covariates"] = View(Covariates(), {})
+        embeddings.append(Covariates())
+    views = {embedding.name: View(embedding, {}) for embedding in embeddings}
     plain = replace(encoder, views=views, max_points=None)
-    work = partial(embed, run, catalog, plain, np.arange(len(catalog)))
-    stored = run.stage("embed", work).block(catalog.bag_keys).read(run.store)
-    return {
-        "bag_mean" if view_name == "location" else view_name: view.to_arrays()["values"]
-        for view_name, view in stored.items()
-    }
+    return run.stage("embed", partial(embed, run, catalog, plain, np.arange(len(catalog))))
+
+
+def _read_features(store: Store, block: Block) -> dict[str, Array]:
+    return {name: view.to_arrays()["values"] for name, view in block.read(store).items()}
+
+
+def _fit_trees(
+    store: Store, block: Block, n_numeric: int, labels: Labels, order: Array, test: Array
+) -> Array:
+    """Predict the `test` bags from the others, which are taken in the given `order`.
+
+    Of a one-hot column only the mean is used, which is its category's share.
+    """
+    views = _read_features(store, block)
+    summaries = views.pop("aggregates").reshape(len(block), -1, len(Aggregates.summaries))
+    by_name = dict(zip(Aggregates.summaries, np.moveaxis(summaries, 2, 0), strict=True))
+    by_name["range"] = by_name["max"] - by_name["min"]
+    means = by_name.pop("mean")
+    features = np.hstack([means, *(a[:, :n_numeric] for a in by_name.values()), *views.values()])
+    train = order[~test[order]]
+    return np.hstack(
+        [
+            boosted_trees(
+                features[train], labels.matrix[train, columns], features[test], bool(target.classes)
+            )
+            for target, columns in target_columns(labels.targets)
+        ]
+    )
 
 
 def _predict_linear(features: Array, labels: Labels, split: Folds) -> Array:

@@ -1,4 +1,4 @@
-"""Paired comparisons of a model with its baselines, and a sentence that sums them up."""
+"""Paired comparisons of a model with its baselines, and a verdict that sums them up."""
 
 from __future__ import annotations
 
@@ -68,18 +68,31 @@ def compare_with_baselines(errors: Mapping[str, Array], units: Array) -> dict[st
 
 
 def describe_comparisons(target: str, errors: Mapping[str, Array], units: Array) -> str:
-    """Say in a sentence how the model compares with the baselines, from their (n,) losses."""
+    """Say how the model compares with the baselines, from their (n,) losses."""
+    verdict = _describe_signal(target, errors, units)
+    trees = Comparison.of(errors["boosted_trees"], errors["model"], units)
+    if trees.outcome != "better":
+        return verdict
+    return (
+        f"{verdict} Boosted trees on the bags' aggregates clearly beat the model: their squared "
+        f"error is {trees.gain:.1%} ± {trees.gain_se:.1%} lower."
+    )
+
+
+def _describe_signal(target: str, errors: Mapping[str, Array], units: Array) -> str:
+    """Say in a sentence whether the model finds more than a constant and a linear fit do."""
     against = compare_with_baselines(errors, units)
     with_covariates = "covariates" in against
     key = "bag_mean_and_covariates" if with_covariates else "bag_mean"
     means = against[key]
     linear = "a linear fit to the bags' means" + " and covariates" * with_covariates
     if against["constant"].outcome != "better":
-        if Comparison.of(errors[key], errors["constant"], units).outcome == "better":
-            return (
-                f"For {target}, the model is not clearly better than a constant, although "
-                f"{linear} is."
-            )
+        for name, fit in ((key, linear), ("boosted_trees", "a fit of boosted trees")):
+            if Comparison.of(errors[name], errors["constant"], units).outcome == "better":
+                return (
+                    f"For {target}, the model is not clearly better than a constant, although "
+                    f"{fit} is."
+                )
         return (
             f"No signal for {target} shows in these bags: the model is not clearly better than "
             "a constant."

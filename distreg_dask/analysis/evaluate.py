@@ -67,7 +67,7 @@ class Evaluation:
     comparisons : dict
         ``comparisons[target][baseline]`` is the paired `Comparison` of the model with a baseline.
     verdicts : dict
-        For each target, a sentence that sums up the comparisons.
+        For each target, a sentence or two that sum up the comparisons.
     importance : dict
         For each target, a list of `Importance`, largest first. It is empty unless asked for.
     folds : list of dict
@@ -88,7 +88,7 @@ class Evaluation:
     ...     _ = study.add(frame, bag="bag", target="y")
     ...     result = study.evaluate("sliced", folds=3)
     >>> list(result.scores["y"])
-    ['model', 'constant', 'bag_mean']
+    ['model', 'constant', 'bag_mean', 'boosted_trees']
     >>> result.comparisons["y"]["bag_mean"].outcome
     'better'
     """

@@ -10,6 +10,7 @@ PREDICTORS = {
     "bag_mean": "bag means",
     "covariates": "covariates",
     "bag_mean_and_covariates": "means and covariates",
+    "boosted_trees": "boosted trees",
 }
 METRICS = {"rmse": "RMSE", "r2": "R²", "accuracy": "accuracy", "auc": "AUC", "log_loss": "log loss"}
 

@@ -31,7 +31,7 @@ def evaluate(
     compute: ComputeFlags = ComputeFlags(),
     json: JsonFlag = False,
 ) -> None:
-    """Cross-validate a fit, and compare it with simple baselines.
+    """Cross-validate a fit, and compare it with baselines.
 
     Parameters
     ----------

@@ -51,4 +51,20 @@ def test_the_outcome_is_unclear_with_one_bag_or_with_no_error():
 def test_the_sentence_matches_the_comparisons(model, bag_mean, words):
     constant = np.random.default_rng(0).exponential(size=100)
     errors = {"model": model * constant, "constant": constant, "bag_mean": bag_mean * constant}
+    verdict = describe_comparisons("y", errors | {"boosted_trees": 1.2 * constant}, np.arange(100))
+    assert words in verdict
+    assert "trees" not in verdict
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (0.4, "their squared error is 75.0% ± 0.0% lower"),
+        (1.0, "although a fit of boosted trees is"),
+    ],
+)
+def test_the_verdict_says_when_boosted_trees_win(model, words):
+    constant = np.random.default_rng(0).exponential(size=100)
+    shares = {"model": model, "constant": 1, "bag_mean": 1, "boosted_trees": 0.1}
+    errors = {name: share * constant for name, share in shares.items()}
     assert words in describe_comparisons("y", errors, np.arange(100))

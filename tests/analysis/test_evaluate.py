@@ -191,6 +191,18 @@ def test_the_verdict_tells_spread_from_means_from_covariates_from_noise():
     assert "No signal" in verdict("noise")
 
 
+def test_boosted_trees_find_a_step_in_one_columns_maximum_and_are_said_to_win():
+    rng = np.random.default_rng(0)
+    points = rng.uniform(size=(200, 5, 6))
+    frame = pd.DataFrame(points.reshape(-1, 6)).add_prefix("x").assign(bag=np.arange(1000) // 5)
+    y = points[:, :, 2].max(axis=1) > 0.87
+    add(frame.assign(w=1, y=1e-6 * y.repeat(5)), "--target y")
+    result = distreg(f"evaluate study {QUICK} --folds 2")
+    assert result["scores"]["y"]["boosted_trees"]["r2"] > 0.9
+    assert result["comparisons"]["y"]["boosted_trees"]["outcome"] == "worse"
+    assert "Boosted trees on the bags' aggregates clearly beat the model" in result["verdicts"]["y"]
+
+
 def test_the_command_prints_a_table_of_scores():
     add()
     status, out, _ = attempt(f"evaluate study {QUICK} --importance")
