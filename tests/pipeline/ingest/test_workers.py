@@ -183,6 +183,7 @@ def test_an_interruption_stops_the_threads_within_a_batch(tmp_path, monkeypatch)
         if len(batches) == 10:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with pytest.raises(KeyboardInterrupt):
         Study(tmp_path / "study", progress=Watcher(interrupt)).add(tmp_path / "*.parquet")
     assert len(batches) < BAGS * POINTS
