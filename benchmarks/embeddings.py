@@ -27,6 +27,7 @@ from distreg_dask.core.embeddings import (
     SlicedWasserstein,
     State,
 )
+from distreg_dask.core.hilbert import L1Coordinates
 
 POINTS = 1000
 SLICED_ACCURACY = 1e-2  # Relative to SW₂ along the same directions.
@@ -39,6 +40,7 @@ def measure() -> list[Row]:
         return [
             _sliced(weighted=False),
             _sliced(weighted=True),
+            _l1_tile(),
             _mean(),
             *_sinkhorn(2, ["ot.sinkhorn"]),
             *_sinkhorn(16, ["ot.sinkhorn", "POT log-domain", "ot.solve_batch"]),
@@ -111,6 +113,18 @@ def _sliced(weighted: bool) -> Row:
     _require(max(error, peer_error) < SLICED_ACCURACY, note)
     work = f"sliced, d=16, 64×64, {'weighted' if weighted else 'unweighted'}"
     return _row(work, "np.quantile loop", (peer_seconds, seconds), len(bags), note)
+
+
+def _l1_tile() -> Row:
+    """Time one tile of L¹ distances as a whole, and not per bag."""
+    rows, columns = np.random.default_rng(0).normal(size=(2, 2048, 256)).astype(np.float32)
+    peer_seconds, theirs = _timed(partial(cdist, rows, columns, "cityblock"), 2)
+    tile = partial(L1Coordinates(rows).squared_distances, L1Coordinates(columns), np.float32)
+    seconds, ours = _timed(tile, 5)
+    error = np.abs(ours / theirs - 1).max()
+    note = _require(error < 1e-5, f"relative error {error:.0e}")
+    work = "a float32 tile of L¹ distances, 2,048² × 256"
+    return comparison(work, seconds, "SciPy's cdist, float64", peer_seconds, note)
 
 
 def _mean() -> Row:
