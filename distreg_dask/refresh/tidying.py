@@ -13,7 +13,7 @@ from distreg_storage import DamagedError, Document, Ledger, Store
 
 
 def tidy(workspace: Workspace, config: Config) -> None:
-    """Collect garbage, unless the study is as the last collection left it, and no erasure is due."""
+    """Collect garbage, unless the study is as the last collection left it and nothing is due."""
     store, grace = workspace.store, config.data.keep_removed
 
     def note(collected: Store) -> None:
