@@ -636,7 +636,7 @@ class Study:
         >>> study = Study("study")
         >>> _ = study.simulate("modes", bags=20, points=20)
         >>> sorted(study.evaluate("sliced", folds=2).scores["y"])
-        ['bag_mean', 'constant', 'model']
+        ['bag_mean', 'boosted_trees', 'constant', 'model']
         """
         from distreg_dask.analysis.evaluate import evaluate
 

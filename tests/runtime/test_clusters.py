@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from distreg_dask import InputError, RunError, SlicedWasserstein, Study, workspace
-from distreg_dask.runtime import memory
+from distreg_dask.runtime import memory, provider
 from distreg_dask.runtime.monitor import Monitor
 from tests.services import FIXED, PATIENCE, OutsideCluster, long_table
 
@@ -52,18 +52,23 @@ class FaultInjector(Monitor):
         yield report
 
 
-def test_only_a_large_batch_to_predict_starts_a_cluster(tmp_path, monkeypatch, expected):
+@pytest.mark.parametrize("own", [True, False])
+def test_only_a_large_batch_to_predict_starts_a_cluster(tmp_path, monkeypatch, own):
     def workers():
         return set(psutil.Process().children()) - before
 
     fit_and_predict(tmp_path / "study", workers=0)
-    monkeypatch.setattr(workspace, "_LARGE_BAGS", 9)
+    long_table(100, 10).to_parquet(path := tmp_path / "new.parquet")
+    limit = (workspace, "_LARGE_BAGS") if own else (provider, "_LARGE_INPUT_BYTES")
+    files, size = ([], 60) if own else ([path], path.stat().st_size)
     monkeypatch.setattr(memory, "cores", lambda: 2)
     before = set(psutil.Process().children())
     with Study(tmp_path / "study") as study:
-        study.predict(long_table(100, 9))
+        monkeypatch.setattr(*limit, size)
+        expected = study.predict(*files)["y"]
         assert not workers()
-        np.testing.assert_allclose(study.predict(long_table(100, 10))["y"], expected)
+        monkeypatch.setattr(*limit, size - 1)
+        np.testing.assert_allclose(study.predict(*files)["y"], expected)
         assert len(workers()) >= 2
 
 

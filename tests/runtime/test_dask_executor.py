@@ -99,6 +99,7 @@ def test_an_adaptive_cluster_scales_up_from_nothing_and_down_afterwards(study_on
         adaptive = cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=2)
         with study_on(client=client) as study:
             assert study.fit("sliced", **FIXED).n_bags == 12
+            assert eventually(lambda: adaptive.log)  # Dask logs a step only after taking it.
             assert [step["status"] for _, step in adaptive.log] == ["up"]
         assert eventually(lambda: not cluster.scheduler.workers)
 

@@ -63,7 +63,7 @@ def boosted_trees(
 
 def _set_aside(y: Array, classify: bool) -> Array:
     """Return the mask of the bags that tell when to stop. It never takes the first of a class."""
-    aside = np.arange(len(y)) % _STOPPING_STEP == _STOPPING_STEP - 1
+    aside: Array = np.arange(len(y)) % _STOPPING_STEP == _STOPPING_STEP - 1
     if classify:
         aside[np.unique(y, return_index=True)[1]] = False
     return aside
