@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # Importing these at run time would slow down every command's
     from distreg_dask.pipeline.predict.results import PredictResult
     from distreg_dask.refresh import Candidate, Decision, Refresh, Review, Scoring
 
+_LISTED_COLUMNS = 8
+
 
 def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return an indented line for each row of cells, padded so that the columns line up."""
@@ -71,6 +73,11 @@ def describe_fit(result: FitResult) -> list[str]:
         ("computed", f"{embedded}, {tiles} ({settings['precision']}, {settings['gram']})"),
         ("solver", f"{iterations}, residual {solver['residual']:.1e}"),
     ]
+    if shares := [*settings.get("columns", {}).items()][:_LISTED_COLUMNS]:
+        listed = [f"{name} {share:.0%}" for name, share in shares if share >= shares[0][1] / 10]
+        rows.insert(1, ("columns", ", ".join(listed)))
+    if transformed := settings.get("transformed"):
+        rows.insert(0, ("heavy tails", listing(transformed)))
     if solver["approximate"]:
         rows.append(("approximate", f"on {settings['landmarks']:,} landmarks"))
     if seconds:

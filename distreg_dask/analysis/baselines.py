@@ -50,7 +50,10 @@ def _embed_features(run: Run, catalog: Catalog, encoder: Encoder) -> EmbeddingIn
     if encoder.covariates.names:
         embeddings.append(Covariates())
     views = {embedding.name: View(embedding, {}) for embedding in embeddings}
-    plain = replace(encoder, views=views, max_points=None)
+    points, covariates = (
+        replace(each, tails=None) for each in (encoder.points, encoder.covariates)
+    )
+    plain = Encoder(points, covariates, views, None, encoder.seed)
     return run.stage("embed", partial(embed, run, catalog, plain, np.arange(len(catalog))))
 
 

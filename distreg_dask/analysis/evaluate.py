@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,7 +42,7 @@ from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
-from distreg_dask.pipeline.run import Run
+from distreg_dask.pipeline.run import Result, Run
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Store
@@ -189,10 +190,18 @@ class CrossValidation:
         encoder, _ = run.stage(
             "embed", partial(with_optional_sinkhorn, run.note, embedding, encoder)
         )
-        work = partial(_search_fold, run.store, catalog, self.labels, self.settings, encoder)
-        return run.stage(
-            "search", lambda: list(run.map("Choosing", work, test_masks, [1] * len(test_masks)))
-        )
+
+        def in_each_fold(step: Callable[[Search, Any], Result], inputs: list[Any]) -> list[Result]:
+            work = partial(_search_fold, run.store, catalog, self.labels, self.settings, step)
+            tasks = zip(test_masks, inputs, strict=True)
+            return run.stage(
+                "search", lambda: list(run.map("Choosing", work, tasks, [1] * len(inputs)))
+            )
+
+        drafts = in_each_fold(Search.weigh_views, [encoder] * len(test_masks))
+        for draft in drafts:
+            run.stage("embed", partial(embed, run, catalog, draft.encoder, np.sort(draft.pool)))
+        return in_each_fold(Search.finish, drafts)
 
     def _fit_fold(self, test: Array, space: Space, tuning: Tuning, importance: bool) -> _FoldResult:
         """Train without the bags in the mask `test`, and predict them."""
@@ -308,9 +317,10 @@ def _search_fold(
     catalog: Catalog,
     labels: Labels,
     settings: Settings,
-    encoder: Encoder,
-    test: Array,
-) -> tuple[Space, Tuning]:
-    """Run one fold's search inside a task, with the labels of the `test` bags hidden."""
+    step: Callable[[Search, Any], Result],
+    task: tuple[Array, Any],
+) -> Result:
+    """Run a step of one fold's search inside a task, with its held-out bags' labels hidden."""
+    test, given = task
     local_run = Run(store, ThreadExecutor(slots=1))
-    return Search(local_run, catalog, labels.without_labels(test), settings).choose(encoder)
+    return step(Search(local_run, catalog, labels.without_labels(test), settings), given)

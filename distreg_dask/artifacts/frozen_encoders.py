@@ -36,10 +36,10 @@ class FrozenEncoder:
 
         Some candidates suit only a small study, so they are left out when it has doubled.
         """
-        outgrown = n_bags >= 2 * self.n_bags
-        return self.space.encoder.subset(
-            self.space.geometry.weights if outgrown else self.candidates
-        )
+        encoder = self.space.encoder
+        if n_bags < 2 * self.n_bags:
+            return encoder.subset(self.candidates)
+        return encoder.subset([*self.space.geometry.weights, *encoder.marginal_views])
 
     def to_embed(self, n_bags: int) -> Encoder:
         """Return the views that the vectors or a fit need, once the study has `n_bags`."""

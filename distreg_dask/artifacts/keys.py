@@ -24,6 +24,8 @@ from distreg_storage import Document, Store, fingerprint, lease
 # The stages that store results, in the order in which they run. When a change alters what a stage
 # computes, raise its version: that stage and all those after it are then computed again.
 STAGE_VERSIONS = {"survey": 1, "embed": 1, "search": 1, "gram": 1, "solve": 1}
+# Raise this when ``auto`` improves. Frozen choices stay valid, but `--retune` then makes new ones.
+_AUTO_REVISION = 2
 
 VERSIONS = "versions"
 CATALOGS = "catalogs"
@@ -147,7 +149,8 @@ def recipe(settings: EmbeddingSettings, columns: Sequence[Sequence[str]]) -> str
 
 def encoder_key(recipe: str, bag_keys: Array) -> str:
     """Return the key of the encoder that is fitted to some bags."""
-    return f"{ENCODERS}/{_versioned('survey', fingerprint(recipe, hashable_bags(bag_keys)))}"
+    name = fingerprint(recipe, hashable_bags(bag_keys), _AUTO_REVISION)
+    return f"{ENCODERS}/{_versioned('survey', name)}"
 
 
 def frozen_encoder_key(recipe: str) -> str:
@@ -191,7 +194,7 @@ def space_name(encoder: Encoder, geometry: Geometry, versioned: bool = True) -> 
 
 def search_basis(bag_keys: Array, labels: Array, effort: float) -> str:
     """Fingerprint the bags and labels that a search chooses from."""
-    return fingerprint(hashable_bags(bag_keys), labels, effort)
+    return fingerprint(hashable_bags(bag_keys), labels, effort, _AUTO_REVISION)
 
 
 def tunings_folder(space: str) -> str:

@@ -14,8 +14,9 @@ from distreg_dask.core.embeddings import (
     embedding_class,
 )
 from distreg_dask.core.embeddings.code_check import Probe, code_digest
-from distreg_dask.core.encoder import Encoder, Geometry, View
+from distreg_dask.core.encoder import Encoder, Geometry, LearnedWeights, View
 from distreg_dask.core.scaling import Scaling
+from distreg_dask.core.tails import TailTransform
 from distreg_dask.errors import InputError
 from distreg_storage import Document
 
@@ -86,6 +87,8 @@ def describe_encoder(encoder: Encoder) -> Record:
         arrays |= nested(
             name, {"mean": scaling.mean, "shift": scaling.shift, "scale": scaling.scale}
         )
+        if scaling.tails:
+            arrays |= nested(f"tails.{name}", vars(scaling.tails))
         levels = {column: list(values) for column, values in scaling.levels.items()}
         document[name] = {"numeric": list(scaling.numeric), "levels": levels}
     for name, view in encoder.views.items():
@@ -103,7 +106,9 @@ def restore_encoder(arrays: Mapping[str, Array], document: Document) -> Encoder:
 
     def scaling(name: str) -> Scaling:
         levels = {column: tuple(values) for column, values in document[name]["levels"].items()}
-        return Scaling(tuple(document[name]["numeric"]), **under(name, arrays), levels=levels)
+        numeric, stored = tuple(document[name]["numeric"]), under(f"tails.{name}", arrays)
+        tails = TailTransform(**stored) if stored else None
+        return Scaling(numeric, **under(name, arrays), levels=levels, tails=tails)
 
     def view(name: str, about: Document) -> View:
         embedding = restore_embedding(under(f"arguments.{name}", arrays), about)
@@ -120,12 +125,19 @@ def describe_space(encoder: Encoder, geometry: Geometry) -> Record:
     """Return the record of an encoder and of the geometry over its views."""
     arrays, document = describe_encoder(encoder)
     arrays |= nested("centre", geometry.centres)
-    return arrays, {**document, "weights": dict(geometry.weights)}
+    document["weights"] = dict(geometry.weights)
+    if learned := geometry.learned:
+        arrays |= nested("scale", learned.scales)
+        document["learned"] = {"columns": dict(learned.columns), "optimism": learned.optimism}
+    return arrays, document
 
 
 def restore_space(arrays: Mapping[str, Array], document: Document) -> tuple[Encoder, Geometry]:
     """Rebuild the encoder and the geometry that `describe_space` described."""
-    return restore_encoder(arrays, document), Geometry(document["weights"], under("centre", arrays))
+    about = document.get("learned")
+    learned = LearnedWeights(under("scale", arrays), **about) if about else None
+    geometry = Geometry(document["weights"], under("centre", arrays), learned)
+    return restore_encoder(arrays, document), geometry
 
 
 def _require_own_name(kind: type, name: str) -> None:

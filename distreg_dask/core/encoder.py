@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.embeddings import BUILT_IN, Embedding, State
+from distreg_dask.core.embeddings import BUILT_IN, ColumnSummaries, Embedding, State
 from distreg_dask.core.embeddings.code_check import Probe, code_digest
 from distreg_dask.core.hilbert import Coordinates, Embedded, Joint, Vectors
 from distreg_dask.core.labels import as_text
@@ -76,6 +76,20 @@ class Encoder:
     def subset(self, view_names: Iterable[str]) -> Encoder:
         """Return the same encoder with only some of its views."""
         return replace(self, views={name: self.views[name] for name in view_names})
+
+    @property
+    def marginal_views(self) -> dict[str, tuple[list[str], list[str]]]:
+        """The views whose weights ``auto`` learns, with each coordinate's column and summary."""
+        return {
+            name: view.embedding.describe(view.state, self.points.names, self.covariates.names)
+            for name, view in self.views.items()
+            if isinstance(view.embedding, ColumnSummaries) and name != "embedding"
+        }
+
+    def without_marginal_views(self) -> Encoder:
+        """Return the same encoder with only the views that are weighed as a whole."""
+        marginal = self.marginal_views
+        return self.subset(name for name in self.views if name not in marginal)
 
     def encode(self, bags: BagArray) -> BagArray:
         """Return the bags as embeddings receive them: scaled, and with text one-hot encoded."""
@@ -168,6 +182,25 @@ def _concatenate(batches: Sequence[Mapping[str, Embedded]]) -> dict[str, Embedde
 
 
 @dataclass(frozen=True, eq=False)
+class LearnedWeights:
+    """What automatic relevance determination has learned from the labels.
+
+    Attributes
+    ----------
+    scales : (D,) array for each marginal view
+        The factor by which each coordinate is multiplied.
+    columns : dict
+        The columns that matter most, with their shares of the mean squared distance.
+    optimism : float
+        The ratio of the errors on bags whose labels were withheld to those on the other bags.
+    """
+
+    scales: Mapping[str, Array]
+    columns: Mapping[str, float]
+    optimism: float
+
+
+@dataclass(frozen=True, eq=False)
 class Geometry:
     """The distance between bags: d² is the sum over views of the view's weight times its own d².
 
@@ -177,6 +210,7 @@ class Geometry:
 
     weights: Mapping[str, float]
     centres: Mapping[str, Array]
+    learned: LearnedWeights | None = None
 
     @property
     def width(self) -> int:
@@ -190,8 +224,15 @@ class Geometry:
 
     def join(self, views: Mapping[str, Embedded], dtype: DTypeLike = np.float64) -> Joint:
         """Centre and weight the views that `Encoder.embed` returned, and combine them."""
-        parts = [centred(views[name], self.centres.get(name), dtype) for name in self.weights]
+        parts = [self.place(name, views[name], dtype) for name in self.weights]
         return Joint.of(parts, list(self.weights.values()))
+
+    def place(self, view_name: str, embedded: Embedded, dtype: DTypeLike = np.float64) -> Embedded:
+        """Centre one view, and apply any learned weights of its coordinates."""
+        placed = centred(embedded, self.centres.get(view_name), dtype)
+        if self.learned and view_name in self.learned.scales and isinstance(placed, Coordinates):
+            np.multiply(placed.values, self.learned.scales[view_name], out=placed.values)
+        return placed
 
 
 def centred(embedded: Embedded, centre: Array | None, dtype: DTypeLike = np.float64) -> Embedded:

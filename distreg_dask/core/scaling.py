@@ -11,6 +11,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.jit import compiled
+from distreg_dask.core.tails import TailTransform
 
 _BATCH_NUMBERS = 1 << 20
 
@@ -122,6 +123,8 @@ class Scaling:
         x becomes ``(x - shift) / scale``, and a missing x is taken to be `mean`.
     levels : mapping of str to tuple of str
         The sorted values of each text column. Any other value is encoded as all zeros.
+    tails : TailTransform, optional
+        For heavy-tailed numeric columns, it takes the place of the shift and the scale.
     """
 
     numeric: tuple[str, ...]
@@ -129,6 +132,7 @@ class Scaling:
     shift: Array
     scale: Array
     levels: Mapping[str, tuple[str, ...]]
+    tails: TailTransform | None = None
 
     @classmethod
     def of(
@@ -148,6 +152,11 @@ class Scaling:
             np.where(varies & standardize, deviation, 1.0),
             {name: tuple(sorted(masses)) for name, masses in moments.levels.items()},
         )
+
+    @property
+    def tamed(self) -> list[str]:
+        """The names of the columns that `tails` transforms."""
+        return [self.numeric[index] for index in self.tails.columns] if self.tails else []
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -177,6 +186,8 @@ class Scaling:
         picked, numbers = [bags.columns.index(name) for name in self.numeric], bags.points[rows]
         numbers = numbers if picked == [*range(bags.dim)] else numbers.take(picked, axis=1)
         _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
+        if self.tails:
+            out[:, self.tails.columns] = self.tails.apply(numbers)
         start = len(picked)
         out[:, start:] = 0
         for name, levels in self.levels.items():

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.exact import ExactMeanEmbedding
-from distreg_dask.core.embeddings.marginal import Aggregates, MarginalWasserstein
+from distreg_dask.core.embeddings.marginal import Aggregates, ColumnSummaries, MarginalWasserstein
 from distreg_dask.core.embeddings.mean import MeanEmbedding
 from distreg_dask.core.embeddings.protocol import Embedding, Sample, State
 from distreg_dask.core.embeddings.sinkhorn import Sinkhorn
@@ -19,6 +19,7 @@ __all__ = [
     "RESERVED",
     "Aggregates",
     "BaseEmbedding",
+    "ColumnSummaries",
     "Covariates",
     "Embedding",
     "ExactMeanEmbedding",
@@ -59,7 +60,13 @@ RESERVED: tuple[type[Embedding], ...] = (
     Covariates,
 )
 # Users were free to take the other names before these were built in, and so they still are.
-BUILT_IN: tuple[type[Embedding], ...] = (*RESERVED, SlicedW1, MarginalWasserstein, Aggregates)
+BUILT_IN: tuple[type[Embedding], ...] = (
+    *RESERVED,
+    SlicedW1,
+    MarginalWasserstein,
+    Aggregates,
+    ColumnSummaries,
+)
 
 
 def built_in_class(name: str) -> type[Embedding]:

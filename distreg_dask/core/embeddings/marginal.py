@@ -1,6 +1,7 @@
 """Embeddings that look at each column on its own, at a cost that is linear in the columns."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -111,3 +112,79 @@ class Aggregates(BaseEmbedding):
         means, variances = moments_by_bag(bags)
         summaries = np.dstack([means, np.sqrt(variances), quartiles])
         return summaries.reshape(len(bags), bags.dim * len(self.summaries))
+
+
+@dataclass(eq=False)
+class ColumnSummaries(BaseEmbedding):
+    """A view that keeps summaries of each column, whose L¹ distance is the squared distance.
+
+    They are the mean, the standard deviation, the minimum, the maximum, the range, and the averages
+    of the quantile function over Q equal cells. ``auto`` learns a weight for each.
+
+    Parameters
+    ----------
+    n_quantiles : int, default 8
+        The number Q of cells, which may be 0.
+    n_components : int, optional
+        If given, this many principal components of the points take the place of the columns.
+    covariates : bool, default False
+        Whether the bag's covariates follow the summaries.
+
+    Examples
+    --------
+    >>> from distreg_dask import Bags
+    >>> from distreg_dask.core.embeddings import ColumnSummaries
+    >>> bags = Bags.from_arrays([[0.0, 0.0, 4.0, 4.0]])
+    >>> ColumnSummaries(n_quantiles=2).transform(bags, {}).values.round(3).tolist()
+    [[2.0, 2.0, 0.0, 4.0, 4.0, 0.0, 4.0]]
+    """
+
+    name: ClassVar[str] = "column-summaries"
+
+    n_quantiles: int = 8
+    n_components: int | None = None
+    covariates: bool = False
+
+    def fit(self, sample: Sample, rng: np.random.Generator) -> State:
+        """Find the principal components, if any are wanted."""
+        if self.n_components is None:
+            return {}
+        from sklearn.utils.extmath import randomized_svd  # It is slow to import.
+
+        count, seed = self._check_count("n_components"), int(rng.integers(2**32))
+        centred = sample.points - sample.points.mean(axis=0)
+        return {"components": randomized_svd(centred, count, random_state=seed)[2]}
+
+    def transform(self, bags: BagArray, state: State) -> L1Coordinates:
+        """Return the summaries of each column in turn, and then any covariates."""
+        if "components" in state:
+            points = as_ragged(bags, state["components"].shape[1]).points @ state["components"].T
+            bags = replace(bags, points=points, columns=_component_names(state))
+        ragged, (means, variances) = as_ragged(bags, bags.dim), moments_by_bag(bags)
+        lowest, highest = (
+            extreme.reduceat(bags.points, bags.offsets[:-1]) for extreme in (np.minimum, np.maximum)
+        )
+        summaries = [means, np.sqrt(variances), lowest, highest, highest - lowest]
+        if self.n_quantiles:
+            summaries.append(column_quantiles(ragged, self.n_quantiles, np.empty(0)))
+        values = np.dstack(summaries).reshape(len(bags), bags.dim * len(self._summaries))
+        covariates = bags.covariates.values() if self.covariates else ()
+        return L1Coordinates(np.column_stack([values, *covariates]).astype(np.float64, copy=False))
+
+    def describe(
+        self, state: State, columns: Sequence[str], covariates: Sequence[str]
+    ) -> tuple[list[str], list[str]]:
+        """Return the column that each coordinate is of, and the summary that it is."""
+        columns = _component_names(state) if "components" in state else columns
+        pairs = [(column, summary) for column in columns for summary in self._summaries]
+        pairs += [(covariate, "covariate") for covariate in covariates if self.covariates]
+        return [column for column, _ in pairs], [summary for _, summary in pairs]
+
+    @property
+    def _summaries(self) -> list[str]:
+        cells = [f"cell {number}" for number in range(self.n_quantiles)]
+        return ["mean", "sd", "min", "max", "range", *cells]
+
+
+def _component_names(state: State) -> tuple[str, ...]:
+    return tuple(f"component {number + 1}" for number in range(len(state["components"])))

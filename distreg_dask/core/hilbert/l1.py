@@ -50,6 +50,11 @@ class L1Coordinates(Coordinates):
             _sum_absolute_differences(rows[strip], columns, tile[strip], 0)
             yield strip
 
+    def sum_differences(self, weights: Array) -> Array:
+        """Return Σᵢⱼ weightsᵢⱼ·|xᵢₖ − xⱼₖ| for each coordinate k, given (n, n) `weights`."""
+        values = np.ascontiguousarray(self.values)
+        return _sum_weighted_differences(values, (weights + weights.T).astype(values.dtype))
+
     @cached_property
     def _norms(self) -> Array:
         norms: Array = np.abs(self.values).sum(axis=1, dtype=np.float64)
@@ -79,3 +84,19 @@ def _sum_absolute_differences(rows: Array, columns: Array, tile: Array, first: i
                     a3, b3 = a3 + abs(r3 - u), b3 + abs(r3 - v)
                 tile[i0, j0], tile[i1, j0], tile[i2, j0], tile[i3, j0] = a0, a1, a2, a3
                 tile[i0, j1], tile[i1, j1], tile[i2, j1], tile[i3, j1] = b0, b1, b2, b3
+
+
+@compiled
+def _sum_weighted_differences(values: Array, weights: Array) -> Array:
+    """Sum each coordinate's absolute differences over the pairs below the diagonal."""
+    totals, sums = np.zeros(values.shape[1]), np.empty(values.shape[1], values.dtype)
+    for i in range(len(values)):
+        for k in range(len(sums)):
+            sums[k] = 0
+        for j in range(i):
+            weight = weights[i, j]
+            for k in range(len(sums)):
+                sums[k] += weight * abs(values[i, k] - values[j, k])
+        for k in range(len(sums)):
+            totals[k] += sums[k]
+    return totals

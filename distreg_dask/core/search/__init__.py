@@ -7,5 +7,16 @@ their squared distances in each view.
 from distreg_dask.core.search.candidates import Profile, candidate_views, sample_size
 from distreg_dask.core.search.choice import Choice, choose
 from distreg_dask.core.search.held_out import leave_one_out
+from distreg_dask.core.search.relevance import MarginalView, learn_weights, pool_size
 
-__all__ = ["Choice", "Profile", "candidate_views", "choose", "leave_one_out", "sample_size"]
+__all__ = [
+    "Choice",
+    "MarginalView",
+    "Profile",
+    "candidate_views",
+    "choose",
+    "learn_weights",
+    "leave_one_out",
+    "pool_size",
+    "sample_size",
+]

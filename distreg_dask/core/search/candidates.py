@@ -7,6 +7,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import (
+    ColumnSummaries,
     Covariates,
     ExactMeanEmbedding,
     Location,
@@ -19,12 +20,15 @@ from distreg_dask.core.embeddings import (
 )
 from distreg_dask.core.embeddings.protocol import Embedding, Sample
 
-SIZE = "size"
+SIZE, COVARIATES = "size", "covariates"
 SAMPLED_BAGS = 1024
 
 _EXACT_WORK = 2e9  # The most multiply-adds for the distances of one exact view: about a second.
 _FEW_POINTS = 50_000  # A study with no more points than this can afford the costlier views.
 _SINKHORN_COLUMNS = 8  # A small reference covers only a few dimensions.
+# Points wider than the first get principal components, and wider than the second only those.
+_NARROW, _WIDE = 64, 512
+_COMPONENTS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +89,19 @@ def candidate_views(profile: Profile) -> dict[str, Embedding]:
     if profile.size_varies:
         views[SIZE] = Size()
     if profile.has_covariates:
-        views["covariates"] = Covariates()
+        views[COVARIATES] = Covariates()
+    return views | _marginal_views(dim)
+
+
+def _marginal_views(dim: int) -> dict[str, Embedding]:
+    """Return the views whose coordinates get learned weights. One of them has the covariates."""
+    if dim <= _NARROW:
+        return {"columns": ColumnSummaries(covariates=True)}
+    views: dict[str, Embedding] = {
+        "components": ColumnSummaries(n_components=_COMPONENTS, covariates=dim > _WIDE)
+    }
+    if dim <= _WIDE:
+        views["columns"] = ColumnSummaries(n_quantiles=0, covariates=True)
     return views
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.core.search.held_out import label_patterns, leave_one_out
-from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
+from distreg_dask.core.search.held_out import leave_one_out
+from distreg_dask.core.search.inputs import ViewDistances, affordable_groups, standardise_targets
 from distreg_dask.core.search.optimiser import Iterate, Optimiser
 from distreg_dask.core.search.pruning import prune
 from distreg_dask.errors import InputError
@@ -17,9 +17,6 @@ from distreg_dask.errors import InputError
 _KERNELS = ("laplace", "matern32", "gaussian")
 _STEPS = 12
 _ROUNDING = 1e-24  # Squared distances below this share of the largest view's are only rounding.
-_WORK_BUDGET = (
-    2 * 1024**3
-)  # The budget for Σ (labelled bags)³, over the groups of targets that are used.
 
 
 @dataclass(frozen=True)
@@ -83,10 +80,15 @@ def choose(
     """
     if not 0 < effort < math.inf:
         raise InputError(f"The search's effort must be a positive number, such as 1, not {effort}.")
-    targets, steps = _standardise(targets, classify, fit_intercept), math.ceil(_STEPS * effort)
-    optimiser = Optimiser(_affordable_groups(targets, effort), len(targets), ridge, steps)
+    targets, steps = (
+        standardise_targets(targets, classify, fit_intercept),
+        math.ceil(_STEPS * effort),
+    )
+    optimiser = Optimiser(affordable_groups(targets, effort), len(targets), ridge, steps)
     if pilot is not None:
-        labels = _affordable_groups(_standardise(targets[pilot], classify, fit_intercept), effort)
+        labels = affordable_groups(
+            standardise_targets(targets[pilot], classify, fit_intercept), effort
+        )
         optimiser.pilot = (Optimiser(labels, len(pilot), ridge, steps), pilot) if labels else None
     kernels = _KERNELS if kernel is None else (kernel,)
     if kernel == "linear" and length_scale is None:
@@ -109,32 +111,6 @@ def choose(
     best = optimiser.best_kernel(views, kernels, _first_weight(views, length_scale))
     length_scale = length_scale or math.sqrt(views.units[0] / math.exp(best.position[0]))
     return _make_choice(optimiser, best, weights, length_scale, targets, fit_intercept)
-
-
-def _standardise(targets: Array, classify: bool, fit_intercept: bool) -> Array:
-    """Put the targets on one scale, and drop those that are constant."""
-    columns = []
-    for column in targets.T.astype(np.float64):
-        known = column[~np.isnan(column)]
-        if len(known) > 1 and np.ptp(known) > 1e-14 * np.abs(known).max():
-            centre = known.mean() if fit_intercept else 0.0
-            # One-hot columns keep their scale, or the rarest class would count for the most.
-            scale = 1.0 if classify else np.sqrt(np.mean((known - centre) ** 2))
-            columns.append((column - centre) / scale)
-    return np.array(columns).reshape(len(columns), len(targets)).T
-
-
-def _affordable_groups(targets: Array, effort: float) -> list[TargetGroup]:
-    """Return the groups of targets with the most labels, as many as the work budget allows.
-
-    Each group labels different bags, and so needs its own factorisation at every step.
-    """
-    patterns = label_patterns(targets)
-    work = np.cumsum([max(len(rows), 256) ** 3 for rows, _ in patterns])
-    affordable = max(1, int(np.searchsorted(work, _WORK_BUDGET * effort, "right")))
-    return [
-        TargetGroup.of(rows, targets[rows][:, columns]) for rows, columns in patterns[:affordable]
-    ]
 
 
 def _informative_views(distances: Mapping[str, Array], required: Sequence[str]) -> list[str]:

@@ -7,6 +7,10 @@ from typing import Self
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.search.held_out import label_patterns
+
+# The budget for Σ (labelled bags)³, over the groups of targets that are used.
+_WORK_BUDGET = 2 * 1024**3
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,3 +96,31 @@ class TargetGroup:
         power = singular**2 / np.sum(singular**2)
         kept = power > 1e-14
         return cls(rows, left[:, kept] * np.sqrt(power[kept]), float(1 / np.sum(power**2)))
+
+
+def standardise_targets(targets: Array, classify: bool, fit_intercept: bool) -> Array:
+    """Put the targets on one scale, and drop those that are constant."""
+    columns = []
+    for column in targets.T.astype(np.float64):
+        known = column[~np.isnan(column)]
+        if len(known) > 1 and np.ptp(known) > 1e-14 * np.abs(known).max():
+            centre = known.mean() if fit_intercept else 0.0
+            # One-hot columns keep their scale, or the rarest class would count for the most.
+            scale = 1.0 if classify else np.sqrt(np.mean((known - centre) ** 2))
+            columns.append((column - centre) / scale)
+    return np.array(columns).reshape(len(columns), len(targets)).T
+
+
+def affordable_groups(targets: Array, effort: float) -> list[TargetGroup]:
+    """Return the groups of targets with the most labels, as many as the work budget allows.
+
+    Each group labels different bags, and so needs its own factorisation at every step.
+    """
+    patterns = label_patterns(targets)
+    work = np.cumsum([max(len(rows), 256) ** 3 for rows, _ in patterns])
+    affordable = max(1, int(np.searchsorted(work, _WORK_BUDGET * effort, "right")))
+    return [
+        TargetGroup.of(rows, targets[rows][:, columns])
+        for rows, columns in patterns[:affordable]
+        if targets[rows][:, columns].any()
+    ]

@@ -15,6 +15,7 @@ scale 1, of the squared distances Σ exp(θ_v)·D_v, where D_v holds those of vi
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -50,6 +51,48 @@ class Loss:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """The fit of one group of targets with the matrix C = K + nλI, and its loss.
+
+    A change C′ changes `value` by ⟨sensitivity, C′⟩ − ⟨probe, C′α⟩, where α is `coefficients`.
+    The loss is `value` times `weight`.
+    """
+
+    inverse: Array
+    coefficients: Array
+    misfit: float
+    value: float
+    sensitivity: Array
+    probe: Array
+    weight: float
+
+    @classmethod
+    def of(cls, matrix: Array, shift: float, labels: TargetGroup) -> Self:
+        """Fit the labels with a kernel `matrix`, at nλ = `shift`."""
+        count = len(labels.rows)
+        inverse, log_determinant = shifted_inverse(matrix, shift)
+        coefficients, diagonal = inverse @ labels.values, np.diag(inverse)[:, None]
+        errors = coefficients / diagonal
+        misfit, error = np.vdot(labels.values, coefficients), np.vdot(errors, errors)
+        blend = count / (count + _EVEN_BLEND)
+        likelihood = count * np.log(misfit) + log_determinant
+        value = (1 - blend) * likelihood + blend * count * np.log(error)
+
+        scale = 2 * blend * count / error
+        probe = (1 - blend) * count * coefficients / misfit + scale * inverse @ (errors / diagonal)
+        root = inverse * np.sqrt(scale * np.sum(errors**2 / diagonal, axis=1))
+        sensitivity = root @ root.T
+        sensitivity += np.multiply(inverse, 1 - blend, out=root)
+        weight = labels.n_independent / 2
+        return cls(inverse, coefficients, misfit, value, sensitivity, probe, weight)
+
+    def matrix_gradient(self) -> Array:
+        """Return the derivative of the loss in each entry of C."""
+        gradient: Array = self.weight * (self.sensitivity - self.probe @ self.coefficients.T)
+        return gradient
+
+
 def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: str) -> Loss:
     """Compute the loss and its derivatives at a position, for one group of targets."""
     views = views.subset(labels.rows)
@@ -57,23 +100,11 @@ def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: 
     squared, norms = views.combine(weights)
     matrix = Kernel(kernel, 1.0).apply(squared, norms, norms)
     shift = count * np.exp(position[-1])
-    inverse, log_determinant = shifted_inverse(matrix, shift)
-    coefficients, diagonal = inverse @ labels.values, np.diag(inverse)[:, None]
-    errors = coefficients / diagonal
-    misfit, error = np.vdot(labels.values, coefficients), np.vdot(errors, errors)
-    blend = count / (count + _EVEN_BLEND)
-    value = (1 - blend) * (count * np.log(misfit) + log_determinant) + blend * count * np.log(error)
+    fit = Residuals.of(matrix, shift, labels)
+    coefficients, sensitivity, misfit = fit.coefficients, fit.sensitivity, fit.misfit
 
-    # A change C′ of K + nλI changes the value by ⟨sensitivity, C′⟩ − ⟨probe, C′α⟩.
-    scale = 2 * blend * count / error
-    probe = (1 - blend) * count * coefficients / misfit + scale * inverse @ (errors / diagonal)
-    root = inverse * np.sqrt(scale * np.sum(errors**2 / diagonal, axis=1))
-    sensitivity = root @ root.T
-    sensitivity += np.multiply(inverse, 1 - blend, out=root)
-    traces, derivative_products = (
-        [],
-        [],
-    )  # ⟨sensitivity, C′⟩ and C′α, for each entry of the position.
+    # These are ⟨sensitivity, C′⟩ and C′α, for each entry of the position.
+    traces, derivative_products = [], []
     for weight, derivative in zip(
         weights, _kernel_derivatives(views, kernel, squared, matrix), strict=True
     ):
@@ -81,16 +112,15 @@ def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: 
         derivative_products.append(weight * (derivative @ coefficients))
     traces.append(shift * np.trace(sensitivity))
     derivative_products.append(shift * coefficients)
-    gradient = np.array(traces) - np.tensordot(derivative_products, probe, 2)
+    gradient = np.array(traces) - np.tensordot(derivative_products, fit.probe, 2)
 
     # The curvature is the average information: the mean of the likelihood's observed and expected
     # information, which needs only products with vectors.
     misfit_slopes = np.tensordot(derivative_products, coefficients, 2) / misfit
-    solved = np.hsplit(inverse @ np.hstack(derivative_products), len(derivative_products))
+    solved = np.hsplit(fit.inverse @ np.hstack(derivative_products), len(derivative_products))
     products = np.tensordot(derivative_products, solved, ([1, 2], [1, 2]))
     curvature = count * (products / misfit - np.outer(misfit_slopes, misfit_slopes))
-    half = labels.n_independent / 2
-    return Loss(float(half * value), half * gradient, half * curvature)
+    return Loss(float(fit.weight * fit.value), fit.weight * gradient, fit.weight * curvature)
 
 
 def _kernel_derivatives(
@@ -101,12 +131,12 @@ def _kernel_derivatives(
         for view, norms in zip(views.distances, views.norms, strict=True):
             yield Kernel(kernel, 1.0).apply(view, norms, norms, out=matrix)
         return
-    slope = matrix * _log_slope(kernel, squared)
+    slope = matrix * log_slope(kernel, squared)
     for view in views.distances:
         yield np.multiply(slope, view, out=matrix)
 
 
-def _log_slope(kernel: str, squared: Array) -> Array | float:
+def log_slope(kernel: str, squared: Array) -> Array | float:
     """Return the derivative of the log-kernel in the squared distance, at length scale 1."""
     slope: Array | float
     match kernel:

@@ -19,6 +19,7 @@ from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
 from distreg_dask.core.search import Profile, candidate_views, sample_size
 from distreg_dask.core.subsample import quantile_points
+from distreg_dask.core.tails import TailTransform
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.pipeline.run import Result, Run
 from distreg_dask.readers import Schema
@@ -132,11 +133,15 @@ def compute_encoder(
         {name: fields[name][catalog_rows] for name in covariates}, catalog_rows
     )
     covariate_moments = Moments.of(given, list(given.categories))
-    encoder = Encoder(
-        scaling, Scaling.of(covariate_moments, given.columns, given.columns, True), {}
-    )
+    covariate_scaling = Scaling.of(covariate_moments, given.columns, given.columns, True)
 
     chosen = search_sample(catalog, catalog_rows, settings.random_state)
+    if settings.embedding is None and settings.standardize:
+        numbers = _sample_numbers(run, catalog, chosen, scaling)
+        scaling = replace(scaling, tails=TailTransform.fit(numbers, scaling.scale))
+        numbers = given.points[np.searchsorted(catalog_rows, chosen)]
+        tails = TailTransform.fit(numbers, covariate_scaling.scale)
+        covariate_scaling = replace(covariate_scaling, tails=tails)
     sample = _sample(run, catalog, chosen, scaling, moments)
     embeddings: dict[str, Embedding]
     if settings.embedding is None:
@@ -155,15 +160,23 @@ def compute_encoder(
             embedding, {name: np.asarray(value) for name, value in state.items()}
         )
     limit = settings.max_points if isinstance(settings.max_points, int) else None
-    encoder = replace(encoder, views=views, max_points=limit, seed=settings.random_state)
+    encoder = Encoder(scaling, covariate_scaling, views, limit, settings.random_state)
     weighted = catalog.roles.weight is not None
     return encoder.with_code_checks(sample.points, weighted), statistics
 
 
-def _sample(
-    run: Run, catalog: Catalog, chosen: Array, scaling: Scaling, moments: Moments
-) -> Sample:
-    """Pool some encoded points of the `chosen` bags, for the embeddings to be fitted to."""
+def _sample_numbers(run: Run, catalog: Catalog, chosen: Array, scaling: Scaling) -> Array:
+    """Pool some values of the numeric columns in their own units, with NaN for missing ones."""
+    # A wild value may have made the mean so large that subtracting it would erase the others.
+    unshifted = replace(scaling, shift=np.zeros_like(scaling.shift))
+    numbers = _pool(run, catalog, chosen, unshifted)[:, : len(scaling.numeric)] * scaling.scale
+    if catalog.roles.missing == "impute":
+        numbers[np.isclose(numbers, scaling.mean, rtol=1e-12, atol=0)] = np.nan
+    return numbers
+
+
+def _pool(run: Run, catalog: Catalog, chosen: Array, scaling: Scaling) -> Array:
+    """Pool some encoded points of the `chosen` bags, each of which weighs the same."""
     # Each bag gives as many points as keep the pool small, and more if there are few bags.
     affordable = max(4, _POOL_NUMBERS // (len(chosen) * len(scaling.names)))
     per_bag = min(affordable, max(64, 2 * _SAMPLE_POINTS // len(chosen)))
@@ -176,10 +189,15 @@ def _sample(
     pool = np.concatenate(
         list(run.map("Sampling", draw, selections, [s.points for s in selections]))
     )
-    points = quantile_points(
+    return quantile_points(
         BagArray(pool, np.array([0, len(pool)]), np.array([""], object)), _SAMPLE_POINTS
     )
 
+
+def _sample(
+    run: Run, catalog: Catalog, chosen: Array, scaling: Scaling, moments: Moments
+) -> Sample:
+    """Summarise the encoded points, for the embeddings to be fitted to."""
     picked = [catalog.roles.numeric.index(name) for name in scaling.numeric]
     shares = np.array(
         [
@@ -189,7 +207,7 @@ def _sample(
         ]
     )
     return Sample(
-        points,
+        _pool(run, catalog, chosen, scaling),
         np.concatenate([(scaling.mean - scaling.shift) / scaling.scale, shares]),
         np.concatenate([moments.variance[picked] / scaling.scale**2, shares * (1 - shares)]),
         np.concatenate([scaling.shift, np.zeros_like(shares)]),

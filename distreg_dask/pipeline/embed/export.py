@@ -111,7 +111,8 @@ class StudyEmbeddings:
         features = {}
         for view_name in lacking:
             parts = [block.piece_rows[view_name].read(self.store)[::step] for block in self.blocks]
-            features[view_name] = NystromFeatures.of(type(parts[0]).concatenate(parts))
+            basis = self.geometry.place(view_name, type(parts[0]).concatenate(parts))
+            features[view_name] = NystromFeatures.of(basis)
         return replace(self, features=features)
 
     @property
@@ -123,7 +124,7 @@ class StudyEmbeddings:
         """Return the (bags, D) vectors of a block. The second index of a chunk is always 0."""
         views = self.blocks[block].read(self.store)
         views |= {
-            view_name: nystrom.coordinates(views[view_name])
+            view_name: nystrom.coordinates(self.geometry.place(view_name, views[view_name]))
             for view_name, nystrom in self.features.items()
         }
         return as_vectors(views, self.geometry.weights)

@@ -50,6 +50,7 @@ def freeze(
     candidates, scalable, columns = borrowed or run.stage(
         "survey", partial(_fit_encoders, run, catalog, catalog_rows, settings)
     )
+    scalable = scalable.without_marginal_views()
     encoder = replace(candidates, views={**scalable.views, **candidates.views})
     sample = encoders.search_sample(catalog, catalog_rows, settings.random_state)
     work = partial(embed, run, catalog, catalog_rows=sample)

@@ -188,6 +188,8 @@ def _resolved_settings(settings: Settings, regression: Regression) -> Document:
         "embedding": "auto" if named is None else named.name,
         "arguments": {} if named is None else records.describe_embedding(named)[1]["arguments"],
         "views": model.space.weights(),
+        "columns": dict(learned.columns) if (learned := model.space.geometry.learned) else {},
+        "transformed": [*model.space.encoder.points.tamed, *model.space.encoder.covariates.tamed],
         "max_points": model.space.encoder.max_points,
         "standardize": settings.embedding.standardize,
         "task": "classify" if all(target.classes for target in model.targets) else "regress",

@@ -88,6 +88,9 @@ class Freshness:
 
         space, notes = frozen.space, tuple[str, ...]()
         if self.settings.embedding.embedding is None and set(self.targets) - set(frozen.targets):
+            if space.geometry.learned:  # Columns that the new targets need may have no weight.
+                reason = f"the targets have changed from {listing(frozen.targets)}"
+                return KeptChoices(stale=True, notes=(_explain("the settings", reason),))
             notes = (
                 f"The views were chosen for {listing(frozen.targets)}. Use --retune to choose "
                 f"them for {listing(self.targets)}.",

@@ -52,6 +52,7 @@ def measure_learning_curves(
     points is ignored.
     """
     encoder = replace(encoder, max_points=None)
+    encoder = encoder.without_marginal_views()
     labelled, seed = np.flatnonzero(labels.labelled), settings.embedding.random_state
     catalog_rows = in_random_order(catalog, labelled, seed)[: sample_size(len(labelled))]
     relevant = settings.regression.model_dump(include=_SEARCH_SETTINGS)

@@ -168,7 +168,9 @@ def _solve(
         training.bag_keys[training.support],
         solution.coefficients[training.support],
         solution.intercept,
-        *calibrate(training, holdout, tuning.ridge, held_out, nearest, ranges),
+        *calibrate(
+            training, holdout, tuning.ridge, held_out, nearest, ranges, space.geometry.learned
+        ),
         trained=np.sort(training.bag_keys[training.rows]),
     )
     report = _solver_report(solver, solution)

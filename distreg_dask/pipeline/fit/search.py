@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningSto
 from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
-from distreg_dask.core.encoder import Encoder, Geometry, centred
+from distreg_dask.core.encoder import Encoder, Geometry, LearnedWeights
 from distreg_dask.core.hilbert import Coordinates
 from distreg_dask.core.labels import Labels
-from distreg_dask.core.search import Choice, choose
+from distreg_dask.core.search import Choice, MarginalView, choose, learn_weights, pool_size
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import embed
@@ -29,6 +29,23 @@ from distreg_dask.settings import Settings
 from distreg_storage import Store
 
 _WEIGHED_BAGS = 4  # The size of the sample's embeddings is estimated from this many.
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """The search's choice before any weights of columns are learned.
+
+    Attributes
+    ----------
+    encoder : the views that were kept, and the marginal ones
+    centres : the origins of the kept views
+    pool : the catalog rows of the bags to learn on, in a random order
+    """
+
+    encoder: Encoder
+    choice: Choice
+    centres: Mapping[str, Array]
+    pool: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +108,11 @@ class Search:
 
     def choose(self, encoder: Encoder) -> tuple[Space, Tuning]:
         """Choose among an encoder's views, and tune the result. Nothing is frozen."""
-        given, named = self.settings.regression, self.settings.embedding.embedding is not None
+        return self.finish(self.weigh_views(encoder))
+
+    def weigh_views(self, encoder: Encoder) -> Draft:
+        """Choose among the views that are weighed as a whole, on the sample."""
+        named = self.settings.embedding.embedding is not None
         if self.settings.embedding.max_points == "auto":
             encoder = self._with_point_limit(encoder)
         if not named:
@@ -100,27 +121,58 @@ class Search:
                 "embed", partial(with_optional_sinkhorn, self.run.note, work, encoder)
             )
             # A length scale is in the units of the space, so it cannot be held while that varies.
-            choice, centres = self._search(encoder, {}, length_scale=None, ridge=None)
+            whole = encoder.without_marginal_views()
+            choice, centres = self._search(whole, None, length_scale=None, ridge=None)
         elif len(encoder.views) > 1:
-            choice, centres = self._search(encoder, {}, required=list(encoder.views))
+            choice, centres = self._search(encoder, None, required=list(encoder.views))
         else:
-            choice, centres = self._search(encoder, {}, weights=dict.fromkeys(encoder.views, 1.0))
-        weights = {name: float(weight) for name, weight in choice.weights.items()}
-        geometry = Geometry(
-            weights,
-            {name: centres[name] for name in weights if name in centres},
+            choice, centres = self._search(encoder, None, weights=dict.fromkeys(encoder.views, 1.0))
+        centres = {name: centres[name] for name in choice.weights if name in centres}
+        marginal = {} if choice.kernel == "linear" else encoder.marginal_views
+        width = sum(map(len, centres.values())) + sum(len(names) for names, _ in marginal.values())
+        count = pool_size(len(self.labelled), width) if marginal else 0
+        seed = self.settings.embedding.random_state
+        pool = (
+            in_random_order(self.catalog, self.labelled, seed)[:count]
+            if count
+            else self._sample[:0]
         )
-        space = Space.new(encoder.subset(weights), geometry)
+        return Draft(encoder.subset([*choice.weights, *marginal]), choice, centres, pool)
+
+    def finish(self, draft: Draft) -> tuple[Space, Tuning]:
+        """Learn the columns' weights, and return the space and the tuning that result."""
+        given, better = self.settings.regression, self._learn_weights(draft)
+        choice, geometry = better or (draft.choice, _geometry(draft.choice, draft.centres))
+        space = Space.new(draft.encoder.subset(choice.weights), geometry)
         honoured = given.length_scale in (None, choice.length_scale)
         honoured &= given.ridge in (None, choice.ridge)
         return space, self._tuning(choice) if honoured else self.tune(space)
 
     def tune(self, space: Space) -> Tuning:
         """Choose the kernel, length scale and ridge for a space."""
-        geometry = space.geometry
-        return self._tuning(
-            self._search(space.encoder, geometry.centres, weights=geometry.weights)[0]
+        weights = space.geometry.weights
+        return self._tuning(self._search(space.encoder, space.geometry, weights=weights)[0])
+
+    def _learn_weights(self, draft: Draft) -> tuple[Choice, Geometry] | None:
+        if not len(draft.pool):
+            return None
+        rows = np.sort(draft.pool)
+        arguments = {
+            "classify": self.labels.classify,
+            **self.settings.regression.model_dump(include={"fit_intercept", "kernel", "effort"}),
+        }
+        work = partial(
+            _learn,
+            self.run.store,
+            draft.encoder.marginal_views,
+            draft.choice,
+            draft.centres,
+            self.labels.matrix[draft.pool],
+            arguments,
+            np.searchsorted(rows, draft.pool),
         )
+        block = self._embedded(draft.encoder, rows)
+        return self.run.stage("search", partial(self.run.call, "Weighing columns", work, block))
 
     @cached_property
     def _sample(self) -> Array:
@@ -156,7 +208,7 @@ class Search:
         return Tuning(choice.kernel, scale, ridge, settled, self.freshness.basis)
 
     def _search(
-        self, encoder: Encoder, centres: Mapping[str, Array], **fixed: Any
+        self, encoder: Encoder, geometry: Geometry | None, **fixed: Any
     ) -> tuple[Choice, dict[str, Array]]:
         run, given = self.run, self.settings.regression
         arguments = {
@@ -167,15 +219,21 @@ class Search:
             "pilot": self._pilot,
             **fixed,
         }
-        work = partial(_choose, run.store, centres, self.labels.matrix[self._sample], arguments)
-        index = run.stage("embed", partial(embed, run, self.catalog, encoder, self._sample))
-        block = index.block(self.catalog.bag_keys[self._sample])
+        work = partial(_choose, run.store, geometry, self.labels.matrix[self._sample], arguments)
+        block = self._embedded(encoder, self._sample)
+        return run.stage("search", partial(run.call, "Choosing", work, block))
+
+    def _embedded(self, encoder: Encoder, catalog_rows: Array) -> Block:
+        """Embed some bags, and check that a task can hold them all."""
+        run = self.run
+        index = run.stage("embed", partial(embed, run, self.catalog, encoder, catalog_rows))
+        block = index.block(self.catalog.bag_keys[catalog_rows])
         first = index.block(block.bag_keys[:_WEIGHED_BAGS])
         per_bag = sum(view.nbytes for view in first.read(run.store).values()) / len(first)
         # The embeddings are held as they were read, once joined, and once centred.
         purpose = f"compare the embeddings of {len(block):,} bags"
         require_room(run.executor, 3 * per_bag * len(block), purpose, "choose a smaller embedding")
-        return run.stage("search", partial(run.call, "Choosing", work, block))
+        return block
 
 
 def centres_of(views: Mapping[str, Any]) -> dict[str, Array]:
@@ -189,19 +247,49 @@ def centres_of(views: Mapping[str, Any]) -> dict[str, Array]:
 
 def _choose(
     store: Store,
-    centres: Mapping[str, Array],
+    geometry: Geometry | None,
     targets: Array,
     arguments: dict[str, Any],
     block: Block,
 ) -> tuple[Choice, dict[str, Array]]:
     views = block.read(store)
-    centres = {**centres_of(views), **centres}
+    geometry = geometry or Geometry({}, centres_of(views))
+    centres = dict(geometry.centres)
     if arguments.get("weights") and all(
         arguments[key] for key in ("kernel", "length_scale", "ridge")
     ):
         fixed = {key: arguments[key] for key in ("weights", "kernel", "length_scale", "ridge")}
         return Choice(**fixed, score=np.nan, evaluations=0), centres
-    views = {name: centred(view, centres.get(name)) for name, view in views.items()}
+    views = {name: geometry.place(name, view) for name, view in views.items()}
     distances = {name: view.squared_distances(view, np.float64) for name, view in views.items()}
     norms = {name: view.squared_norms() for name, view in views.items()}
     return choose(distances, norms, targets, **arguments), centres
+
+
+def _learn(
+    store: Store,
+    marginal: Mapping[str, tuple[list[str], list[str]]],
+    choice: Choice,
+    centres: Mapping[str, Array],
+    targets: Array,
+    arguments: dict[str, Any],
+    order: Array,
+    block: Block,
+) -> tuple[Choice, Geometry] | None:
+    """Learn weights on a block's bags, which `order` puts in the random order of `targets`."""
+    views = {name: view[order] for name, view in block.read(store).items()}
+    centres = {**centres_of(views), **centres}
+    marginals = {
+        name: MarginalView(cast(Coordinates, views.pop(name)).values, *names)
+        for name, names in marginal.items()
+    }
+    if found := learn_weights(views, marginals, targets, choice, **arguments):
+        return found[0], _geometry(found[0], centres, found[1])
+    return None
+
+
+def _geometry(
+    choice: Choice, centres: Mapping[str, Array], learned: LearnedWeights | None = None
+) -> Geometry:
+    weights = {name: float(weight) for name, weight in choice.weights.items()}
+    return Geometry(weights, {name: centres[name] for name in weights if name in centres}, learned)

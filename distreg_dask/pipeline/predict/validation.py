@@ -13,6 +13,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import BUILT_IN, State
 from distreg_dask.core.hilbert import COORDINATE_ARRAYS
 from distreg_dask.core.kernels import KERNELS
+from distreg_dask.core.tails import TailTransform
 from distreg_storage import Store
 
 _MOST_CELLS = 1 << 24
@@ -24,6 +25,8 @@ def validate_model(store: Store, model: Model) -> None:
     for scaling in (encoder.points, encoder.covariates):
         for array in (scaling.mean, scaling.shift, scaling.scale):
             _require("scaling", _is_real(array, len(scaling.numeric)))
+        if scaling.tails:
+            _validate_tails(scaling.tails, len(scaling.numeric))
     width = sum(target.width for target in model.targets)
     _require("intercept", _is_real(model.intercept, width))
     _require("coefficients", _is_real(model.coefficients, len(model.bag_keys), width))
@@ -37,6 +40,11 @@ def validate_model(store: Store, model: Model) -> None:
     )
 
     dim = len(encoder.points.names)
+    for view_name, (columns, _) in encoder.marginal_views.items():
+        learned = model.space.geometry.learned
+        scales = learned.scales.get(view_name) if learned else None
+        _require("columns' weights", scales is not None and _is_real(scales, len(columns)))
+        _require("embedding's width", len(centres.get(view_name, ())) == len(columns))
     for view_name, folder in model.space.folders.items():
         if type(encoder.views[view_name].embedding) in BUILT_IN:
             _validate_state(encoder.views[view_name].state, dim)
@@ -47,6 +55,14 @@ def validate_model(store: Store, model: Model) -> None:
         for key in store.children(folder):
             count = sum(length for _, length in (store.attributes(key) or {})["runs"])
             _require("embeddings", _is_piece(store.get(key), count, dim, centres.get(view_name)))
+
+
+def _validate_tails(tails: TailTransform, n_numeric: int) -> None:
+    columns, *parameters = vars(tails).values()
+    _require(
+        "scaling", columns.dtype.kind == "i" and np.isin(columns, range(n_numeric)).all().item()
+    )
+    _require("scaling", all(_is_real(array, len(columns)) for array in parameters))
 
 
 def _validate_state(state: State, dim: int) -> None:
@@ -61,6 +77,7 @@ def _validate_state(state: State, dim: int) -> None:
 
     rules: dict[str, Callable[[Array], bool]] = {
         "directions": rows,
+        "components": rows,
         "frequencies": rows,
         "reference": rows,
         "bandwidth": positive,
