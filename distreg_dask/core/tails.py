@@ -58,7 +58,8 @@ class TailTransform:
 
     def apply(self, numbers: Array) -> Array:
         """Return the (n, h) transformed columns of (n, d) numbers. NaN becomes their mean, 0."""
-        values = np.arcsinh((numbers[:, self.columns] - self.mode) / self.cofactor)
+        with np.errstate(over="ignore"):  # An infinite result is clipped like any wild one.
+            values = np.arcsinh((numbers[:, self.columns] - self.mode) / self.cofactor)
         values = ((values - self.mean) / self.deviation).clip(self.lowest, self.highest)
         values[np.isnan(values)] = 0
         transformed: Array = values

@@ -55,3 +55,10 @@ def test_missing_values_have_no_say_and_become_the_mean():
     skewed = np.exp(2 * NORMAL)
     result = transformed(np.r_[np.full(500, np.nan), skewed])
     np.testing.assert_array_equal(result, np.r_[np.zeros(500), transformed(skewed)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_largest_float_is_clipped_like_any_wild_value():
+    tails, largest = fitted(1e-3 * np.exp(2 * NORMAL)), np.finfo(float).max
+    result = tails.apply(np.array([[-largest], [largest]]))
+    np.testing.assert_array_equal(result, [tails.lowest, tails.highest])
