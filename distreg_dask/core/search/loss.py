@@ -14,7 +14,7 @@ scale 1, of the squared distances Σ exp(θ_v)·D_v, where D_v holds those of vi
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -96,6 +96,10 @@ class Residuals:
 def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: str) -> Loss:
     """Compute the loss and its derivatives at a position, for one group of targets."""
     views = views.subset(labels.rows)
+    if kernel == "linear" and np.allclose(labels.values.sum(axis=0), 0):
+        # Centred bags and centred labels both sum to 0, so in a wide view the others would give
+        # away each bag's label. A constant in the kernel stands for the intercept, and stops that.
+        views = replace(views, norms=[norms + norms.mean() for norms in views.norms])
     count, weights = len(labels.rows), np.exp(position[:-1])
     squared, norms = views.combine(weights)
     matrix = Kernel(kernel, 1.0).apply(squared, norms, norms)

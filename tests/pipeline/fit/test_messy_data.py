@@ -130,3 +130,12 @@ def test_a_rare_cell_type_among_many_sparse_genes_is_found():
     model = DistributionClassifier().fit(cells[:50], ill[:50])
     assert "components" in model.views_
     assert roc_auc_score(ill[50:], model.predict_proba(cells[50:])[:, 1]) > 0.95
+
+
+def test_the_linear_kernel_is_not_misled_by_views_with_more_coordinates_than_bags():
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(130, 10))
+    points, y = rng.normal(means[:, None], 0.5, (130, 20, 10)), 2 * means[:, 0]
+    y += np.sin(2 * means[:, 1])
+    model = DistributionRegressor(kernel="linear").fit(points[:90], y[:90])
+    assert rmse(model.predict(points[90:]), y[90:]) < 0.9  # The labels' deviation is 2.1.
