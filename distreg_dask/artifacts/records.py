@@ -95,6 +95,7 @@ def describe_encoder(encoder: Encoder) -> Record:
         arguments, about = describe_embedding(view.embedding)
         about.pop("code", None)  # A view keeps the digest of the code that it was fitted with.
         document["views"][name] = about | ({"code": view.code} if view.code else {})
+        document["views"][name] |= {"raw": True} if view.raw else {}
         state = {key: _numeric(view.embedding, key, value) for key, value in view.state.items()}
         arrays |= nested(f"arguments.{name}", arguments) | nested(f"state.{name}", state)
         arrays |= nested(f"probe.{name}", vars(view.probe) if view.probe else {})
@@ -113,7 +114,8 @@ def restore_encoder(arrays: Mapping[str, Array], document: Document) -> Encoder:
     def view(name: str, about: Document) -> View:
         embedding = restore_embedding(under(f"arguments.{name}", arrays), about)
         state, probe = under(f"state.{name}", arrays), under(f"probe.{name}", arrays)
-        return View(embedding, state, about.get("code"), Probe(**probe) if probe else None)
+        checks = about.get("code"), Probe(**probe) if probe else None
+        return View(embedding, state, *checks, raw=about.get("raw", False))
 
     views = {name: view(name, about) for name, about in document["views"].items()}
     return Encoder(

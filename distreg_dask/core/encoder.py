@@ -29,13 +29,15 @@ _GROUP_BYTES = 48 << 20
 class View:
     """An embedding, with the state that its ``fit`` returned.
 
-    For a user's own embedding, `code` and `probe` record the code that it was fitted with.
+    For a user's own embedding, `code` and `probe` record the code that it was fitted with. A
+    `raw` view receives only the heavy-tailed columns, without their transform.
     """
 
     embedding: Embedding
     state: State
     code: str | None = None
     probe: Probe | None = None
+    raw: bool = False
 
     def transform(self, bags: BagArray) -> Embedded:
         """Embed encoded bags, and check that the result has a finite row for each."""
@@ -80,11 +82,13 @@ class Encoder:
     @property
     def marginal_views(self) -> dict[str, tuple[list[str], list[str]]]:
         """The views whose weights ``auto`` learns, with each coordinate's column and summary."""
-        return {
-            name: view.embedding.describe(view.state, self.points.names, self.covariates.names)
-            for name, view in self.views.items()
-            if isinstance(view.embedding, ColumnSummaries) and name != "embedding"
-        }
+        described = {}
+        for name, view in self.views.items():
+            if isinstance(view.embedding, ColumnSummaries) and name != "embedding":
+                encoder = self._raw if view.raw else self
+                columns = encoder.points.names, encoder.covariates.names
+                described[name] = view.embedding.describe(view.state, *columns)
+        return described
 
     def without_marginal_views(self) -> Encoder:
         """Return the same encoder with only the views that are weighed as a whole."""
@@ -172,8 +176,13 @@ class Encoder:
         return covariates_as_points(given, bags.ids)
 
     def _embed(self, bags: BagArray) -> dict[str, Embedded]:
-        encoded = self.encode(bags)
-        return {name: view.transform(encoded) for name, view in self.views.items()}
+        kinds = {view.raw for view in self.views.values()}
+        encoded = {raw: (self._raw if raw else self).encode(bags) for raw in kinds}
+        return {name: view.transform(encoded[view.raw]) for name, view in self.views.items()}
+
+    @property
+    def _raw(self) -> Encoder:
+        return replace(self, points=self.points.raw_tails(), covariates=self.covariates.raw_tails())
 
 
 def _concatenate(batches: Sequence[Mapping[str, Embedded]]) -> dict[str, Embedded]:
@@ -226,6 +235,10 @@ class Geometry:
         """Centre and weight the views that `Encoder.embed` returned, and combine them."""
         parts = [self.place(name, views[name], dtype) for name in self.weights]
         return Joint.of(parts, list(self.weights.values()))
+
+    def without_optimism(self, scores: Array, actual: Array) -> Array:
+        """Widen the errors of held-out `scores`, whose labels any learned weights have seen."""
+        return actual + self.learned.optimism * (scores - actual) if self.learned else scores
 
     def place(self, view_name: str, embedded: Embedded, dtype: DTypeLike = np.float64) -> Embedded:
         """Centre one view, and apply any learned weights of its coordinates."""

@@ -158,6 +158,11 @@ class Scaling:
         """The names of the columns that `tails` transforms."""
         return [self.numeric[index] for index in self.tails.columns] if self.tails else []
 
+    def raw_tails(self) -> Scaling:
+        """Return the plain scaling of only those columns that `tails` transforms."""
+        own = self.tails.columns if self.tails else []
+        return Scaling(tuple(self.tamed), self.mean[own], self.shift[own], self.scale[own], {})
+
     @property
     def names(self) -> tuple[str, ...]:
         """The names of the encoded columns."""

@@ -129,7 +129,9 @@ class _Columns:
 
     def held_out(self, model: Model, bag_keys: Array) -> Array:
         """Return the predictions that a model's fit made for some bags without their labels."""
-        scores = model.held_out["scores"][positions(bag_keys, model.held_out["bag_keys"])]
+        rows = positions(bag_keys, model.held_out["bag_keys"])
+        scores, actual = (model.held_out[name][rows] for name in ("scores", "actual"))
+        scores = model.space.geometry.without_optimism(scores, actual)
         return self._widened(model, model.outcomes.calibrated(scores))
 
     def _widened(self, model: Model, calibrated: Array) -> Array:

@@ -4,7 +4,7 @@ A *view* is one embedding of the bags. The squared distance between two bags is 
 their squared distances in each view.
 """
 
-from distreg_dask.core.search.candidates import Profile, candidate_views, sample_size
+from distreg_dask.core.search.candidates import Profile, candidate_views, raw_views, sample_size
 from distreg_dask.core.search.choice import Choice, choose
 from distreg_dask.core.search.held_out import leave_one_out
 from distreg_dask.core.search.relevance import MarginalView, learn_weights, pool_size
@@ -18,5 +18,6 @@ __all__ = [
     "learn_weights",
     "leave_one_out",
     "pool_size",
+    "raw_views",
     "sample_size",
 ]

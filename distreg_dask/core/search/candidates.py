@@ -21,6 +21,7 @@ from distreg_dask.core.embeddings import (
 from distreg_dask.core.embeddings.protocol import Embedding, Sample
 
 SIZE, COVARIATES = "size", "covariates"
+RAW = "raw-"
 SAMPLED_BAGS = 1024
 
 _EXACT_WORK = 2e9  # The most multiply-adds for the distances of one exact view: about a second.
@@ -103,6 +104,17 @@ def _marginal_views(dim: int) -> dict[str, Embedding]:
     if dim <= _WIDE:
         views["columns"] = ColumnSummaries(n_quantiles=0, covariates=True)
     return views
+
+
+def raw_views(n_columns: int, n_covariates: int) -> dict[str, Embedding]:
+    """Return the views of so many heavy-tailed columns and covariates, without their transform.
+
+    Only the labels can tell whether far values are faults or are what matters, as in a total.
+    """
+    views: dict[str, Embedding] = {f"{RAW}location": Location()} if n_columns else {}
+    if 0 < n_columns <= _NARROW:
+        views[f"{RAW}columns"] = ColumnSummaries(n_quantiles=0)
+    return views | ({f"{RAW}{COVARIATES}": Covariates()} if n_covariates else {})
 
 
 def _slicing(profile: Profile) -> tuple[int, int]:

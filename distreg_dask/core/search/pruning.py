@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.search.candidates import SAMPLED_BAGS, SIZE
+from distreg_dask.core.search.candidates import RAW, SAMPLED_BAGS, SIZE
 from distreg_dask.core.search.optimiser import Iterate, Optimiser
 
 # When the study is larger than the sample, a view that is kept must be computed for the other bags.
@@ -19,8 +19,9 @@ _GAIN_PER_LABEL = 0.002
 # them. The required gain is then negative, so that a view stays unless it clearly does harm.
 _TOLERATED_LOSS, _TOLERATED_LOSS_PER_LABEL = 2.0, 0.015
 
-# A bag's size is often an accident of collection, so that view needs odds of about 150 to 1.
-_SIZE_GAIN = 5.0
+# A bag's size is often an accident of collection, and a wild value a fault. So the views of those
+# need odds of about 150 to 1.
+_DOUBTFUL_GAIN = 5.0
 
 _FEW_BAGS = 200  # Up to this many bags, each view is also tried alone.
 
@@ -34,8 +35,8 @@ def prune(optimiser: Optimiser, iterate: Iterate, required: Collection[str]) -> 
     else:
         required_gain = -_TOLERATED_LOSS - _TOLERATED_LOSS_PER_LABEL * optimiser.n_labels
     required_gains = {name: required_gain for name in iterate.views.names if name not in required}
-    if SIZE in required_gains:
-        required_gains[SIZE] = max(required_gain, _SIZE_GAIN)
+    for name in filter(_is_doubtful, required_gains):
+        required_gains[name] = max(required_gain, _DOUBTFUL_GAIN)
     best = _eliminate(optimiser, iterate, required_gains)
     if required or optimiser.n_bags > _FEW_BAGS:
         return best
@@ -45,6 +46,10 @@ def prune(optimiser: Optimiser, iterate: Iterate, required: Collection[str]) -> 
         default=best,
     )
     return alone if alone.loss.value - best.loss.value < required_gain else best
+
+
+def _is_doubtful(view_name: str) -> bool:
+    return view_name == SIZE or view_name.startswith(RAW)
 
 
 def _eliminate(
@@ -74,7 +79,7 @@ def _fit_each_alone(
     """Fit each view alone. On few bags the prior evens out the weights, and can hide the best."""
     start = np.array([np.logaddexp.reduce(iterate.position[:-1]), iterate.position[-1]])
     for view, name in enumerate(iterate.views.names):
-        if name != SIZE:
+        if not _is_doubtful(name):
             yield optimiser.refit_with_views(iterate, np.array([view]), start, required_gain)
 
 

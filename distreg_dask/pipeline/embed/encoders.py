@@ -17,7 +17,7 @@ from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.embeddings import Covariates, Embedding, Sample
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
-from distreg_dask.core.search import Profile, candidate_views, sample_size
+from distreg_dask.core.search import Profile, candidate_views, raw_views, sample_size
 from distreg_dask.core.subsample import quantile_points
 from distreg_dask.core.tails import TailTransform
 from distreg_dask.errors import InputError, suggestion
@@ -159,6 +159,8 @@ def compute_encoder(
         views[view_name] = View(
             embedding, {name: np.asarray(value) for name, value in state.items()}
         )
+    for view_name, embedding in raw_views(len(scaling.tamed), len(covariate_scaling.tamed)).items():
+        views[view_name] = View(embedding, {}, raw=True)
     limit = settings.max_points if isinstance(settings.max_points, int) else None
     encoder = Encoder(scaling, covariate_scaling, views, limit, settings.random_state)
     weighted = catalog.roles.weight is not None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.encoder import LearnedWeights
+from distreg_dask.core.encoder import Geometry
 from distreg_dask.core.labels import Labels
 from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.errors import InputError, suggestion
@@ -40,20 +40,18 @@ def calibrate(
     solutions: Sequence[RidgeSolution],
     nearest: Array,
     ranges: Mapping[str, tuple[float, float]],
-    learned: LearnedWeights | None,
+    geometry: Geometry,
 ) -> tuple[OutputCalibration, dict[str, Array]]:
     """Return a model's calibration, and the record that it keeps as `Model.held_out`.
 
     `solutions` are those of the holdout's problems at this `ridge`. `nearest` has the squared
-    distances from a sample of training bags to their nearest neighbours. Any `learned` weights have
-    seen these bags' labels, so the errors are widened to those of bags that they have not seen.
+    distances from a sample of training bags to their nearest neighbours.
     """
     rows, (scores,) = holdout.rows, holdout.predictions([ridge], solutions)
     labels = training.labels[rows]
     record = {"bag_keys": training.bag_keys[rows], "actual": labels.matrix, "scores": scores}
     if solutions:
         record["coefficients"] = solutions[0].coefficients[training.support]
-    if learned:
-        scores = labels.matrix + learned.optimism * (scores - labels.matrix)
+    scores = geometry.without_optimism(scores, labels.matrix)
     sizes = training.effective_sizes(rows)
     return OutputCalibration.fit(labels, scores, sizes, nearest, ranges), record

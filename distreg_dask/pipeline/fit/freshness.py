@@ -135,7 +135,7 @@ class Freshness:
         return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
     def _stale_space(self, frozen: FrozenSpace) -> str | None:
-        # A space is judged on its own targets, so that fits of different ones can take turns.
+        # A space is judged on its own targets, whichever ones this fit has.
         space, targets, asked = frozen.space, frozen.targets, self.settings.embedding
         if not set(targets) <= set(self.catalog.roles.targets):
             return f"the study no longer has the target {listing(targets)}"

@@ -168,9 +168,7 @@ def _solve(
         training.bag_keys[training.support],
         solution.coefficients[training.support],
         solution.intercept,
-        *calibrate(
-            training, holdout, tuning.ridge, held_out, nearest, ranges, space.geometry.learned
-        ),
+        *calibrate(training, holdout, tuning.ridge, held_out, nearest, ranges, space.geometry),
         trained=np.sort(training.bag_keys[training.rows]),
     )
     report = _solver_report(solver, solution)

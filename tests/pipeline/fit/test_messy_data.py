@@ -128,8 +128,18 @@ def test_a_rare_cell_type_among_many_sparse_genes_is_found():
     rates[ill == 1, :4, :30] += 1.5
     cells = np.log1p(rng.poisson(rates))
     model = DistributionClassifier().fit(cells[:50], ill[:50])
-    assert "components" in model.views_
     assert roc_auc_score(ill[50:], model.predict_proba(cells[50:])[:, 1]) > 0.95
+
+
+@pytest.mark.parametrize("width", [100, 600])
+def test_a_signal_along_one_direction_of_wide_points_is_found_in_its_component(width):
+    rng = np.random.default_rng(0)
+    y, direction = rng.uniform(0, 4, 120), rng.choice([-1, 1], width) / width**0.5
+    points = rng.normal(size=(120, 100, width)) * rng.uniform(0.8, 1.2, (120, 1, width))
+    points += y[:, None, None] * rng.normal(size=(120, 100, 1)) * direction
+    model = DistributionRegressor().fit(points[:80], y[:80])
+    assert "components" in model.views_
+    assert rmse(model.predict(points[80:]), y[80:]) < 0.4  # The labels' deviation is 1.15.
 
 
 def test_the_linear_kernel_is_not_misled_by_views_with_more_coordinates_than_bags():
@@ -139,3 +149,23 @@ def test_the_linear_kernel_is_not_misled_by_views_with_more_coordinates_than_bag
     y += np.sin(2 * means[:, 1])
     model = DistributionRegressor(kernel="linear").fit(points[:90], y[:90])
     assert rmse(model.predict(points[90:]), y[90:]) < 0.9  # The labels' deviation is 2.1.
+
+
+@pytest.mark.parametrize("label", ["rare events", "a total", "a covariate"])
+def test_far_values_that_the_labels_depend_on_are_not_lost(label, tmp_path):
+    rng, covariates = np.random.default_rng(0), None
+    points = rng.normal(size=(300, 1000, 2))
+    if label == "rare events":
+        y = rng.integers(3, size=300).astype(float)
+        points[np.arange(1000) < y[:, None], 0] += 100
+    elif label == "a total":
+        points[:, :, 0] = np.exp(2 * points[:, :, 0])
+        y = points[:, :, 0].sum(axis=1)
+    else:
+        y = np.exp(3 * rng.normal(size=300))
+        covariates = {"people": y}
+    bags = Bags.from_arrays(points, covariates=covariates)
+    DistributionRegressor().fit(bags[:200], y[:200]).save(tmp_path / "model")
+    model = DistributionRegressor.load(tmp_path / "model")
+    assert any(name.startswith("raw-") for name in model.views_)
+    assert rmse(model.predict(bags[200:]), y[200:]) < 0.1 * y[200:].std()
