@@ -160,7 +160,7 @@ class Scaling:
 
     def raw_tails(self) -> Scaling:
         """Return the plain scaling of only those columns that `tails` transforms."""
-        own = self.tails.columns if self.tails else []
+        own = self.tails.columns if self.tails else np.empty(0, np.intp)
         return Scaling(tuple(self.tamed), self.mean[own], self.shift[own], self.scale[own], {})
 
     @property
