@@ -104,6 +104,8 @@ class EmbedKeywords(EncoderKeywords, total=False):
     reference: str | ArrayLike
     n_reference: int
     reference_weights: ArrayLike | None
+    n_components: int | None
+    covariates: bool
 
 
 class FitKeywords(SettingKeywords, EmbedKeywords, total=False):

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 
@@ -96,10 +97,11 @@ def test_a_worker_that_gets_a_task_before_its_check_does_not_load_it():
 @pytest.mark.filterwarnings("ignore:The Dask cluster has no worker")
 def test_an_adaptive_cluster_scales_up_from_nothing_and_down_afterwards(study_on):
     with threaded_cluster(0) as cluster, Client(cluster, set_as_default=False) as client:
-        adaptive = cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=2)
+        # A cluster that distreg has started in this process turns such logs off while it is open.
+        with dask.config.set({"distributed.admin.low-level-log-length": 10}):
+            adaptive = cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=2)
         with study_on(client=client) as study:
             assert study.fit("sliced", **FIXED).n_bags == 12
-            assert eventually(lambda: adaptive.log)  # Dask logs a step only after taking it.
             assert [step["status"] for _, step in adaptive.log] == ["up"]
         assert eventually(lambda: not cluster.scheduler.workers)
 

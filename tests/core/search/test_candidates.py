@@ -28,7 +28,7 @@ def test_the_sample_is_bounded():
 
 def test_a_large_study_gets_only_cheap_views(rng):
     views = candidates(rng.normal(size=(4096, 3)), 20_000, 1000)
-    assert names(views) == {"location", "spread", "shape", "sliced", "mean"}
+    assert names(views) == {"location", "spread", "shape", "sliced", "mean", "column-summaries"}
 
 
 def test_a_small_study_also_gets_the_costly_views(rng):
