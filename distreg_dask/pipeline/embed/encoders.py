@@ -201,9 +201,10 @@ def _sample(
 ) -> Sample:
     """Summarise the encoded points, for the embeddings to be fitted to."""
     picked = [catalog.roles.numeric.index(name) for name in scaling.numeric]
+    totals = {name: moments.levels[name].total() for name in scaling.levels}
     shares = np.array(
         [
-            moments.levels[name][level] / moments.levels[name].total()
+            moments.levels[name][level] / totals[name]
             for name, levels in scaling.levels.items()
             for level in levels
         ]
