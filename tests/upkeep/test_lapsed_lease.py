@@ -62,6 +62,21 @@ def test_fit(fitted):
     assert fitted.refit() == (0, 0)
 
 
+def test_fit_putting_its_model_in_service(fitted):
+    fitted.add(["late"])
+    with refused_if_suspended_at("write", "fits/"):
+        fitted.fit()
+    assert fitted.study.status().in_service == 1
+
+
+def test_embed_freezing_its_encoder(tmp_path):
+    study = Study(tmp_path / "study", 0)
+    study.simulate("modes", 10, 10)
+    with refused_if_suspended_at("write", "embeddings/"):
+        study.embed("sliced")
+    assert any("Froze the encoder" in note for note in study.embed("sliced").notes)
+
+
 def test_pin(fitted):
     with refused_if_suspended_at("open", "fits/"):
         fitted.study.pin(1)
@@ -86,6 +101,23 @@ def test_a_scheduled_run_that_only_records_a_renamed_file(tmp_path):
     with refused_if_suspended_at("open", "catalogs/"):
         study.refresh(Config.load(write_config(tmp_path)))
     assert study.status().version == version
+
+
+@pytest.mark.parametrize("command", ["accept", "reject", "refresh"])
+def test_changing_a_breach(tmp_path, command):
+    deliver(tmp_path, "inbox/a.csv", long_table(0, 40))
+    study = Study(tmp_path / "study", 0)
+    config = Config.load(write_config(tmp_path, checks={"max_prediction_shift": 1e-9}))
+    study.refresh(config)
+    deliver(tmp_path, "inbox/b.csv", long_table(40, 5))
+    assert study.refresh(config).breaches
+    before = files_in(tmp_path / "study/service")
+    arguments = [config] if command == "refresh" else []
+    # A rejection first commits the withdrawal, which has its own check.
+    moment = ("write", "versions/") if command == "reject" else ("open", "service/")
+    with refused_if_suspended_at(*moment):
+        getattr(study, command)(*arguments)
+    assert files_in(tmp_path / "study/service") == before
 
 
 def test_gc_deleting_models(fitted):
