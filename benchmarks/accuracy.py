@@ -223,22 +223,18 @@ def large_cost(bench: Bench) -> Iterator[Figure]:
 
 
 def _search_cost(bench: Bench, points: int) -> Figure:
-    """Time a first fit against a second, which has new bags and no search to make."""
-    rng, sizes = np.random.default_rng(0), np.full(bench.size(20_000, 200), points)
-    bags, labels = _gaussians(sizes[:50], rng)
-    bench.study(bags, targets=labels).fit()  # Loads the compiled loops.
-    study, fits = bench.study(), []
-    for _ in range(2):
-        bags, labels = _gaussians(sizes, rng)
-        study.add(bags, targets=labels, replace=True)
-        fits.append(_timed(study.fit))
-    (searching, first), (plain, second) = fits
-    if second.seconds["search"] or second.computed != first.computed:
-        sys.exit(f"The fits did not do the same work: {first.computed}, then {second.computed}.")
-    for fit in (first, second):
+    """Time a default fit, and a fit of 512 sliced features that has nothing to choose."""
+    fixed = {"n_directions": 32, "n_quantiles": 16, "kernel": "gaussian", "length_scale": 1.0}
+    for count in (50, bench.size(20_000, 200)):  # The first round loads the compiled loops.
+        bags, labels = _gaussians(np.full(count, points), np.random.default_rng(0))
+        default = _timed(bench.study(bags, targets=labels).fit)
+        plain = _timed(
+            partial(bench.study(bags, targets=labels).fit, "sliced", ridge=1e-5, **fixed)
+        )
+    for _, fit in (default, plain):
         print(", ".join(f"{stage} {s:.1f} s" for stage, s in fit.seconds.items()), file=sys.stderr)
-    name = f"20,000 bags of {points:,} points: time of a fit with the search over one without"
-    return Figure(name, searching / plain, remark=f"{searching:.0f} s and {plain:.0f} s")
+    name = f"20,000 bags of {points:,} points: time of a default fit over that of a fixed one"
+    return Figure(name, default[0] / plain[0], remark=f"{default[0]:.0f} s and {plain[0]:.0f} s")
 
 
 def _molecules(bench: Bench) -> pd.DataFrame:
