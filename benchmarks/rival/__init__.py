@@ -1,0 +1,1 @@
+"""The default fit beside its rival: a group-by, and LightGBM on the aggregates."""
