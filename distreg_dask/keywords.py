@@ -81,7 +81,7 @@ class SettingKeywords(EncoderKeywords, total=False):
     ridge: float | Literal["auto"] | None
     fit_intercept: bool
     effort: float
-    solver: Literal["auto", "exact", "landmarks"]
+    solver: Literal["auto", "exact", "landmarks", "local"]
     landmarks: int | Literal["auto"] | None
     precision: Literal["auto", "float32", "float64"] | None
     tolerance: float | Literal["auto"] | None

@@ -148,7 +148,7 @@ class RegressionSettings(Section):
     ridge: Annotated[Positive | None, Auto] = None
     fit_intercept: bool = True
     effort: Annotated[Positive, Auto] = 1.0
-    solver: Literal["auto", "exact", "landmarks"] = "auto"
+    solver: Literal["auto", "exact", "landmarks", "local"] = "auto"
     landmarks: Annotated[Count | None, Auto] = None
     precision: Annotated[Literal["float32", "float64"] | None, Auto] = None
     tolerance: Annotated[Annotated[Positive, Field(lt=1)] | None, Auto] = None

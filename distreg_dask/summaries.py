@@ -66,19 +66,23 @@ def describe_fit(result: FitResult) -> list[str]:
     seconds = ", ".join(f"{stage} {spent:.1f}" for stage, spent in result.seconds.items() if spent)
     scale = f"length scale {settings['length_scale']:.4g}"
     embedded, tiles = counted(computed["bags_embedded"], "bag"), counted(computed["tiles"], "tile")
-    iterations = counted(solver["iterations"], "iteration")
+    computing = f"{tiles} ({settings['precision']}, {settings['gram']})"
+    solving = counted(solver["iterations"], "iteration")
+    if "patches" in settings:
+        computing = f"{computed['patches']:,} of {settings['patches']:,} patches"
+        solving = "local, exact on each patch"
     rows = [
         ("views", views),
         ("kernel", f"{settings['kernel']}, {scale}, ridge {settings['ridge']:.3g}"),
-        ("computed", f"{embedded}, {tiles} ({settings['precision']}, {settings['gram']})"),
-        ("solver", f"{iterations}, residual {solver['residual']:.1e}"),
+        ("computed", f"{embedded}, {computing}"),
+        ("solver", f"{solving}, residual {solver['residual']:.1e}"),
     ]
     if shares := [*settings.get("columns", {}).items()][:_LISTED_COLUMNS]:
         listed = [f"{name} {share:.0%}" for name, share in shares if share >= shares[0][1] / 10]
         rows.insert(1, ("columns", ", ".join(listed)))
     if transformed := settings.get("transformed"):
         rows.insert(0, ("heavy tails", listing(transformed)))
-    if solver["approximate"]:
+    if settings["landmarks"]:
         rows.append(("approximate", f"on {settings['landmarks']:,} landmarks"))
     if seconds:
         rows.append(("seconds", seconds))

@@ -37,8 +37,8 @@ from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample
 from distreg_dask.pipeline.fit.inputs import labels_of
-from distreg_dask.pipeline.fit.regression import fit_regression
 from distreg_dask.pipeline.fit.search import Search
+from distreg_dask.pipeline.fit.solvers import fit_regression
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
@@ -221,13 +221,7 @@ class CrossValidation:
                 increases = measure_loss_increases(
                     run, catalog, self.labels, scorer, catalog_rows, share, self.seed
                 )
-        choices = {
-            "n_bags": len(catalog_rows),
-            "views": space.weights(),
-            "kernel": trained.tuning.kernel,
-            "length_scale": trained.tuning.length_scale,
-            "ridge": trained.tuning.ridge,
-        }
+        choices = {"n_bags": len(catalog_rows), "views": space.weights(), **trained.hyperparameters}
         return _FoldResult(catalog_rows, rows["scores"], trained.model.outcomes, choices, increases)
 
     def _prediction_table(self, folds: list[_FoldResult]) -> Table:

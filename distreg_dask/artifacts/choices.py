@@ -15,6 +15,7 @@ from distreg_dask.artifacts import keys, records
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder, Geometry
 from distreg_dask.core.labels import Target
+from distreg_dask.core.search.local_check import Hyperparameters
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import Document, Store
 
@@ -117,6 +118,8 @@ class Tuning:
     ----------
     settled : whether the ridge is final, or was chosen on a sample and is still to be refined
     basis : a fingerprint of the bags and labels that it was chosen on
+    local : the hyperparameters of local solves, which are not a whole study's, once they are chosen
+    solver : ``landmarks`` or ``local``, once a study too large to solve exactly has tried both
     """
 
     kernel: str
@@ -124,6 +127,14 @@ class Tuning:
     ridge: float
     settled: bool
     basis: str
+    local: Hyperparameters | None = None
+    solver: str | None = None
+
+    @classmethod
+    def from_json(cls, document: Document) -> Tuning:
+        """Rebuild a stored tuning. One of format 1 was chosen when there were only landmarks."""
+        local = document.get("local") and Hyperparameters(**document["local"])
+        return cls(**{"solver": "landmarks", **document, "local": local})
 
 
 @dataclass(frozen=True)
@@ -152,7 +163,7 @@ class TuningStore:
         for kernel, length_scale, ridge in [fixed] if strictly else looser:
             found = self.store.read(self._key(kernel, length_scale, ridge))
             if found is not None and given.kernel in (None, found["kernel"]):
-                tuning = Tuning(**found)
+                tuning = Tuning.from_json(found)
                 return replace(
                     tuning,
                     length_scale=given.length_scale or tuning.length_scale,

@@ -283,6 +283,14 @@ def solution_key(
     return f"{SOLUTIONS}/{_versioned('solve', fingerprint(matrix, systems))}"
 
 
+def patch_key(
+    space: str, bag_keys: Array, labels: Array, kernel: Kernel, shift: float, fit_intercept: bool
+) -> str:
+    """Return the key of the solution on one patch's bags, at nλ = `shift`."""
+    problem = (bag_keys, labels, kernel.name, kernel.length_scale, shift, fit_intercept)
+    return f"{SOLUTIONS}/patch-{_versioned('solve', fingerprint(space, *problem))}"
+
+
 def fit_request(recipe: str, bag_keys: Array, labels: Labels, settings: RegressionSettings) -> str:
     """Fingerprint the labelled bags and every setting that can change a fit's answer."""
     relevant = settings.model_dump(

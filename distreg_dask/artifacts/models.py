@@ -11,6 +11,7 @@ from distreg_dask.artifacts.keys import FITS, MODELS, PIN
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Target
+from distreg_dask.core.local import Patches
 from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
 from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.errors import InputError
@@ -29,11 +30,14 @@ _BAG_ARRAYS = (
 class Model:
     """The function f(x) = intercept + Σ coefficients[i] · kernel(x, bag i), and its calibration.
 
+    A local model blends several such functions, one for each of its `patches`.
+
     Attributes
     ----------
     bag_keys : (m,) array
         The support: the bags that have coefficients.
     coefficients : (m, width) array
+        A local model has a row for each member of each patch instead.
     held_out : the predictions that the model was calibrated on. It has the ``bag_keys`` of some
         bags, their ``actual`` labels and their ``scores``. If the bags were held out together, it
         also has the ``coefficients`` of the fit without them.
@@ -50,6 +54,7 @@ class Model:
     outcomes: OutputCalibration
     held_out: Mapping[str, Array]
     trained: Array
+    patches: Patches | None = None
     number: int = 0
 
     @property
@@ -67,6 +72,7 @@ class Model:
         arrays |= {"coefficients": self.coefficients, "intercept": self.intercept}
         arrays |= records.nested("held_out", held_out)
         arrays |= records.nested("novelty", self.outcomes.novelty.to_arrays())
+        arrays |= records.nested("patches", self.patches.to_arrays() if self.patches else {})
         for index, calibration in enumerate(self.outcomes.calibrations):
             arrays |= records.nested(f"calibration.{index}", calibration.to_arrays())
         return arrays, {
@@ -90,7 +96,7 @@ class Model:
         )
         ranges = {name: (low, high) for name, (low, high) in about["ranges"].items()}
         novelty = Novelty.from_arrays(records.under("novelty", arrays))
-        arrays = dict(arrays)
+        arrays, patches = dict(arrays), records.under("patches", arrays)
         support, trained, held_out = (
             keys.join_bag_keys(arrays.pop(ordinals), arrays.pop(digests, None))
             for ordinals, digests in _BAG_ARRAYS
@@ -105,6 +111,7 @@ class Model:
             OutputCalibration(targets, calibrations, ranges, novelty),
             {**records.under("held_out", arrays), "bag_keys": held_out},
             trained,
+            Patches.from_arrays(patches) if patches else None,
         )
 
 

@@ -101,7 +101,11 @@ def _keep_models(
                 needs.versions.add(entry["version"])
                 needs.keys.add(entry["fit"])
                 needs.add_embeddings(model.space.folders, model.bag_keys, catalog.bag_keys)
-                precisions.setdefault(model.space.name, set()).add(entry["settings"]["precision"])
+                used = precisions.setdefault(model.space.name, set())
+                if model.patches:
+                    needs.keys.update(model.patches.checkpoints)
+                else:
+                    used.add(entry["settings"]["precision"])
     return precisions
 
 
@@ -122,14 +126,14 @@ def _keep_choices(
 
     for key in reversed(store.children(recipe)):
         used = precisions.get(key.rpartition("-")[2])
-        if (used or not precisions) and is_sound(key):
+        if (used is not None or not precisions) and is_sound(key):
             about = store.attributes(key) or {}
             space = Space.restore(store.get(key), about)
             tunings = list(filter(is_sound, store.children(keys.tunings_folder(space.name))))
             bases = [about["basis"], *((store.read(tuning) or {})["basis"] for tuning in tunings)]
             needs.keys |= {key, *tunings, *needed_evidence(store, space.name, bases, is_sound)}
             needs.add_embeddings(space.folders, catalog.bag_keys)
-            for dtype in used or ("float32", "float64"):
+            for dtype in ("float32", "float64") if used is None else used:
                 _keep_tiles(store, space, keys.gram_name(space.name, dtype), needs)
             return
 

@@ -27,19 +27,25 @@ def leave_one_out(
     """
     predicted = np.full(targets.shape, np.nan)
     for rows, columns in label_patterns(targets):
-        labels, others = targets[np.ix_(rows, columns)].astype(np.float64), len(rows) - 1
-        if not others:
-            predicted[rows, columns] = 0
-            continue
-        inverse, _ = shifted_inverse(kernel_matrix[np.ix_(rows, rows)], others * ridge)
-        if fit_intercept:
-            centred = labels - labels.mean(axis=0)
-            # Without bag i the intercept falls by centred[i] / others.
-            coefficients = inverse @ centred + inverse.sum(axis=1)[:, None] * centred / others
-        else:
-            coefficients = inverse @ labels
-        predicted[np.ix_(rows, columns)] = labels - coefficients / np.diag(inverse)[:, None]
+        entries, shift = np.ix_(rows, columns), (len(rows) - 1) * ridge
+        own = kernel_matrix if len(rows) == len(targets) else kernel_matrix[np.ix_(rows, rows)]
+        labels = targets[entries].astype(np.float64)
+        predicted[entries] = dense_ridge(own, labels, shift, fit_intercept)[2] if shift else 0
     return predicted
+
+
+def dense_ridge(
+    kernel_matrix: Array, labels: Array, shift: float, fit_intercept: bool
+) -> tuple[Array, Array, Array]:
+    """Return the coefficients, intercept and leave-one-out predictions, at nλ = `shift`."""
+    inverse, _ = shifted_inverse(kernel_matrix, shift)
+    # The mean is taken about one of the values, so that a constant's is exact.
+    intercept = fit_intercept * (labels[0] + (labels - labels[0]).mean(axis=0))
+    centred = labels - intercept
+    coefficients = inverse @ centred
+    # Without bag i the intercept falls by centred[i] / (m − 1).
+    moved = fit_intercept * inverse.sum(axis=1)[:, None] * centred / max(1, len(labels) - 1)
+    return coefficients, intercept, labels - (coefficients + moved) / np.diag(inverse)[:, None]
 
 
 def label_patterns(targets: Array) -> list[tuple[Array, Array]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.search import sample_size
-from distreg_dask.core.search.prior import FLOAT32_RIDGE, LOWEST_RIDGE
+from distreg_dask.core.search.prior import FLOAT32_RIDGE
 
 _CANDIDATES = 5
 _FLOAT64_PENALTY = 1.02
@@ -19,8 +19,7 @@ def candidate_ridges(ridge: float, count: int) -> list[float]:
     run from about the sample's λ down to a third of the λ that keeps nλ the same.
     """
     scaled = ridge * sample_size(count) / count
-    lowest = max(scaled / 3, min(ridge, LOWEST_RIDGE))
-    ridges = np.geomspace(max(ridge, 3 * scaled), lowest, _CANDIDATES)
+    ridges = np.geomspace(max(ridge, 3 * scaled), scaled / 3, _CANDIDATES)
     if ridges[-1] < FLOAT32_RIDGE < ridges[0]:
         ridges[np.argmin(np.abs(np.log(ridges) - np.log(FLOAT32_RIDGE)))] = FLOAT32_RIDGE
     return [float(candidate) for candidate in ridges]

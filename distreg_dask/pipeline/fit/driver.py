@@ -16,8 +16,9 @@ from distreg_dask.errors import InputError
 from distreg_dask.pipeline.fit.dry_run import refuse_if_too_large
 from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind, request_of
-from distreg_dask.pipeline.fit.regression import Regression, fit_regression
+from distreg_dask.pipeline.fit.regression import Regression
 from distreg_dask.pipeline.fit.search import Search
+from distreg_dask.pipeline.fit.solvers import fit_regression
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
@@ -45,10 +46,11 @@ class FitResult:
         By target, the scores on bags that were left out of the solve. The search saw some of those
         bags, so these scores are slightly optimistic. Those of `Study.evaluate` are not.
     computed : dict
-        The ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call.
+        The ``bags_embedded``, ``tiles`` and ``tiles_copied`` by this call and, for a local model,
+        the ``patches`` that it solved.
     solver : dict
         ``iterations``, ``passes``, ``pass_seconds``, ``residual``, its ``history``, ``converged``,
-        the ``stop_reason``, and whether the answer is ``approximate``, from landmarks.
+        the ``stop_reason``, and whether the answer is ``approximate``: from landmarks, or local.
     seconds : dict
         The time of each stage.
     notes : list of str
@@ -128,7 +130,7 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
         search.tunings(space).save(regression.tuning)
 
     model = regression.model
-    if regression.solver["approximate"]:
+    if regression.solver["approximate"] and not model.patches:
         run.note(
             f"The answer is approximate: it rests on {len(model.bag_keys):,} landmarks among "
             f"{len(model.trained):,} bags."
@@ -176,14 +178,19 @@ def _latest(run: Run, request: str) -> tuple[Model | None, Document]:
 
 
 def _same_fit(first: Document, second: Document) -> bool:
-    tuned = ("kernel", "length_scale", "ridge")
+    tuned = ("kernel", "length_scale", "ridge", "solver")
     return first["request"] == second["request"] and all(
         first["settings"][key] == second["settings"][key] for key in tuned
     )
 
 
 def _resolved_settings(settings: Settings, regression: Regression) -> Document:
-    named, model, tuning = settings.embedding.embedding, regression.model, regression.tuning
+    named, model = settings.embedding.embedding, regression.model
+    solver: Document = {"solver": "exact", "landmarks": None}
+    if model.patches:
+        solver |= {"solver": "local", "patches": len(model.patches)}
+    elif regression.solver["approximate"]:
+        solver = {"solver": "landmarks", "landmarks": len(model.bag_keys)}
     return {
         "embedding": "auto" if named is None else named.name,
         "arguments": {} if named is None else records.describe_embedding(named)[1]["arguments"],
@@ -194,12 +201,9 @@ def _resolved_settings(settings: Settings, regression: Regression) -> Document:
         "standardize": settings.embedding.standardize,
         "task": "classify" if all(target.classes for target in model.targets) else "regress",
         "targets": [target.name for target in model.targets],
-        "kernel": tuning.kernel,
-        "length_scale": tuning.length_scale,
-        "ridge": tuning.ridge,
+        **regression.hyperparameters,
         "fit_intercept": settings.regression.fit_intercept,
-        "solver": "landmarks" if regression.solver["approximate"] else "exact",
-        "landmarks": len(model.bag_keys) if regression.solver["approximate"] else None,
+        **solver,
         "gram": regression.gram,
         "precision": regression.precision,
     }
@@ -214,6 +218,8 @@ def _result(run: Run, number: int, created: bool, entry: Document, solver: Docum
         "bags_embedded": len(run.embedded),
         **{k: run.computed[k] for k in ("tiles", "tiles_copied")},
     }
+    if "patches" in entry["settings"]:
+        computed["patches"] = run.computed["patches"]
     return FitResult(
         number,
         created,

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import leave_one_out
 from distreg_dask.pipeline.fit.solve import RidgeProblem, RidgeSolution
 from distreg_dask.pipeline.fit.training_set import TrainingSet
@@ -41,7 +42,7 @@ def choose_holdout(training: TrainingSet, fit_intercept: bool) -> Holdout:
     """Return the way of holding bags out that a fit can afford."""
     if len(training.rows) <= _LEAVE_ONE_OUT_BAGS and not training.operator.approximate:
         return LeaveOneOut(training, np.sort(training.rows), fit_intercept)
-    return ValidationSplit(training, _validation_rows(training))
+    return ValidationSplit(training, validation_rows(training.labels, training.rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +81,11 @@ class ValidationSplit:
         return [solution.predictions_at(self.rows) for solution in solutions]
 
 
-def _validation_rows(training: TrainingSet) -> Array:
-    """Draw a fifth of the bags that have each target, up to a limit."""
-    held = np.zeros(len(training.rows), bool)
-    groups = training.labels[training.rows].groups()
+def validation_rows(labels: Labels, shuffled: Array) -> Array:
+    """Take, of the `shuffled` rows, a fifth of those that have each target, up to a limit."""
+    held = np.zeros(len(shuffled), bool)
+    groups = labels[shuffled].groups()
     for given, _ in sorted(groups, key=lambda group: -len(group[0])):
         wanted = min(len(given) // 5 + 1, _HELD_OUT_BAGS) - held[given].sum()
         held[given[~held[given]][: max(0, wanted)]] = True
-    return np.sort(training.rows[held])
+    return np.sort(shuffled[held])

@@ -1,10 +1,11 @@
-"""Kernel ridge regression in a given space and tuning: embed, tile, solve and calibrate."""
+"""One kernel ridge regression on all the bags, exact or on landmarks: tile, solve and calibrate."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -40,13 +41,13 @@ _SMALL_STUDY_TOLERANCE = 1e-8  # Where passes are cheap, the solver tries for th
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """The outcome of `fit_regression`.
+    """A fitted model, and how it was reached.
 
     Attributes
     ----------
     model : the model, which has no number yet
-    tuning : the tuning, with its ridge as refined
-    gram, precision : where the passes found their tiles, and the tiles' type
+    tuning : the tuning, with whatever the fit has refined or decided
+    gram, precision : where the passes found their tiles (``none`` if none), and the tiles' type
     solver : the solver's report, as `FitResult.solver` has it
     """
 
@@ -56,21 +57,24 @@ class Regression:
     precision: str
     solver: Document
 
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """The model's ``kernel``, ``length_scale`` and ``ridge``."""
+        used = (self.model.patches and self.tuning.local) or self.tuning
+        return {"kernel": used.kernel, "length_scale": used.length_scale, "ridge": used.ridge}
 
-def fit_regression(
+
+def fit_on_tiles(
     run: Run,
     catalog: Catalog,
     labels: Labels,
     settings: Settings,
     space: Space,
     tuning: Tuning,
-    previous: Model | None = None,
-    scratch: bool = False,
+    previous: Model | None,
+    scratch: bool,
 ) -> Regression:
-    """Fit the bags that have `labels`, starting from a `previous` model if it has the same space.
-
-    A `scratch` fit, such as that of one fold, stores embeddings but no tiles or checkpoints.
-    """
+    """Do as `solvers.fit_regression` does, by conjugate gradients on tiles of the Gram matrix."""
     ranges = target_ranges(settings.regression, labels)
 
     def lay_out(dtype: str | None, tuning: Tuning, run_id: str) -> KernelOperator:

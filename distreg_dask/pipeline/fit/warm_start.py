@@ -22,9 +22,9 @@ class WarmStart:
 
     @classmethod
     def from_model(cls, model: Model | None, space: Space, training: TrainingSet) -> WarmStart:
-        """Start from a model of the same space and targets. New bags start from zero."""
+        """Start from a global model of the same space and targets. New bags start from 0."""
         same = (space.name, training.labels.targets)
-        if model is None or (model.space.name, model.targets) != same:
+        if model is None or model.patches or (model.space.name, model.targets) != same:
             return cls()
         rows = positions(training.bag_keys[: training.operator.support_size], model.bag_keys)
         starts = (model.coefficients, model.held_out.get("coefficients", model.coefficients))

@@ -19,7 +19,7 @@ from distreg_dask.runtime.executor import Executor
 from distreg_dask.settings import RegressionSettings
 from distreg_storage import Store, ZarrStore
 
-# Beyond this many labelled bags, ``auto`` uses landmarks instead of the exact solve.
+# Beyond this many labelled bags, ``auto`` does not solve exactly.
 LARGEST_EXACT_STUDY = 150_000
 # Beside the catalog, the driver holds this much for each bag (its key in the layout, and its place
 # in the random order), and this much for each of its labels or classes (as given, held out, centred
@@ -35,9 +35,9 @@ _MAX_DRIVER_EMBEDDING_BYTES = 50_000_000
 
 
 def landmark_count(settings: RegressionSettings, n_labelled: int) -> int:
-    """Return how many of the labelled bags are landmarks, or 0 for the exact solve."""
+    """Return how many of the labelled bags are landmarks, or 0 if the fit has none."""
     wanted = settings.landmarks is not None or n_labelled > LARGEST_EXACT_STUDY
-    if settings.solver == "exact" or (settings.solver == "auto" and not wanted):
+    if not (settings.solver == "landmarks" or (settings.solver == "auto" and wanted)):
         return 0
     # The default grows in steps, so that a growing study keeps its landmarks and their tiles.
     return min(n_labelled, settings.landmarks or 4096 * math.ceil(math.sqrt(n_labelled) / 1500))

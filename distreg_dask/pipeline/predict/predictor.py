@@ -165,14 +165,12 @@ class Predictor:
         """Yield the model in the form that is sent to workers, whose tasks take `task_bytes`."""
         run, model = self.run, self.model
         _warn_of_edited_code(run, model)
-        blocks = support(run, model, self.catalog).blocks(model.bag_keys)
+        index = support(run, model, self.catalog)
         with cache_scope(run.executor) as run_id:
             spare = spare_memory(run.executor, task_bytes)
             room = max(spare // 2, cache_room(run.executor, spare))
             cache = WorkerCache(run_id, "support", spare // 2, room)
-            yield Scorer(
-                run.store, replace(model, held_out={}, trained=model.trained[:0]), blocks, cache
-            )
+            yield Scorer.of(run.store, model, index, cache)
 
     @contextmanager
     def _claim(self, request: PredictRequest) -> Iterator[OutputFolder | None]:

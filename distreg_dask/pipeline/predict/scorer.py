@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
-from distreg_dask.artifacts.embeddings import Block
+from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.artifacts.models import Model
+from distreg_dask.core.arrays import offsets_of
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded, Joint
+from distreg_dask.core.local import Patches
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.subgroups import split_into_subgroups
 from distreg_dask.core.table import Table, slices
@@ -20,6 +23,8 @@ from distreg_storage import Store
 
 # The bags whose distances to one block of the support are held at a time.
 SCORED_AT_ONCE = 2048
+# A patch has few bags in any one block of the support, so a local model's blocks are larger.
+_LOCAL_BLOCK = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,20 +42,36 @@ class ScoredBatch:
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """A model and the blocks of its support, of which each process caches what fits."""
+    """A model and the blocks of its support, of which each process caches what fits.
+
+    `pivots` are those of a local model's partition.
+    """
 
     store: Store
     model: Model
     support: list[Block]
+    pivots: Block
     cache: WorkerCache
+
+    @classmethod
+    def of(cls, store: Store, model: Model, index: EmbeddingIndex, cache: WorkerCache) -> Scorer:
+        """Locate a model's bags, and leave out of it what no task needs."""
+        light = replace(model, held_out={}, trained=model.trained[:0])
+        if not model.patches:
+            return cls(store, light, index.blocks(model.bag_keys), Block(light.trained, {}), cache)
+        pivots = index.block(model.bag_keys[model.patches.pivots])
+        return cls(store, light, index.blocks(model.bag_keys, _LOCAL_BLOCK), pivots, cache)
 
     def score_views(self, views: Mapping[str, Embedded]) -> Table:
         """Return the ``scores`` of embedded bags, and the squared distance to the ``nearest``.
 
         This is always done in float64, so that a result does not depend on the rest of its batch.
         """
+        queries, patches = self.model.space.geometry.join(views), self.model.patches
+        return self._score_locally(queries, patches) if patches else self._score_globally(queries)
+
+    def _score_globally(self, queries: Joint) -> Table:
         model = self.model
-        queries = model.space.geometry.join(views)
         scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
         norms, start = queries.squared_norms(), 0
         buffer = np.empty(len(queries) * max(map(len, self.support), default=0))
@@ -63,6 +84,28 @@ class Scorer:
                 nearest[strip] = np.minimum(nearest[strip], squared.min(axis=1))
                 model.kernel.apply(squared, norms[strip], bags.squared_norms(), out=squared)
                 scores[strip] += squared @ coefficients
+        return Table(scores=scores, nearest=nearest)
+
+    def _score_locally(self, queries: Joint, patches: Patches) -> Table:
+        """Blend the patches that cover each bag. Its nearest bag is sought only in those."""
+        model, norms = self.model, queries.squared_norms()
+        pivots = self._cached("pivots", self.pivots)
+        covering = list(patches.partition.cover(queries.squared_distances(pivots, np.float64)))
+        scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
+        for patch, rows, shares in covering:
+            scores[rows] += np.outer(shares, patches.intercepts[patch] - model.intercept)
+        bounds = offsets_of(np.array([len(block) for block in self.support]))
+        for index, (start, stop) in enumerate(pairwise(bounds)):
+            block = self._support(index)
+            for patch, rows, shares in covering:
+                entries = patches.members_between(patch, start, stop)
+                members, coefficients = patches.members[entries], model.coefficients[entries]
+                for cut in slices(len(members), SCORED_AT_ONCE):
+                    bags = block[members[cut] - start]
+                    squared = queries[rows].squared_distances(bags, np.float64)
+                    nearest[rows] = np.minimum(nearest[rows], squared.min(axis=1))
+                    model.kernel.apply(squared, norms[rows], bags.squared_norms(), out=squared)
+                    scores[rows] += shares[:, None] * (squared @ coefficients[cut])
         return Table(scores=scores, nearest=nearest)
 
     def score_block(self, block: Block) -> Table:
@@ -89,5 +132,7 @@ class Scorer:
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 
     def _support(self, index: int) -> Joint:
-        geometry = self.model.space.geometry
-        return self.cache.get(index, lambda: geometry.join(self.support[index].read(self.store)))
+        return self._cached(index, self.support[index])
+
+    def _cached(self, key: Hashable, block: Block) -> Joint:
+        return self.cache.get(key, lambda: self.model.space.geometry.join(block.read(self.store)))

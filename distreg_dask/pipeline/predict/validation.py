@@ -13,6 +13,8 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import BUILT_IN, State
 from distreg_dask.core.hilbert import COORDINATE_ARRAYS
 from distreg_dask.core.kernels import KERNELS
+from distreg_dask.core.local import Patches
+from distreg_dask.core.table import is_sorted
 from distreg_dask.core.tails import TailTransform
 from distreg_storage import Store
 
@@ -29,7 +31,10 @@ def validate_model(store: Store, model: Model) -> None:
             _validate_tails(scaling.tails, len(scaling.numeric))
     width = sum(target.width for target in model.targets)
     _require("intercept", _is_real(model.intercept, width))
-    _require("coefficients", _is_real(model.coefficients, len(model.bag_keys), width))
+    if model.patches:
+        _validate_patches(model.patches, len(model.bag_keys), width)
+    weighted = model.patches.members if model.patches else model.bag_keys
+    _require("coefficients", _is_real(model.coefficients, len(weighted), width))
     _require("kernel", model.kernel.name in KERNELS and 0 < model.kernel.length_scale < np.inf)
     _require(
         "views",
@@ -55,6 +60,25 @@ def validate_model(store: Store, model: Model) -> None:
         for key in store.children(folder):
             count = sum(length for _, length in (store.attributes(key) or {})["runs"])
             _require("embeddings", _is_piece(store.get(key), count, dim, centres.get(view_name)))
+
+
+def _validate_patches(patches: Patches, n_support: int, width: int) -> None:
+    tree, count, offsets = patches.partition, len(patches), patches.offsets
+    _require("partition", _is_real(tree.directions, count - 1, len(patches.pivots)))
+    _require("partition", _is_real(tree.bands, count - 1, 2) and (np.diff(tree.bands) > 0).all())
+    # Each patch and each later cut is the child of one earlier cut, so every walk ends.
+    nodes = np.r_[-count:0, 1 : count - 1] if count > 1 else []
+    is_later = (tree.children < 0) | (tree.children > np.arange(count - 1)[:, None])
+    _require("partition", tree.children.dtype.kind == "i" and tree.children.shape[1:] == (2,))
+    _require("partition", np.array_equal(np.sort(tree.children, None), nodes) and is_later.all())
+    _require("intercept", _is_real(patches.intercepts, count, width))
+    for places in (patches.pivots, patches.members):
+        _require("patches", places.dtype.kind == "i" and places.ndim == 1 and len(places) > 0)
+        _require("patches", 0 <= places.min() <= places.max() < n_support)
+    _require("patches", offsets.dtype.kind == "i" and offsets.shape == (count + 1,))
+    _require("patches", (offsets[0], offsets[-1]) == (0, len(patches.members)))
+    _require("patches", is_sorted(offsets))
+    _require("patches", all(map(is_sorted, np.split(patches.members, offsets[1:-1]))))
 
 
 def _validate_tails(tails: TailTransform, n_numeric: int) -> None:
@@ -132,6 +156,6 @@ def _is_real(array: Array, *shape: int) -> bool:
     return array.dtype == np.float64 and array.shape == shape and bool(np.isfinite(array).all())
 
 
-def _require(name: str, condition: bool) -> None:
+def _require(name: str, condition: bool | np.bool_) -> None:
     if not condition:
         raise ValueError(f"its {name} cannot be right")
