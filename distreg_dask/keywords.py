@@ -21,6 +21,7 @@ from distreg_dask.settings import (
     EmbeddingSettings,
     KernelName,
     RegressionSettings,
+    TargetTransform,
 )
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -76,6 +77,7 @@ class SettingKeywords(EncoderKeywords, total=False):
     task: Literal["auto", "regress", "classify"]
     target: str | Sequence[str]
     range: Sequence[float] | Mapping[str, Sequence[float]] | None
+    target_transform: TargetTransform | Mapping[str, TargetTransform] | None
     kernel: KernelName | Literal["auto"] | None
     length_scale: float | Literal["auto"] | None
     ridge: float | Literal["auto"] | None

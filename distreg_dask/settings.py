@@ -58,6 +58,8 @@ Names: TypeAlias = Annotated[
 ]
 KernelName: TypeAlias = Literal["gaussian", "laplace", "matern32", "matern52", "cauchy", "linear"]
 
+TargetTransform: TypeAlias = Literal["none", "log", "log1p", "sqrt", "arcsinh"]
+
 
 class Section(BaseModel):
     """The base of a config section: immutable, validated settings, in which None means ``auto``."""
@@ -143,6 +145,7 @@ class RegressionSettings(Section):
     task: Literal["auto", "regress", "classify"] = "auto"
     target: Names = ()
     range: tuple[float, float] | dict[str, tuple[float, float]] | None = None
+    target_transform: TargetTransform | dict[str, TargetTransform] | None = None
     kernel: Annotated[KernelName | None, Auto] = None
     length_scale: Annotated[Annotated[Positive, Field(ge=1e-15, le=1e30)] | None, Auto] = None
     ridge: Annotated[Positive | None, Auto] = None

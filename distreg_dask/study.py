@@ -388,6 +388,8 @@ class Study:
             The targets to fit. By default all of them.
         range : (low, high), or a dict of those by target, optional
             The limits to which predictions are clipped.
+        target_transform : {"none", "log", "log1p", "sqrt", "arcsinh"}, or a dict of those by target
+            Fit this function of the numeric targets. Predictions are in the targets' own units.
         kernel : {"auto", "gaussian", "laplace", "matern32", "matern52", "cauchy", "linear"}
             The kernel between embedded bags.
         length_scale : float or "auto"
@@ -398,8 +400,9 @@ class Study:
             Whether Ȳ is the mean of the labels, or 0.
         effort : float, default 1
             A factor on the number of steps that the search for settings may take.
-        solver : {"auto", "exact", "landmarks"}
-            By default the solve is exact up to 150,000 bags, and uses Nyström landmarks above.
+        solver : {"auto", "exact", "landmarks", "local"}
+            By default the solve is exact up to 150,000 bags. A larger study gets Nyström landmarks
+            or local solves, whichever predicts held-out bags better.
         landmarks : int or "auto"
             The number of landmarks. A number implies ``solver="landmarks"``.
         precision : {"auto", "float32", "float64"}

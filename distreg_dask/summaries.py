@@ -82,6 +82,8 @@ def describe_fit(result: FitResult) -> list[str]:
         rows.insert(1, ("columns", ", ".join(listed)))
     if transformed := settings.get("transformed"):
         rows.insert(0, ("heavy tails", listing(transformed)))
+    for target, transform in settings.get("target_transform", {}).items():
+        rows.insert(0, ("fitted to", f"{transform} of {target}"))
     if settings["landmarks"]:
         rows.append(("approximate", f"on {settings['landmarks']:,} landmarks"))
     if seconds:

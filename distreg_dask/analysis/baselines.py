@@ -11,7 +11,7 @@ from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import Aggregates, Covariates, Embedding, Location, Size
 from distreg_dask.core.encoder import Encoder, View
-from distreg_dask.core.labels import Labels, target_columns
+from distreg_dask.core.labels import Labels, in_own_units, target_columns
 from distreg_dask.core.metrics.baseline import linear_baseline
 from distreg_dask.core.metrics.trees import boosted_trees
 from distreg_dask.pipeline.embed.bags import embed
@@ -22,7 +22,10 @@ from distreg_storage import Store
 def predict_baselines(
     run: Run, catalog: Catalog, labels: Labels, encoder: Encoder, split: Folds
 ) -> dict[str, Array]:
-    """Return each baseline's (n, width) out-of-fold numbers and probabilities, by its name."""
+    """Return each baseline's (n, width) out-of-fold numbers and probabilities, by its name.
+
+    All but the constant are fitted to the targets as the model is, after any transform.
+    """
     index = _embed_features(run, catalog, encoder)
 
     def block(*view_names: str) -> Block:
@@ -41,7 +44,9 @@ def predict_baselines(
     trees, masks = np.full(labels.matrix.shape, np.nan), split.test_masks
     for test, values in zip(masks, run.map("Boosting", work, masks, [1] * len(masks)), strict=True):
         trees[test] = values
-    return {"constant": _predict_constant(labels, split), **fitted, "boosted_trees": trees}
+    fitted["boosted_trees"] = trees
+    fitted = {name: in_own_units(labels.targets, scores) for name, scores in fitted.items()}
+    return {"constant": _predict_constant(labels.in_own_units(), split), **fitted}
 
 
 def _embed_features(run: Run, catalog: Catalog, encoder: Encoder) -> EmbeddingIndex:

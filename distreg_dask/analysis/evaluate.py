@@ -36,7 +36,7 @@ from distreg_dask.core.table import Table
 from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample
-from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.inputs import labels_of, warn_of_wild_labels
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
@@ -134,6 +134,7 @@ def evaluate(
     catalog = catalogs.load(run.store)
     require_unchanged(run, catalog)
     labels = labels_of(catalog, settings)
+    warn_of_wild_labels(run, catalog, labels)
     catalog, labels = catalog.subset(labels.labelled), labels[labels.labelled]
     chosen = make_folds(run, catalog, labels, folds, group, split, seed)
     return CrossValidation(run, catalog, labels, settings, chosen, seed).evaluate(
@@ -242,7 +243,7 @@ class CrossValidation:
             extra[f"{target.name}_actual"] = (
                 names[np.where(np.isnan(actual[:, 0]), -1, actual.argmax(axis=1))]
                 if target.classes
-                else actual[:, 0]
+                else catalog.fields[target.name][catalog_rows]
             )
         extra["fold"] = np.array(split.names, object)[split.fold[catalog_rows]]
         extra["n_points"] = catalog.bags["size"][catalog_rows]
@@ -269,7 +270,7 @@ class CrossValidation:
                 continue
             scores[name] = {predictor: metrics[predictor][name] for predictor in metrics}
             if f"{name}_lower" in table and not target.classes:
-                actual = self.labels.matrix[held_out, columns.start]
+                actual = self.catalog.fields[name][held_out]
                 inside = (table[f"{name}_lower"] <= actual) & (actual <= table[f"{name}_upper"])
                 scores[name]["model"]["coverage"] = float(inside.sum() / given.sum())
             loss = {predictor: values[given, index] for predictor, values in errors.items()}

@@ -72,6 +72,7 @@ class FrozenSpace:
     targets, n_bags : the targets' names, and the number of labelled bags
     next_ordinal : the bags from this ordinal on came later
     basis : a fingerprint of the bags and their labels
+    transforms : those of the targets, by name
     """
 
     space: Space
@@ -79,6 +80,7 @@ class FrozenSpace:
     n_bags: int
     next_ordinal: int
     basis: str
+    transforms: Mapping[str, str]
 
     def outgrown(self, n_labelled: int) -> bool:
         """Return whether the labelled bags have doubled, which calls for choosing again."""
@@ -93,7 +95,8 @@ def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
         space = Space.restore(store.get(key), about)
         if not space.encoder.changed_embeddings():
             chosen_on = (about[name] for name in ("n_bags", "next_ordinal", "basis"))
-            return FrozenSpace(space, tuple(about["targets"]), *chosen_on)
+            transforms = about.get("transforms", {})
+            return FrozenSpace(space, tuple(about["targets"]), *chosen_on, transforms)
     return None
 
 
@@ -105,6 +108,7 @@ def freeze_space(store: Store, recipe: str, frozen: FrozenSpace) -> None:
         "n_bags": frozen.n_bags,
         "next_ordinal": frozen.next_ordinal,
         "basis": frozen.basis,
+        "transforms": dict(frozen.transforms),
     }
     key = keys.next_in_sequence(store, keys.spaces_folder(recipe), frozen.space.name)
     store.put(key, arrays, about, durable=True)

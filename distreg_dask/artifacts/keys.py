@@ -206,7 +206,7 @@ def tuning_key(
     space: str, targets: Sequence[Target], fit_intercept: bool, fixed: Sequence[object]
 ) -> str:
     """Return the key of a tuning, for the kernel, length scale and ridge that the user `fixed`."""
-    kinds = [(target.name, bool(target.classes)) for target in targets]
+    kinds = [(t.name, bool(t.classes), *filter(None, [t.transform])) for t in targets]
     return f"{tunings_folder(space)}/{fingerprint(kinds, fit_intercept, fixed)}.json"
 
 

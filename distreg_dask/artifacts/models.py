@@ -10,7 +10,7 @@ from distreg_dask.artifacts.choices import Space
 from distreg_dask.artifacts.keys import FITS, MODELS, PIN
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
-from distreg_dask.core.labels import Target
+from distreg_dask.core.labels import Target, transforms_of
 from distreg_dask.core.local import Patches
 from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
 from distreg_dask.core.metrics.outcomes import OutputCalibration
@@ -81,13 +81,17 @@ class Model:
             "space": space,
             "kernel": asdict(self.kernel),
             "targets": [{"name": t.name, "classes": list(t.classes)} for t in self.targets],
+            "transforms": transforms_of(self.targets),
             "ranges": {name: list(limits) for name, limits in self.outcomes.ranges.items()},
         }
 
     @classmethod
     def restore(cls, arrays: Mapping[str, Array], about: Document) -> Model:
         """Rebuild a model from its `record`."""
-        targets = tuple(Target(t["name"], tuple(t["classes"])) for t in about["targets"])
+        targets = tuple(
+            Target(t["name"], tuple(t["classes"]), about.get("transforms", {}).get(t["name"]))
+            for t in about["targets"]
+        )
         calibrations = tuple(
             (Probabilities if target.classes else Intervals).from_arrays(
                 records.under(f"calibration.{index}", arrays)

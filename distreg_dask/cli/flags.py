@@ -88,6 +88,8 @@ class ModelFlags(EmbeddingFlags):
         By default, text targets are classes and numbers are not.
     target : tuple of str
         Fit only this one of the study's targets. Repeat the flag for several.
+    target_transform : {"none", "log", "log1p", "sqrt", "arcsinh"}, optional
+        Fit this function of each numeric target. Predictions are in the target's own units.
     gram : {"auto", "memory", "disk", "recompute"}, optional
         Where the Gram matrix is kept between the solver's passes over it.
     """
@@ -97,6 +99,7 @@ class ModelFlags(EmbeddingFlags):
     ridge: str | None = None
     task: Literal["regress", "classify"] | None = None
     target: tuple[str, ...] = ()
+    target_transform: Literal["none", "log", "log1p", "sqrt", "arcsinh"] | None = None
     gram: Literal["auto", "memory", "disk", "recompute"] | None = None
 
     def load_config(self, compute: ComputeFlags, like: "Settings | None" = None) -> "Config":
@@ -111,6 +114,7 @@ class ModelFlags(EmbeddingFlags):
                 "ridge": _parse_number(self.ridge),
                 "task": self.task,
                 "target": self.target,
+                "target_transform": self.target_transform,
             },
             "compute": {"gram": self.gram},
         }

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,19 +11,49 @@ from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.errors import InputError, listing
 
 MAX_CLASSES = 256
+_LARGEST_EXPONENT = 300.0  # The square of its exponential is still finite.
+
+# Each transform of a target, and its inverse, which gives a possible label for any score.
+TRANSFORMS: dict[str | None, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
+    None: (np.asarray, np.asarray),
+    "log": (np.log, lambda scores: np.exp(scores.clip(max=_LARGEST_EXPONENT))),
+    "log1p": (np.log1p, lambda scores: np.expm1(scores.clip(max=_LARGEST_EXPONENT))),
+    "sqrt": (np.sqrt, lambda scores: scores.clip(min=0) ** 2),
+    "arcsinh": (
+        np.arcsinh,
+        lambda scores: np.sinh(scores.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)),
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Target:
-    """A column to predict. `classes` holds the names of its classes, and is empty for a number."""
+    """A column to predict.
+
+    Attributes
+    ----------
+    classes : the names of its classes, or none for a number
+    transform : the key in `TRANSFORMS` of the function of a number that the model is fitted to
+    """
 
     name: str
     classes: tuple[str, ...] = ()
+    transform: str | None = None
 
     @property
     def width(self) -> int:
         """The number of columns that the target takes in the label matrix."""
         return len(self.classes) or 1
+
+    def transformed(self, labels: Array) -> Array:
+        """Return labels on the model's scale. One that the transform cannot take becomes NaN."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            values = TRANSFORMS[self.transform][0](labels)
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def in_own_units(self, scores: Array) -> Array:
+        """Undo `transformed`."""
+        return TRANSFORMS[self.transform][1](scores)
 
 
 def target_columns(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:
@@ -31,6 +61,16 @@ def target_columns(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]
     bounds = offsets_of(np.array([target.width for target in targets], int))
     for index, target in enumerate(targets):
         yield target, slice(int(bounds[index]), int(bounds[index + 1]))
+
+
+def transforms_of(targets: tuple[Target, ...]) -> dict[str, str]:
+    """Return the transform of each target that has one, by the target's name."""
+    return {target.name: target.transform for target in targets if target.transform}
+
+
+def in_own_units(targets: tuple[Target, ...], matrix: Array) -> Array:
+    """Undo the targets' transforms in an (n, width) matrix of labels or scores."""
+    return np.hstack([t.in_own_units(matrix[:, columns]) for t, columns in target_columns(targets)])
 
 
 def is_given(column: Array) -> Array:
@@ -51,7 +91,10 @@ def as_text(column: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The labels of n bags as an (n, width) float64 matrix, with NaN where a bag has none."""
+    """The labels of n bags as an (n, width) float64 matrix, with NaN where a bag has none.
+
+    The labels of a target that has a transform are transformed.
+    """
 
     targets: tuple[Target, ...]
     matrix: Array
@@ -97,6 +140,17 @@ class Labels:
 
     def __getitem__(self, rows: Array) -> Labels:
         return Labels(self.targets, self.matrix[rows])
+
+    def transformed(self, transforms: Mapping[str, str]) -> Labels:
+        """Apply a transform to each named target. A label that it cannot take becomes NaN."""
+        targets = tuple(replace(t, transform=transforms.get(t.name)) for t in self.targets)
+        blocks = [t.transformed(self.matrix[:, columns]) for t, columns in target_columns(targets)]
+        return Labels(targets, np.hstack(blocks))
+
+    def in_own_units(self) -> Labels:
+        """Undo `transformed`, to within rounding."""
+        targets = tuple(replace(target, transform=None) for target in self.targets)
+        return Labels(targets, in_own_units(self.targets, self.matrix))
 
     def without_labels(self, rows: Array) -> Labels:
         """Return a copy in which the bags at `rows` have no labels."""

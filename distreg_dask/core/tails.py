@@ -19,6 +19,7 @@ _INFLATION = 1.5  # The most by which the wild values may multiply the standard 
 _SPREAD_RATIO = 10.0  # The most that the deviation may be, over the interquartile range.
 _MARGIN = 1.0  # In standard deviations.
 _COFACTORS = 12
+_FEW_LABELS, _WILD_LABEL_GAP = 3, 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,22 @@ class TailTransform:
         values[np.isnan(values)] = 0
         transformed: Array = values
         return transformed
+
+
+def clip_wild_labels(labels: Array) -> Array:
+    """Move the labels that are wild, if they are few, to the ends of the others' range.
+
+    A label is wild if it lies ten times the width of the usual range outside it. That range is
+    taken over distinct values, so that a target that is mostly 0 keeps its other values.
+    """
+    known = labels[~np.isnan(labels)]
+    distinct = np.unique(known)
+    if not (trimmed := max(min(_FEW_LABELS, len(distinct) // 10), len(distinct) // 100)):
+        return labels
+    low, high = distinct[[trimmed, -1 - trimmed]]
+    tame = known[np.abs(known - known.clip(low, high)) <= _WILD_LABEL_GAP * (high - low)]
+    are_few = len(known) - len(tame) <= max(_FEW_LABELS, len(known) // 50)
+    return labels.clip(tame.min(), tame.max()) if are_few else labels
 
 
 def _is_heavy(values: Array, deviation_of_all: float) -> bool:

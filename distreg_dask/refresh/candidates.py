@@ -106,7 +106,8 @@ class _Columns:
             classes = [*_find(old, target.name)[0].classes, *target.classes, *labels[labels != ""]]
             target = Target(target.name, tuple(dict.fromkeys(classes)))
         # Constant labels have no deviation, and then the new model's labels give the scale.
-        samples = (m.held_out["actual"][:, _find(m, target.name)[1]] for m in (old, new))
+        found = ((model, *_find(model, target.name)) for model in (old, new))
+        samples = (own.in_own_units(m.held_out["actual"][:, place]) for m, own, place in found)
         deviations = (
             float(np.nanvar(labels, axis=0).sum() ** 0.5)
             for labels in samples

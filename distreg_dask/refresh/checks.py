@@ -174,7 +174,7 @@ def _aligned(
     widened, actual, predicted = [], [], []
     for target, columns in target_columns(targets):
         column, given = fields[target.name], is_given(fields[target.name])
-        values, wide = column[:, None], target
+        values, wide = column[:, None], Target(target.name)
         if target.classes:
             text = as_text(column)
             wide = Target(target.name, tuple(dict.fromkeys([*target.classes, *text[given]])))

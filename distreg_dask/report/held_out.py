@@ -10,7 +10,7 @@ from distreg_dask.analysis.evaluate import INTERVAL_LEVEL, has_intervals
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Target, target_columns
+from distreg_dask.core.labels import Target, in_own_units, target_columns
 from distreg_dask.core.table import positions
 from distreg_dask.report import plots
 
@@ -55,7 +55,8 @@ def held_out_predictions(model: Model, catalog: Catalog) -> list[HeldOutPredicti
     found = positions(model.held_out["bag_keys"], catalog.bag_keys)
     catalog_rows = in_random_order(catalog, found[found >= 0], 0)
     rows = positions(catalog_rows, found)
-    labels, scores = model.held_out["actual"][rows], model.held_out["scores"][rows]
+    labels = in_own_units(model.targets, model.held_out["actual"][rows])
+    scores = model.held_out["scores"][rows]
     level = INTERVAL_LEVEL if has_intervals(model.outcomes) else None
     table = model.outcomes.columns(scores, catalog.bags["effective"][catalog_rows], level)
     calibrated = model.outcomes.calibrated(scores)

@@ -73,12 +73,15 @@ class OutputCalibration:
                     (f"{name}_p_{c}" for c in target.classes), probabilities.T, strict=True
                 )
                 continue
-            value, limits = scores[:, columns.start], self.ranges.get(name, (-np.inf, np.inf))
-            named.append((name, value.clip(*limits)))
+            values, limits = (
+                {name: scores[:, columns.start]},
+                self.ranges.get(name, (-np.inf, np.inf)),
+            )
             if level is not None:
                 width = calibration.half_width(effective_sizes, level)
-                named.append((f"{name}_lower", (value - width).clip(*limits)))
-                named.append((f"{name}_upper", (value + width).clip(*limits)))
+                values[f"{name}_lower"] = values[name] - width
+                values[f"{name}_upper"] = values[name] + width
+            named += ((key, target.in_own_units(v).clip(*limits)) for key, v in values.items())
         uses = Counter(name for name, _ in named)
         if twice := [name for name, count in uses.items() if count > 1]:
             raise InputError(
@@ -100,6 +103,7 @@ class OutputCalibration:
 def score_targets(labels: Labels, calibrated: Array) -> dict[str, dict[str, Any]]:
     """Score the result of `OutputCalibration.calibrated`, for each target that has any label."""
     result: dict[str, dict[str, Any]] = {}
+    labels = labels.in_own_units()
     for target, columns in target_columns(labels.targets):
         given = ~np.isnan(labels.matrix[:, columns.start])
         actual, predicted = labels.matrix[given, columns], calibrated[given, columns]

@@ -8,6 +8,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.search.held_out import label_patterns
+from distreg_dask.core.tails import clip_wild_labels
 
 # The budget for Σ (labelled bags)³, over the groups of targets that are used.
 _WORK_BUDGET = 2 * 1024**3
@@ -99,9 +100,9 @@ class TargetGroup:
 
 
 def standardise_targets(targets: Array, classify: bool, fit_intercept: bool) -> Array:
-    """Put the targets on one scale, and drop those that are constant."""
+    """Put the targets on one scale, which no wild label sets, and drop those that are constant."""
     columns = []
-    for column in targets.T.astype(np.float64):
+    for column in map(clip_wild_labels, targets.T.astype(np.float64)):
         known = column[~np.isnan(column)]
         if len(known) > 1 and np.ptp(known) > 1e-14 * np.abs(known).max():
             centre = known.mean() if fit_intercept else 0.0

@@ -91,7 +91,8 @@ class SearchBatch:
         slope = np.zeros_like(matrix)
         for labels in groups:
             pairs = ... if len(labels.rows) == len(matrix) else np.ix_(labels.rows, labels.rows)
-            slope[pairs] += Residuals.of(matrix[pairs], weighted.noise, labels).matrix_gradient()
+            fit = Residuals.of(matrix[pairs], weighted.noise, labels, robust=True)
+            slope[pairs] += fit.matrix_gradient()
         of_noise = weighted.noise * float(np.trace(slope))
         slope *= matrix * log_slope(weighted.kernel, squared)
         slope[squared == 0] = 0  # It may be infinite there, where it multiplies 0.

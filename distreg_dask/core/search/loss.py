@@ -26,6 +26,7 @@ from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
 from distreg_dask.errors import InputError, suggestion
 
 _EVEN_BLEND = 100  # The number of labelled bags at which the two criteria weigh the same.
+_SMOOTHING = float(__import__("os").environ.get("SM",0.05))  # δ² as a share of the mean squared error.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,20 +69,26 @@ class Residuals:
     weight: float
 
     @classmethod
-    def of(cls, matrix: Array, shift: float, labels: TargetGroup) -> Self:
-        """Fit the labels with a kernel `matrix`, at nλ = `shift`."""
+    def of(cls, matrix: Array, shift: float, labels: TargetGroup, robust: bool = False) -> Self:
+        """Fit the labels with a kernel `matrix`, at nλ = `shift`.
+
+        If `robust`, the squared sum of the errors' sizes stands for the sum of their squares, so
+        that the few bags with the largest errors do not decide many weights.
+        """
         count = len(labels.rows)
         inverse, log_determinant = shifted_inverse(matrix, shift)
         coefficients, diagonal = inverse @ labels.values, np.diag(inverse)[:, None]
         errors = coefficients / diagonal
-        misfit, error = np.vdot(labels.values, coefficients), np.vdot(errors, errors)
-        blend = count / (count + _EVEN_BLEND)
+        misfit, squares = np.vdot(labels.values, coefficients), np.sum(errors**2, axis=1)
+        slopes = _absolute_slopes(squares) if robust else np.ones(count)
+        error, blend = slopes @ squares, count / (count + _EVEN_BLEND)
         likelihood = count * np.log(misfit) + log_determinant
         value = (1 - blend) * likelihood + blend * count * np.log(error)
 
         scale = 2 * blend * count / error
-        probe = (1 - blend) * count * coefficients / misfit + scale * inverse @ (errors / diagonal)
-        root = inverse * np.sqrt(scale * np.sum(errors**2 / diagonal, axis=1))
+        pulls = scale * slopes[:, None] * errors / diagonal
+        probe = (1 - blend) * count * coefficients / misfit + inverse @ pulls
+        root = inverse * np.sqrt(np.sum(pulls * errors, axis=1))
         sensitivity = root @ root.T
         sensitivity += np.multiply(inverse, 1 - blend, out=root)
         weight = labels.n_independent / 2
@@ -91,6 +98,13 @@ class Residuals:
         """Return the derivative of the loss in each entry of C."""
         gradient: Array = self.weight * (self.sensitivity - self.probe @ self.coefficients.T)
         return gradient
+
+
+def _absolute_slopes(squares: Array) -> Array:
+    """Return the derivatives of (Σ √(e² + δ²))² in the `squares` e², where δ smooths the kink."""
+    sizes = np.sqrt(squares + _SMOOTHING * squares.mean())
+    slopes: Array = sizes.sum() * (1 / sizes + _SMOOTHING * np.mean(1 / sizes))
+    return slopes
 
 
 def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: str) -> Loss:

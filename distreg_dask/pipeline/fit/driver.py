@@ -10,12 +10,17 @@ from distreg_dask.artifacts import catalogs, models, records, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
-from distreg_dask.core.labels import Labels
+from distreg_dask.core.labels import Labels, transforms_of
 from distreg_dask.core.metrics.outcomes import score_targets
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.fit.dry_run import refuse_if_too_large
 from distreg_dask.pipeline.fit.freshness import Freshness
-from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind, request_of
+from distreg_dask.pipeline.fit.inputs import (
+    labels_of,
+    note_change_of_kind,
+    request_of,
+    warn_of_wild_labels,
+)
 from distreg_dask.pipeline.fit.regression import Regression
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
@@ -82,6 +87,7 @@ def make_model(run: Run, catalog: Catalog, settings: Settings, retune: bool = Fa
     refuse_if_too_large(run, catalog, labels, settings)
     require_unchanged(run, catalog)
     note_change_of_kind(run, settings)
+    warn_of_wild_labels(run, catalog, labels)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
 
@@ -201,6 +207,7 @@ def _resolved_settings(settings: Settings, regression: Regression) -> Document:
         "standardize": settings.embedding.standardize,
         "task": "classify" if all(target.classes for target in model.targets) else "regress",
         "targets": [target.name for target in model.targets],
+        "target_transform": transforms_of(model.targets),
         **regression.hyperparameters,
         "fit_intercept": settings.regression.fit_intercept,
         **solver,

@@ -145,8 +145,16 @@ class Freshness:
         reason = reason or describe_field_change(then, now, _covariates(space), "covariate")
         if asked.embedding is None or asked.max_points == "auto" or len(space.encoder.views) > 1:
             reason = reason or describe_field_change(then, now, targets, "target")
-            reason = reason or describe_removals(then, now)
+            reason = reason or describe_removals(then, now) or self._transform_change(frozen)
         return reason
+
+    def _transform_change(self, frozen: FrozenSpace) -> str | None:
+        for target in self.labels.targets:
+            if target.name in frozen.targets and target.transform != frozen.transforms.get(
+                target.name
+            ):
+                return f"the transform of the target {target.name!r} has changed"
+        return None
 
     def _stale_tuning(self, space: Space, tuning: Tuning) -> str | None:
         if not self._auto_hyperparameters:

@@ -1,9 +1,14 @@
 """What a fit is given: the labels that it will use, and the settings that a model was asked for."""
 
+from collections.abc import Mapping
+
+import numpy as np
+
 from distreg_dask.artifacts import keys, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
-from distreg_dask.core.labels import Labels
+from distreg_dask.core.labels import Labels, target_columns
+from distreg_dask.core.tails import clip_wild_labels
 from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import has_covariates
@@ -30,6 +35,7 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
             raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
     names = settings.regression.target or schema.targets
     labels = Labels.of({name: fields[name] for name in names}, settings.regression.task)
+    labels = _transformed(labels, catalog, settings.regression.target_transform)
     covariates = encoders.used_columns(schema, settings.embedding.ignore).covariates
     complete = has_covariates(fields, covariates, schema, len(catalog))
     if len(incomplete := catalog.ids[labels.labelled & ~complete]):
@@ -38,6 +44,48 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
             f"({listing(incomplete)}). Add it with --targets, or leave it out with --ignore."
         )
     return labels
+
+
+def _transformed(labels: Labels, catalog: Catalog, asked: str | Mapping[str, str] | None) -> Labels:
+    if asked in (None, "none"):
+        return labels
+    numeric = [target.name for target in labels.targets if not target.classes]
+    transforms = dict.fromkeys(numeric, asked) if isinstance(asked, str) else asked or {}
+    if not numeric:
+        raise InputError("Classes cannot be transformed. Leave out --target-transform.")
+    unfitted = set(catalog.roles.targets) - {target.name for target in labels.targets}
+    for name in transforms.keys() - {*numeric, *unfitted}:
+        raise InputError(
+            f"regression.target_transform names {name!r}, which is not a numeric target. "
+            f"{suggestion(name, numeric)}"
+        )
+    result = labels.transformed({name: f for name, f in transforms.items() if f != "none"})
+    for target, columns in target_columns(result.targets):
+        before, after = (each.matrix[:, columns.start] for each in (labels, result))
+        if (lost := np.isnan(after) & ~np.isnan(before)).any():
+            raise InputError(
+                f"The target {target.name!r} has no {target.transform} in "
+                f"{counted(int(lost.sum()), 'bag')} ({listing(catalog.ids[lost])}), where it goes "
+                f"down to {before[lost].min():g}. Correct those labels, or give --target-transform "
+                f"{'log1p' if before[lost].min() == 0 else 'arcsinh'}."
+            )
+    return result
+
+
+def warn_of_wild_labels(run: Run, catalog: Catalog, labels: Labels) -> None:
+    """Name the bags whose labels lie so far from the rest that they may be mistakes."""
+    for target, columns in target_columns(labels.targets):
+        column = labels.matrix[:, columns.start]
+        if (wild := np.abs(column - clip_wild_labels(column)) > 0).any():
+            values = target.in_own_units(column)
+            rest = values[~wild & ~np.isnan(column)]
+            run.warn(
+                f"The target {target.name!r} lies far outside its usual range, of {rest.min():.4g} "
+                f"to {rest.max():.4g}, in {counted(int(wild.sum()), 'bag')} "
+                f"({listing(catalog.ids[wild])}). The search clips those labels, but the "
+                "model is fitted to them. Correct them, or if they are right try "
+                "--target-transform."
+            )
 
 
 def request_of(catalog: Catalog, labels: Labels, settings: Settings) -> str:

@@ -15,7 +15,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.encoder import Encoder, Geometry, LearnedWeights
 from distreg_dask.core.hilbert import Coordinates
-from distreg_dask.core.labels import Labels
+from distreg_dask.core.labels import Labels, transforms_of
 from distreg_dask.core.search import Choice, MarginalView, choose, learn_weights, pool_size
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.pipeline.embed import encoders
@@ -99,7 +99,8 @@ class Search:
         self.tunings(space).save(tuning)
         chosen_on = (self.freshness.targets, len(rows), catalog.next_ordinal, tuning.basis)
         recipe = encoders.recipe(catalog.roles, asked)
-        choices.freeze_space(run.store, recipe, FrozenSpace(space, *chosen_on))
+        frozen = FrozenSpace(space, *chosen_on, transforms_of(self.labels.targets))
+        choices.freeze_space(run.store, recipe, frozen)
         return space, tuning
 
     def tunings(self, space: Space) -> TuningStore:

@@ -61,7 +61,8 @@ class PredictionColumns:
             names[self.by] = rows["group"]
             for target, columns in target_columns(outcomes.targets):
                 if target.name in outcomes.ranges:
-                    unusual = unusual | (predicted[target.name] != rows["scores"][:, columns.start])
+                    unclipped = target.in_own_units(rows["scores"][:, columns.start])
+                    unusual = unusual | (predicted[target.name] != unclipped)
             about |= {
                 "effective_size": rows["effective"],
                 "anchored": rows["anchored"],

@@ -38,7 +38,7 @@ from distreg_dask.pipeline.predict.columns import PredictionColumns
 from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.results import Predictions, collect
-from distreg_dask.pipeline.predict.scorer import SCORED_AT_ONCE, Scorer
+from distreg_dask.pipeline.predict.scorer import Scorer, bags_at_once
 from distreg_dask.pipeline.predict.scratch import scratch_store
 from distreg_dask.pipeline.predict.subgroups import known_labels, warn_of_other_points
 from distreg_dask.pipeline.recovery import with_recovery
@@ -226,7 +226,7 @@ class Predictor:
 
     def _stored_workload(self, catalog_rows: Array, sizes: Array, by: str | None) -> _Workload:
         run, catalog, encoder = self.run, self.catalog, self.model.space.encoder
-        tasks = _TASKS_PER_SLOT * run.executor.slots
+        tasks, at_once = _TASKS_PER_SLOT * run.executor.slots, bags_at_once(self.model)
 
         def from_points() -> Iterator[PredictionBatch]:
             return (StoredBatch(shards.select(catalog, catalog_rows[rows])) for rows in cuts)
@@ -236,7 +236,7 @@ class Predictor:
             names = {"id": "id", "n_points": "size", "effective": "effective"}
             return (
                 EmbeddedBatch(
-                    index.blocks(catalog.bag_keys[rows], SCORED_AT_ONCE),
+                    index.blocks(catalog.bag_keys[rows], at_once),
                     Table({name: catalog.bags[stored][rows] for name, stored in names.items()}),
                 )
                 for rows in map(catalog_rows.__getitem__, cuts)
@@ -245,7 +245,7 @@ class Predictor:
         # Only the points show which categories are new to the model.
         has_categories = encoder.points.levels or encoder.covariates.levels
         if not (by or has_categories or self._cannot_store_embeddings(catalog_rows)):
-            step = int(np.clip(-(-len(sizes) // tasks), SCORED_AT_ONCE, BATCH_BAGS))
+            step = int(np.clip(-(-len(sizes) // tasks), at_once, BATCH_BAGS))
             cuts = list(slices(len(sizes), step))
             return _Workload(sizes, cuts, from_embeddings, Table(), 0)
         cuts = cut(sizes, catalog.roles, tasks)

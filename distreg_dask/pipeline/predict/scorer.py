@@ -21,10 +21,15 @@ from distreg_dask.core.table import Table, slices
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_storage import Store
 
-# The bags whose distances to one block of the support are held at a time.
-SCORED_AT_ONCE = 2048
-# A patch has few bags in any one block of the support, so a local model's blocks are larger.
-_LOCAL_BLOCK = 16_384
+_TILE_SIDE = 2048  # The distances that are held at a time are at most this number squared.
+# A patch has few of the bags of any one block, so a local model works on larger blocks.
+_LOCAL_BAGS, _LOCAL_NUMBERS = 16_384, 1 << 24
+
+
+def bags_at_once(model: Model) -> int:
+    """Return how many bags a model scores at a time, which is also a block of its support."""
+    affordable = _LOCAL_NUMBERS // max(1, model.space.geometry.width)
+    return int(np.clip(affordable, _TILE_SIDE, _LOCAL_BAGS)) if model.patches else _TILE_SIDE
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +62,10 @@ class Scorer:
     def of(cls, store: Store, model: Model, index: EmbeddingIndex, cache: WorkerCache) -> Scorer:
         """Locate a model's bags, and leave out of it what no task needs."""
         light = replace(model, held_out={}, trained=model.trained[:0])
-        if not model.patches:
-            return cls(store, light, index.blocks(model.bag_keys), Block(light.trained, {}), cache)
-        pivots = index.block(model.bag_keys[model.patches.pivots])
-        return cls(store, light, index.blocks(model.bag_keys, _LOCAL_BLOCK), pivots, cache)
+        pivots = Block(model.bag_keys[:0], {})
+        if model.patches:
+            pivots = index.block(model.bag_keys[model.patches.pivots])
+        return cls(store, light, index.blocks(model.bag_keys, bags_at_once(model)), pivots, cache)
 
     def score_views(self, views: Mapping[str, Embedded]) -> Table:
         """Return the ``scores`` of embedded bags, and the squared distance to the ``nearest``.
@@ -100,7 +105,7 @@ class Scorer:
             for patch, rows, shares in covering:
                 entries = patches.members_between(patch, start, stop)
                 members, coefficients = patches.members[entries], model.coefficients[entries]
-                for cut in slices(len(members), SCORED_AT_ONCE):
+                for cut in slices(len(members), _TILE_SIDE**2 // len(rows)):
                     bags = block[members[cut] - start]
                     squared = queries[rows].squared_distances(bags, np.float64)
                     nearest[rows] = np.minimum(nearest[rows], squared.min(axis=1))
@@ -127,7 +132,8 @@ class Scorer:
         def score(rows: slice) -> Table:
             return Table.stack([self.score_views(views) for _, views in embed(bags[rows])])
 
-        results = (catch_unconverged(score, rows) for rows in slices(len(bags), SCORED_AT_ONCE))
+        cuts = slices(len(bags), bags_at_once(self.model))
+        results = (catch_unconverged(score, rows) for rows in cuts)
         scored = Table.stack(list(raise_unconverged(results)))
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 

@@ -37,7 +37,7 @@ def anchor(rows: Table, targets: tuple[Target, ...], labels: Table) -> Table:
     offsets = rows["scores"] - rows["whole"]
     for target, columns in target_columns(targets):
         if target.name in labels:
-            label = labels[target.name][rows["parent"]]
+            label = target.transformed(labels[target.name][rows["parent"]])
             given, column = ~np.isnan(label), columns.start
             scores[given, column] = label[given] + offsets[given, column]
             anchored |= given

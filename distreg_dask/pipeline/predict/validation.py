@@ -13,6 +13,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.embeddings import BUILT_IN, State
 from distreg_dask.core.hilbert import COORDINATE_ARRAYS
 from distreg_dask.core.kernels import KERNELS
+from distreg_dask.core.labels import TRANSFORMS
 from distreg_dask.core.local import Patches
 from distreg_dask.core.table import is_sorted
 from distreg_dask.core.tails import TailTransform
@@ -30,6 +31,7 @@ def validate_model(store: Store, model: Model) -> None:
         if scaling.tails:
             _validate_tails(scaling.tails, len(scaling.numeric))
     width = sum(target.width for target in model.targets)
+    _require("target's transform", all(t.transform in TRANSFORMS for t in model.targets))
     _require("intercept", _is_real(model.intercept, width))
     if model.patches:
         _validate_patches(model.patches, len(model.bag_keys), width)

@@ -65,12 +65,14 @@ def try_local_solves(solver: PatchSolver, landmarks: Model) -> Verdict:
 
 def _judge(local: Array, landmarks: Array) -> Verdict:
     """Compare the two models' (patches, width) sums of squared errors."""
-    gains, total = (landmarks - local).sum(axis=1), landmarks.sum()
-    if not total > 0:
+    if not landmarks.sum() > 0:
         return Verdict(1.0, False)
-    is_clear = gains.sum() > max(_LEAST_GAIN * total, 2 * gains.std() * np.sqrt(len(gains)))
+    ratio = local.sum() / landmarks.sum()
+    # Among the squares, the few patches that have most of the error would hide a steady gain.
+    gains = np.sqrt(landmarks.sum(axis=1)) - np.sqrt(local.sum(axis=1))
+    is_clear = ratio < 1 - _LEAST_GAIN and gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
     harms = local.sum(axis=0) > (1 + _RISKED_LOSS) * landmarks.sum(axis=0)
-    return Verdict(float(np.sqrt(local.sum() / total)), bool(is_clear and not harms.any()))
+    return Verdict(float(np.sqrt(ratio)), bool(is_clear and not harms.any()))
 
 
 def _fitted_values(bags: EmbeddedBags, model: Model, rows: Array) -> Array:
