@@ -1,6 +1,6 @@
 """Test errors of the default fit, beside those of LightGBM on aggregates.
 
-    DISTREG_DATA=FOLDER python -m benchmarks.rival [TASK ...]
+DISTREG_DATA=FOLDER python -m benchmarks.rival [TASK ...]
 """
 
 import argparse

@@ -35,7 +35,7 @@ from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.core.table import Table
 from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.embed.bags import embed
-from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample
+from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample, with_own_components
 from distreg_dask.pipeline.fit.inputs import labels_of, warn_of_wild_labels
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
@@ -181,7 +181,8 @@ class CrossValidation:
     def _search_folds(self, encoder: Encoder) -> list[tuple[Space, Tuning]]:
         """Choose the views, kernel and ridge for each fold, without its held-out labels.
 
-        A search is a single task that keeps one core busy, so the folds' searches run in parallel.
+        Any principal components are also fitted without its held-out bags. A search is a single
+        task that keeps one core busy, so the folds' searches run in parallel.
         """
         run, catalog, test_masks = self.run, self.catalog, self.split.test_masks
         state = self.settings.embedding.random_state
@@ -199,7 +200,12 @@ class CrossValidation:
                 "search", lambda: list(run.map("Choosing", work, tasks, [1] * len(inputs)))
             )
 
-        drafts = in_each_fold(Search.weigh_views, [encoder] * len(test_masks))
+        encoders = []
+        for test, sample in zip(test_masks, samples, strict=True):
+            refit = partial(with_own_components, run, catalog, np.flatnonzero(~test), encoder)
+            encoders.append(run.stage("survey", refit))
+            run.stage("embed", partial(embed, run, catalog, encoders[-1], sample))
+        drafts = in_each_fold(Search.weigh_views, encoders)
         for draft in drafts:
             run.stage("embed", partial(embed, run, catalog, draft.encoder, np.sort(draft.pool)))
         return in_each_fold(Search.finish, drafts)

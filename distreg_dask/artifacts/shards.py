@@ -15,11 +15,12 @@ from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.table import grouped, positions
 from distreg_dask.errors import RunError, listing
 from distreg_dask.readers import Schema
-from distreg_storage import DamagedError, Document, Store
+from distreg_storage import DamagedError, Document, Store, ZarrStore
 
 SHARD_BYTES = 48 << 20
 TASK_BAGS = 2048
 _TINY_BAGS_POINTS = 1 << 18  # About what a task of tiny bags needs, to be mostly work.
+_SAMPLED_POINTS = 1024  # A sample of this many shows whether a shard may be sparse.
 _TASK_POINTS = 20_000  # Fewer points than this are not worth a task.
 
 
@@ -50,7 +51,7 @@ def write(store: Store, bags: BagArray, writer: str | None = None) -> str:
 
     A shard that is marked with a `writer` has a key that no other writer's can have.
     """
-    arrays = {"points": bags.points, "offsets": bags.offsets, "ids": bags.ids}
+    arrays = {**_stored_form(bags.points), "offsets": bags.offsets, "ids": bags.ids}
     if bags.weights is not None:
         arrays["weights"] = bags.weights
     for index, column in enumerate(bags.categories.values()):
@@ -63,6 +64,48 @@ def write(store: Store, bags: BagArray, writer: str | None = None) -> str:
     if not is_sound(store, key):
         store.put(key, arrays, attributes, durable=True)
     return key
+
+
+def _stored_form(points: Array) -> dict[str, Array]:
+    """Return the points as they are or, if that halves their size, as compressed sparse rows."""
+    bits, (count, dim) = points.view(f"u{points.itemsize}"), points.shape  # −0 is not left out.
+    index_type = np.min_scalar_type(dim)
+
+    def is_halved(rows: Array) -> bool:
+        values = np.count_nonzero(rows) * (points.itemsize + index_type.itemsize)
+        return bool(values + 8 * len(rows) < rows.nbytes / 2)
+
+    if not (is_halved(bits[:: 1 + count // _SAMPLED_POINTS]) and is_halved(bits)):
+        return {"points": points}
+    rows, columns = np.nonzero(bits)
+    return {
+        "sparse.values": points[rows, columns],
+        "sparse.columns": columns.astype(index_type),
+        "sparse.starts": offsets_of(np.bincount(rows, minlength=count)),
+    }
+
+
+def _read_sparse(store: Store, key: str, first: int, last: int, dim: int) -> Array:
+    """Return the points from `first` up to `last` of a shard that is stored sparse."""
+    starts = store.get(key, ["sparse.starts"], slice(first, last + 1))["sparse.starts"]
+    stored = store.get(key, ["sparse.values", "sparse.columns"], slice(starts[0], starts[-1]))
+    points = np.zeros((last - first, dim), stored["sparse.values"].dtype)
+    rows = np.repeat(np.arange(len(points)), np.diff(starts))
+    points[rows, stored["sparse.columns"]] = stored["sparse.values"]
+    return points
+
+
+def extent(store: ZarrStore, key: str) -> tuple[int, int]:
+    """Return a shard's number of points, and about the bytes that it takes once it is read."""
+    layouts = store.layouts(key)
+    nbytes = sum(each.nbytes for name, each in layouts.items() if not name.startswith("sparse."))
+    if "points" in layouts:
+        return layouts["points"].shape[0], nbytes
+    count, dim = (
+        layouts["sparse.starts"].shape[0] - 1,
+        len((store.attributes(key) or {})["columns"]),
+    )
+    return count, nbytes + count * dim * np.dtype(layouts["sparse.values"].data_type).itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +145,9 @@ class Selection:
         names = ["points", "weights", *(f"codes.{index}" for index in count)]
         arrays = store.get(self.key, names, slice(offsets[0], offsets[-1]))
         arrays |= store.get(self.key, [f"levels.{index}" for index in count])
+        if "points" not in arrays:
+            dim = len(about["columns"])
+            arrays["points"] = _read_sparse(store, self.key, offsets[0], offsets[-1], dim)
         categories = {
             name: Categorical(arrays[f"codes.{index}"], arrays[f"levels.{index}"])
             for index, name in enumerate(about["categories"])

@@ -1,4 +1,4 @@
-"""Copying what is live out of sparse and tiny objects. Nothing is recomputed.
+"""Copying what is live out of mostly dead and of tiny objects. Nothing is recomputed.
 
 Each copy is durable, and for shards committed, before its originals go: so a kill at any moment
 leaves only duplicates, which the next collection frees.
@@ -46,7 +46,7 @@ class Remnant:
         return int(self.size * self.share)
 
     @property
-    def sparse(self) -> bool:
+    def mostly_dead(self) -> bool:
         """Whether it is worth copying for the space alone."""
         return self.share <= _MOST_ALIVE
 
@@ -61,9 +61,9 @@ def merges(remnants: Sequence[Remnant], limit: int) -> list[list[Remnant]]:
     smaller = np.cumsum([0, *(remnant.live for remnant in small)])[:-1]
     worthy = [r.live for r, rest in zip(small, smaller, strict=True) if r.live <= 2 * rest]
     cutoff = max([_TRIVIAL_BYTES, *worthy])
-    chosen = [remnant for remnant in remnants if remnant.sparse or remnant.live <= cutoff]
+    chosen = [remnant for remnant in remnants if remnant.mostly_dead or remnant.live <= cutoff]
     cuts = batches(np.array([remnant.live for remnant in chosen], np.int64), limit)
-    return [chosen[cut] for cut in cuts if len(chosen[cut]) > 1 or chosen[cut][0].sparse]
+    return [chosen[cut] for cut in cuts if len(chosen[cut]) > 1 or chosen[cut][0].mostly_dead]
 
 
 def shard_merges(store: ZarrStore, catalog: Catalog) -> list[list[Remnant]]:
@@ -73,11 +73,9 @@ def shard_merges(store: ZarrStore, catalog: Catalog) -> list[list[Remnant]]:
         if is_link(key := catalog.shards[shard]):
             continue
         with suppress(DamagedError):
-            layouts = store.layouts(key)
-            share = catalog.bags["size"][catalog_rows].sum() / layouts["points"].shape[0]
-            remnants.append(
-                Remnant(key, catalog_rows, sum(a.nbytes for a in layouts.values()), share)
-            )
+            n_points, size = shards.extent(store, key)
+            share = catalog.bags["size"][catalog_rows].sum() / n_points
+            remnants.append(Remnant(key, catalog_rows, size, share))
     return merges(remnants, shards.SHARD_BYTES)
 
 

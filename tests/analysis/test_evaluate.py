@@ -9,7 +9,8 @@ from sklearn.metrics import recall_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from distreg_dask import SlicedWasserstein, Study
+from distreg_dask import Bags, SlicedWasserstein, Study
+from distreg_dask.pipeline.fit.search import Search
 from tests.commands import attempt, distreg, refusal
 from tests.examples import dense_predictions, gaussian_bags, kernel_matrix, long_table
 
@@ -247,3 +248,25 @@ def test_bad_flags_are_refused_before_anything_is_embedded(flags, message):
     distreg("add study --targets labels.csv")
     assert message in refusal(f"evaluate study {flags}")
     assert not Path("study/embeddings").exists()
+
+
+def test_principal_components_are_fitted_without_the_held_out_bags(tmp_path, monkeypatch):
+    rng, fitted = np.random.default_rng(0), []
+    points, fold = rng.normal(size=(40, 30, 70)), np.arange(40) % 2
+    points[fold == 0, :, :2] = points[fold == 0, :, :1]
+    points[fold == 1, :, 2:4] = points[fold == 1, :, 2:3]
+    weigh_views = Search.weigh_views
+
+    def spy(search, encoder):
+        first = np.abs(encoder.views["components"].state["components"][0])
+        fitted.append((fold[search.labelled][0], sorted(np.argsort(-first)[:2])))
+        return weigh_views(search, encoder)
+
+    monkeypatch.setattr(Search, "weigh_views", spy)
+    study = Study(tmp_path, workers=0)
+    frame = long_table(
+        Bags.from_arrays(points), y=rng.normal(size=40), site=np.array([*"ab"])[fold]
+    )
+    study.add(frame, target="y", covariate="site")
+    study.evaluate(folds=2, group="site")
+    assert sorted(fitted) == [(0, [0, 1]), (1, [2, 3])]

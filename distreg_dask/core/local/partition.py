@@ -15,7 +15,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 
-_OVERLAP = 2.0  # The number of patches that cover the average bag.
+OVERLAP = 2.0  # The number of patches that cover the average bag.
 _WIDEST_BAND = 0.2  # The largest share of a cut's bags that go to both of its sides.
 _SMALLEST_PATCH = 0.25  # No cut leaves less than this share of the size that was asked for.
 _ROUNDING = 1e-6  # Relative differences below this may be those of float32 embeddings.
@@ -50,8 +50,8 @@ class Partition:
         """
         whitening = _whitening(distances[: distances.shape[1]].astype(np.float64))
         coordinates = distances @ whitening
-        depth = max(1, math.ceil(math.log2(_OVERLAP * n_bags / size)))
-        band = min(_WIDEST_BAND, _OVERLAP ** (1 / depth) - 1)
+        depth = max(1, math.ceil(math.log2(OVERLAP * n_bags / size)))
+        band = min(_WIDEST_BAND, OVERLAP ** (1 / depth) - 1)
         most = size * len(distances) / n_bags
         cuts: list[tuple[Array, tuple[float, float], list[int]]] = []
         n_patches = 0
@@ -131,15 +131,18 @@ def _principal_axis(coordinates: Array) -> Array:
 
 
 def _band(positions: Array, share: float, rounding: float) -> tuple[float, float]:
-    """Return the positions that enclose the middle `share` of the bags, or two equal ones if none.
+    """Return the positions that enclose the middle `share` of the bags, if they are increasing.
 
-    If those bags are all alike, rounding would decide their side. The band then lies next to them,
-    on the side that has more bags.
+    Rounding must not decide the side of bags that are alike. So the band stops just short of the
+    bags at its ends, and if all its bags would be alike it lies next to them instead.
     """
     low, high = np.quantile(positions, [0.5 - share / 2, 0.5 + share / 2]).tolist()
-    if high - low > rounding:
-        return low, high
-    below, above = positions[positions < low - rounding], positions[positions > high + rounding]
-    if len(above) >= max(1, len(below)):
-        return high, float(np.quantile(above, share))
-    return (float(np.quantile(below, 1 - share)) if len(below) else low), low
+    if high - low <= (gap := 4 * rounding):
+        below, above = positions[positions < low - gap], positions[positions > high + gap]
+        if len(above) > len(below):
+            low, high = high, float(np.quantile(above, share))
+        elif len(below):
+            low, high = float(np.quantile(below, 1 - share)), low
+        else:
+            return low, low
+    return low + rounding, high - rounding

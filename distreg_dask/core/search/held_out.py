@@ -27,10 +27,11 @@ def leave_one_out(
     """
     predicted = np.full(targets.shape, np.nan)
     for rows, columns in label_patterns(targets):
-        entries, shift = np.ix_(rows, columns), (len(rows) - 1) * ridge
+        entries, others = np.ix_(rows, columns), len(rows) - 1
         own = kernel_matrix if len(rows) == len(targets) else kernel_matrix[np.ix_(rows, rows)]
         labels = targets[entries].astype(np.float64)
-        predicted[entries] = dense_ridge(own, labels, shift, fit_intercept)[2] if shift else 0
+        *_, left_out = dense_ridge(own, labels, others * ridge, fit_intercept)
+        predicted[entries] = left_out if others else 0
     return predicted
 
 

@@ -21,7 +21,7 @@ from distreg_dask.core.search.held_out import leave_one_out
 from distreg_dask.core.search.inputs import TargetGroup, affordable_groups
 from distreg_dask.core.search.loss import Residuals, log_slope
 
-_STEPS, _LEARNING_RATE = 50, 0.35
+_STEPS, _LEARNING_RATE = 30, 0.35
 # At the start, these are the mean squared distances in the kept views and in the marginal ones,
 # and nλ. The prior is centred there.
 _VIEWS_START, _MARGINALS_START, _NOISE_START = 0.2, 0.4, 0.05

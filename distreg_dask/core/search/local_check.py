@@ -1,7 +1,7 @@
 """Checking a kernel, its length scale and the ridge on bags that lie as close as a whole study's.
 
-The search's sample is sparse, so it cannot show detail that a large study can resolve. A few
-patches of the study can, at a cost that does not depend on the study's size.
+The bags of the search's sample lie far apart, so it cannot show detail that a large study can
+resolve. A few patches of the study can, at a cost that does not grow with the study.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
 from distreg_dask.errors import InputError, suggestion
 
 _EVEN_BLEND = 100  # The number of labelled bags at which the two criteria weigh the same.
-_SMOOTHING = float(__import__("os").environ.get("SM",0.05))  # δ² as a share of the mean squared error.
+_SMOOTHING = 0.01  # δ² as a share of the mean squared error.
 
 
 @dataclass(frozen=True, eq=False)

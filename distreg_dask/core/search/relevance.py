@@ -81,10 +81,12 @@ def learn_weights(
     table = _Standardised.of(marginals)
     if not (targets.size and table.values.size):
         return None
-    batches = [
-        SearchBatch.of(views, choice.weights, table.values, targets, rows)
-        for rows in batches_of_neighbours(table.values, _MOST_BATCHES)
-    ]
+
+    def neighbours_in(coordinates: Array) -> list[SearchBatch]:
+        dealt = batches_of_neighbours(coordinates, _MOST_BATCHES)
+        return [SearchBatch.of(views, choice.weights, table.values, targets, r) for r in dealt]
+
+    batches = neighbours_in(table.values)
     # The bags are in a random order, so those that follow each other are a random pair.
     means = np.abs(np.diff(table.values, axis=0)).mean(axis=0, dtype=float)
     n_sampled, folds = sample_size(count), np.arange(count) * _FOLDS // count
@@ -114,6 +116,10 @@ def learn_weights(
         return None
 
     best = learner.weighted_kernel(np.mean(found, axis=0))
+    if len(found) < _FOLDS:
+        # A third of the labels has had no say yet, and the weights now tell which bags are near.
+        near = neighbours_in(table.values * best.coordinates.astype(table.values.dtype))
+        best = learner.weighted_kernel(learner.minimise(near, effort))
     optimism = math.sqrt(max(1.0, unseen[held_out].sum() / errors(best)[held_out].sum()))
     return _as_choice(replace(choice, ridge=best.noise / n_sampled), table, learner, best, optimism)
 

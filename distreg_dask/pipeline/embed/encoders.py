@@ -14,7 +14,7 @@ from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.column_statistics import BagStatistics
-from distreg_dask.core.embeddings import Covariates, Embedding, Sample
+from distreg_dask.core.embeddings import ColumnSummaries, Covariates, Embedding, Sample
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
 from distreg_dask.core.search import Profile, candidate_views, raw_views, sample_size
@@ -89,6 +89,26 @@ def fit_encoder_with_statistics(
     encoder, statistics = compute_encoder(run, catalog, catalog_rows, settings, len(catalog_rows))
     run.store.put(key, *records.describe_encoder(encoder))
     return encoder, statistics
+
+
+def with_own_components(
+    run: Run, catalog: Catalog, catalog_rows: Array, encoder: Encoder
+) -> Encoder:
+    """Return the encoder with any principal components fitted again, to only some bags."""
+    views = dict(encoder.views)
+    if stale := [name for name, view in views.items() if _has_components(view)]:
+        chosen = search_sample(catalog, catalog_rows, encoder.seed)
+        points = _pool(run, catalog, chosen, encoder.points)
+        origin, unit = np.zeros(points.shape[1]), np.ones(points.shape[1])
+        sample = Sample(points, points.mean(axis=0), points.var(axis=0), origin, unit)
+        for name in stale:
+            state = views[name].embedding.fit(sample, np.random.default_rng(encoder.seed))
+            views[name] = replace(views[name], state=state)
+    return replace(encoder, views=views)
+
+
+def _has_components(view: View) -> bool:
+    return isinstance(view.embedding, ColumnSummaries) and "components" in view.state
 
 
 def measure_bags(

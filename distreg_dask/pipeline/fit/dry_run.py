@@ -18,6 +18,7 @@ from distreg_dask.core.encoder import Encoder, Geometry
 from distreg_dask.core.hilbert import Coordinates, Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Labels
+from distreg_dask.core.local.partition import OVERLAP
 from distreg_dask.core.search import sample_size
 from distreg_dask.core.simd.products import accumulate
 from distreg_dask.core.table import is_among
@@ -26,8 +27,11 @@ from distreg_dask.pipeline.embed.bags import NARROW_VIEW, SMALL_STUDY
 from distreg_dask.pipeline.embed.freezing import frozen_key
 from distreg_dask.pipeline.fit.freshness import Freshness
 from distreg_dask.pipeline.fit.inputs import labels_of, note_change_of_kind
+from distreg_dask.pipeline.fit.local.cover import PATCH_BAGS
+from distreg_dask.pipeline.fit.local.solve import MOST_TASK_BYTES, solve_bytes
 from distreg_dask.pipeline.fit.precision import default_dtype
 from distreg_dask.pipeline.fit.search import centres_of
+from distreg_dask.pipeline.fit.solvers import planned_solver
 from distreg_dask.pipeline.gram.plan import (
     GramPlan,
     GramShape,
@@ -84,8 +88,9 @@ def refuse_if_too_large(run: Run, catalog: Catalog, labels: Labels, settings: Se
     spare_memory(run.executor, bag_bytes(run.executor, catalog.bags["size"], stored, columns))
     # The layout is not known yet, so if any tile is stored, all may be.
     present = np.inf if run.store.children(keys.TILES) else 0.0
-    shape = _initial_shape(catalog, labels, settings, width=0)
-    GramPlan.of(run.store, run.executor, shape, settings.compute.gram, present)
+    if settings.regression.solver != "local":
+        shape = _initial_shape(catalog, labels, settings, width=0)
+        GramPlan.of(run.store, run.executor, shape, settings.compute.gram, present)
 
 
 def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
@@ -117,10 +122,16 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     geometry = Geometry(dict.fromkeys(views, 1.0), centres_of(views))
     shape = _initial_shape(catalog, labels, settings, geometry.width)
     shape = replace(shape, all_coordinates=geometry.all_coordinates)
-    shape, new_share = _remaining_work(run, space, shape, catalog.bag_keys[labelled])
-    plan = GramPlan.of(
-        run.store, executor, shape, settings.compute.gram, shape.tile_bytes * (1 - new_share)
-    )
+    solver = planned_solver(settings.regression, len(labelled), decision.tuning)
+    if solver is None:
+        run.note("The fit will also try local solves, which take more time if they are chosen.")
+    if solver == "local":  # The largest matrix is that of one patch, and none is stored.
+        side, source, new_share = min(len(labelled), PATCH_BAGS), "recompute", 0.0
+        shape = replace(shape, n_bags=side, block_size=side, dtype="float64", landmarks=0)
+    else:
+        shape, new_share = _remaining_work(run, space, shape, catalog.bag_keys[labelled])
+        source = settings.compute.gram
+    plan = GramPlan.of(run.store, executor, shape, source, shape.tile_bytes * (1 - new_share))
     sizes = catalog.bags["size"][_unembedded(run, catalog, encoder)]
 
     joint = geometry.join(views, shape.dtype)
@@ -186,6 +197,15 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
         "block_size": shape.block_size,
         "rank": None if shape.landmarks else plan.preconditioner.rank,
     }
+    if solver == "local":
+        members, side = OVERLAP * len(labelled), shape.n_bags
+        held = min(MOST_TASK_BYTES, 2 * members * geometry.width * 8 / executor.slots)
+        worker = INTERPRETER_BYTES + threads * (solve_bytes(side) + held)
+        solutions = members * 8 * (2 * labels.matrix.shape[1] + 1)
+        seconds = members * side * (distance / 2 + kernel + side * flop)
+        stages["solve"] = stage(worker, idle + 2 * solutions, solutions, seconds)
+        del stages["gram"]
+        resolved |= {"solver": solver, "gram": "none", "block_size": None, "rank": None}
     return Forecast(
         len(labelled),
         resolved,

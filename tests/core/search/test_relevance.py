@@ -6,27 +6,41 @@ from scipy.spatial.distance import cdist
 
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.search import MarginalView, choose, learn_weights
-from distreg_dask.core.search.inputs import ViewDistances, affordable_groups
+from distreg_dask.core.search.inputs import affordable_groups
 from distreg_dask.core.search.learner import SearchBatch, WeightedKernel
-from distreg_dask.core.search.loss import loss_at
 from distreg_dask.core.search.neighbourhoods import batches_of_neighbours
+from tests.examples import KERNELS
 
 
 @pytest.mark.parametrize("kernel", ["matern32", "laplace", "gaussian"])
-def test_the_gradient_is_that_of_the_search_with_a_view_for_each_coordinate(kernel):
+def test_the_gradient_is_that_of_the_loss_with_each_bag_really_left_out(kernel):
     rng = np.random.default_rng(0)
     x, other, targets = rng.normal(size=(40, 3)), rng.normal(size=(40, 2)), rng.normal(size=(40, 2))
     targets[:9, 1], x[1], other[1] = np.nan, x[0], other[0]
     distances = [cdist(other, other, "sqeuclidean"), *(abs(c - c[:, None]) for c in x.T)]
-    weights, noise, groups = np.array([0.1, 0.2, 0.05, 0.4]), 0.3, affordable_groups(targets, 1)
-    views = ViewDistances(list("vabc"), distances, np.zeros((4, 40)), np.ones(4))
-    expected = sum(
-        loss_at(np.log([*weights, noise / len(labels.rows)]), views, labels, kernel).gradient
-        for labels in groups
-    )
+    start, groups = np.array([0.1, 0.2, 0.05, 0.4, 0.3]), affordable_groups(targets, 1)
+
+    def loss(parameters, labels):
+        kernels = KERNELS[kernel](np.sqrt(np.tensordot(parameters[:4], distances, 1)))
+        n, y = len(labels.rows), labels.values[:, 0]
+        matrix = kernels[np.ix_(labels.rows, labels.rows)] + parameters[4] * np.eye(n)
+        others = ~np.eye(n, dtype=bool)
+        left_out = [
+            matrix[i, rest] @ np.linalg.solve(matrix[np.ix_(rest, rest)], y[rest])
+            for i, rest in enumerate(others)
+        ]
+        squares, blend = (y - left_out) ** 2, n / (n + 100)
+        likelihood = n * np.log(y @ np.linalg.solve(matrix, y)) + np.linalg.slogdet(matrix)[1]
+        absolute = np.sqrt(squares + 0.01 * squares.mean()).sum()
+        return (1 - blend) * likelihood / 2 + blend * n * np.log(absolute)
+
+    expected = [
+        sum(loss(start * step, labels) - loss(start / step, labels) for labels in groups) / 2e-5
+        for step in np.exp(1e-5 * np.eye(5))
+    ]
     batch = SearchBatch(np.arange(40), distances[0][None], x, targets)
-    found = batch.gradients(WeightedKernel(kernel, weights[:1], weights[1:], noise), groups)
-    np.testing.assert_allclose(np.hstack(found), expected, rtol=1e-6)
+    found = batch.gradients(WeightedKernel(kernel, start[:1], start[1:4], start[4]), groups)
+    np.testing.assert_allclose(np.hstack(found), expected, rtol=1e-5)
 
 
 def test_batches_share_no_bag_and_keep_most_nearest_neighbours_together():

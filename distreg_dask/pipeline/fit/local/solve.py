@@ -22,7 +22,7 @@ from distreg_storage import Store
 
 _TASKS_PER_SLOT = 4
 _WEIGHED_BAGS = 16  # The size of the embeddings is estimated from this many.
-_MOST_TASK_BYTES = 2_000_000_000
+MOST_TASK_BYTES = 2_000_000_000
 
 
 def solve_bytes(n_bags: int) -> int:
@@ -95,7 +95,7 @@ class PatchSolver:
         per_bag = sum(view.nbytes for view in few.read(self.bags.run.store).values()) / len(few)
         # A patch is held as stored, then centred in float64, then joined.
         spare = spare_memory(executor, solve_bytes(max(sizes)) + int(5 * per_bag * max(sizes)))
-        room = min(_MOST_TASK_BYTES, 0.5 * spare * executor.processes / executor.slots)
+        room = min(MOST_TASK_BYTES, 0.5 * spare * executor.processes / executor.slots)
         # A task's bags are held as they were read, and once joined.
         limit = min(room / (2 * per_bag), sum(sizes) / (_TASKS_PER_SLOT * executor.slots) + 1)
         return [patches[cut] for cut in batches(np.array(sizes), limit)]
