@@ -94,7 +94,7 @@ def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
             continue
         space = Space.restore(store.get(key), about)
         if not space.encoder.changed_embeddings():
-            chosen_on = (about[name] for name in ("n_bags", "next_ordinal", "basis"))
+            chosen_on = about["n_bags"], about["next_ordinal"], about["basis"]
             transforms = about.get("transforms", {})
             return FrozenSpace(space, tuple(about["targets"]), *chosen_on, transforms)
     return None

@@ -50,7 +50,7 @@ def try_local_solves(solver: PatchSolver, landmarks: Model) -> Verdict:
     fitted = _fitted_values(bags, landmarks, scored)
 
     def squares(rows: Array) -> Array:
-        return np.asarray(fitted[np.searchsorted(scored, rows)] - labels[rows]) ** 2
+        return np.asarray((fitted[np.searchsorted(scored, rows)] - labels[rows]) ** 2)
 
     unseen = np.nansum((landmarks.held_out["scores"] - labels[held]) ** 2, axis=0)
     seen = np.nansum(squares(held), axis=0)
