@@ -7,26 +7,46 @@ fitted in the form that model files use.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import UNUSED
 
 from distreg_dask.artifacts import records
 from distreg_dask.core.embeddings import BUILT_IN, Embedding, built_in_class, embedding_class
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.errors import InputError
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
 # The key of a pickled state that stands in for the `embedding` parameter.
 _PACKED_EMBEDDING = "_packed_embedding"
+
+
+def accepts_x(method: Method) -> Method:
+    """Let a method whose first argument is ``bags`` take it as ``X``, as in scikit-learn."""
+
+    @wraps(method)
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        first = [keywords.pop("X")] if "X" in keywords else []
+        if first and (arguments or "bags" in keywords):
+            raise TypeError(f"{method.__name__}() was given its bags twice: X is their other name.")
+        return method(self, *first, *arguments, **keywords)
+
+    return cast(Method, wrapper)
 
 
 class BagEstimator(BaseEstimator):  # type: ignore[misc]
     """The base of scikit-learn estimators whose samples are bags."""
 
     embedding: Any
+
+    # scikit-learn would take any argument that is not called X or y for metadata.
+    __metadata_request__fit: ClassVar[dict[str, Any]] = {"bags": UNUSED}
 
     def set_params(self, **parameters: Any) -> Self:
         """Set the estimator's parameters, and those of its embedding.

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import check_is_fitted
 
 from distreg_dask.artifacts import models
@@ -17,6 +18,7 @@ from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
 from distreg_dask.base_estimator import (
     BagEstimator,
+    accepts_x,
     as_seed,
     custom_embeddings,
     register_embeddings,
@@ -51,6 +53,8 @@ class _KernelEstimator(BagEstimator):
     """What the regressor and the classifier share: parameters, fitting, saving and loading."""
 
     _task: ClassVar[str]
+    __metadata_request__predict: ClassVar[dict[str, Any]] = {"bags": UNUSED}
+    __metadata_request__predict_proba: ClassVar[dict[str, Any]] = {"bags": UNUSED}
 
     def __init__(
         self,
@@ -120,13 +124,17 @@ class _KernelEstimator(BagEstimator):
                 else "DistributionRegressor"
             )
             raise InputError(f"{path} holds a model of another kind. Load it with {other}.load.")
-        requested = settings_of(store, model).embedding
+        asked = settings_of(store, model)
+        requested, weights = asked.embedding, asked.regression.class_weight
         keys = ("kernel", "length_scale", "ridge", "standardize", "fit_intercept")
-        return cls(
+        estimator = cls(
             requested.embedding or "auto",
             **{key: resolved[key] for key in keys},
             random_state=requested.random_state,
-        )._set_model(store, model)
+        )
+        if weights and cls._task == "classify":
+            estimator.set_params(class_weight=weights)
+        return estimator._set_model(store, model)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -149,10 +157,17 @@ class _KernelEstimator(BagEstimator):
     def _write_model(self, file: IO[bytes]) -> None:
         model_file.write(Run(self._store, ThreadExecutor()), self._model, Catalog(), file)
 
-    def _fit(self, bags: BagArray, columns: dict[str, Array], as_column: bool = False) -> Self:
+    def _fit(
+        self,
+        bags: BagArray,
+        columns: dict[str, Array],
+        groups: Any,
+        weights: Any,
+        as_column: bool = False,
+    ) -> Self:
         parameters = {**self.get_params(deep=False), "random_state": as_seed(self.random_state)}
         settings = Settings.from_keywords(**parameters, task=self._task)
-        run = make_labelled_study(bags, columns)
+        run = make_labelled_study(bags, columns, groups, weights)
         fit(run, settings)
         model = models.load(run.store)
         if as_column:
@@ -229,7 +244,8 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
 
     _task = "regress"
 
-    def fit(self, bags: Any, y: Any) -> Self:
+    @accepts_x
+    def fit(self, bags: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model to labelled bags.
 
         Parameters
@@ -238,6 +254,11 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
             The training bags.
         y : (n,) or (n, T) array
             The label of each bag, for one target or for T.
+        sample_weight : (n,) array, optional
+            How much each bag counts. A weight of 2 is as a repeated bag, and 0 leaves it out.
+        groups : (n,) array, optional
+            Bags that share a value, such as a patient's, are held out together whenever settings
+            are chosen or predictions are calibrated.
 
         Returns
         -------
@@ -260,8 +281,10 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
             raise InputError(f"y has shape {labels.shape}. Give (bags,) or (bags, targets).")
         matrix = labels.reshape(len(labels), -1)
         columns = dict(zip(target_names(y, matrix.shape[1]), matrix.T, strict=True))
-        return self._fit(with_distinct_ids(bags), columns, as_column=labels.shape[1:] == (1,))
+        as_column = labels.shape[1:] == (1,)
+        return self._fit(with_distinct_ids(bags), columns, groups, sample_weight, as_column)
 
+    @accepts_x
     def predict(self, bags: Any) -> Array:
         """Predict the label of each bag.
 
@@ -284,6 +307,7 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
         """
         return self._stack_targets(self._predict_columns(bags), "")
 
+    @accepts_x
     def predict_interval(self, bags: Any, level: float = 0.9) -> tuple[Array, Array]:
         """Predict a conformal interval for the label of each bag.
 
@@ -328,6 +352,9 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
     ----------
     embedding, kernel, length_scale, ridge, standardize, fit_intercept, random_state
         As for `DistributionRegressor`.
+    class_weight : "balanced" or dict, optional
+        How much each class counts. ``"balanced"`` gives all of them the same total weight. The
+        probabilities are then those of a population with such shares.
 
     Attributes
     ----------
@@ -348,8 +375,26 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
     """
 
     _task = "classify"
+    class_weight: Any = None  # Release 0.1.0 pickled none.
 
-    def fit(self, bags: Any, y: Any) -> Self:
+    def __init__(
+        self,
+        embedding: Any = "auto",
+        kernel: str = "auto",
+        length_scale: float | str = "auto",
+        ridge: float | str = "auto",
+        standardize: bool = True,
+        fit_intercept: bool = True,
+        random_state: Any = 0,
+        class_weight: Any = None,
+    ) -> None:
+        super().__init__(
+            embedding, kernel, length_scale, ridge, standardize, fit_intercept, random_state
+        )
+        self.class_weight = class_weight
+
+    @accepts_x
+    def fit(self, bags: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model to labelled bags.
 
         Parameters
@@ -358,6 +403,11 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
             The training bags.
         y : (n,) array
             The class of each bag, as text, numbers or booleans.
+        sample_weight : (n,) array, optional
+            How much each bag counts. A weight of 2 is as a repeated bag, and 0 leaves it out.
+        groups : (n,) array, optional
+            Bags that share a value, such as a patient's, are held out together whenever settings
+            are chosen or predictions are calibrated.
 
         Returns
         -------
@@ -374,11 +424,17 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
         if labels.ndim != 1:
             raise InputError(f"y has shape {labels.shape}. Give one class per bag.")
         missing = pd.isna(labels)
+        if labels.dtype.kind == "f" and len(odd := labels[~missing & (labels != labels.round())]):
+            raise InputError(
+                f"Unknown label type: y is continuous, with values such as {odd[0]:g}. Use "
+                "DistributionRegressor, or give the classes as text."
+            )
         text = np.where(missing, "", classes_as_text(labels))
-        self._fit(with_distinct_ids(bags), {target_names(y, 1)[0]: text})
+        self._fit(with_distinct_ids(bags), {target_names(y, 1)[0]: text}, groups, sample_weight)
         self.classes_ = np.unique(labels)
         return self
 
+    @accepts_x
     def predict_proba(self, bags: Any) -> Array:
         """Predict the probability of each class for each bag.
 
@@ -403,6 +459,7 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
         names = classes_as_text(self.classes_)
         return np.column_stack([columns[f"{target.name}_p_{name}"] for name in names])
 
+    @accepts_x
     def predict(self, bags: Any) -> Array:
         """Predict the most probable class of each bag.
 

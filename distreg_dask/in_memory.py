@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog
@@ -35,23 +36,34 @@ def make_study(bags: BagArray) -> tuple[Run, Catalog]:
     return run, catalogs.load(run.store)
 
 
-def make_labelled_study(bags: BagArray, columns: dict[str, Array]) -> Run:
+def make_labelled_study(
+    bags: BagArray, columns: dict[str, Array], groups: Any = None, weights: Any = None
+) -> Run:
     """Put the bags and their labels into a new study in memory, and return a run on it.
 
     `columns` maps each target's name to an array of numbers or text, with a label for every bag.
+    `groups` and `weights` have a value for every bag too.
     """
     _check_labels(bags, columns)
     _warn_of_leaks(bags, columns)
+    design = _design_columns(bags, groups, weights)
     run, catalog = make_study(bags)
     roles = catalog.roles
     taken = {roles.bag, roles.weight, *roles.features, *roles.covariates}
     # A target's name may clash with a feature's, since coordinates are often called x and y.
     while not taken.isdisjoint(columns):
         columns = {f"{name}_": column for name, column in columns.items()}
+    targets, names = tuple(columns), {}
+    for role, column in design.items():
+        names[role] = role
+        while names[role] in {*taken, *columns}:
+            names[role] += "_"
+        columns = {**columns, names[role]: column}
     kinds = {
         name: "text" if column.dtype == object else "number" for name, column in columns.items()
     }
-    schema = replace(catalog.roles, targets=tuple(columns), kinds={**catalog.roles.kinds, **kinds})
+    schema = replace(roles, targets=targets, kinds={**roles.kinds, **kinds})
+    schema = replace(schema, group=names.get("group"), bag_weight=names.get("bag_weight"))
     catalogs.commit(
         run.store,
         fields.assign(replace(catalog, schema=schema), bags.ids, columns, erase=True),
@@ -87,6 +99,30 @@ def parse_classes(classes: tuple[str, ...]) -> Array:
             if (classes_as_text(typed := text.astype(kind)) == text).all():
                 return np.sort(typed)
     return text
+
+
+def _design_columns(bags: BagArray, groups: Any, weights: Any) -> dict[str, Array]:
+    """Check `groups` and `weights`, and return those that are given under their roles' names."""
+    columns = {}
+    for name, given in (("groups", groups), ("sample_weight", weights)):
+        if given is not None and np.shape(given) != (len(bags),):
+            raise InputError(
+                f"{name} has shape {np.shape(given)}. Give a value for each of the "
+                f"{counted(len(bags), 'bag')}."
+            )
+    if groups is not None:
+        if (codes := pd.factorize(np.asarray(groups))[0]).min() < 0:
+            raise InputError(f"groups is missing for bag {bags.ids[codes.argmin()]!r}. Give one.")
+        columns["group"] = codes.astype(str).astype(object)
+    if weights is not None:
+        numbers = pd.to_numeric(np.asarray(weights), errors="coerce").astype(np.float64)
+        if (bad := ~(np.isfinite(numbers) & (numbers >= 0))).any():
+            raise InputError(
+                f"sample_weight is {np.asarray(weights)[bad].tolist()[0]!r} for bag "
+                f"{bags.ids[bad][0]!r}. Give a number, 0 or more."
+            )
+        columns["bag_weight"] = numbers
+    return columns
 
 
 def _check_labels(bags: BagArray, columns: dict[str, Array]) -> None:

@@ -53,6 +53,8 @@ class FrameKeywords(TypedDict, total=False):
     offsets: str | None
     ids: str | None
     obsm: str | None
+    group: str | None
+    bag_weight: str | None
 
 
 class ReadKeywords(FrameKeywords, total=False):
@@ -78,6 +80,7 @@ class SettingKeywords(EncoderKeywords, total=False):
     target: str | Sequence[str]
     range: Sequence[float] | Mapping[str, Sequence[float]] | None
     target_transform: TargetTransform | Mapping[str, TargetTransform] | None
+    class_weight: Literal["balanced"] | Mapping[Any, float] | None
     kernel: KernelName | Literal["auto"] | None
     length_scale: float | Literal["auto"] | None
     ridge: float | Literal["auto"] | None

@@ -23,6 +23,16 @@ def _normalise(value: Any) -> Any:
     return None if isinstance(value, str) and value == "auto" else value
 
 
+def _with_text_keys(value: Any) -> Any:
+    """Spell classes that are given as numbers or booleans as a study stores them."""
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        str(key).removesuffix(".0") if isinstance(key, float) else str(key): weight
+        for key, weight in value.items()
+    }
+
+
 def _check_memory(value: Any) -> Any:
     """Convert a size to bytes. A number below a megabyte has most likely lost its unit."""
     if isinstance(value, str):
@@ -146,6 +156,10 @@ class RegressionSettings(Section):
     target: Names = ()
     range: tuple[float, float] | dict[str, tuple[float, float]] | None = None
     target_transform: TargetTransform | dict[str, TargetTransform] | None = None
+    class_weight: Annotated[
+        Literal["balanced"] | dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None,
+        BeforeValidator(_with_text_keys),
+    ] = None
     kernel: Annotated[KernelName | None, Auto] = None
     length_scale: Annotated[Annotated[Positive, Field(ge=1e-15, le=1e30)] | None, Auto] = None
     ridge: Annotated[Positive | None, Auto] = None

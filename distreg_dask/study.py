@@ -212,7 +212,7 @@ class Study:
             raise InputError("Give --link or --append, since a linked bag lies whole in one store.")
         reading = ReadOptions.of(**options)
         sources = expand(flatten(files))
-        if not sources and reading.targets is None:
+        if not (sources or reading.group or reading.bag_weight) and reading.targets is None:
             raise InputError("There is nothing to add. Give files of points, or --targets.")
         mode: Mode = "replace" if replace else "append" if append else "add"
         with self._workspace.open_for_ingest(dry_run) as (run, prepare):
@@ -390,6 +390,8 @@ class Study:
             The limits to which predictions are clipped.
         target_transform : {"none", "log", "log1p", "sqrt", "arcsinh"}, or a dict of those by target
             Fit this function of the numeric targets. Predictions are in the targets' own units.
+        class_weight : "balanced" or dict, optional
+            How much each class counts, by its name. ``"balanced"`` gives all the same total weight.
         kernel : {"auto", "gaussian", "laplace", "matern32", "matern52", "cauchy", "linear"}
             The kernel between embedded bags.
         length_scale : float or "auto"
@@ -513,6 +515,7 @@ class Study:
         interval: float | None = None,
         by: str | None = None,
         output: PathOrUrl | None = None,
+        per_group: bool = False,
         **options: Unpack[ReadKeywords],
     ) -> pd.DataFrame:
         """Predict the bags in some files or, with no files, the bags of the study.
@@ -531,6 +534,8 @@ class Study:
             A column of the points. Split each bag by its values, and predict each subgroup.
         output : str or path, optional
             Where to write the predictions as well, as for `write_predictions`.
+        per_group : bool, default False
+            Give one prediction for each group, such as a patient, from the mean of its bags'.
         **options
             How to read the files, as for `add`.
 
@@ -545,9 +550,11 @@ class Study:
         >>> _ = study.simulate("modes", bags=20, points=20)
         >>> _ = study.fit("sliced")
         >>> list(study.predict(interval=0.8).columns)
-        ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual']
+        ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual', 'in_training']
         """
-        request = PredictRequest.of(files, unlabelled, interval, by, output, **options)
+        request = PredictRequest.of(
+            files, unlabelled, interval, by, output, per_group=per_group, **options
+        )
         return self._predict(request, model).frame()
 
     @lists_read_options
@@ -559,6 +566,7 @@ class Study:
         model: int | None = None,
         interval: float | None = None,
         by: str | None = None,
+        per_group: bool = False,
         **options: Unpack[ReadKeywords],
     ) -> PredictResult:
         """Do as `predict` does, but only write the predictions, and never hold them all.
@@ -568,7 +576,7 @@ class Study:
         output : str or path
             A folder such as ``"predictions/"``, which the workers fill with Parquet parts, or one
             ``.csv`` or ``.parquet`` file.
-        *files, unlabelled, model, interval, by, **options
+        *files, unlabelled, model, interval, by, per_group, **options
             As for `predict`.
 
         Returns
@@ -585,10 +593,10 @@ class Study:
         >>> study.write_predictions(output="predictions/").n_predictions
         20
         >>> pd.read_parquet("predictions").shape
-        (20, 5)
+        (20, 6)
         """
         asked = (unlabelled, interval, by, output)
-        request = PredictRequest.of(files, *asked, keep_table=False, **options)
+        request = PredictRequest.of(files, *asked, keep_table=False, per_group=per_group, **options)
         return self._predict(request, model).result
 
     def _predict(self, request: PredictRequest, model: int | None) -> Predictions:

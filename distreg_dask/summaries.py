@@ -124,6 +124,7 @@ def describe_predictions(result: PredictResult, by: str | None) -> list[str]:
 def describe_scores(scores: Mapping[str, Any]) -> str:
     """Return one target's main scores on one line, such as ``RMSE 0.21, R² 0.9``."""
     names = {"rmse": "RMSE", "r2": "R²", "accuracy": "accuracy", "auc": "AUC"}
+    names |= {"balanced_accuracy": "balanced accuracy", "average_precision": "average precision"}
     return ", ".join(
         f"{name} {scores[key]:.3g}" for key, name in names.items() if scores.get(key) is not None
     )

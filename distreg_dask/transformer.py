@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import TransformerMixin
+from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import check_is_fitted
 
 from distreg_dask.artifacts import records
 from distreg_dask.base_estimator import (
     BagEstimator,
+    accepts_x,
     as_seed,
     custom_embeddings,
     register_embeddings,
@@ -64,6 +66,8 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
     (5, 16)
     """
 
+    __metadata_request__transform: ClassVar[dict[str, Any]] = {"bags": UNUSED}
+
     def __init__(
         self, embedding: Any = "sliced", standardize: bool = True, random_state: Any = 0
     ) -> None:
@@ -71,6 +75,7 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         self.standardize = standardize
         self.random_state = random_state
 
+    @accepts_x
     def fit(self, bags: Any, y: Any = None) -> Self:
         """Fit the scaling and the embedding to some bags.
 
@@ -139,6 +144,32 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
             )
         warn_of_unseen(run, self.encoder_.unseen(given))
         return np.concatenate([as_vectors(view, {"embedding": 1.0}) for view in views])
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the vectors' coordinates after the embedding, as ``sliced0``, ``sliced1`` and so on.
+
+        Parameters
+        ----------
+        input_features : None
+            Not used. It is accepted so that the transformer works in a pipeline.
+
+        Returns
+        -------
+        (D,) array of str
+
+        Examples
+        --------
+        >>> from distreg_dask import MeanEmbedding
+        >>> transformer = BagTransformer(MeanEmbedding(n_features=2)).fit([[0.0, 0.2], [2.0, 2.5]])
+        >>> transformer.get_feature_names_out().tolist()
+        ['mean0', 'mean1']
+        """
+        check_is_fitted(self)
+        view, columns = self.encoder_.views["embedding"], tuple(self.encoder_.points.names)
+        points = np.random.default_rng(0).normal(size=(8, len(columns)))
+        bag = BagArray(points, np.array([0, len(points)]), np.array([""], object), columns=columns)
+        width = as_vectors({"embedding": view.transform(bag)}, {"embedding": 1.0}).shape[1]
+        return np.array([f"{view.embedding.name}{index}" for index in range(width)], object)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

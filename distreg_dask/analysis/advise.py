@@ -8,6 +8,7 @@ from distreg_dask.artifacts import catalogs
 from distreg_dask.core.metrics.advice import Advice
 from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.labelling import warn_of_labels
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
@@ -25,6 +26,7 @@ def advise(run: Run, settings: Settings) -> Advice:
     catalog = catalogs.load(run.store)
     require_unchanged(run, catalog)
     labels = labels_of(catalog, settings)
+    warn_of_labels(run, catalog, labels, settings)
     labelled = np.flatnonzero(labels.labelled)
 
     def work() -> Advice:

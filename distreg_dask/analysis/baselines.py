@@ -83,7 +83,11 @@ def _fit_trees(
     return np.hstack(
         [
             boosted_trees(
-                features[train], labels.matrix[train, columns], features[test], bool(target.classes)
+                features[train],
+                labels.matrix[train, columns],
+                features[test],
+                bool(target.classes),
+                labels.design[train].weights,
             )
             for target, columns in target_columns(labels.targets)
         ]
@@ -96,7 +100,11 @@ def _predict_linear(features: Array, labels: Labels, split: Folds) -> Array:
     for test in split.test_masks:
         for target, columns in target_columns(labels.targets):
             predicted[test, columns] = linear_baseline(
-                features[~test], labels.matrix[~test, columns], features[test], bool(target.classes)
+                features[~test],
+                labels.matrix[~test, columns],
+                features[test],
+                bool(target.classes),
+                labels.design[~test].weights,
             )
     return predicted
 
@@ -112,5 +120,5 @@ def _predict_constant(labels: Labels, split: Folds) -> Array:
     for test in split.test_masks:
         for target, columns in target_columns(labels.targets):
             rows = ever_trained_on if target.classes else ~test
-            predicted[test, columns] = np.nanmean(labels.matrix[rows, columns], axis=0)
+            predicted[test, columns] = labels[rows].means()[columns]
     return predicted

@@ -16,8 +16,9 @@ _CONFIDENCE = 0.975  # The quantile for a two-sided test at the 5% level.
 
 
 def bag_losses(labels: Labels, predicted: Array) -> Array:
-    """Return the (n, targets) squared errors, or Brier scores for classes. NaN means no label."""
-    squares = (predicted - labels.in_own_units().matrix) ** 2
+    """Return the (n, targets) weighted squared errors or Brier scores. NaN means no label."""
+    weights = labels.design.relative_weights(len(predicted))[:, None]
+    squares = weights * (predicted - labels.in_own_units().matrix) ** 2
     return np.column_stack(
         [squares[:, part].sum(axis=1) for _, part in target_columns(labels.targets)]
     )

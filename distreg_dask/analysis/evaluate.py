@@ -22,21 +22,22 @@ from distreg_dask.analysis.importance import (
     measure_loss_increases,
     summarise_importance,
 )
-from distreg_dask.analysis.splits import Folds, make_folds
+from distreg_dask.analysis.splits import Folds, grouped_by, make_folds
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space, Tuning
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.labels import Labels, target_columns
-from distreg_dask.core.metrics.calibration import Intervals
+from distreg_dask.core.metrics.intervals import Intervals
 from distreg_dask.core.metrics.outcomes import OutputCalibration, score_targets
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.core.table import Table
 from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample, with_own_components
-from distreg_dask.pipeline.fit.inputs import labels_of, warn_of_wild_labels
+from distreg_dask.pipeline.fit.inputs import labels_of
+from distreg_dask.pipeline.fit.labelling import warn_of_labels, warn_of_likely_groups
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
 from distreg_dask.pipeline.ingest.link_checks import require_unchanged
@@ -106,10 +107,10 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False)
 class _FoldResult:
-    """The result of one fold: its model's raw `scores` for the held-out bags at `catalog_rows`."""
+    """The result of one fold: its model's raw scores, as `rows`, for the bags at `catalog_rows`."""
 
     catalog_rows: Array
-    scores: Array
+    rows: Table
     outcomes: OutputCalibration
     choices: dict[str, Any]
     increases: LossIncreases | None
@@ -134,8 +135,11 @@ def evaluate(
     catalog = catalogs.load(run.store)
     require_unchanged(run, catalog)
     labels = labels_of(catalog, settings)
-    warn_of_wild_labels(run, catalog, labels)
+    warn_of_labels(run, catalog, labels, settings)
+    if group is None and split is None:
+        warn_of_likely_groups(run, catalog, labels)
     catalog, labels = catalog.subset(labels.labelled), labels[labels.labelled]
+    labels = grouped_by(run, catalog, labels, group)
     chosen = make_folds(run, catalog, labels, folds, group, split, seed)
     return CrossValidation(run, catalog, labels, settings, chosen, seed).evaluate(
         importance, output
@@ -171,7 +175,7 @@ class CrossValidation:
         ]
         predicted = {"model": np.full(self.labels.matrix.shape, np.nan)}
         for fold in folds:
-            predicted["model"][fold.catalog_rows] = fold.outcomes.calibrated(fold.scores)
+            predicted["model"][fold.catalog_rows] = fold.outcomes.calibrated(fold.rows["scores"])
         predicted |= predict_baselines(run, catalog, self.labels, encoder, split)
         table = self._prediction_table(folds)
         if output is not None:
@@ -229,16 +233,14 @@ class CrossValidation:
                     run, catalog, self.labels, scorer, catalog_rows, share, self.seed
                 )
         choices = {"n_bags": len(catalog_rows), "views": space.weights(), **trained.hyperparameters}
-        return _FoldResult(catalog_rows, rows["scores"], trained.model.outcomes, choices, increases)
+        rows["effective"] = catalog.bags["effective"][catalog_rows]
+        return _FoldResult(catalog_rows, rows, trained.model.outcomes, choices, increases)
 
     def _prediction_table(self, folds: list[_FoldResult]) -> Table:
         """Return the out-of-fold predictions beside the labels, in the catalog's order."""
         catalog, split = self.catalog, self.split
         level = INTERVAL_LEVEL if all(has_intervals(fold.outcomes) for fold in folds) else None
-        sizes = catalog.bags["effective"]
-        parts = [
-            fold.outcomes.columns(fold.scores, sizes[fold.catalog_rows], level) for fold in folds
-        ]
+        parts = [fold.outcomes.columns(fold.rows, level) for fold in folds]
         catalog_rows = np.concatenate([fold.catalog_rows for fold in folds])
         table = Table({catalog.roles.bag: catalog.ids[catalog_rows]} | Table.stack(parts))
 
@@ -278,9 +280,13 @@ class CrossValidation:
             if f"{name}_lower" in table and not target.classes:
                 actual = self.catalog.fields[name][held_out]
                 inside = (table[f"{name}_lower"] <= actual) & (actual <= table[f"{name}_upper"])
-                scores[name]["model"]["coverage"] = float(inside.sum() / given.sum())
+                known = ~np.isnan(actual)
+                weights = self.labels.design[held_out[known]].bag_weights
+                scores[name]["model"]["coverage"] = float(
+                    np.average(inside[known], weights=weights)
+                )
             loss = {predictor: values[given, index] for predictor, values in errors.items()}
-            units = split.units[rows[given]]
+            units = labels.design[given].units(int(given.sum()))
             compared[name], verdicts[name] = (
                 compare_with_baselines(loss, units),
                 describe_comparisons(name, loss, units),

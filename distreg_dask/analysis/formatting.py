@@ -12,7 +12,15 @@ PREDICTORS = {
     "bag_mean_and_covariates": "means and covariates",
     "boosted_trees": "boosted trees",
 }
-METRICS = {"rmse": "RMSE", "r2": "R²", "accuracy": "accuracy", "auc": "AUC", "log_loss": "log loss"}
+METRICS = {
+    "rmse": "RMSE",
+    "r2": "R²",
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "average_precision": "average precision",
+    "log_loss": "log loss",
+}
 
 
 def estimate(value: float | None, se: float | None = None, decimals: int = 3) -> str:

@@ -72,7 +72,7 @@ class FrozenSpace:
     targets, n_bags : the targets' names, and the number of labelled bags
     next_ordinal : the bags from this ordinal on came later
     basis : a fingerprint of the bags and their labels
-    transforms : those of the targets, by name
+    terms : the transforms, groups and weights that the labels had, under names for messages
     """
 
     space: Space
@@ -80,7 +80,7 @@ class FrozenSpace:
     n_bags: int
     next_ordinal: int
     basis: str
-    transforms: Mapping[str, str]
+    terms: Mapping[str, str]
 
     def outgrown(self, n_labelled: int) -> bool:
         """Return whether the labelled bags have doubled, which calls for choosing again."""
@@ -95,8 +95,7 @@ def frozen_space(store: Store, recipe: str) -> FrozenSpace | None:
         space = Space.restore(store.get(key), about)
         if not space.encoder.changed_embeddings():
             chosen_on = about["n_bags"], about["next_ordinal"], about["basis"]
-            transforms = about.get("transforms", {})
-            return FrozenSpace(space, tuple(about["targets"]), *chosen_on, transforms)
+            return FrozenSpace(space, tuple(about["targets"]), *chosen_on, about.get("terms", {}))
     return None
 
 
@@ -108,7 +107,7 @@ def freeze_space(store: Store, recipe: str, frozen: FrozenSpace) -> None:
         "n_bags": frozen.n_bags,
         "next_ordinal": frozen.next_ordinal,
         "basis": frozen.basis,
-        "transforms": dict(frozen.transforms),
+        "terms": dict(frozen.terms),
     }
     key = keys.next_in_sequence(store, keys.spaces_folder(recipe), frozen.space.name)
     store.put(key, arrays, about, durable=True)
@@ -149,6 +148,7 @@ class TuningStore:
     space: Space
     targets: tuple[Target, ...]
     settings: RegressionSettings
+    terms: Mapping[str, str]
 
     def save(self, tuning: Tuning) -> None:
         """Freeze the tuning for these settings."""
@@ -177,4 +177,5 @@ class TuningStore:
         return None
 
     def _key(self, *fixed: object) -> str:
+        fixed += tuple(sorted(self.terms.items()))
         return keys.tuning_key(self.space.name, self.targets, self.settings.fit_intercept, fixed)

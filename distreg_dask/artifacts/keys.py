@@ -192,9 +192,11 @@ def space_name(encoder: Encoder, geometry: Geometry, versioned: bool = True) -> 
     return _versioned("search", name) if versioned else name
 
 
-def search_basis(bag_keys: Array, labels: Array, effort: float) -> str:
+def search_basis(bag_keys: Array, labels: Labels, effort: float) -> str:
     """Fingerprint the bags and labels that a search chooses from."""
-    return fingerprint(hashable_bags(bag_keys), labels, effort, _AUTO_REVISION)
+    return fingerprint(
+        hashable_bags(bag_keys), labels.matrix, effort, _AUTO_REVISION, *_design(labels)
+    )
 
 
 def tunings_folder(space: str) -> str:
@@ -206,7 +208,7 @@ def tuning_key(
     space: str, targets: Sequence[Target], fit_intercept: bool, fixed: Sequence[object]
 ) -> str:
     """Return the key of a tuning, for the kernel, length scale and ridge that the user `fixed`."""
-    kinds = [(t.name, bool(t.classes), *filter(None, [t.transform])) for t in targets]
+    kinds = [(target.name, bool(target.classes)) for target in targets]
     return f"{tunings_folder(space)}/{fingerprint(kinds, fit_intercept, fixed)}.json"
 
 
@@ -284,10 +286,16 @@ def solution_key(
 
 
 def patch_key(
-    space: str, bag_keys: Array, labels: Array, kernel: Kernel, shift: float, fit_intercept: bool
+    space: str, bag_keys: Array, labels: Labels, kernel: Kernel, shifts: Array, fit_intercept: bool
 ) -> str:
-    """Return the key of the solution on one patch's bags, at nλ = `shift`."""
-    problem = (bag_keys, labels, kernel.name, kernel.length_scale, shift, fit_intercept)
+    """Return the key of the solution on one patch's bags, at nλ = `shifts`."""
+    problem = (
+        *_labelled(bag_keys, labels),
+        kernel.name,
+        kernel.length_scale,
+        shifts,
+        fit_intercept,
+    )
     return f"{SOLUTIONS}/patch-{_versioned('solve', fingerprint(space, *problem))}"
 
 
@@ -301,7 +309,14 @@ def fit_request(recipe: str, bag_keys: Array, labels: Labels, settings: Regressi
 
 def _labelled(bag_keys: Array, labels: Labels) -> tuple[Any, ...]:
     targets = [(target.name, target.classes) for target in labels.targets]
-    return hashable_bags(bag_keys), labels.matrix, targets
+    return hashable_bags(bag_keys), labels.matrix, targets, *_design(labels)
+
+
+def _design(labels: Labels) -> list[Array]:
+    """Return what stands for any groups and weights, however the groups are numbered."""
+    design = labels.design
+    groups = None if design.groups is None else design.units(len(design.groups))
+    return [array for array in (groups, design.weights) if array is not None]
 
 
 def _versioned(stage: str, name: str) -> str:

@@ -12,7 +12,8 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.labels import Target, transforms_of
 from distreg_dask.core.local import Patches
-from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
+from distreg_dask.core.metrics.calibration import Novelty, Probabilities
+from distreg_dask.core.metrics.intervals import Intervals
 from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.errors import InputError
 from distreg_dask.readers import Schema
@@ -39,8 +40,9 @@ class Model:
     coefficients : (m, width) array
         A local model has a row for each member of each patch instead.
     held_out : the predictions that the model was calibrated on. It has the ``bag_keys`` of some
-        bags, their ``actual`` labels and their ``scores``. If the bags were held out together, it
-        also has the ``coefficients`` of the fit without them.
+        bags, their ``actual`` labels, their ``scores`` and, but for format 1, their squared
+        distances to the ``nearest`` other group. If the bags were held out together, it also has
+        the ``coefficients`` of the fit without them.
     trained : the keys of all the training bags, which are more than the support with landmarks
     number : the model's number in its study, or 0 until it has one
     """

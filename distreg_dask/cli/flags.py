@@ -90,6 +90,8 @@ class ModelFlags(EmbeddingFlags):
         Fit only this one of the study's targets. Repeat the flag for several.
     target_transform : {"none", "log", "log1p", "sqrt", "arcsinh"}, optional
         Fit this function of each numeric target. Predictions are in the target's own units.
+    class_weight : {"balanced"}, optional
+        Give every class the same total weight, so that rare ones are predicted too.
     gram : {"auto", "memory", "disk", "recompute"}, optional
         Where the Gram matrix is kept between the solver's passes over it.
     """
@@ -100,6 +102,7 @@ class ModelFlags(EmbeddingFlags):
     task: Literal["regress", "classify"] | None = None
     target: tuple[str, ...] = ()
     target_transform: Literal["none", "log", "log1p", "sqrt", "arcsinh"] | None = None
+    class_weight: Literal["balanced"] | None = None
     gram: Literal["auto", "memory", "disk", "recompute"] | None = None
 
     def load_config(self, compute: ComputeFlags, like: "Settings | None" = None) -> "Config":
@@ -115,6 +118,7 @@ class ModelFlags(EmbeddingFlags):
                 "task": self.task,
                 "target": self.target,
                 "target_transform": self.target_transform,
+                "class_weight": self.class_weight,
             },
             "compute": {"gram": self.gram},
         }

@@ -123,6 +123,7 @@ def predict(
     model: int | None = None,
     interval: float | None = None,
     by: str | None = None,
+    per_group: bool = False,
     reading: ReadingFlags = ReadOptions(),
     compute: ComputeFlags = ComputeFlags(),
     json: JsonFlag = False,
@@ -146,6 +147,8 @@ def predict(
         Add conformal intervals at this level, such as 0.9.
     by
         Predict each subgroup of each bag, by the values of this column.
+    per_group
+        Give one prediction for each group, such as a patient, from the mean of its bags'.
     """
     from distreg_dask.pipeline.predict.driver import predict_with_file
     from distreg_dask.pipeline.predict.model_file import is_model_file
@@ -157,7 +160,7 @@ def predict(
             f"`distreg predict my-study {study_or_model} -o {output}`."
         )
     options = {"output": output, "unlabelled": unlabelled, "model": model, **vars(reading)}
-    options |= {"interval": interval, "by": by}
+    options |= {"interval": interval, "by": by, "per_group": per_group}
     if is_model_file(study_or_model):
         result = predict_with_file(
             study_or_model, files, ConsoleMonitor(), vars(compute), keep_table=False, **options

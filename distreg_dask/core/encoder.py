@@ -231,14 +231,15 @@ class Geometry:
         """Whether every view has coordinates, so that distances are cheap."""
         return self.centres.keys() >= self.weights.keys()
 
+    @property
+    def optimism(self) -> float:
+        """The factor by which held-out errors are too small, if learned weights saw the labels."""
+        return self.learned.optimism if self.learned else 1.0
+
     def join(self, views: Mapping[str, Embedded], dtype: DTypeLike = np.float64) -> Joint:
         """Centre and weight the views that `Encoder.embed` returned, and combine them."""
         parts = [self.place(name, views[name], dtype) for name in self.weights]
         return Joint.of(parts, list(self.weights.values()))
-
-    def without_optimism(self, scores: Array, actual: Array) -> Array:
-        """Widen the errors of held-out `scores`, whose labels any learned weights have seen."""
-        return actual + self.learned.optimism * (scores - actual) if self.learned else scores
 
     def place(self, view_name: str, embedded: Embedded, dtype: DTypeLike = np.float64) -> Embedded:
         """Centre one view, and apply any learned weights of its coordinates."""

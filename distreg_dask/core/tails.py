@@ -68,19 +68,19 @@ class TailTransform:
 
 
 def clip_wild_labels(labels: Array) -> Array:
-    """Move the labels that are wild, if they are few, to the ends of the others' range.
+    """Move a few labels that lie ten times the width of the usual range outside it to that limit.
 
-    A label is wild if it lies ten times the width of the usual range outside it. That range is
-    taken over distinct values, so that a target that is mostly 0 keeps its other values.
+    There they still stand out, in case they are real. The range is taken over distinct values, so
+    that a target that is mostly 0 keeps its other values.
     """
     known = labels[~np.isnan(labels)]
     distinct = np.unique(known)
     if not (trimmed := max(min(_FEW_LABELS, len(distinct) // 10), len(distinct) // 100)):
         return labels
     low, high = distinct[[trimmed, -1 - trimmed]]
-    tame = known[np.abs(known - known.clip(low, high)) <= _WILD_LABEL_GAP * (high - low)]
-    are_few = len(known) - len(tame) <= max(_FEW_LABELS, len(known) // 50)
-    return labels.clip(tame.min(), tame.max()) if are_few else labels
+    limits = low - _WILD_LABEL_GAP * (high - low), high + _WILD_LABEL_GAP * (high - low)
+    are_few = np.sum(known != known.clip(*limits)) <= max(_FEW_LABELS, len(known) // 50)
+    return labels.clip(*limits) if are_few else labels
 
 
 def _is_heavy(values: Array, deviation_of_all: float) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -157,6 +158,17 @@ class CellParser:
         encoded = column.dictionary_encode(null_encoding="encode")
         texts = [self._normalize_category(text) for text in as_strings(encoded.dictionary)]
         return encoded.indices.to_numpy(), texts
+
+    def orders(
+        self, batch: RowBatch, columns: Mapping[str, str | None]
+    ) -> dict[str, tuple[str, ...]]:
+        """Return the levels of those `columns`, by name, that are typed as ordered categories."""
+        typed = {name: batch.columns[column] for name, column in columns.items() if column}
+        return {
+            name: tuple(map(self._normalize_category, as_strings(decode_column(column.dictionary))))
+            for name, column in typed.items()
+            if pa.types.is_dictionary(column.type) and column.type.ordered
+        }
 
     def ids(self, batch: RowBatch, name: str) -> list[str]:
         """Return a column as it is written. Unlike in `categories`, "NA" is not missing."""

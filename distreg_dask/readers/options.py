@@ -39,6 +39,11 @@ class ReadOptions:
         The column that holds the points' weights. By default, the weights are equal.
     covariate : tuple of str
         A column that describes a whole bag, in the points or the --targets table.
+    group : str, optional
+        A column, in the points or the --targets table, whose value related bags share, such as
+        their patient. Those bags are held out together.
+    bag_weight : str, optional
+        A column, in the points or the --targets table, that says how much each bag counts.
     targets : path or frame, optional
         A table with a row per bag that holds targets and covariates.
     targets_id : str, optional
@@ -112,6 +117,8 @@ class ReadOptions:
     offsets: str | None = None
     ids: str | None = None
     obsm: str | None = None
+    group: str | None = None
+    bag_weight: str | None = None
 
     @classmethod
     def of(cls, **keywords: Any) -> ReadOptions:

@@ -42,6 +42,8 @@ class TargetTable:
         "number" or "text", for each target and covariate that has a value.
     notes : tuple of str
         Warnings for the user.
+    orders : mapping
+        The classes of each target that is an ordered category, in their order.
 
     Examples
     --------
@@ -57,6 +59,7 @@ class TargetTable:
     unmatched: tuple[str, ...] = ()
     kinds: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def extend(self, schema: Schema) -> Schema:
         """Return the schema with this table's targets and covariates added to its own."""
@@ -65,6 +68,7 @@ class TargetTable:
             targets=tuple(dict.fromkeys(schema.targets + self.targets)),
             covariates=tuple(dict.fromkeys(schema.covariates + self.covariates)),
             kinds={**self.kinds, **schema.kinds},
+            orders={**schema.orders, **self.orders},
         )
 
 
@@ -100,8 +104,9 @@ def read_targets(
     ([1.5], ('z',))
     """
     schema = schema or Schema(bag=options.bag or "bag")
+    schema = schema.with_design(options.group, options.bag_weight)
     with _open_targets(options, schema) as table:
-        batch = _read_whole_table(table)
+        first, batch = _read_whole_table(table)
     # --decimal describes the points, and this table may have been saved by someone else.
     parser = CellParser(table, batch, fallback_mark=options.decimal)
     matcher = _IdMatcher(bag_ids, schema)
@@ -126,7 +131,8 @@ def read_targets(
         if name != id_column and _is_split_column(parser, batch, name)
     ]
     targets, covariates = _assign_roles(table, options, schema, id_column, splits)
-    names = {column: name for name, column in (targets | covariates).items()}
+    names = {column: name for name in schema.design if (column := table.lookup.find(name))}
+    names |= {column: name for name, column in (targets | covariates).items()}
     forced = table.lookup.matching(*options.categorical)
     fields, kinds = dict[str, Array](), dict[str, str]()
     for column in table.columns:
@@ -152,7 +158,8 @@ def read_targets(
             "the target, scores will be too good: start a new study with --ignore."
         )
     notes = tuple(dict.fromkeys(table.notes + warnings))
-    return TargetTable(ids, tuple(targets), tuple(covariates), fields, unmatched, kinds, notes)
+    roles, orders = (tuple(targets), tuple(covariates)), parser.orders(first, targets)
+    return TargetTable(ids, *roles, fields, unmatched, kinds, notes, orders)
 
 
 def find_targets_source(options: ReadOptions) -> Source | None:
@@ -175,7 +182,8 @@ def read_target_names(options: ReadOptions) -> tuple[str, ...]:
     if options.target:
         return options.target
     with _open_targets(options, Schema(bag=options.bag or "bag")) as table:
-        others = table.lookup.matching(*options.covariate, *filter(None, [options.targets_id]))
+        named = filter(None, [options.targets_id, options.group, options.bag_weight])
+        others = table.lookup.matching(*options.covariate, *named)
         return tuple(name for name in table.columns if name not in (*others, *table.non_features))
 
 
@@ -225,7 +233,8 @@ def _open_targets(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]
         yield table
 
 
-def _read_whole_table(table: SourceTable) -> RowBatch:
+def _read_whole_table(table: SourceTable) -> tuple[RowBatch, RowBatch]:
+    """Return the first batch, whose columns have their own types, and all the batches as one."""
     batches, cells = [], 0
     for batch in table.read(table.columns):
         batches.append(batch)
@@ -238,7 +247,7 @@ def _read_whole_table(table: SourceTable) -> RowBatch:
     if not cells:
         raise InputError(f"{table.display_name} has no rows. Give a row per bag.")
     if len(batches) == 1:
-        return batches[0]
+        return batches[0], batches[0]
     columns = {}
     for name in table.columns:
         pieces = [decode_column(batch.columns[name]) for batch in batches]
@@ -246,7 +255,7 @@ def _read_whole_table(table: SourceTable) -> RowBatch:
             pieces = [piece.cast(pa.large_string()) for piece in pieces]
         columns[name] = pa.concat_arrays(pieces)
     stored = frozenset(name for batch in batches for name in batch.native_numbers)
-    return RowBatch(columns, np.concatenate([batch.rows for batch in batches]), stored)
+    return batches[0], RowBatch(columns, np.concatenate([batch.rows for batch in batches]), stored)
 
 
 def _find_id_column(
@@ -315,6 +324,8 @@ def _assign_roles(
             table.lookup.require(name, "--covariate, which the points do not have either")
     covariates = find_columns([*schema.covariates, *options.covariate])
     taken = {*covariates.values(), *table.non_features, *table.lookup.matching(*options.ignore)}
+    design = find_columns(schema.design)
+    taken |= {*design.values()}
     targets = find_columns(options.target) or find_columns(schema.targets)
     if not targets and not options.target:
         targets = find_columns(
@@ -336,6 +347,8 @@ def _assign_roles(
         *schema.targets
     }:
         raise InputError(f"{listing(sorted(both))} cannot be both a target and a covariate.")
+    if both := targets.keys() & design.keys():
+        raise InputError(f"{listing(both)} holds groups or weights, so it cannot be a target too.")
     if not set(table.columns) - {id_column, *table.non_features}:
         raise InputError(
             f"{table.display_name} has no column beside its ids. Add a column of targets."

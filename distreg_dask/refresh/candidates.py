@@ -132,7 +132,7 @@ class _Columns:
         """Return the predictions that a model's fit made for some bags without their labels."""
         rows = positions(bag_keys, model.held_out["bag_keys"])
         scores, actual = (model.held_out[name][rows] for name in ("scores", "actual"))
-        scores = model.space.geometry.without_optimism(scores, actual)
+        scores = actual + model.space.geometry.optimism * (scores - actual)
         return self._widened(model, model.outcomes.calibrated(scores))
 
     def _widened(self, model: Model, calibrated: Array) -> Array:
@@ -156,6 +156,11 @@ def _ratios(
     rows = held_out[is_given(catalog.fields[name][held_out])]
     had_label = earlier.ids[is_given(earlier.fields[name])]
     fresh = rows[positions(catalog.ids[rows], had_label) < 0]
+    if (
+        group := catalog.roles.group
+    ):  # The new model's errors are those on groups that it never saw.
+        groups = catalog.fields[group]
+        fresh = fresh[positions(groups[fresh], groups[positions(catalog.ids, had_label) >= 0]) < 0]
     rows = rows[~changed(catalog, earlier, [name])[rows]]
     known = rows[np.isin(catalog.bag_keys[rows], old.held_out["bag_keys"])]
 

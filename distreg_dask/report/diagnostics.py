@@ -46,7 +46,8 @@ def run_diagnostics(run: Run, catalog: Catalog, model: Model) -> Diagnostics:
         affordable = int(np.searchsorted(np.cumsum(catalog.bags["size"][order]), _MAX_POINTS))
         rows = np.sort(order[: max(affordable, _MIN_BAGS)])
         sample = catalog.subset(rows), labels[rows]
-        split = make_folds(run, *sample, min(_FOLDS, len(rows)), None, None, 0)
+        n_groups = labels.design[rows].units(len(rows)).max() + 1
+        split = make_folds(run, *sample, min(_FOLDS, n_groups), None, None, 0)
     except InputError as error:
         return Diagnostics(skip_reason=str(error))
     evaluation = CrossValidation(run, *sample, settings, split).evaluate(importance=True)

@@ -58,7 +58,9 @@ def held_out_predictions(model: Model, catalog: Catalog) -> list[HeldOutPredicti
     labels = in_own_units(model.targets, model.held_out["actual"][rows])
     scores = model.held_out["scores"][rows]
     level = INTERVAL_LEVEL if has_intervals(model.outcomes) else None
-    table = model.outcomes.columns(scores, catalog.bags["effective"][catalog_rows], level)
+    nearest = model.held_out.get("nearest", np.zeros(len(found)))[rows]
+    bags = {"effective": catalog.bags["effective"][catalog_rows], "nearest": nearest}
+    table = model.outcomes.columns({"scores": scores, **bags}, level)
     calibrated = model.outcomes.calibrated(scores)
 
     entries = []

@@ -73,7 +73,9 @@ def test_bags_that_are_all_alike_make_one_patch():
 def test_a_patch_matches_dense_solves_with_each_bag_left_out(intercept):
     x, labels = CLOUDS["normal"][:40], 5 + CLOUDS["a grid"][:40].copy()
     labels[:15, 1], labels[:, 2] = np.nan, np.nan
-    found = solve_patch(Joint.of([Vectors(x)], [1]), labels, Kernel("laplace", 2), 0.1, intercept)
+    found = solve_patch(
+        Joint.of([Vectors(x)], [1]), labels, Kernel("laplace", 2), np.full(3, 0.1), intercept
+    )
     matrix = kernel_matrix("laplace", 2, x, x)
 
     def dense(rows, column):
@@ -94,7 +96,9 @@ def test_a_patch_too_large_for_one_solve_is_close_to_it(monkeypatch):
     monkeypatch.setattr("distreg_dask.core.local.solve.LARGEST_SOLVE", 200)
     x = CLOUDS["a grid"][:900, :1]
     y = np.sin(x) + RNG.normal(0, 0.1, x.shape)
-    found = solve_patch(Joint.of([Vectors(x)], [1]), y, Kernel("gaussian", 1), 50, True)
+    found = solve_patch(
+        Joint.of([Vectors(x)], [1]), y, Kernel("gaussian", 1), np.array([50.0]), True
+    )
     matrix = kernel_matrix("gaussian", 1, x, x)
     expected = dense_predictions(matrix, matrix, y, 50 / 900)
     np.testing.assert_allclose(found.intercept + matrix @ found.coefficients, expected, atol=0.02)

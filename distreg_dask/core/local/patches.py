@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-import numpy as np
-
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.local.partition import Partition
 
@@ -17,7 +15,8 @@ class Patches:
 
     Attributes
     ----------
-    n_bags : the number of bags that the partition was made for, which is the n of each patch's nλ
+    totals : (width,) array
+        Each target's n in nλ: the number or weight of its bags when the partition was made.
     pivots : the places of the partition's pivots in the support
     members, offsets : int arrays
         Patch p has the bags at the increasing places ``members[offsets[p]:offsets[p + 1]]``.
@@ -27,7 +26,7 @@ class Patches:
     """
 
     partition: Partition
-    n_bags: int
+    totals: Array
     pivots: Array
     members: Array
     offsets: Array
@@ -44,12 +43,11 @@ class Patches:
 
     def to_arrays(self) -> dict[str, Array]:
         """Return everything that must be stored, as named arrays."""
-        own = {field.name: np.asarray(getattr(self, field.name)) for field in fields(self)[1:]}
+        own = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
         return {**vars(self.partition), **own}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Patches:
         """Rebuild the patches from the result of `to_arrays`."""
         partition = Partition(*(arrays[field.name] for field in fields(Partition)))
-        others = (arrays[field.name] for field in fields(cls)[2:])
-        return cls(partition, arrays["n_bags"].item(), *others)
+        return cls(partition, *(arrays[field.name] for field in fields(cls)[1:]))

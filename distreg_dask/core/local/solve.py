@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import INDEPENDENT, Design
 from distreg_dask.core.search.held_out import dense_ridge, label_patterns
 
 LARGEST_SOLVE = 4096
@@ -23,9 +25,9 @@ class PatchSolution:
     coefficients : (m, width) array, zero where a bag has no label
     intercept : (width,) array, NaN for a target that labels no bag here
     held_out : (m, width) array
-        Each bag's prediction from the others, or NaN if it has no label or they have none.
+        Each bag's prediction from the other groups, or NaN if it has no label or they have none.
     nearest : (m,) array
-        Each bag's squared distance to the nearest other one.
+        Each bag's squared distance to the nearest one of another group.
     residual : (width,) array
         The relative residuals of the linear systems.
     """
@@ -38,9 +40,14 @@ class PatchSolution:
 
 
 def solve_patch(
-    bags: Joint, labels: Array, kernel: Kernel, shift: float, fit_intercept: bool
+    bags: Joint,
+    labels: Array,
+    kernel: Kernel,
+    shifts: Array,
+    fit_intercept: bool,
+    design: Design = INDEPENDENT,
 ) -> PatchSolution:
-    """Fit the (m, width) `labels`, which are NaN where a bag has none, with nλ = `shift`.
+    """Fit the (m, width) `labels`, which are NaN where a bag has none, with nλ = `shifts`.
 
     More than `LARGEST_SOLVE` bags are dealt at random into parts, whose fits are averaged.
     """
@@ -51,16 +58,19 @@ def solve_patch(
     residual, dealt = np.zeros(width), np.random.default_rng(0).permutation(count) % n_parts
     for part in np.unique(dealt):
         members = np.flatnonzero(dealt == part)
-        matrix, nearest[members] = _kernel_and_nearest(bags[members], kernel)
-        for rows, columns in label_patterns(labels[members]):
+        matrix, nearest[members] = _kernel_and_nearest(bags[members], kernel, design[members])
+        for rows, columns in _systems(labels[members], shifts):
             own = matrix if len(rows) == len(members) else matrix[np.ix_(rows, rows)]
             entries = np.ix_(members[rows], columns)
-            given, own_shift = labels[entries], shift / n_parts
-            solved, intercept, predicted = dense_ridge(own, given, own_shift, fit_intercept)
+            given, own_design = labels[entries], design[members[rows]]
+            shift = float(shifts[columns[0]]) / n_parts
+            solved, intercept, held_out[entries] = dense_ridge(
+                own, given, shift, fit_intercept, own_design
+            )
             coefficients[entries], intercepts[part, columns] = solved, intercept
-            held_out[entries] = predicted if len(rows) > 1 else np.nan
-            centred = given - intercept
-            misfit = np.linalg.norm(own @ solved + own_shift * solved - centred, axis=0)
+            centred, weights = given - intercept, own_design.weights
+            penalty = shift * (solved if weights is None else solved / weights[:, None])
+            misfit = np.linalg.norm(own @ solved + penalty - centred, axis=0)
             misfit /= np.maximum(np.linalg.norm(centred, axis=0), np.finfo(float).tiny)
             residual[columns] = np.maximum(residual[columns], misfit)
     n_fitted = np.sum(~np.isnan(intercepts), axis=0)
@@ -70,9 +80,14 @@ def solve_patch(
     )
 
 
-def _kernel_and_nearest(bags: Joint, kernel: Kernel) -> tuple[Array, Array]:
+def _systems(labels: Array, shifts: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield the (rows, columns) of the targets that label the same bags and have the same shift."""
+    for rows, columns in label_patterns(labels):
+        for shift in np.unique(shifts[columns]):
+            yield rows, columns[shifts[columns] == shift]
+
+
+def _kernel_and_nearest(bags: Joint, kernel: Kernel, design: Design) -> tuple[Array, Array]:
     squared, norms = bags.squared_distances(bags, np.float64), bags.squared_norms()
-    np.fill_diagonal(squared, np.inf)
-    nearest = squared.min(axis=1)
-    np.fill_diagonal(squared, 0)
+    nearest = squared.min(axis=1, where=~design.related(len(bags)), initial=np.inf)
     return kernel.apply(squared, norms, norms, out=squared), nearest

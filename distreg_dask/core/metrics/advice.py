@@ -16,7 +16,7 @@ TOLERANCE = 0.01  # A loss of score up to this is taken not to matter.
 FEW_BAGS = 16  # With fewer, a standard error is itself too uncertain to act on.
 
 _CLEAR_ERRORS = 2.0  # A gain is called clear above this many standard errors.
-_SMALLEST_GROUP = 8
+_SMALLEST_PART = 8
 _MAX_BAG_COUNTS, _MAX_SIZES = 4, 8
 
 
@@ -76,8 +76,8 @@ class CurveGrid:
     ----------
     n_bags, n_labelled : int
         The number of labelled bags in the sample, and in the study.
-    groups : tuple of int
-        The numbers of groups to split the sample into, increasing from 1. Each fit uses one group.
+    parts : tuple of int
+        The numbers of parts to split the sample into, increasing from 1. Each fit uses one part.
     sizes : tuple of int
         The sizes to subsample the bags to, increasing. The others are compared with the last.
     truncated : bool
@@ -86,7 +86,7 @@ class CurveGrid:
 
     n_bags: int
     n_labelled: int
-    groups: tuple[int, ...]
+    parts: tuple[int, ...]
     sizes: tuple[int, ...]
     truncated: bool
 
@@ -102,9 +102,9 @@ class CurveGrid:
             float(np.quantile(sizes, 0.75)) / 1.5, largest if largest == longest else largest / 4
         )
         smaller = [1 << power for power in range(int(limit).bit_length())][-_MAX_SIZES:]
-        groups = [1 << power for power in range(1, _MAX_BAG_COUNTS)]
-        groups = [count for count in groups if len(sizes) >= count * _SMALLEST_GROUP]
-        return cls(len(sizes), n_labelled, (1, *groups), (*smaller, largest), largest < longest)
+        parts = [1 << power for power in range(1, _MAX_BAG_COUNTS)]
+        parts = [count for count in parts if len(sizes) >= count * _SMALLEST_PART]
+        return cls(len(sizes), n_labelled, (1, *parts), (*smaller, largest), largest < longest)
 
 
 def make_advice(
@@ -113,17 +113,17 @@ def make_advice(
     halved: PairedScore | None,
     metric: str,
 ) -> Advice:
-    """Draw the advice from the `scores`, which are keyed by (number of groups, size).
+    """Draw the advice from the `scores`, which are keyed by (number of parts, size).
 
     `halved` is the score with half of each bag's points, or None if no bag can be halved.
     """
     largest = grid.sizes[-1]
     full, curve = scores[1, largest], []
-    for groups in reversed(grid.groups):
+    for parts in reversed(grid.parts):
         for size in grid.sizes:
-            score = scores[groups, size]
-            loss = scores[groups, largest] - score
-            cell = {"bags": grid.n_bags // groups, "points": size}
+            score = scores[parts, size]
+            loss = scores[parts, largest] - score
+            cell = {"bags": grid.n_bags // parts, "points": size}
             curve.append(
                 cell
                 | {"score": score.value, "se": score.se, "loss": loss.value, "loss_se": loss.se}

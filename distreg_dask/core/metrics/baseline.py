@@ -9,7 +9,11 @@ _RIDGES = np.logspace(-8, 3, 34)  # Values of λ. scikit-learn's alpha is nλ.
 
 
 def linear_baseline(
-    train_features: Array, train_targets: Array, test_features: Array, classify: bool = False
+    train_features: Array,
+    train_targets: Array,
+    test_features: Array,
+    classify: bool = False,
+    weights: Array | None = None,
 ) -> Array:
     """Predict by linear ridge on standardised features, with the ridge chosen by leave-one-out.
 
@@ -21,6 +25,7 @@ def linear_baseline(
     test_features : (n, d) array
     classify : bool
         Whether the columns are the one-hot classes of one target, which share a ridge.
+    weights : (m,) array, optional
 
     Returns
     -------
@@ -34,7 +39,8 @@ def linear_baseline(
         if labelled.any():
             train, test = _standardise(train_features[labelled], test_features)
             targets = train_targets[labelled, columns].astype(np.float64)
-            predicted[:, columns] = _predict(train, targets, test, classify)
+            own = None if weights is None else weights[labelled] / weights[labelled].mean()
+            predicted[:, columns] = _predict(train, targets, test, classify, own)
     return predicted
 
 
@@ -46,14 +52,18 @@ def _standardise(train: Array, test: Array) -> tuple[Array, Array]:
     return (train - shift) / scale, (test[:, varies] - shift) / scale
 
 
-def _predict(train: Array, targets: Array, test: Array, classify: bool) -> Array:
+def _predict(
+    train: Array, targets: Array, test: Array, classify: bool, weights: Array | None
+) -> Array:
     """Fit one target. Class scores become probabilities, calibrated on leave-one-out scores."""
     # scikit-learn is slow to import, and most importers of this module never fit a baseline.
     from sklearn.linear_model import RidgeCV
 
-    scores, held_out = (np.tile(targets.mean(axis=0), (len(rows), 1)) for rows in (test, train))
+    scores, held_out = (
+        np.tile(np.average(targets, 0, weights), (len(rows), 1)) for rows in (test, train)
+    )
     if train.shape[1]:
-        model = RidgeCV(len(train) * _RIDGES, gcv_mode="svd").fit(train, targets)
+        model = RidgeCV(len(train) * _RIDGES, gcv_mode="svd").fit(train, targets, weights)
         scores = model.predict(test).reshape(scores.shape)
         if classify:
             # With a named score, `cv_results_` holds the leave-one-out predictions. They are
@@ -61,7 +71,7 @@ def _predict(train: Array, targets: Array, test: Array, classify: bool) -> Array
             model.set_params(
                 alphas=[model.alpha_], scoring="neg_mean_squared_error", store_cv_results=True
             )
-            held_out = model.fit(train, targets).cv_results_.reshape(held_out.shape)
+            held_out = model.fit(train, targets, weights).cv_results_.reshape(held_out.shape)
     if classify:
-        return Probabilities.fit(held_out, targets.argmax(axis=1)).predict(scores)
+        return Probabilities.fit(held_out, targets.argmax(axis=1), weights).predict(scores)
     return scores

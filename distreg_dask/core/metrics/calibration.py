@@ -1,98 +1,18 @@
-"""Prediction intervals, class probabilities and novelty, calibrated on held-out bags."""
+"""Class probabilities and novelty, calibrated on held-out bags."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy.special import log_softmax, softmax
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.errors import InputError, counted
+from distreg_dask.core.metrics.stored import ArrayFields
 
 
 @dataclass(frozen=True, eq=False)
-class _ArrayFields:
-    """A base for dataclasses of floats and numeric arrays, which are saved as named arrays."""
-
-    def to_arrays(self) -> dict[str, Array]:
-        """Return every field as a float64 array, by name."""
-        return {
-            field.name: np.asarray(getattr(self, field.name), dtype=np.float64)
-            for field in fields(self)
-        }
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        """Rebuild an instance from the result of `to_arrays`."""
-        values: dict[str, Any] = {}
-        for field in fields(cls):
-            array = np.asarray(arrays[field.name])
-            values[field.name] = array.item() if field.type is float else array
-        return cls(**values)
-
-
-@dataclass(frozen=True, eq=False)
-class Intervals(_ArrayFields):
-    """Normalised conformal intervals, in which a bag of N points has the scale √(1 + N₀/N).
-
-    Attributes
-    ----------
-    crossover : float
-        N₀, the size at which sampling the points causes half of the squared error.
-    scores : (m,) array
-        The sorted absolute residuals, each divided by its bag's scale.
-    """
-
-    crossover: float
-    scores: Array
-
-    @classmethod
-    def fit(cls, residuals: Array, effective_sizes: Array) -> Self:
-        """Calibrate on (m,) out-of-sample residuals, NaN where a bag has no label."""
-        labelled = ~np.isnan(residuals)
-        errors, sizes = np.abs(residuals[labelled]), effective_sizes[labelled]
-        crossover = _estimate_crossover(errors, sizes)
-        return cls(crossover, np.sort(errors / np.sqrt(1 + crossover / sizes)))
-
-    def half_width(self, effective_sizes: Array, level: float) -> Array:
-        """Return the (n,) half-widths of intervals that cover a share `level` of new bags."""
-        if not 0 < level < 1:
-            raise InputError(f"An interval's level lies between 0 and 1, such as 0.9, not {level}.")
-        count = len(self.scores)
-        rank = max(1, math.ceil(round((count + 1) * level, 9)))
-        if rank > count:
-            needed = math.ceil(round(level / (1 - level), 6))
-            lower = f", or ask for a level of at most {100 * count // (count + 1) / 100}"
-            raise InputError(
-                f"An interval at level {level} needs {counted(needed, 'labelled bag')}, and the "
-                f"model was calibrated on {count:,}. Fit on more bags{lower if count else ''}."
-            )
-        widths: Array = self.scores[rank - 1] * np.sqrt(1 + self.crossover / effective_sizes)
-        return widths
-
-
-def _estimate_crossover(errors: Array, sizes: Array) -> float:
-    """Estimate N₀ by maximum likelihood. The errors are taken as Laplace, to resist outliers."""
-    from scipy.optimize import minimize_scalar  # It is slow to import, and only a fit needs it.
-
-    if not errors.any():
-        return 0.0
-    typical = float(np.median(sizes))
-
-    def loss(growth: float) -> float:
-        scales = np.sqrt(1 + typical * math.expm1(growth) / sizes)
-        misfit = len(errors) * np.log(np.mean(errors / scales)) + np.log(scales).sum()
-        # The small penalty gives N₀ = 0 when the likelihood is flat, as it is with equal sizes.
-        return float(misfit + 0.1 * growth)
-
-    best = minimize_scalar(loss, bounds=(0, 5), method="bounded", options={"xatol": 1e-8})
-    return typical * math.expm1(best.x) if best.fun < loss(0) else 0.0
-
-
-@dataclass(frozen=True, eq=False)
-class Probabilities(_ArrayFields):
+class Probabilities(ArrayFields):
     """Class probabilities, as ``softmax(sharpness * scores + offsets)``.
 
     Attributes
@@ -107,7 +27,7 @@ class Probabilities(_ArrayFields):
     offsets: Array
 
     @classmethod
-    def fit(cls, scores: Array, labels: Array) -> Self:
+    def fit(cls, scores: Array, labels: Array, weights: Array | None = None) -> Self:
         """Calibrate on (m, C) out-of-sample scores of one-hot targets, and (m,) class numbers."""
         from scipy.optimize import minimize
 
@@ -117,13 +37,14 @@ class Probabilities(_ArrayFields):
         smoothing = 1 / (np.bincount(labels, minlength=n_classes)[labels] + 2)
         targets = np.repeat(smoothing[:, None] / max(1, n_classes - 1), n_classes, axis=1)
         targets[np.arange(count), labels] = 1 - smoothing if n_classes > 1 else 1
+        shares = (np.ones(count) if weights is None else weights / weights.mean())[:, None]
         precision = np.concatenate([[1e-4], np.ones(n_classes)])
 
         def loss(parameters: Array) -> tuple[float, Array]:
             logs = log_softmax(parameters[0] * scores + parameters[1:], axis=1)
-            excess = np.exp(logs) - targets
+            excess = shares * (np.exp(logs) - targets)
             slope = np.concatenate([[np.vdot(excess, scores)], excess.sum(axis=0)])
-            value = precision @ parameters**2 / 2 - np.vdot(targets, logs)
+            value = precision @ parameters**2 / 2 - np.vdot(shares * targets, logs)
             return value, slope + precision * parameters
 
         best = minimize(
@@ -143,7 +64,7 @@ class Probabilities(_ArrayFields):
 
 
 @dataclass(frozen=True, eq=False)
-class Novelty(_ArrayFields):
+class Novelty(ArrayFields):
     """A detector of bags that lie unusually far from their nearest training bag.
 
     Attributes

@@ -9,14 +9,15 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels, target_columns
 from distreg_dask.core.search import leave_one_out
+from distreg_dask.core.table import grouped
 
 
 @dataclass(frozen=True, eq=False)
 class PairedScore:
-    """A score, with each bag's first-order contribution to its sampling error.
+    """A score, with each group's first-order contribution to its sampling error.
 
     The errors of two scores of the same bags are correlated. Subtracting the scores subtracts their
-    (n,) `influence` too, which gives the paired standard error of the difference.
+    `influence` too, which gives the paired standard error of the difference.
     """
 
     value: float
@@ -40,7 +41,7 @@ def drop_constant_targets(labels: Labels) -> Labels:
         if (known != known[:1]).any():
             kept.append(target)
             columns[owned] = True
-    return Labels(tuple(kept), labels.matrix[:, columns])
+    return Labels(tuple(kept), labels.matrix[:, columns], labels.design)
 
 
 def metric_name(labels: Labels) -> str:
@@ -56,30 +57,31 @@ def explained_share(labels: Labels, predicted: Array) -> PairedScore:
     That is R² for a number, and the Brier skill score for one-hot classes. Accuracy is not used,
     because it moves in steps that would hide the small differences along a learning curve.
     """
-    errors = (labels.matrix - predicted) ** 2
-    deviations = (labels.matrix - np.nanmean(labels.matrix, axis=0)) ** 2
+    weights = labels.design.relative_weights(len(predicted))[:, None]
+    errors = weights * (labels.matrix - predicted) ** 2
+    deviations = weights * (labels.matrix - labels.means()) ** 2
     values, influences = [], []
     for _, owned in target_columns(labels.targets):
         error, deviation = (np.nansum(part[:, owned], axis=1) for part in (errors, deviations))
         unexplained = error.sum() / deviation.sum()
         values.append(1 - unexplained)
         influences.append((unexplained * deviation - error) / deviation.sum())
-    return PairedScore(float(np.mean(values)), np.mean(influences, axis=0))
+    by_group = np.bincount(labels.design.units(len(predicted)), np.mean(influences, axis=0))
+    return PairedScore(float(np.mean(values)), by_group)
 
 
-def predict_within_groups(
-    kernel_matrix: Array, targets: Array, n_groups: int, ridge: float, fit_intercept: bool
+def predict_within_parts(
+    kernel_matrix: Array, labels: Labels, n_parts: int, ridge: float, fit_intercept: bool
 ) -> Array:
-    """Split the bags into groups, and predict each bag from a fit on the rest of its group.
+    """Deal the bags into parts, and predict each bag from a fit on the other groups of its part.
 
-    However small the groups are, every bag is predicted once, so all scores can be paired.
+    However small the parts are, every bag is predicted once, so all scores can be paired.
     """
-    # A target's only bag in a group is predicted as 0, which centring makes the mean.
-    centre = np.nanmean(targets, axis=0) if fit_intercept else 0.0
-    predicted = np.empty_like(targets)
-    for group in range(n_groups):
-        rows = slice(group, None, n_groups)
+    # A target's only group in a part is predicted as 0, which centring makes the mean.
+    centre, predicted = fit_intercept * labels.means(), np.empty_like(labels.matrix)
+    for _, rows in grouped(labels.design.units(len(predicted)) % n_parts):
+        own, centred = kernel_matrix[np.ix_(rows, rows)], labels.matrix[rows] - centre
         predicted[rows] = centre + leave_one_out(
-            kernel_matrix[rows, rows], targets[rows] - centre, ridge, fit_intercept
+            own, centred, ridge, fit_intercept, labels.design[rows]
         )
     return predicted

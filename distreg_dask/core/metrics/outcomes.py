@@ -11,7 +11,8 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Labels, Target, target_columns
-from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
+from distreg_dask.core.metrics.calibration import Novelty, Probabilities
+from distreg_dask.core.metrics.intervals import Intervals
 from distreg_dask.core.metrics.scores import classification_scores, regression_scores
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, listing
@@ -42,26 +43,35 @@ class OutputCalibration:
         effective_sizes: Array,
         nearest: Array,
         ranges: Mapping[str, tuple[float, float]],
+        optimism: float = 1.0,
     ) -> OutputCalibration:
         """Calibrate on the raw `scores` of held-out bags.
 
-        `nearest` holds each one's squared distance to its nearest training bag.
+        `nearest` holds each one's squared distance to its nearest training bag. The errors are
+        multiplied by `optimism`, since learned weights have seen these labels.
         """
         calibrations: list[Intervals | Probabilities] = []
+        novelty = Novelty.fit(nearest)
         for target, columns in target_columns(labels.targets):
             given = ~np.isnan(labels.matrix[:, columns.start])
             actual, predicted = labels.matrix[given, columns], scores[given, columns]
+            design = labels.design[given]
             if target.classes:
-                calibrations.append(Probabilities.fit(predicted, actual.argmax(axis=1)))
+                classes, widened = actual.argmax(axis=1), actual + optimism * (predicted - actual)
+                calibrations.append(Probabilities.fit(widened, classes, design.weights))
             else:
-                calibrations.append(
-                    Intervals.fit((actual - predicted)[:, 0], effective_sizes[given])
-                )
-        return cls(labels.targets, tuple(calibrations), ranges, Novelty.fit(nearest))
+                residuals = optimism * (actual - predicted)[:, 0]
+                bags = effective_sizes[given], predicted[:, 0], novelty.ratio(nearest[given])
+                calibrations.append(Intervals.fit(residuals, *bags, design))
+        return cls(labels.targets, tuple(calibrations), ranges, novelty)
 
-    def columns(self, scores: Array, effective_sizes: Array, level: float | None = None) -> Table:
-        """Return a column per target, followed by its interval at `level` or its probabilities."""
-        named: list[tuple[str, Array]] = []
+    def columns(self, rows: Mapping[str, Array], level: float | None = None) -> Table:
+        """Return a column per target, followed by its interval at `level` or its probabilities.
+
+        `rows` has the bags' ``scores``. Intervals also need their ``effective`` sizes, and their
+        squared distances to the ``nearest`` training bag.
+        """
+        named, scores = list[tuple[str, Array]](), rows["scores"]
         for (target, columns), calibration in zip(
             target_columns(self.targets), self.calibrations, strict=True
         ):
@@ -78,7 +88,8 @@ class OutputCalibration:
                 self.ranges.get(name, (-np.inf, np.inf)),
             )
             if level is not None:
-                width = calibration.half_width(effective_sizes, level)
+                bags = rows["effective"], values[name], self.novelty.ratio(rows["nearest"])
+                width = calibration.quantile(level) * calibration.scale(*bags)
                 values[f"{name}_lower"] = values[name] - width
                 values[f"{name}_upper"] = values[name] + width
             named += ((key, target.in_own_units(v).clip(*limits)) for key, v in values.items())
@@ -91,7 +102,7 @@ class OutputCalibration:
 
     def calibrated(self, scores: Array) -> Array:
         """Return the predicted numbers and class probabilities as one (n, width) array."""
-        table = self.columns(scores, np.ones(len(scores)))
+        table = self.columns({"scores": scores})
         names = [
             name
             for target in self.targets
@@ -109,8 +120,10 @@ def score_targets(labels: Labels, calibrated: Array) -> dict[str, dict[str, Any]
         actual, predicted = labels.matrix[given, columns], calibrated[given, columns]
         if target.classes and given.any():
             result[target.name] = classification_scores(
-                actual.argmax(axis=1), predicted, target.classes
+                actual.argmax(axis=1), predicted, target.classes, labels.design[given]
             )
         elif given.any():
-            result[target.name] = regression_scores(actual[:, 0], predicted[:, 0])
+            result[target.name] = regression_scores(
+                actual[:, 0], predicted[:, 0], labels.design[given]
+            )
     return result

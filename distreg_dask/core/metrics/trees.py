@@ -14,7 +14,11 @@ _SETTINGS = {"max_iter": 1000, "early_stopping": True, "n_iter_no_change": 20, "
 
 
 def boosted_trees(
-    train_features: Array, train_targets: Array, test_features: Array, classify: bool = False
+    train_features: Array,
+    train_targets: Array,
+    test_features: Array,
+    classify: bool = False,
+    weights: Array | None = None,
 ) -> Array:
     """Predict one target by scikit-learn's histogram gradient boosting, on one thread.
 
@@ -25,6 +29,7 @@ def boosted_trees(
     train_targets : (m, T) array
         One column of numbers or, with `classify`, the one-hot classes. NaN means no label.
     test_features : (n, d) array
+    weights : (m,) array, optional
 
     Returns
     -------
@@ -40,7 +45,8 @@ def boosted_trees(
     predicted = np.full((len(test_features), targets.shape[1]), np.nan)
     if not labelled.any():
         return predicted
-    predicted[:] = targets.mean(axis=0)
+    weights = None if weights is None else weights[labelled] / weights[labelled].mean()
+    predicted[:] = np.average(targets, 0, weights)
     y = targets.argmax(axis=1) if classify else targets[:, 0]
     kept, aside = _most_correlated(features, targets), _set_aside(y, classify)
     if not (len(kept) and aside.any() and np.ptp(y)):
@@ -48,16 +54,19 @@ def boosted_trees(
 
     features, test_features = features[:, kept], test_features[:, kept]
     settings: dict[str, Any] = _SETTINGS | {"min_samples_leaf": int(np.clip(len(y) // 20, 2, 20))}
+    given = {"X_val": features[aside]}
+    if weights is not None:
+        given |= {"sample_weight": weights[~aside], "sample_weight_val": weights[aside]}
     with threadpool_limits(1, "openmp"):
         if classify:
             model = HistGradientBoostingClassifier(**settings)
-            model.fit(features[~aside], y[~aside], X_val=features[aside], y_val=y[aside])
+            model.fit(features[~aside], y[~aside], y_val=y[aside], **given)
             predicted[:, model.classes_] = model.predict_proba(test_features)
         else:
             # The rule for stopping has an absolute tolerance, so the labels are standardised.
             model, z = HistGradientBoostingRegressor(**settings), (y - y.mean()) / y.std()
-            model.fit(features[~aside], z[~aside], X_val=features[aside], y_val=z[aside])
-            predicted[:, 0] += y.std() * model.predict(test_features)
+            model.fit(features[~aside], z[~aside], y_val=z[aside], **given)
+            predicted[:, 0] = y.mean() + y.std() * model.predict(test_features)
     return predicted
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import INDEPENDENT, Design
 from distreg_dask.core.search.held_out import leave_one_out
-from distreg_dask.core.search.inputs import ViewDistances, affordable_groups, standardise_targets
+from distreg_dask.core.search.inputs import ViewDistances, affordable_patterns, standardise_targets
 from distreg_dask.core.search.optimiser import Iterate, Optimiser
 from distreg_dask.core.search.pruning import prune
 from distreg_dask.errors import InputError
@@ -58,6 +59,7 @@ def choose(
     required: Sequence[str] = (),
     effort: float = 1.0,
     pilot: Array | None = None,
+    design: Design = INDEPENDENT,
 ) -> Choice:
     """Choose every setting that is None, on a sample of m bags. The others stay as given.
 
@@ -77,18 +79,18 @@ def choose(
     pilot : increasing int array
         The rows of a random subset of the m bags. Most steps are then taken on that subset, where
         they are cheaper.
+    design : the groups and weights of the m bags
     """
     if not 0 < effort < math.inf:
         raise InputError(f"The search's effort must be a positive number, such as 1, not {effort}.")
     targets, steps = (
-        standardise_targets(targets, classify, fit_intercept),
+        standardise_targets(targets, classify, fit_intercept, design),
         math.ceil(_STEPS * effort),
     )
-    optimiser = Optimiser(affordable_groups(targets, effort), len(targets), ridge, steps)
+    optimiser = Optimiser(affordable_patterns(targets, effort, design), len(targets), ridge, steps)
     if pilot is not None:
-        labels = affordable_groups(
-            standardise_targets(targets[pilot], classify, fit_intercept), effort
-        )
+        own = standardise_targets(targets[pilot], classify, fit_intercept, design[pilot])
+        labels = affordable_patterns(own, effort, design[pilot])
         optimiser.pilot = (Optimiser(labels, len(pilot), ridge, steps), pilot) if labels else None
     kernels = _KERNELS if kernel is None else (kernel,)
     if kernel == "linear" and length_scale is None:
@@ -104,13 +106,15 @@ def choose(
         weights = dict(zip(best.views.names, (absolute / scale).tolist(), strict=True))
         if length_scale is None or required:
             length_scale = length_scale or float(scale**-0.5)
-            return _make_choice(optimiser, best, weights, length_scale, targets, fit_intercept)
+            return _make_choice(
+                optimiser, best, weights, length_scale, targets, fit_intercept, design
+            )
         # Free weights could cancel a given length scale, so it is applied after they are fixed.
 
     views = _merge_views(weights, distances, norms)
     best = optimiser.best_kernel(views, kernels, _first_weight(views, length_scale))
     length_scale = length_scale or math.sqrt(views.units[0] / math.exp(best.position[0]))
-    return _make_choice(optimiser, best, weights, length_scale, targets, fit_intercept)
+    return _make_choice(optimiser, best, weights, length_scale, targets, fit_intercept, design)
 
 
 def _informative_views(distances: Mapping[str, Array], required: Sequence[str]) -> list[str]:
@@ -142,12 +146,13 @@ def _make_choice(
     length_scale: float,
     targets: Array,
     fit_intercept: bool,
+    design: Design,
 ) -> Choice:
     """Assemble the result, and compute its leave-one-out R²."""
     ridge = math.exp(best.position[-1]) if optimiser.ridge is None else optimiser.ridge
     squared, norms = best.views.combine(np.exp(best.position[:-1]))
     matrix = Kernel(best.kernel, 1.0).apply(squared, norms, norms)
-    errors = leave_one_out(matrix, targets, ridge, fit_intercept) - targets
+    errors = leave_one_out(matrix, targets, ridge, fit_intercept, design) - targets
     total_squares = np.nansum((targets - np.nanmean(targets, axis=0)) ** 2)
     score = float(1 - np.nansum(errors**2) / total_squares) if total_squares else 0.0
     return Choice(dict(weights), best.kernel, length_scale, ridge, score, optimiser.evaluations)

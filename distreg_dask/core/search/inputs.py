@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import INDEPENDENT, Design
 from distreg_dask.core.search.held_out import label_patterns
 from distreg_dask.core.tails import clip_wild_labels
 
-# The budget for Σ (labelled bags)³, over the groups of targets that are used.
+# The budget for Σ (labelled bags)³, over the patterns of labels that are used.
 _WORK_BUDGET = 2 * 1024**3
 
 
@@ -73,7 +76,7 @@ class ViewDistances:
 
 
 @dataclass(frozen=True, eq=False)
-class TargetGroup:
+class LabelPattern:
     """Targets that label the same bags, and so share one factorisation of the kernel matrix.
 
     Attributes
@@ -81,47 +84,80 @@ class TargetGroup:
     rows : (k,) int array
         The bags that they label.
     values : (k, T) array
-        The principal components of the labels.
-    independent : float
+        The principal components of the labels, each times the root of its bag's weight.
+    design : the bags' groups and weights
+    n_independent : float
         The effective number of uncorrelated targets, in which a repeated target counts once.
     """
 
     rows: Array
     values: Array
+    design: Design
     n_independent: float
 
     @classmethod
-    def of(cls, rows: Array, values: Array) -> Self:
+    def of(cls, rows: Array, values: Array, design: Design) -> Self:
         """Reduce `values` to their principal components, which are all that the loss depends on."""
+        values = values * np.sqrt(design.relative_weights(len(rows)))[:, None]
         left, singular, _ = np.linalg.svd(values, full_matrices=False)
         power = singular**2 / np.sum(singular**2)
         kept = power > 1e-14
-        return cls(rows, left[:, kept] * np.sqrt(power[kept]), float(1 / np.sum(power**2)))
+        return cls(rows, left[:, kept] * np.sqrt(power[kept]), design, float(1 / np.sum(power**2)))
+
+    @cached_property
+    def contrasts(self) -> tuple[Array, Array]:
+        """The rows of the bags in groups, and an orthonormal basis of the differences in those."""
+        groups = [rows for alike in self.design.members_by_size() for rows in alike]
+        roots = np.sqrt(self.design.relative_weights(len(self.rows)))
+        bases = [np.linalg.qr(roots[rows, None], "complete")[0][:, 1:] for rows in groups]
+        return np.concatenate([self.rows[:0], *groups]), block_diag(np.empty((0, 0)), *bases)
+
+    @cached_property
+    def between_groups(self) -> float:
+        """The share of the labels' variance that lies between the groups."""
+        rows, basis = self.contrasts
+        return max(0.0, 1 - float(np.sum((basis.T @ self.values[rows]) ** 2)))
+
+    @property
+    def n_effective(self) -> float:
+        """The number of independent labels: from that of the groups up to that of the bags."""
+        return float(len(self.rows) - self.between_groups * self.contrasts[1].shape[1])
+
+    def weighted(self, matrix: Array) -> Array:
+        """Scale a (k, k) matrix on both sides by the roots of the bags' weights, as `values` is."""
+        if self.design.weights is None:
+            return matrix
+        roots = np.sqrt(self.design.relative_weights(len(self.rows)))
+        return np.asarray(matrix * roots * roots[:, None])
 
 
-def standardise_targets(targets: Array, classify: bool, fit_intercept: bool) -> Array:
+def standardise_targets(
+    targets: Array, classify: bool, fit_intercept: bool, design: Design = INDEPENDENT
+) -> Array:
     """Put the targets on one scale, which no wild label sets, and drop those that are constant."""
     columns = []
     for column in map(clip_wild_labels, targets.T.astype(np.float64)):
         known = column[~np.isnan(column)]
         if len(known) > 1 and np.ptp(known) > 1e-14 * np.abs(known).max():
-            centre = known.mean() if fit_intercept else 0.0
+            centre = design[~np.isnan(column)].mean(known) if fit_intercept else 0.0
             # One-hot columns keep their scale, or the rarest class would count for the most.
             scale = 1.0 if classify else np.sqrt(np.mean((known - centre) ** 2))
             columns.append((column - centre) / scale)
     return np.array(columns).reshape(len(columns), len(targets)).T
 
 
-def affordable_groups(targets: Array, effort: float) -> list[TargetGroup]:
-    """Return the groups of targets with the most labels, as many as the work budget allows.
+def affordable_patterns(
+    targets: Array, effort: float, design: Design = INDEPENDENT
+) -> list[LabelPattern]:
+    """Return the patterns with the most labels, as many as the work budget allows.
 
-    Each group labels different bags, and so needs its own factorisation at every step.
+    Each pattern labels different bags, and so needs its own factorisation at every step.
     """
     patterns = label_patterns(targets)
     work = np.cumsum([max(len(rows), 256) ** 3 for rows, _ in patterns])
     affordable = max(1, int(np.searchsorted(work, _WORK_BUDGET * effort, "right")))
     return [
-        TargetGroup.of(rows, targets[rows][:, columns])
+        LabelPattern.of(rows, targets[rows][:, columns], design[rows])
         for rows, columns in patterns[:affordable]
         if targets[rows][:, columns].any()
     ]

@@ -17,8 +17,9 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert import Embedded, L1Coordinates
 from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import INDEPENDENT, Design
 from distreg_dask.core.search.held_out import leave_one_out
-from distreg_dask.core.search.inputs import TargetGroup, affordable_groups
+from distreg_dask.core.search.inputs import LabelPattern, affordable_patterns
 from distreg_dask.core.search.loss import Residuals, log_slope
 
 _STEPS, _LEARNING_RATE = 30, 0.35
@@ -55,6 +56,7 @@ class SearchBatch:
     distances: Array
     coordinates: Array
     targets: Array
+    design: Design = INDEPENDENT
 
     @classmethod
     def of(
@@ -63,6 +65,7 @@ class SearchBatch:
         weights: Mapping[str, float],
         coordinates: Array,
         targets: Array,
+        design: Design,
         rows: Array,
     ) -> SearchBatch:
         """Take the bags at `rows`, and compute their distances in the views that have `weights`."""
@@ -70,30 +73,32 @@ class SearchBatch:
         for out, (name, weight) in zip(distances, weights.items(), strict=True):
             bags = views[name][rows]
             out[...] = weight * bags.squared_distances(bags, np.float64)
-        return cls(rows, distances, coordinates[rows], targets[rows])
+        return cls(rows, distances, coordinates[rows], targets[rows], design[rows])
 
     def __getitem__(self, mask: Array) -> SearchBatch:
         distances = self.distances.compress(mask, axis=1).compress(mask, axis=2)
-        return SearchBatch(self.rows[mask], distances, self.coordinates[mask], self.targets[mask])
+        by_bag = self.coordinates[mask], self.targets[mask], self.design[mask]
+        return SearchBatch(self.rows[mask], distances, *by_bag)
 
     def errors(self, weighted: WeightedKernel, fit_intercept: bool) -> Array:
         """Return each bag's squared leave-one-out error, summed over its labels."""
         matrix, ridge = self._kernel_matrix(weighted)[1], weighted.noise / len(self.rows)
-        errors = leave_one_out(matrix, self.targets, ridge, fit_intercept) - self.targets
-        squares: Array = np.nansum(errors**2, axis=1)
+        predicted = leave_one_out(matrix, self.targets, ridge, fit_intercept, self.design)
+        squares: Array = np.nansum((predicted - self.targets) ** 2, axis=1)
         return squares
 
     def gradients(
-        self, weighted: WeightedKernel, groups: Sequence[TargetGroup]
+        self, weighted: WeightedKernel, patterns: Sequence[LabelPattern]
     ) -> tuple[Array, Array, float]:
         """Return the loss's derivatives in the logarithms of u, of w and of nλ."""
         squared, matrix = self._kernel_matrix(weighted)
-        slope = np.zeros_like(matrix)
-        for labels in groups:
+        slope, of_noise = np.zeros_like(matrix), 0.0
+        for labels in patterns:
             pairs = ... if len(labels.rows) == len(matrix) else np.ix_(labels.rows, labels.rows)
-            fit = Residuals.of(matrix[pairs], weighted.noise, labels, robust=True)
-            slope[pairs] += fit.matrix_gradient()
-        of_noise = weighted.noise * float(np.trace(slope))
+            fit = Residuals.of(labels.weighted(matrix[pairs]), weighted.noise, labels, robust=True)
+            gradient = fit.matrix_gradient()
+            slope[pairs] += labels.weighted(gradient)
+            of_noise += weighted.noise * float(np.trace(gradient))
         slope *= matrix * log_slope(weighted.kernel, squared)
         slope[squared == 0] = 0  # It may be infinite there, where it multiplies 0.
         of_views = np.tensordot(self.distances, slope.astype(self.distances.dtype), 2)
@@ -176,12 +181,12 @@ class Learner:
 
     def minimise(self, batches: Sequence[SearchBatch], effort: float) -> Array:
         """Return the parameters after a fixed number of steps, each on the next batch."""
-        groups = [affordable_groups(batch.targets, effort) for batch in batches]
+        patterns = [affordable_patterns(batch.targets, effort, batch.design) for batch in batches]
         parameters, mean, square = np.zeros((3, len(self.deviations)))
         steps, rates = math.ceil(_STEPS * effort), _LEARNING_RATE * np.minimum(self.deviations, 1)
         for step in range(1, steps + 1):
             turn, weighted = step % len(batches), self.weighted_kernel(parameters)
-            of_views, of_coordinates, of_noise = batches[turn].gradients(weighted, groups[turn])
+            of_views, of_coordinates, of_noise = batches[turn].gradients(weighted, patterns[turn])
             gradient = np.zeros(len(parameters))
             gradient[: len(of_views) + 1] = [*of_views, of_noise]
             gradient += np.bincount(self.terms.ravel(), np.tile(of_coordinates, len(self.terms)))

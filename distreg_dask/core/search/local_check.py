@@ -13,6 +13,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import Design
 from distreg_dask.core.search.held_out import leave_one_out
 
 _BY_SMOOTHNESS = ("laplace", "matern32", "gaussian")
@@ -46,26 +47,30 @@ class Hyperparameters:
 
 @dataclass(frozen=True, eq=False)
 class SampledPatch:
-    """The k bags of a patch: their (k, k) squared `distances`, labels and shares in the patch."""
+    """The k bags of a patch: their (k, k) squared `distances`, labels, shares and design."""
 
     distances: Array
     targets: Array
     shares: Array
+    design: Design
 
     def errors(
-        self, candidates: Sequence[Hyperparameters], n_bags: int, fit_intercept: bool
+        self, candidates: Sequence[Hyperparameters], total_weight: float, fit_intercept: bool
     ) -> Array:
         """Return each candidate's sums of squared and of absolute leave-one-out errors.
 
-        The patch is solved with the nλ of a study of `n_bags`.
+        The patch is solved with the nλ of a study whose bags have that `total_weight`.
         """
         sums, norms = np.zeros((len(candidates), 2)), np.zeros(len(self.shares))
+        own_weight = self.design.total_weight(len(norms))
+        shares = self.shares * self.design.relative_weights(len(norms)) * own_weight / len(norms)
         for out, each in zip(sums, candidates, strict=True):
             matrix = self.distances.astype(np.float64)
             Kernel(each.kernel, each.length_scale).apply(matrix, norms, norms, out=matrix)
-            ridge = each.ridge * n_bags / len(matrix)
-            errors = leave_one_out(matrix, self.targets, ridge, fit_intercept) - self.targets
-            out[:] = [self.shares @ np.nansum(np.abs(errors) ** power, axis=1) for power in (2, 1)]
+            ridge = each.ridge * total_weight / own_weight
+            errors = leave_one_out(matrix, self.targets, ridge, fit_intercept, self.design)
+            errors -= self.targets
+            out[:] = [shares @ np.nansum(np.abs(errors) ** power, axis=1) for power in (2, 1)]
         return sums
 
 

@@ -9,6 +9,9 @@ The loss blends two criteria that come from the same matrix inverse.
 - Half the logarithm of the squared leave-one-out error, times the number of labels. This is what
   users care about, but it is erratic on few bags.
 
+With groups, a whole group is left out, and the likelihood is that of the groups' means. It then
+counts only as far as the labels vary between the groups.
+
 A *position* is the vector (θ₁, …, θ_V, log λ). It stands for the ridge λ and the kernel, at length
 scale 1, of the squared distances Σ exp(θ_v)·D_v, where D_v holds those of view v.
 """
@@ -21,11 +24,12 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.kernels import KERNELS, Kernel
-from distreg_dask.core.search.held_out import shifted_inverse
-from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
+from distreg_dask.core.search.held_out import shifted_inverse, solve_within_groups
+from distreg_dask.core.search.inputs import LabelPattern, ViewDistances
 from distreg_dask.errors import InputError, suggestion
 
 _EVEN_BLEND = 100  # The number of labelled bags at which the two criteria weigh the same.
+_NEGLIGIBLE = 1e-4  # Below this weight, the likelihood would be that of rounding.
 _SMOOTHING = 0.01  # δ² as a share of the mean squared error.
 
 
@@ -54,7 +58,7 @@ class Loss:
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    """The fit of one group of targets with the matrix C = K + nλI, and its loss.
+    """The fit of one pattern of labels with the matrix C = K + nλI, and its loss.
 
     A change C′ changes `value` by ⟨sensitivity, C′⟩ − ⟨probe, C′α⟩, where α is `coefficients`.
     The loss is `value` times `weight`.
@@ -69,35 +73,66 @@ class Residuals:
     weight: float
 
     @classmethod
-    def of(cls, matrix: Array, shift: float, labels: TargetGroup, robust: bool = False) -> Self:
-        """Fit the labels with a kernel `matrix`, at nλ = `shift`.
+    def of(cls, matrix: Array, shift: float, labels: LabelPattern, robust: bool = False) -> Self:
+        """Fit the labels with a kernel `matrix` that is `labels.weighted`, at nλ = `shift`.
 
         If `robust`, the squared sum of the errors' sizes stands for the sum of their squares, so
         that the few bags with the largest errors do not decide many weights.
         """
-        count = len(labels.rows)
+        count, design = labels.n_effective, labels.design
         inverse, log_determinant = shifted_inverse(matrix, shift)
-        coefficients, diagonal = inverse @ labels.values, np.diag(inverse)[:, None]
-        errors = coefficients / diagonal
-        misfit, squares = np.vdot(labels.values, coefficients), np.sum(errors**2, axis=1)
-        slopes = _absolute_slopes(squares) if robust else np.ones(count)
-        error, blend = slopes @ squares, count / (count + _EVEN_BLEND)
-        likelihood = count * np.log(misfit) + log_determinant
-        value = (1 - blend) * likelihood + blend * count * np.log(error)
-
-        scale = 2 * blend * count / error
-        pulls = scale * slopes[:, None] * errors / diagonal
-        probe = (1 - blend) * count * coefficients / misfit + inverse @ pulls
-        root = inverse * np.sqrt(np.sum(pulls * errors, axis=1))
-        sensitivity = root @ root.T
-        sensitivity += np.multiply(inverse, 1 - blend, out=root)
-        weight = labels.n_independent / 2
-        return cls(inverse, coefficients, misfit, value, sensitivity, probe, weight)
+        coefficients = inverse @ labels.values
+        errors = solve_within_groups(inverse, design, coefficients)
+        squares = np.sum(errors**2, axis=1)
+        slopes = _absolute_slopes(squares) if robust else np.ones(len(squares))
+        error = slopes @ squares
+        blend = 1 - labels.between_groups * _EVEN_BLEND / (count + _EVEN_BLEND)
+        scaled = (2 * blend * count / error) * slopes[:, None] * errors
+        pulls = solve_within_groups(inverse, design, scaled)
+        value = blend * count * np.log(error)
+        sensitivity = _between_inverses(inverse, pulls, errors, labels)
+        if blend < 1 - _NEGLIGIBLE:
+            likelihood, slope = _likelihood(inverse, log_determinant, labels)
+            value += (1 - blend) * likelihood
+            sensitivity += np.multiply(slope, 1 - blend, out=slope)
+        misfit, weight = np.vdot(labels.values, coefficients), labels.n_independent / 2
+        return cls(inverse, coefficients, misfit, value, sensitivity, inverse @ pulls, weight)
 
     def matrix_gradient(self) -> Array:
         """Return the derivative of the loss in each entry of C."""
         gradient: Array = self.weight * (self.sensitivity - self.probe @ self.coefficients.T)
         return gradient
+
+
+def _between_inverses(inverse: Array, pulls: Array, errors: Array, labels: LabelPattern) -> Array:
+    """Return A·M·A for the `inverse` A, where M is ``pulls @ errors.T`` within groups, else 0."""
+    grouped, alone = labels.contrasts[0], np.sum(pulls * errors, axis=1)
+    alone[grouped] = 0
+    root = inverse * np.sqrt(alone)
+    product: Array = root @ root.T
+    if len(grouped):
+        within = pulls[grouped] @ errors[grouped].T * labels.design[grouped].related(len(grouped))
+        product += inverse[:, grouped] @ ((within + within.T) / 2 @ inverse[grouped])
+    return product
+
+
+def _likelihood(
+    inverse: Array, log_determinant: float, labels: LabelPattern
+) -> tuple[float, Array]:
+    """Return −2 times the log-likelihood of the groups' means, and its derivative in C.
+
+    The differences within groups are integrated out, as in restricted maximum likelihood.
+    """
+    rows, basis = labels.contrasts
+    if len(rows):
+        along = basis.T @ inverse[rows]
+        among, within = shifted_inverse(along[:, rows] @ basis, 0)
+        inverse, log_determinant = inverse - along.T @ (among @ along), log_determinant + within
+    count, coefficients = len(inverse) - basis.shape[1], inverse @ labels.values
+    misfit = np.vdot(labels.values, coefficients)
+    slope = coefficients @ (coefficients.T * (-count / misfit))
+    slope += inverse
+    return float(count * np.log(misfit / labels.between_groups) + log_determinant), slope
 
 
 def _absolute_slopes(squares: Array) -> Array:
@@ -107,16 +142,18 @@ def _absolute_slopes(squares: Array) -> Array:
     return slopes
 
 
-def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: str) -> Loss:
-    """Compute the loss and its derivatives at a position, for one group of targets."""
+def loss_at(position: Array, views: ViewDistances, labels: LabelPattern, kernel: str) -> Loss:
+    """Compute the loss and its derivatives at a position, for one pattern of labels."""
     views = views.subset(labels.rows)
-    if kernel == "linear" and np.allclose(labels.values.sum(axis=0), 0):
+    if kernel == "linear" and np.allclose(
+        np.sqrt(labels.design.relative_weights(len(labels.rows))) @ labels.values, 0
+    ):
         # Centred bags and centred labels both sum to 0, so in a wide view the others would give
         # away each bag's label. A constant in the kernel stands for the intercept, and stops that.
         views = replace(views, norms=[norms + norms.mean() for norms in views.norms])
     count, weights = len(labels.rows), np.exp(position[:-1])
     squared, norms = views.combine(weights)
-    matrix = Kernel(kernel, 1.0).apply(squared, norms, norms)
+    matrix = labels.weighted(Kernel(kernel, 1.0).apply(squared, norms, norms))
     shift = count * np.exp(position[-1])
     fit = Residuals.of(matrix, shift, labels)
     coefficients, sensitivity, misfit = fit.coefficients, fit.sensitivity, fit.misfit
@@ -124,7 +161,7 @@ def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: 
     # These are ⟨sensitivity, C′⟩ and C′α, for each entry of the position.
     traces, derivative_products = [], []
     for weight, derivative in zip(
-        weights, _kernel_derivatives(views, kernel, squared, matrix), strict=True
+        weights, _kernel_derivatives(views, labels, kernel, squared, matrix), strict=True
     ):
         traces.append(weight * np.vdot(sensitivity, derivative))
         derivative_products.append(weight * (derivative @ coefficients))
@@ -137,17 +174,17 @@ def loss_at(position: Array, views: ViewDistances, labels: TargetGroup, kernel: 
     misfit_slopes = np.tensordot(derivative_products, coefficients, 2) / misfit
     solved = np.hsplit(fit.inverse @ np.hstack(derivative_products), len(derivative_products))
     products = np.tensordot(derivative_products, solved, ([1, 2], [1, 2]))
-    curvature = count * (products / misfit - np.outer(misfit_slopes, misfit_slopes))
+    curvature = labels.n_effective * (products / misfit - np.outer(misfit_slopes, misfit_slopes))
     return Loss(float(fit.weight * fit.value), fit.weight * gradient, fit.weight * curvature)
 
 
 def _kernel_derivatives(
-    views: ViewDistances, kernel: str, squared: Array, matrix: Array
+    views: ViewDistances, labels: LabelPattern, kernel: str, squared: Array, matrix: Array
 ) -> Iterator[Array]:
     """Yield the derivative of the kernel `matrix` in each view's weight, overwriting `matrix`."""
     if kernel == "linear":
         for view, norms in zip(views.distances, views.norms, strict=True):
-            yield Kernel(kernel, 1.0).apply(view, norms, norms, out=matrix)
+            yield labels.weighted(Kernel(kernel, 1.0).apply(view, norms, norms, out=matrix))
         return
     slope = matrix * log_slope(kernel, squared)
     for view in views.distances:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
+from distreg_dask.core.search.inputs import LabelPattern, ViewDistances
 from distreg_dask.core.search.loss import Loss, loss_at
 from distreg_dask.core.search.prior import Prior
 
@@ -74,8 +74,8 @@ class Optimiser:
 
     Attributes
     ----------
-    labels : sequence of TargetGroup
-        The labels, in groups of targets that label the same bags.
+    labels : sequence of LabelPattern
+        The labels, in sets of targets that label the same bags.
     ridge : float or None
         The fixed λ, or None to choose it.
     steps : int
@@ -85,7 +85,7 @@ class Optimiser:
         minimisations at a fraction of the cost.
     """
 
-    labels: Sequence[TargetGroup]
+    labels: Sequence[LabelPattern]
     n_bags: int
     ridge: float | None
     steps: int
@@ -95,7 +95,7 @@ class Optimiser:
     @property
     def n_labels(self) -> float:
         """The effective number of independent labels in the loss."""
-        return sum(len(labels.rows) * labels.n_independent for labels in self.labels)
+        return sum(labels.n_effective * labels.n_independent for labels in self.labels)
 
     def best_kernel(
         self, views: ViewDistances, kernels: Sequence[str], first_weight: float | None
@@ -119,10 +119,8 @@ class Optimiser:
             ]
             found = [self.converge(min(starts, key=lambda iterate: iterate.objective))]
         best = min(found, key=lambda iterate: iterate.objective)
-        if (
-            first_weight is None
-            and self._gain_over_null(best) < _RESTART_BELOW_GAIN * self.n_labels
-        ):
+        # A model that explains nothing has a loss of 0.
+        if first_weight is None and -best.loss.value < _RESTART_BELOW_GAIN * self.n_labels:
             # At a long length scale, labels that vary quickly look like noise, and the gradient
             # does not lead to a shorter one. So the search starts again from a short one.
             start = prior.mean + np.append(np.full(len(views), _RESTART_SHIFT), 0)
@@ -163,17 +161,6 @@ class Optimiser:
             start = found[-1].position if found else prior.mean
             found.append(self._minimise(self._evaluate(views, kernel, prior, start), self.steps))
         return found
-
-    def _gain_over_null(self, iterate: Iterate) -> float:
-        """Return how far, in nats, the loss is below that of a model that explains nothing."""
-        null_loss = sum(
-            len(labels.rows)
-            * labels.n_independent
-            / 2
-            * np.log(np.vdot(labels.values, labels.values))
-            for labels in self.labels
-        )
-        return float(null_loss - iterate.loss.value)
 
     def _minimise(self, best: Iterate, steps: int) -> Iterate:
         """Take up to `steps` damped Newton steps from `best`, and return the best iterate seen."""

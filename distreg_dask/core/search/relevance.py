@@ -16,6 +16,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.encoder import LearnedWeights
 from distreg_dask.core.hilbert import Embedded
+from distreg_dask.core.labels import INDEPENDENT, Design
 from distreg_dask.core.search.candidates import COVARIATES, sample_size
 from distreg_dask.core.search.choice import Choice
 from distreg_dask.core.search.inputs import standardise_targets
@@ -64,6 +65,7 @@ def learn_weights(
     fit_intercept: bool = True,
     kernel: str | None = None,
     effort: float = 1.0,
+    design: Design = INDEPENDENT,
 ) -> tuple[Choice, LearnedWeights] | None:
     """Improve on a `choice`, or return None if the held-out labels do not bear that out.
 
@@ -72,24 +74,25 @@ def learn_weights(
     views : n embedded bags for each view that `choice` has kept
     marginals : the same bags in each marginal view
     targets : (n, T) array
-        NaN where a bag has no label. The bags are in a random order, and the first third of them
-        is the first fold.
+        NaN where a bag has no label. The bags are in a random order, and the first third of
+        their groups is the first fold.
     kernel : str, optional
         The outer kernel, if the user has given one. It must not be ``linear``.
     """
-    count, targets = len(targets), standardise_targets(targets, classify, fit_intercept)
-    table = _Standardised.of(marginals)
-    if not (targets.size and table.values.size):
+    count, targets = len(targets), standardise_targets(targets, classify, fit_intercept, design)
+    table, units = _Standardised.of(marginals), design.units(count)
+    if not (targets.size and table.values.size and units.max() >= 2 * _FOLDS):
         return None
 
     def neighbours_in(coordinates: Array) -> list[SearchBatch]:
         dealt = batches_of_neighbours(coordinates, _MOST_BATCHES)
-        return [SearchBatch.of(views, choice.weights, table.values, targets, r) for r in dealt]
+        by_bag = table.values, targets, design
+        return [SearchBatch.of(views, choice.weights, *by_bag, rows) for rows in dealt]
 
     batches = neighbours_in(table.values)
     # The bags are in a random order, so those that follow each other are a random pair.
     means = np.abs(np.diff(table.values, axis=0)).mean(axis=0, dtype=float)
-    n_sampled, folds = sample_size(count), np.arange(count) * _FOLDS // count
+    n_sampled, folds = sample_size(count), units * _FOLDS // (units.max() + 1)
     # Each covariate has a weight of its own here, so the view that treats them alike is left out.
     used = np.array([name != COVARIATES for name in choice.weights])
     least_noise = FLOAT32_RIDGE * n_sampled
@@ -107,12 +110,12 @@ def learn_weights(
     found, unseen = [], np.full(count, np.nan)
     for fold in range(_FOLDS if count <= _CROSS_VALIDATED_BAGS else 1):
         rest = [batch[folds[batch.rows] != fold] for batch in batches]
-        found.append(learner.minimise(rest, effort))
+        found.append(learner.minimise([each for each in rest if len(each.rows)], effort))
         unseen[folds == fold] = errors(learner.weighted_kernel(found[-1]))[folds == fold]
     held_out = ~np.isnan(unseen)
     as_chosen = np.full(len(choice.weights), choice.length_scale**-2)
     before = errors(WeightedKernel(choice.kernel, as_chosen, 0 * means, choice.ridge * n_sampled))
-    if not _is_improvement(before[held_out], unseen[held_out]):
+    if not _is_improvement(before[held_out], unseen[held_out], design[held_out]):
         return None
 
     best = learner.weighted_kernel(np.mean(found, axis=0))
@@ -124,9 +127,11 @@ def learn_weights(
     return _as_choice(replace(choice, ridge=best.noise / n_sampled), table, learner, best, optimism)
 
 
-def _is_improvement(before: Array, after: Array) -> bool:
+def _is_improvement(before: Array, after: Array, design: Design) -> bool:
     """Compare squared errors by their roots, since a few bags would decide among the squares."""
-    gains, error = np.sqrt(before) - np.sqrt(after), np.sqrt(before).mean()
+    units, weights = design.units(len(before)), design.relative_weights(len(before))
+    gains = np.bincount(units, weights * (np.sqrt(before) - np.sqrt(after)))
+    error = weights @ np.sqrt(before) / len(gains)
     lower_bound = gains.mean() - 2 * gains.std() / math.sqrt(len(gains))
     return bool(gains.mean() > _LEAST_GAIN * error and lower_bound > -_RISKED_LOSS * error)
 

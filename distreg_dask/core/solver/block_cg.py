@@ -47,7 +47,8 @@ class BlockCG:
 
     def receive(self, product: Array) -> None:
         """Take the product of `request` with the operator, over all the operator's rows."""
-        shifted = product[:, self.system.rows] + self.system.shift * self.request()
+        shifts = self.system.shift / self.system.own_weights
+        shifted = product[:, self.system.rows] + shifts * self.request()
         if self._directions is None:
             self.fitted = product
             self._check_true_residual(self.system.targets - shifted)

@@ -7,7 +7,6 @@ residual there is about the relative error of the fitted values.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -15,11 +14,20 @@ from scipy.linalg import cholesky, solve_triangular
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.solver.block_cg import BlockCG, PassCallback
-from distreg_dask.core.solver.systems import Solution, System, distinct_masks, split_like
+from distreg_dask.core.solver.systems import (
+    Solution,
+    System,
+    distinct_masks,
+    split_like,
+    weighted_masks,
+)
 
 
 class NystromOperator(Protocol):
-    """The (m, n) kernel matrix Z between m landmarks and all n bags."""
+    """The (m, n) kernel matrix Z between m landmarks and all n bags.
+
+    A mask is of booleans or, if the bags have weights, has those in the place of true.
+    """
 
     size: int
 
@@ -52,7 +60,9 @@ def solve_on_landmarks(
     """
     penalty = operator.landmark_kernel()
     masks, mask_of = distinct_masks(systems, operator.size)
-    rights, normal_matrix = _project(operator, systems, np.asarray(masks.any(axis=0)))
+    used = weighted_masks(np.asarray(masks.any(axis=0)), systems[0])
+    rights, normal_matrix = _project(operator, systems, used)
+    masks = weighted_masks(masks, systems[0])
     factors = {
         ridge: _cholesky_factor(normal_matrix, penalty, ridge)
         for ridge in {system.ridge for system in systems}
@@ -87,7 +97,7 @@ def _project(
     targets = [system.targets for system in distinct.values()]
     stacked = np.zeros((sum(map(len, targets)), operator.size))
     for system, own in zip(distinct.values(), split_like(stacked, targets), strict=True):
-        own[:, system.rows] = system.targets
+        own[:, system.rows] = system.targets * system.own_weights
     projected, normal_matrix = operator.project(stacked, mask)
     normal_matrix /= mask.sum()
     rights = dict(zip(distinct, split_like(projected, targets), strict=True))
@@ -106,13 +116,11 @@ class _PreconditionedSystem:
     """One system in the variables Lᵀβ, for which its matrix is near the identity."""
 
     def __init__(self, system: System, lower: Array, right: Array, mask: int) -> None:
-        self.system, self._lower, self._scale = system, lower, np.sqrt(len(system.rows))
+        self.system, self._lower, self._scale = system, lower, np.sqrt(system.total_weight)
         self.mask = mask
         self.fitted = np.empty((len(right), 0))
         start = None if system.start is None else system.start @ lower * self._scale
-        inner = replace(
-            system, rows=np.arange(len(lower)), targets=self.whiten(right), ridge=0.0, start=start
-        )
+        inner = System(np.arange(len(lower)), self.whiten(right), 0.0, system.tolerance, start)
         self.method = BlockCG(inner)
 
     def request(self) -> Array:

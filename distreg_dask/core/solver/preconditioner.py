@@ -10,7 +10,13 @@ from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.simd.products import along_columns, along_rows
-from distreg_dask.core.solver.systems import Operator, System, split_like
+from distreg_dask.core.solver.systems import (
+    Operator,
+    System,
+    split_like,
+    weighted_columns,
+    weighted_masks,
+)
 
 _ROUNDS = 4  # Pivots are drawn in this many batches, each of which costs trips to the workers.
 # A function of a matrix A, which returns W with W·A·Wᵀ = I.
@@ -38,7 +44,7 @@ class Factor(Protocol):
         """
 
     def gram(self, mask: Array) -> Array:
-        """Return FFᵀ over the columns of a mask, in float64."""
+        """Return FFᵀ over the columns of a mask, which may have weights, in float64."""
 
     def along_rows(self, vectors: Array) -> Array:
         """Return ``vectors @ Fᵀ``."""
@@ -62,7 +68,7 @@ class DenseFactor:
         return squared_column_norms(added)
 
     def gram(self, mask: Array) -> Array:
-        columns = self._matrix[:, mask].astype(np.float64, copy=False)
+        columns = weighted_columns(self._matrix, mask)
         return np.asarray(columns @ columns.T)
 
     def along_rows(self, vectors: Array) -> Array:
@@ -109,13 +115,15 @@ class PivotedCholesky:
         if not self.rank:
             return list(vectors)
         size, given = len(self._residual_diagonal), list(zip(systems, vectors, strict=True))
-        scattered = np.concatenate([system.scatter(each, size) for system, each in given])
+        scattered = np.concatenate(
+            [system.scatter(each * system.own_weights, size) for system, each in given]
+        )
         inner = split_like(self._factor.along_rows(scattered), vectors)
         whiteners, shifts = zip(*self._woodbury_terms(systems), strict=True)
         solved = [each @ w.T @ w for each, w in zip(inner, whiteners, strict=True)]
         explained = split_like(self._factor.along_columns(np.concatenate(solved)), vectors)
         return [
-            (each - part[:, system.rows]) / shift
+            (each - part[:, system.rows]) * (system.own_weights / shift)
             for (system, each), part, shift in zip(given, explained, shifts, strict=True)
         ]
 
@@ -128,12 +136,13 @@ class PivotedCholesky:
         for system in systems:
             if system not in self._woodbury:
                 outside = np.ones(len(self._residual_diagonal), bool)
-                whole = self._gram(outside)
+                whole = self._gram(weighted_masks(outside, system))
                 outside[system.rows] = False
-                gram = whole - self._gram(outside) if outside.any() else whole.copy()
+                gram = whole - (self._gram(weighted_masks(outside, system)) if outside.any() else 0)
                 # The part of K that F misses acts like more ridge. Below the floor, the subtraction
                 # in the Woodbury identity would leave only rounding.
-                shift = system.shift + self._residual_diagonal[system.rows].mean()
+                missed = self._residual_diagonal[system.rows] * system.own_weights
+                shift = system.shift + missed.mean()
                 shift = max(shift, 1e-12 * np.trace(whole))
                 gram[np.diag_indices_from(gram)] += shift
                 self._woodbury[system] = _whitener(gram, 0.0), shift

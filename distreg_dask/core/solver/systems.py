@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -38,6 +39,9 @@ class System:
     tolerance : the largest ‖y − (K + mλI)α‖ / ‖y‖ that counts as solved
     start : (k, m) array or None
         An initial guess at α.
+    weights : (n,) array or None
+        The weight of each of the operator's rows, which all the systems of a solve share. m is then
+        the sum over `rows`, and each entry of I is divided by its row's weight.
     """
 
     rows: Array
@@ -45,11 +49,22 @@ class System:
     ridge: float
     tolerance: float
     start: Array | None = None
+    weights: Array | None = None
+
+    @cached_property
+    def own_weights(self) -> Array | float:
+        """The weights of `rows`."""
+        return 1.0 if self.weights is None else self.weights[self.rows]
+
+    @cached_property
+    def total_weight(self) -> float:
+        """The m of mλ."""
+        return len(self.rows) * float(np.mean(self.own_weights))
 
     @property
     def shift(self) -> float:
-        """The amount mλ that is added to the diagonal."""
-        return len(self.rows) * self.ridge
+        """The amount mλ that is added to the diagonal, at a row whose weight is 1."""
+        return self.total_weight * self.ridge
 
     def scatter(self, vectors: Array, size: int) -> Array:
         """Extend vectors over `rows` to all `size` rows of the operator, with zeros elsewhere."""
@@ -98,6 +113,17 @@ def distinct_masks(systems: Sequence[System], size: int) -> tuple[Array, Array]:
     for mask, rows in zip(masks, distinct.values(), strict=True):
         mask[rows] = True
     return masks, np.array([list(distinct).index(id(system.rows)) for system in systems])
+
+
+def weighted_masks(masks: Array, system: System) -> Array:
+    """Put the rows' weights, if there are any, in the place of the true entries of some masks."""
+    return masks if system.weights is None else masks * system.weights
+
+
+def weighted_columns(matrix: Array, mask: Array) -> Array:
+    """Return the columns of a mask, in float64, each times the root of any weight in the mask."""
+    columns = matrix.compress(mask > 0, axis=1).astype(np.float64, copy=False)
+    return columns if mask.dtype == bool else columns * np.sqrt(mask[mask > 0])
 
 
 def split_like(stacked: Array, arrays: Sequence[Array]) -> list[Array]:

@@ -38,20 +38,18 @@ def calibrate(
     holdout: Holdout,
     ridge: float,
     solutions: Sequence[RidgeSolution],
-    nearest: Array,
     ranges: Mapping[str, tuple[float, float]],
     geometry: Geometry,
 ) -> tuple[OutputCalibration, dict[str, Array]]:
     """Return a model's calibration, and the record that it keeps as `Model.held_out`.
 
-    `solutions` are those of the holdout's problems at this `ridge`. `nearest` has the squared
-    distances from a sample of training bags to their nearest neighbours.
+    `solutions` are those of the holdout's problems at this `ridge`.
     """
     rows, (scores,) = holdout.rows, holdout.predictions([ridge], solutions)
-    labels = training.labels[rows]
+    labels, nearest = training.labels[rows], training.nearest(rows)
     record = {"bag_keys": training.bag_keys[rows], "actual": labels.matrix, "scores": scores}
+    record["nearest"] = nearest
     if solutions:
         record["coefficients"] = solutions[0].coefficients[training.support]
-    scores = geometry.without_optimism(scores, labels.matrix)
     sizes = training.effective_sizes(rows)
-    return OutputCalibration.fit(labels, scores, sizes, nearest, ranges), record
+    return OutputCalibration.fit(labels, scores, sizes, nearest, ranges, geometry.optimism), record

@@ -12,6 +12,7 @@ from distreg_dask.artifacts.keys import MODELS
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.labels import Labels, transforms_of
 from distreg_dask.core.metrics.outcomes import score_targets
+from distreg_dask.core.table import positions
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.fit.dry_run import refuse_if_too_large
 from distreg_dask.pipeline.fit.freshness import Freshness
@@ -19,8 +20,8 @@ from distreg_dask.pipeline.fit.inputs import (
     labels_of,
     note_change_of_kind,
     request_of,
-    warn_of_wild_labels,
 )
+from distreg_dask.pipeline.fit.labelling import note_missed_classes, warn_of_labels
 from distreg_dask.pipeline.fit.regression import Regression
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
@@ -87,7 +88,7 @@ def make_model(run: Run, catalog: Catalog, settings: Settings, retune: bool = Fa
     refuse_if_too_large(run, catalog, labels, settings)
     require_unchanged(run, catalog)
     note_change_of_kind(run, settings)
-    warn_of_wild_labels(run, catalog, labels)
+    warn_of_labels(run, catalog, labels, settings)
     return with_recovery(run, lambda: _fit(run, catalog, labels, settings, retune))
 
 
@@ -141,7 +142,9 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
             f"The answer is approximate: it rests on {len(model.bag_keys):,} landmarks among "
             f"{len(model.trained):,} bags."
         )
-    held_out = Labels(model.targets, model.held_out["actual"])
+    held_out = labels[positions(model.held_out["bag_keys"], catalog.bag_keys)]
+    scores = score_targets(held_out, model.outcomes.calibrated(model.held_out["scores"]))
+    note_missed_classes(run, scores, settings)
     entry = {
         "created": catalogs.now(),
         "version": catalog.version,
@@ -155,7 +158,7 @@ def _fit(run: Run, catalog: Catalog, labels: Labels, settings: Settings, retune:
         },
         "request": request,
         "settings": _resolved_settings(settings, regression),
-        "held_out": score_targets(held_out, model.outcomes.calibrated(model.held_out["scores"])),
+        "held_out": scores,
         "solver": regression.solver,
         "seconds": _seconds(run),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningSto
 from distreg_dask.artifacts.evidence import ColumnRecord, SeenBags, labelled_rows
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
-from distreg_dask.core.labels import Labels
+from distreg_dask.core.labels import Labels, transforms_of
 from distreg_dask.core.table import is_among
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.embed import encoders
@@ -71,7 +72,24 @@ class Freshness:
     def basis(self) -> str:
         """A fingerprint of the bags and labels that choices would now be made from."""
         rows, effort = self.labels.labelled, self.settings.regression.effort
-        return keys.search_basis(self.catalog.bag_keys[rows], self.labels.matrix[rows], effort)
+        return keys.search_basis(self.catalog.bag_keys[rows], self.labels[rows], effort)
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """How the labels are used, where that is not plainly. A choice holds only on its terms."""
+        roles, transforms = self.catalog.roles, transforms_of(self.labels.targets)
+        terms = {
+            "the column of groups": roles.group,
+            "the column of the bags' weights": roles.bag_weight,
+            "the classes' weights": self.settings.regression.class_weight,
+            **{f"the transform of {name!r}": function for name, function in transforms.items()},
+        }
+        return {name: json.dumps(value, sort_keys=True) for name, value in terms.items() if value}
+
+    def tunings(self, space: Space) -> TuningStore:
+        """Return the store of the tunings of a space for these targets, on these terms."""
+        given = self.settings.regression
+        return TuningStore(self.run.store, space, self.labels.targets, given, self.terms)
 
     def decide(self, retune: bool = False) -> KeptChoices:
         """Return the choices that still hold. With `retune`, only those made on this data do."""
@@ -95,8 +113,7 @@ class Freshness:
                 f"The views were chosen for {listing(frozen.targets)}. Use --retune to choose "
                 f"them for {listing(self.targets)}.",
             )
-        tunings = TuningStore(store, space, self.labels.targets, self.settings.regression)
-        tuning = tunings.find(strictly=retune)
+        tuning = self.tunings(space).find(strictly=retune)
         if tuning is None or (retune and tuning.basis != self.basis):
             return KeptChoices(space, notes=notes)
         if not retune and (why := self._stale_tuning(space, tuning)):
@@ -145,16 +162,12 @@ class Freshness:
         reason = reason or describe_field_change(then, now, _covariates(space), "covariate")
         if asked.embedding is None or asked.max_points == "auto" or len(space.encoder.views) > 1:
             reason = reason or describe_field_change(then, now, targets, "target")
-            reason = reason or describe_removals(then, now) or self._transform_change(frozen)
+            reason = reason or describe_removals(then, now) or self._change_of_terms(frozen)
         return reason
 
-    def _transform_change(self, frozen: FrozenSpace) -> str | None:
-        for target in self.labels.targets:
-            if target.name in frozen.targets and target.transform != frozen.transforms.get(
-                target.name
-            ):
-                return f"the transform of the target {target.name!r} has changed"
-        return None
+    def _change_of_terms(self, frozen: FrozenSpace) -> str | None:
+        changed = sorted({name for name, _ in self.terms.items() ^ frozen.terms.items()})
+        return f"there has been a change in {' and in '.join(changed)}" if changed else None
 
     def _stale_tuning(self, space: Space, tuning: Tuning) -> str | None:
         if not self._auto_hyperparameters:

@@ -47,7 +47,7 @@ def choose_holdout(training: TrainingSet, fit_intercept: bool) -> Holdout:
 
 @dataclass(frozen=True, eq=False)
 class LeaveOneOut:
-    """A `Holdout` that predicts each bag from all the others."""
+    """A `Holdout` that predicts each bag from all the other groups."""
 
     training: TrainingSet
     rows: Array
@@ -60,8 +60,11 @@ class LeaveOneOut:
         self, ridges: Sequence[float], solutions: Sequence[RidgeSolution]
     ) -> list[Array]:
         matrix = self.training.operator.columns(self.rows)[:, self.rows].astype(np.float64)
-        labels = self.training.labels.matrix[self.rows]
-        return [leave_one_out(matrix, labels, ridge, self.fit_intercept) for ridge in ridges]
+        labels = self.training.labels[self.rows]
+        return [
+            leave_one_out(matrix, labels.matrix, ridge, self.fit_intercept, labels.design)
+            for ridge in ridges
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +85,19 @@ class ValidationSplit:
 
 
 def validation_rows(labels: Labels, shuffled: Array) -> Array:
-    """Take, of the `shuffled` rows, a fifth of those that have each target, up to a limit."""
-    held = np.zeros(len(shuffled), bool)
-    groups = labels[shuffled].groups()
-    for given, _ in sorted(groups, key=lambda group: -len(group[0])):
-        wanted = min(len(given) // 5 + 1, _HELD_OUT_BAGS) - held[given].sum()
-        held[given[~held[given]][: max(0, wanted)]] = True
-    return np.sort(shuffled[held])
+    """Take, of the `shuffled` rows, a fifth of those that have each target, up to a limit.
+
+    Groups are taken whole and in the order in which they appear, except that those too large to
+    leave room for others come last.
+    """
+    labels = labels[shuffled]
+    units = labels.design.units(len(shuffled))
+    held = np.zeros(units.max() + 1, bool)
+    for given, _ in sorted(labels.patterns(), key=lambda pattern: -len(pattern[0])):
+        sizes = np.bincount(units[given], minlength=len(held))
+        wanted = min(len(given) // 5 + 1, _HELD_OUT_BAGS) - sizes[held].sum()
+        free = np.flatnonzero((sizes > 0) & ~held)
+        free = free[np.argsort(sizes[free].clip(min=wanted), kind="stable")][: max(0, wanted)]
+        taken = np.cumsum(sizes[free])
+        held[free[(taken - sizes[free] < wanted) & (taken - wanted < len(given) / 2)]] = True
+    return np.sort(shuffled[held[units]])

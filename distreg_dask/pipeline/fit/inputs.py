@@ -1,17 +1,13 @@
 """What a fit is given: the labels that it will use, and the settings that a model was asked for."""
 
-from collections.abc import Mapping
-
-import numpy as np
-
 from distreg_dask.artifacts import keys, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
-from distreg_dask.core.labels import Labels, target_columns
-from distreg_dask.core.tails import clip_wild_labels
+from distreg_dask.core.labels import Labels
 from distreg_dask.errors import InputError, counted, listing, suggestion
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import has_covariates
+from distreg_dask.pipeline.fit.labelling import transformed, with_design
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
 from distreg_storage import DamagedError, Ledger, Store
@@ -22,7 +18,7 @@ _SAME_KIND = {"max_iterations", "preconditioner_rank", "tolerance", "precision",
 
 def labels_of(catalog: Catalog, settings: Settings) -> Labels:
     """Return the labels that a fit would use. Raises if they, or the covariates, are missing."""
-    schema, fields = catalog.roles, catalog.fields
+    schema, fields, given = catalog.roles, catalog.fields, settings.regression
     if not len(catalog):
         raise InputError("The study has no bags. Add some with `distreg add`.")
     if not schema.targets:
@@ -30,12 +26,13 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
             "The study has no targets. Add labels with --targets FILE. If they are a column of the "
             "points, which was taken for a feature, start a new study with --target COLUMN."
         )
-    for name in settings.regression.target:
+    for name in given.target:
         if name not in schema.targets:
             raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
-    names = settings.regression.target or schema.targets
-    labels = Labels.of({name: fields[name] for name in names}, settings.regression.task)
-    labels = _transformed(labels, catalog, settings.regression.target_transform)
+    names = given.target or schema.targets
+    labels = Labels.of({name: fields[name] for name in names}, given.task, schema.orders)
+    labels = transformed(labels, catalog, given.target_transform)
+    labels = with_design(labels, catalog, given.class_weight)
     covariates = encoders.used_columns(schema, settings.embedding.ignore).covariates
     complete = has_covariates(fields, covariates, schema, len(catalog))
     if len(incomplete := catalog.ids[labels.labelled & ~complete]):
@@ -44,48 +41,6 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
             f"({listing(incomplete)}). Add it with --targets, or leave it out with --ignore."
         )
     return labels
-
-
-def _transformed(labels: Labels, catalog: Catalog, asked: str | Mapping[str, str] | None) -> Labels:
-    if asked in (None, "none"):
-        return labels
-    numeric = [target.name for target in labels.targets if not target.classes]
-    transforms = dict.fromkeys(numeric, asked) if isinstance(asked, str) else asked or {}
-    if not numeric:
-        raise InputError("Classes cannot be transformed. Leave out --target-transform.")
-    unfitted = set(catalog.roles.targets) - {target.name for target in labels.targets}
-    for name in transforms.keys() - {*numeric, *unfitted}:
-        raise InputError(
-            f"regression.target_transform names {name!r}, which is not a numeric target. "
-            f"{suggestion(name, numeric)}"
-        )
-    result = labels.transformed({name: f for name, f in transforms.items() if f != "none"})
-    for target, columns in target_columns(result.targets):
-        before, after = (each.matrix[:, columns.start] for each in (labels, result))
-        if (lost := np.isnan(after) & ~np.isnan(before)).any():
-            raise InputError(
-                f"The target {target.name!r} has no {target.transform} in "
-                f"{counted(int(lost.sum()), 'bag')} ({listing(catalog.ids[lost])}), where it goes "
-                f"down to {before[lost].min():g}. Correct those labels, or give --target-transform "
-                f"{'log1p' if before[lost].min() == 0 else 'arcsinh'}."
-            )
-    return result
-
-
-def warn_of_wild_labels(run: Run, catalog: Catalog, labels: Labels) -> None:
-    """Name the bags whose labels lie so far from the rest that they may be mistakes."""
-    for target, columns in target_columns(labels.targets):
-        column = labels.matrix[:, columns.start]
-        if (wild := np.abs(column - clip_wild_labels(column)) > 0).any():
-            values = target.in_own_units(column)
-            rest = values[~wild & ~np.isnan(column)]
-            run.warn(
-                f"The target {target.name!r} lies far outside its usual range, of {rest.min():.4g} "
-                f"to {rest.max():.4g}, in {counted(int(wild.sum()), 'bag')} "
-                f"({listing(catalog.ids[wild])}). The search clips those labels, but the "
-                "model is fitted to them. Correct them, or if they are right try "
-                "--target-transform."
-            )
 
 
 def request_of(catalog: Catalog, labels: Labels, settings: Settings) -> str:

@@ -22,7 +22,7 @@ from distreg_dask.core.metrics.curves import (
     drop_constant_targets,
     explained_share,
     metric_name,
-    predict_within_groups,
+    predict_within_parts,
 )
 from distreg_dask.core.search import Choice, choose, sample_size
 from distreg_dask.core.sinkhorn.failures import (
@@ -92,13 +92,13 @@ def _measure(
     halves = [(sizes + 1) // 2] if sizes.max() > 1 else []
     cuts = sample.embed(encoder.subset(choice.weights), halves + limits)
     cuts.append({view_name: largest[view_name] for view_name in choice.weights})
-    score = partial(_score, scored, given, choice, grid.groups)
+    score = partial(_score, scored, given, choice, grid.parts)
     columns = list(run.map("Scoring", score, cuts, [1] * len(cuts)))
     halved = columns.pop(0)[1] if halves else None
     scores = {
-        (groups, size): column[groups]
+        (count, size): column[count]
         for size, column in zip(grid.sizes, columns, strict=True)
-        for groups in grid.groups
+        for count in grid.parts
     }
     return make_advice(grid, scores, halved, metric_name(scored))
 
@@ -185,6 +185,7 @@ def _choose(
         labels.matrix,
         classify=labels.classify,
         required=required,
+        design=labels.design,
         **given.model_dump(include=_SEARCH_SETTINGS),
     )
 
@@ -193,10 +194,10 @@ def _score(
     labels: Labels,
     given: RegressionSettings,
     choice: Choice,
-    groups: Sequence[int],
+    parts: Sequence[int],
     views: _EmbeddedViews,
 ) -> dict[int, PairedScore]:
-    """Score fits on 1/k of the bags for each k in `groups`, after tuning for these views."""
+    """Score fits on 1/k of the bags for each k in `parts`, after tuning for these views."""
     distances, norms = _distances(views)
     tuned = choose(
         distances,
@@ -205,6 +206,7 @@ def _score(
         classify=labels.classify,
         weights=choice.weights,
         kernel=choice.kernel,
+        design=labels.design,
         **given.model_dump(include=_SEARCH_SETTINGS - {"kernel"}),
     )
     squared, norm = (
@@ -213,9 +215,9 @@ def _score(
     )
     matrix = Kernel(tuned.kernel, tuned.length_scale).apply(squared, norm, norm)
     scores = {}
-    for count in groups:
+    for count in parts:
         # nλ stands for the labels' noise, which is the same however few the bags.
         ridge = given.ridge or tuned.ridge * count
-        predicted = predict_within_groups(matrix, labels.matrix, count, ridge, given.fit_intercept)
+        predicted = predict_within_parts(matrix, labels, count, ridge, given.fit_intercept)
         scores[count] = explained_share(labels, predicted)
     return scores

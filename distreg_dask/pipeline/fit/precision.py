@@ -60,25 +60,19 @@ class PrecisionCheck:
         """The increasing rows of the sample, which the solver must watch."""
         return np.sort(self.training.rows[:_CHECKED_BAGS])
 
-    def measure(self, solutions: Sequence[RidgeSolution]) -> tuple[Array, Array]:
-        """Return each solution's rounding error, in the units of `MAX_ROUNDING`.
-
-        The same work also gives each sampled bag's squared distance to the nearest other one in the
-        support, which is returned second.
-        """
+    def measure(self, solutions: Sequence[RidgeSolution]) -> Array:
+        """Return each solution's rounding error, in the units of `MAX_ROUNDING`."""
         training, sample = self.training, self.rows
-        in_support = np.zeros(training.operator.support_size, bool)
-        in_support[training.support] = True
         coefficients = np.hstack([solution.coefficients for solution in solutions])
-        exact, nearest = training.operator.predict_in_float64(sample, coefficients, in_support)
+        exact = training.operator.predict_in_float64(sample, coefficients)
         fitted = np.hstack([each.predictions_at(sample) - each.intercept for each in solutions])
         errors = np.sqrt(np.mean((exact - fitted) ** 2, axis=0)).reshape(len(solutions), -1)
-        return (errors / training.label_scales).max(axis=1), nearest
+        return np.asarray((errors / training.label_scales).max(axis=1))
 
     def too_coarse(self, solutions: Sequence[RidgeSolution]) -> Array:
         """Return the mask of trial solutions for which the full fit would need float64."""
         # The margin is there because the full fit must pass `require` too.
-        return self.measure(solutions)[0] > 0.8 * MAX_ROUNDING
+        return self.measure(solutions) > 0.8 * MAX_ROUNDING
 
     def require(self, rounding: float, tuning: Tuning) -> None:
         """Raise `Float64Needed` for too large a rounding error or, if that cannot help, warn."""

@@ -162,7 +162,7 @@ def _solve(
         if solution.stop_reason is not StopReason.MAX_ITERATIONS and check.may_upgrade:
             raise Float64Needed(tuning)
         raise solution.convergence_error(tuning.ridge, required)
-    (rounding,), nearest = check.measure([solution])
+    (rounding,) = check.measure([solution])
     check.require(rounding, tuning)
 
     model = Model(
@@ -172,7 +172,7 @@ def _solve(
         training.bag_keys[training.support],
         solution.coefficients[training.support],
         solution.intercept,
-        *calibrate(training, holdout, tuning.ridge, held_out, nearest, ranges, space.geometry),
+        *calibrate(training, holdout, tuning.ridge, held_out, ranges, space.geometry),
         trained=np.sort(training.bag_keys[training.rows]),
     )
     report = _solver_report(solver, solution)

@@ -31,8 +31,9 @@ def refine_ridge(
         too_coarse = check.too_coarse(solutions)
 
     scales = np.where(training.labels.classify, 1.0, training.label_scales)
-    actual = training.labels.matrix[holdout.rows]
-    errors = [(predicted - actual) / scales for predicted in holdout.predictions(ridges, solutions)]
+    actual = training.labels[holdout.rows]
+    scales = scales / np.sqrt(actual.design.relative_weights(len(holdout.rows)))[:, None]
+    errors = [(each - actual.matrix) / scales for each in holdout.predictions(ridges, solutions)]
     best = best_ridge(ridges, errors, too_coarse)
     refined = replace(tuning, ridge=ridges[best], settled=True)
     if too_coarse[best]:

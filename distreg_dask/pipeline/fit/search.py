@@ -15,13 +15,14 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
 from distreg_dask.core.encoder import Encoder, Geometry, LearnedWeights
 from distreg_dask.core.hilbert import Coordinates
-from distreg_dask.core.labels import Labels, transforms_of
+from distreg_dask.core.labels import Labels
 from distreg_dask.core.search import Choice, MarginalView, choose, learn_weights, pool_size
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.embed.freezing import encoder_for_fit
 from distreg_dask.pipeline.fit.freshness import Freshness
+from distreg_dask.pipeline.fit.labelling import warn_of_likely_groups
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.budget import require_room
@@ -89,6 +90,7 @@ class Search:
             return lent or encoders.fit_encoder_with_statistics(run, catalog, rows, asked)
 
         encoder, statistics = run.stage("survey", survey)
+        warn_of_likely_groups(run, catalog, self.labels)
         if statistics is None:
             statistics = run.stage(
                 "survey", partial(encoders.measure_bags, run, catalog, encoder.points, rows)
@@ -99,13 +101,13 @@ class Search:
         self.tunings(space).save(tuning)
         chosen_on = (self.freshness.targets, len(rows), catalog.next_ordinal, tuning.basis)
         recipe = encoders.recipe(catalog.roles, asked)
-        frozen = FrozenSpace(space, *chosen_on, transforms_of(self.labels.targets))
+        frozen = FrozenSpace(space, *chosen_on, self.freshness.terms)
         choices.freeze_space(run.store, recipe, frozen)
         return space, tuning
 
     def tunings(self, space: Space) -> TuningStore:
         """Return the store of this search's tunings of a space."""
-        return TuningStore(self.run.store, space, self.labels.targets, self.settings.regression)
+        return self.freshness.tunings(space)
 
     def choose(self, encoder: Encoder) -> tuple[Space, Tuning]:
         """Choose among an encoder's views, and tune the result. Nothing is frozen."""
@@ -160,6 +162,7 @@ class Search:
         rows = np.sort(draft.pool)
         arguments = {
             "classify": self.labels.classify,
+            "design": self.labels.design[draft.pool],
             **self.settings.regression.model_dump(include={"fit_intercept", "kernel", "effort"}),
         }
         work = partial(
@@ -218,6 +221,7 @@ class Search:
                 include={"fit_intercept", "kernel", "length_scale", "ridge", "effort"}
             ),
             "pilot": self._pilot,
+            "design": self.labels.design[self._sample],
             **fixed,
         }
         work = partial(_choose, run.store, geometry, self.labels.matrix[self._sample], arguments)

@@ -99,15 +99,17 @@ class Solver:
         centre = cache(self._centre)  # Problems that share their labels share their targets.
         results, systems, owners = [], [], []
         for index, problem in enumerate(problems):
-            intercept, groups = centre(problem.labels)
+            intercept, patterns = centre(problem.labels)
             zeros = np.zeros((operator.support_size, len(intercept)))
             results.append(
                 RidgeSolution(zeros, intercept, watched, np.tile(intercept, (len(watched), 1)))
             )
-            for rows, columns, targets in groups:
+            weights = problem.labels.design.weights
+            for rows, columns, targets in patterns:
                 support = np.ix_(operator.support(rows), columns)
                 start = None if problem.start is None else problem.start[support].T.copy()
-                systems.append(System(rows, targets, problem.ridge, problem.tolerance, start))
+                aim = problem.ridge, problem.tolerance
+                systems.append(System(rows, targets, *aim, start, weights))
                 owners.append((index, columns, support))
 
         solutions = self._iterate(title, systems, max_iterations)
@@ -128,16 +130,13 @@ class Solver:
 
         Columns that label the same bags share a system, as its right-hand sides.
         """
-        intercept, groups = np.zeros(labels.matrix.shape[1]), []
-        for rows, columns in labels.groups():
+        intercept, patterns = self.settings.fit_intercept * labels.means(), []
+        for rows, columns in labels.patterns():
             if len(rows):
                 given = labels.matrix[np.ix_(rows, columns)]
-                if self.settings.fit_intercept:
-                    # The mean is taken about one of the values, so that a constant's is exact.
-                    intercept[columns] = given[0] + (given - given[0]).mean(axis=0)
                 given -= intercept[columns]
-                groups.append((rows, columns, np.ascontiguousarray(given.T)))
-        return intercept, groups
+                patterns.append((rows, columns, np.ascontiguousarray(given.T)))
+        return intercept, patterns
 
     def _iterate(self, title: str, systems: list[System], max_iterations: int) -> list[Solution]:
         operator = self.operator
@@ -147,7 +146,8 @@ class Solver:
             gram.layout.names,
             operator.kernel,
             operator.support(systems[0].rows)[:, None],
-            [(system.rows, system.targets, system.ridge) for system in systems],
+            [(system.rows, system.targets, system.ridge) for system in systems]
+            + [weights for weights in [systems[0].weights] if weights is not None],
         )
         if run.store.attributes(key) is not None:
             saved = run.store.get(key)

@@ -87,7 +87,7 @@ def _local_hyperparameters(
     bags: EmbeddedBags, given: RegressionSettings, tuning: Tuning
 ) -> Hyperparameters:
     """Return those that are frozen, or else choose them. The values that the user gave prevail."""
-    if tuning.local:
+    if tuning.local and given.kernel in (None, tuning.local.kernel):
         fixed = given.model_dump(include=set(vars(tuning.local)), exclude_none=True)
         return replace(tuning.local, **fixed)
     if given.ridge is None and _can_check(tuning, len(bags)):

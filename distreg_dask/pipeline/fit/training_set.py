@@ -56,6 +56,12 @@ class TrainingSet:
         catalog_rows = positions(self.bag_keys[rows], self.catalog.bag_keys)
         return np.asarray(self.catalog.bags["effective"][catalog_rows])
 
+    def nearest(self, rows: Array) -> Array:
+        """Return the squared distance from some bags to the nearest other group in the support."""
+        groups, others = self.labels.design.groups, np.full(self.operator.support_size, -1)
+        others[self.support] = self.support if groups is None else groups[self.support]
+        return self.operator.nearest(rows, rows if groups is None else groups[rows], others)
+
     @cached_property
     def label_scales(self) -> Array:
         """Each column's standard deviation. A constant has infinity, so its errors count as 0."""

@@ -18,7 +18,7 @@ from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.simd.products import along_columns, along_rows
 from distreg_dask.core.solver.preconditioner import Whiten, squared_column_norms
-from distreg_dask.core.solver.systems import split_like
+from distreg_dask.core.solver.systems import split_like, weighted_columns
 from distreg_dask.pipeline.gram.operator import KernelOperator, side_by_side
 from distreg_dask.pipeline.gram.parts import GramPart, Sums
 from distreg_dask.runtime.cache import WorkerCache
@@ -137,7 +137,7 @@ def _explained(part: GramPart, block: int, strips: list[Array], *_: None) -> Sum
 
 
 def _gram(part: GramPart, block: int, strips: list[Array], _: None, mask: Array) -> Sums:
-    columns = np.vstack([strip.compress(mask, axis=1) for strip in strips], dtype=np.float64)
+    columns = np.vstack([weighted_columns(strip, mask) for strip in strips])
     return {"sum": columns @ columns.T}
 
 

@@ -16,7 +16,7 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.simd.products import along_columns, along_rows
 from distreg_dask.core.solver import Solution, System, solve_on_landmarks
 from distreg_dask.core.solver.block_cg import PassCallback
-from distreg_dask.core.solver.systems import split_like
+from distreg_dask.core.solver.systems import split_like, weighted_columns
 from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
 from distreg_dask.pipeline.gram.operator import KernelOperator
 from distreg_dask.pipeline.gram.parts import Sums
@@ -32,7 +32,6 @@ _SYRK_COLUMNS = 512  # Sampled columns are multiplied this many at a time, for B
 _MOST_THREADED_LANDMARKS = 8192
 _ROUND_BYTES = 16 << 20  # The labels go to the workers about this much at a time.
 
-_NO_ROWS = np.empty(0, np.int64)
 _TwoArrays = tuple[Array, Array]
 
 
@@ -77,15 +76,20 @@ class LandmarkOperator(KernelOperator):
     def project(self, vectors: Array, mask: Array) -> _TwoArrays:
         """Return ``vectors @ Zᵀ``, and ZZᵀ over a mask's bags as estimated from a sample."""
         first, rows, live = self.support_size, self.gram.layout.rows, self.landmarks
-        others, own = first + np.flatnonzero(mask[first:]), self._landmark_tiles[:, mask[:first]]
+        others, own = (
+            first + np.flatnonzero(mask[first:]),
+            weighted_columns(self._landmark_tiles, mask[:first]),
+        )
         sampled = others[:: max(1, len(others) // (_SAMPLED_PER_LANDMARK * len(live)))]
-        weight, picked = len(others) / max(1, len(sampled)), self.by_block(sampled)
+        weight = mask[first:].sum() / mask[sampled].sum() if len(sampled) else 0
+        picked = np.zeros_like(mask)
+        picked[sampled] = mask[sampled]
         del others, sampled
         projected, normal_matrix = vectors[:, :first] @ self._landmark_tiles.T, own @ own.T
         if sums := self.map_tiles(
             _project,
             first,
-            lambda block: (vectors[:, rows(block)], picked.get(block, _NO_ROWS)),
+            lambda block: (vectors[:, rows(block)], picked[rows(block)]),
             rounds=1 + vectors.nbytes // _ROUND_BYTES,
         ):
             upper = sums.pop("upper")[np.ix_(live, live)]
@@ -99,7 +103,7 @@ class LandmarkOperator(KernelOperator):
     ) -> _TwoArrays:
         """Return ``coefficients @ Z`` at the `watched` rows, and its masked product with Zᵀ.
 
-        This is one pass, for which the driver sends a bit for each bag and mask.
+        This is one pass, for which the driver sends a bit, or else a weight, for each bag and mask.
         """
         first, rows = self.support_size, self.gram.layout.rows
         scattered = np.zeros((len(coefficients), first))
@@ -110,7 +114,7 @@ class LandmarkOperator(KernelOperator):
         if sums := self.map_tiles(
             _normal_matvec,
             (scattered, mask_of),
-            lambda block: (np.packbits(masks[:, rows(block)], axis=1), wanted.get(block)),
+            lambda block: (_packed(masks[:, rows(block)]), wanted.get(block)),
         ):
             product += sums["product"][:, self.landmarks]
         return np.hstack([values[:, watched[watched < first]], *(sums[b] for b in wanted)]), product
@@ -124,6 +128,14 @@ class LandmarkOperator(KernelOperator):
 def _blas_threads(landmarks: int) -> AbstractContextManager[object]:
     """Leave BLAS its threads, which pay on the landmarks' matrices, unless they could crash it."""
     return one_blas_thread() if landmarks > _MOST_THREADED_LANDMARKS else nullcontext()
+
+
+def _packed(masks: Array) -> Array:
+    return np.packbits(masks, axis=1) if masks.dtype == bool else masks
+
+
+def _unpacked(masks: Array, count: int) -> Array:
+    return np.unpackbits(masks, axis=1, count=count) if masks.dtype == np.uint8 else masks
 
 
 def _tile_columns(tiles: KernelTiles, pairs: Sequence[Pair]) -> Iterator[tuple[int, list[Array]]]:
@@ -143,7 +155,7 @@ def _project(
 
     def multiply_waiting() -> None:
         if waiting:
-            batch = np.hstack(waiting, dtype=float).T
+            batch = np.hstack(waiting).T
             with _blas_threads(size):
                 sums["upper"] = blas.dsyrk(1.0, batch, 1.0, sums["upper"], trans=1, overwrite_c=1)
             waiting.clear()
@@ -151,8 +163,8 @@ def _project(
     for column, stack in _tile_columns(tiles, pairs):
         vectors, picked = np.ascontiguousarray(inputs[column][0]), inputs[column][1]
         sums["projected"] += np.hstack([along_rows(tile, vectors) for tile in stack])
-        if len(picked):
-            waiting.append(np.vstack([tile[:, picked] for tile in stack]))
+        if picked.any():
+            waiting.append(np.vstack([weighted_columns(tile, picked) for tile in stack]))
         if sum(batch.shape[1] for batch in waiting) >= _SYRK_COLUMNS:
             multiply_waiting()
     multiply_waiting()
@@ -170,8 +182,8 @@ def _normal_matvec(
     for column, stack in _tile_columns(tiles, pairs):
         by_block = by_block or [each.T.copy() for each in split_like(coefficients.T, stack)]
         values = np.sum([*map(along_columns, stack, by_block)], axis=0)
-        bits, watched = inputs[column]
-        masked = values * np.unpackbits(bits, axis=1, count=values.shape[1])[mask_of]
+        masks, watched = inputs[column]
+        masked = values * _unpacked(masks, values.shape[1])[mask_of]
         sums["product"] += np.hstack([along_rows(tile, masked) for tile in stack])
         if watched is not None:
             sums[column] = values[:, watched]

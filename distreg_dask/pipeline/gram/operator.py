@@ -139,21 +139,23 @@ class KernelOperator(ABC):
         shared, blocks = (self.kernel, self._embeddings(indices)), range(self.support_blocks)
         return side_by_side(self.map_blocks(_columns, shared, dict.fromkeys(blocks)), blocks)
 
-    def predict_in_float64(
-        self, indices: Array, coefficients: Array, neighbours: Array
-    ) -> tuple[Array, Array]:
-        """Compute a few rows from the embeddings in float64, as a prediction would.
+    def predict_in_float64(self, indices: Array, coefficients: Array) -> Array:
+        """Return ``K[indices] @ coefficients``, from the embeddings in float64 as a prediction is.
 
-        Returns ``K[indices] @ coefficients``, and the squared distance from each of those bags to
-        the nearest other one in the mask `neighbours`. Both arrays have `support_size` rows.
+        `coefficients` has `support_size` rows.
         """
-        shared, blocks = (self.kernel, self._embeddings(indices)), range(self.support_blocks)
-        inputs = {}
-        for block in blocks:
-            rows = self.gram.layout.rows(block)
-            inputs[block] = indices - rows.start, coefficients[rows], neighbours[rows]
-        sums = self.map_blocks(_predict_in_float64, shared, inputs)
-        return sums["product"], np.min([sums[block] for block in blocks], axis=0)
+        shared, rows = (self.kernel, self._embeddings(indices)), self.gram.layout.rows
+        inputs = {block: coefficients[rows(block)] for block in range(self.support_blocks)}
+        return np.asarray(self.map_blocks(_predict_in_float64, shared, inputs)["product"])
+
+    def nearest(self, indices: Array, groups: Array, others: Array) -> Array:
+        """Return the squared distance from some bags to the nearest one of another group.
+
+        `groups` are theirs, and `others` those of the first `support_size` rows, or −1 to skip one.
+        """
+        shared, rows = (self._embeddings(indices), groups), self.gram.layout.rows
+        inputs = {block: others[rows(block)] for block in range(self.support_blocks)}
+        return np.asarray(np.min([*self.map_blocks(_nearest, shared, inputs).values()], axis=0))
 
     def _embeddings(self, indices: Array) -> Joint:
         found = self.map_blocks(_take_rows, None, rows := self.by_block(indices))
@@ -191,12 +193,14 @@ def _columns(part: GramPart, block: int, shared: tuple[Kernel, Joint], _: None) 
 
 
 def _predict_in_float64(
-    part: GramPart, block: int, shared: tuple[Kernel, Joint], own: tuple[Array, Array, Array]
+    part: GramPart, block: int, shared: tuple[Kernel, Joint], coefficients: Array
 ) -> Sums:
-    (kernel, queries), (own_rows, coefficients, neighbours) = shared, own
-    bags = part.embedded(block)
-    tile = queries.squared_distances(bags, np.float64)
-    others = neighbours & (own_rows[:, None] != np.arange(len(bags)))
-    nearest = tile.min(axis=1, where=others, initial=np.inf)
-    kernel.apply(tile, queries.squared_norms(), bags.squared_norms(), out=tile)
-    return {"product": tile @ coefficients, block: nearest}
+    kernel, queries = shared
+    return {"product": kernel.between(queries, part.embedded(block), np.float64) @ coefficients}
+
+
+def _nearest(part: GramPart, block: int, shared: tuple[Joint, Array], others: Array) -> Sums:
+    queries, groups = shared
+    tile = queries.squared_distances(part.embedded(block), part.dtype)
+    counted = (others >= 0) & (others != groups[:, None])
+    return {block: tile.min(axis=1, where=counted, initial=np.inf).astype(np.float64)}

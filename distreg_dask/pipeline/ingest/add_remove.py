@@ -22,6 +22,7 @@ from distreg_dask.pipeline.ingest import (
     known_files,
     shard_writer,
 )
+from distreg_dask.pipeline.ingest.bag_columns import with_design_columns
 from distreg_dask.pipeline.ingest.change_plan import Change, Mode
 from distreg_dask.pipeline.ingest.linking import Linker
 from distreg_dask.pipeline.ingest.staging import ShardStaging
@@ -269,6 +270,7 @@ def _apply(
     repaired = shard_writer.repairable(run, catalog, change)
     catalog = shard_writer.apply(run, catalog, change, intake.take, repaired)
     catalog = _with_fields(catalog, pick(change.ids, remains), values.pick(remains), table)
+    catalog = with_design_columns(run, catalog, head.roles)
     catalog = corrections.overrule_fields(head, catalog)
     if mode == "replace":
         replaced = change.ids[(change.catalog_rows >= 0) & ~change.same]
@@ -291,6 +293,8 @@ def _merged_schema(head: Catalog, intake: Intake) -> Schema | None:
         targets=tuple(dict.fromkeys(other.targets + schema.targets)),
         covariates=tuple(dict.fromkeys(other.covariates + schema.covariates)),
         kinds={**schema.kinds, **other.kinds},
+        group=schema.group or other.group,
+        bag_weight=schema.bag_weight or other.bag_weight,
     )
 
 

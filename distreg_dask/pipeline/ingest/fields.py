@@ -74,18 +74,19 @@ def assign(catalog: Catalog, ids: Array, columns: Mapping[str, Array], erase: bo
         unset = np.broadcast_to(blank(values, 1), len(catalog))
         rows = (catalog_rows >= 0) & (erase | is_given(values))
         stored = bags.get(f"field:{name}", unset)
-        stored, values = _to_common_type(name, stored, values, name in catalog.roles.fields)
+        is_typed = name in catalog.roles.fields and name != catalog.roles.group
+        stored, values = _to_common_type(name, stored, values, is_typed)
         stored = bags[f"field:{name}"] = stored.copy()
         stored[pick(catalog_rows, rows)] = pick(values, rows)
     return replace(catalog, bags=bags)
 
 
-def _to_common_type(name: str, stored: Array, values: Array, has_role: bool) -> tuple[Array, Array]:
+def _to_common_type(name: str, stored: Array, values: Array, is_typed: bool) -> tuple[Array, Array]:
     if stored.dtype == values.dtype:
         return stored, values
     if not is_given(stored).any():
         return blank(values, len(stored)), values
-    if values.dtype == object and has_role and is_given(values).any():
+    if values.dtype == object and is_typed and is_given(values).any():
         raise InputError(
             f"{name!r} holds numbers in the study, but now has the text "
             f"{values[is_given(values)][0]!r}. Correct the value, or give the column a new name."

@@ -109,12 +109,21 @@ class BatchPredictor:
     return_table: bool
 
     def __call__(self, task: tuple[int, PredictionBatch, Table]) -> PredictedPart:
-        """Predict a numbered batch. Subgroups are anchored to the given labels of its bags."""
-        number, batch, labels = task
-        scored, by = batch.score(self.scorer, self.columns.by), self.columns.by
-        rows = anchor(scored.rows, self.columns.outcomes.targets, labels) if by else scored.rows
-        table = self.columns.table(rows)
-        ids, *_, flags = table.values()
+        """Predict a numbered batch."""
+        return self.part(task[0], self.score(task))
+
+    def score(self, task: tuple[int, PredictionBatch, Table]) -> ScoredBatch:
+        """Score a batch, and add what is known of its bags. Subgroups are anchored to that."""
+        _, batch, known = task
+        scored = batch.score(self.scorer, self.columns.by)
+        if self.columns.by:
+            return replace(scored, rows=anchor(scored.rows, self.columns.outcomes.targets, known))
+        return replace(scored, rows=Table(scored.rows | known))
+
+    def part(self, number: int, scored: ScoredBatch) -> PredictedPart:
+        """Make the numbered part of the predictions that holds some rows."""
+        table = self.columns.table(scored.rows)
+        ids, flags = table[self.columns.bag], self.columns.flags(table)
         flagged = list(dict.fromkeys(ids[flags]))
         return PredictedPart(
             len(ids),

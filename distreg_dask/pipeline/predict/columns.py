@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distreg_dask.artifacts.models import Model
+from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import target_columns
 from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.core.table import Table
@@ -15,12 +16,14 @@ from distreg_dask.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class PredictionColumns:
-    """The columns of one request. The first holds the ids, and the last flags doubtful rows.
+    """The columns of one request. The first holds the ids.
 
     Attributes
     ----------
     bag : the name of the first column
     level, by : the level of any intervals, and the column that makes any subgroups
+    per_group : whether a row is a group of bags
+    marks_training : whether a last column says which rows the model was trained on
     """
 
     outcomes: OutputCalibration
@@ -28,6 +31,8 @@ class PredictionColumns:
     bag: str
     level: float | None
     by: str | None
+    per_group: bool = False
+    marks_training: bool = False
 
     @classmethod
     def of(cls, model: Model, level: float | None, by: str | None) -> PredictionColumns:
@@ -43,17 +48,32 @@ class PredictionColumns:
             )
         if level is not None and all(target.classes for target in model.targets):
             raise InputError("Classes have probabilities, not intervals. Leave out --interval.")
-        model.outcomes.columns(model.intercept[None], np.ones(1), level)
-        return cls(model.outcomes, model.number, model.schema.bag, level, by)
+        columns = cls(model.outcomes, model.number, model.schema.bag, level, by)
+        columns.empty()
+        return columns
+
+    def of_groups(self, name: str | None) -> PredictionColumns:
+        """Return the columns for a row per group, which the column `name` gives."""
+        if name is None:
+            raise InputError(
+                "--per-group needs to know the groups. Name their column with --group, in `distreg "
+                "add` or with the files to predict."
+            )
+        return replace(self, bag=name, per_group=True)
+
+    def flags(self, table: Table) -> Array:
+        """Return the column of a `table` that marks its doubtful rows."""
+        return [*table.values()][-1 - self.marks_training]
 
     def table(self, rows: Table) -> Table:
         """Return the table for the rows of a `ScoredBatch`, which for subgroups are anchored."""
         outcomes = self.outcomes
-        predicted = outcomes.columns(rows["scores"], rows["effective"], self.level)
+        predicted = outcomes.columns(rows, self.level)
         unusual = outcomes.novelty.flag(rows["nearest"])
         # Every part of an output must have the same types, whatever its bags were read from.
         sizes = rows["n_points"].astype(np.int64)
-        about = Table(n_points=sizes, model=np.full(len(unusual), self.model))
+        about = Table({"n_bags": rows["n_bags"]} if self.per_group else {})
+        about |= {"n_points": sizes, "model": np.full(len(unusual), self.model)}
         names = Table({self.bag: rows["id"].astype(object)})
         if self.by is None:
             about["unusual"] = unusual
@@ -68,6 +88,7 @@ class PredictionColumns:
                 "anchored": rows["anchored"],
                 "extrapolation": unusual,
             }
+        about |= {"in_training": rows["in_training"]} if self.marks_training else {}
         # If a user's column has the name of one of ours, ours gets an underscore.
         ours = {f"{n}_" if n in {*names, *predicted} else n: column for n, column in about.items()}
         return Table(names | predicted | ours)
@@ -81,7 +102,7 @@ class PredictionColumns:
                 scores=np.empty((0, width)),
                 nearest=nothing,
                 effective=nothing,
-                n_points=nothing.astype(np.int64),
-                anchored=nothing.astype(bool),
+                **dict.fromkeys(("n_points", "n_bags"), nothing.astype(np.int64)),
+                **dict.fromkeys(("anchored", "in_training"), nothing.astype(bool)),
             )
         )

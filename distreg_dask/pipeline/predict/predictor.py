@@ -17,7 +17,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.code_check import is_edited
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
-from distreg_dask.core.table import Table, positions, slices
+from distreg_dask.core.table import Table, is_among, positions, slices
 from distreg_dask.errors import InputError, RunError, counted, listing, suggestion
 from distreg_dask.output import output_kind
 from distreg_dask.output.folders import OutputFolder
@@ -35,6 +35,7 @@ from distreg_dask.pipeline.predict.batches import (
     cut,
 )
 from distreg_dask.pipeline.predict.columns import PredictionColumns
+from distreg_dask.pipeline.predict.groups import by_group, groups_of
 from distreg_dask.pipeline.predict.new_bags import NewBags
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.results import Predictions, collect
@@ -81,14 +82,15 @@ class _Workload:
     ----------
     sizes, cuts : each bag's number of points, and the bags of each task
     batches : makes the tasks' batches, one at a time. It is called again after any recovery
-    labels : the bags' known labels, if they are split into subgroups
+    known : the bags' labels if they are split into subgroups, or else any of their ``group`` and
+        whether they are ``in_training``
     point_bytes : the memory that a task needs for each point, or 0 if it reads none
     """
 
     sizes: Array
     cuts: Sequence[slice]
     batches: Callable[[], Iterable[PredictionBatch]]
-    labels: Table
+    known: Table
     point_bytes: int
 
 
@@ -109,6 +111,13 @@ class Predictor:
         """Predict the study's own bags at increasing `catalog_rows`."""
         columns = PredictionColumns.of(self.model, request.interval, request.by)
         self._require_stored(catalog_rows, request.by)
+        known = Table()
+        if request.by is None and not request.unlabelled:
+            columns = replace(columns, marks_training=True)
+            known["in_training"] = self._in_training(catalog_rows)
+        if request.per_group:
+            columns, catalog = columns.of_groups(self.catalog.roles.group), self.catalog
+            known["group"] = groups_of(catalog.fields, columns.bag, catalog.ids, catalog_rows)
         if request.output is not None:
             refuse_added_file(self.catalog, request.output)
         sizes = self.catalog.bags["size"][catalog_rows]
@@ -120,6 +129,7 @@ class Predictor:
                 sized = replace(self, run=replace(self.run, executor=executor))
             require_unchanged(sized.run, self.catalog)
             workload = sized._stored_workload(catalog_rows, sizes, request.by)
+            workload = replace(workload, known=Table(workload.known | known))
             return sized._predict(workload, request, columns, folder)
 
     def of_files(self, request: PredictRequest) -> Predictions:
@@ -131,8 +141,13 @@ class Predictor:
         run, model, by = self.run, self.model, request.by
         # The files may have other names for the bag and weight columns than the training files had.
         names = {key: name for key in ("bag", "weight") if (name := getattr(request.reading, key))}
-        model = replace(model, schema=replace(model.schema, **names))
+        roles = replace(model.schema, **names, bag_weight=None)
+        # Groups are read only if they are needed, so that no other prediction can fail on them.
+        roles = roles if request.per_group else replace(roles, group=None)
+        roles = replace(roles, ignored=(*roles.ignored, *model.schema.design))
+        model = replace(model, schema=roles.with_design(request.reading.group, None))
         columns = PredictionColumns.of(model, request.interval, by)
+        columns = columns.of_groups(model.schema.group) if request.per_group else columns
         scaling = model.space.encoder.covariates
         covariates = (*scaling.numeric, *scaling.levels)
         schema, keep = _schema_to_read(model, covariates, request.sources), [by] if by else []
@@ -152,6 +167,8 @@ class Predictor:
                 warn_of_other_points(run, self.catalog, bags.ids, bags.masses)
                 known = [(self.catalog.ids, self.catalog.fields), (bags.ids, bags.fields)]
                 labels = known_labels(bags.ids, model.targets, known)
+            elif request.per_group:
+                labels["group"] = groups_of(bags.fields, columns.bag, bags.ids, slice(None))
             cuts = cut(bags.sizes, schema, _TASKS_PER_SLOT * run.executor.slots, bags.places())
             parts = self._regrouped(stack, folder, schema, intake.take, bags.readers(cuts))
             # A worker holds the points as they were scanned, as a batch, and in any subgroups.
@@ -200,14 +217,28 @@ class Predictor:
             with self.scorer(task_bytes) as scorer:
                 work = BatchPredictor(scorer, columns, staging, return_table)
                 tasks = (
-                    (number, batch, workload.labels.take(workload.cuts[number]))
+                    (number, batch, workload.known.take(workload.cuts[number]))
                     for number, batch in enumerate(workload.batches())
                 )
                 costs = [workload.sizes[rows].sum() for rows in workload.cuts]
+                if columns.per_group and costs:
+                    score = partial(catch_unconverged, work.score)
+                    scored = list(raise_unconverged(run.map("Predicting", score, tasks, costs)))
+                    return collect(run, request, columns, folder, [work.part(0, by_group(scored))])
                 parts = run.map("Predicting", partial(catch_unconverged, work), tasks, costs)
                 return collect(run, request, columns, folder, raise_unconverged(parts))
 
         return run.stage("predict", partial(with_recovery, run, attempt))
+
+    def _in_training(self, catalog_rows: Array) -> Array:
+        """Return the mask of the bags that the model was fitted on, and say what that means."""
+        trained = is_among(self.catalog.bag_keys[catalog_rows], self.model.trained)
+        if trained.any():
+            self.run.note(
+                f"The model was fitted on {trained.sum():,} of these bags, which `in_training` "
+                "marks. Their predictions flatter it: `distreg evaluate -o FILE` gives honest ones."
+            )
+        return trained
 
     def _require_stored(self, catalog_rows: Array, by: str | None) -> None:
         catalog, ready = self.catalog, np.zeros(len(self.catalog), bool)

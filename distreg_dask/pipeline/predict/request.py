@@ -30,6 +30,7 @@ class PredictRequest:
     by: str | None = None
     output: str | None = None
     keep_table: bool = True
+    per_group: bool = False
 
     @classmethod
     def of(
@@ -40,12 +41,15 @@ class PredictRequest:
         by: str | None = None,
         output: PathOrUrl | None = None,
         keep_table: bool = True,
+        per_group: bool = False,
         **options: Any,
     ) -> PredictRequest:
         """List the files, and refuse arguments that conflict."""
         sources, reading = expand(flatten(files)), ReadOptions.of(**options)
         if sources and unlabelled:
             raise InputError("--unlabelled picks among the study's own bags. Give it no files.")
+        if per_group and by is not None:
+            raise InputError("--per-group joins bags, and --by splits them. Give one of them.")
         if output is not None:
             output_kind(output := os.fspath(output))
             names, place = [source.name for source in sources], f"{full_name(output)}/"
@@ -56,4 +60,4 @@ class PredictRequest:
                     f"{without_secrets(output)} is one of the files to predict, or holds one. Give "
                     "the output another name."
                 )
-        return cls(sources, reading, unlabelled, interval, by, output, keep_table)
+        return cls(sources, reading, unlabelled, interval, by, output, keep_table, per_group)

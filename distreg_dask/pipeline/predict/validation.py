@@ -15,6 +15,7 @@ from distreg_dask.core.hilbert import COORDINATE_ARRAYS
 from distreg_dask.core.kernels import KERNELS
 from distreg_dask.core.labels import TRANSFORMS
 from distreg_dask.core.local import Patches
+from distreg_dask.core.metrics.intervals import Intervals
 from distreg_dask.core.table import is_sorted
 from distreg_dask.core.tails import TailTransform
 from distreg_storage import Store
@@ -37,6 +38,14 @@ def validate_model(store: Store, model: Model) -> None:
         _validate_patches(model.patches, len(model.bag_keys), width)
     weighted = model.patches.members if model.patches else model.bag_keys
     _require("coefficients", _is_real(model.coefficients, len(weighted), width))
+    for each in model.outcomes.calibrations:
+        if isinstance(each, Intervals):
+            _require(
+                "intervals", _is_real(each.log_scales, len(each.knots)) and is_sorted(each.knots)
+            )
+            _require(
+                "intervals", len(each.knots) > 0 and len(each.weights) in (0, len(each.scores))
+            )
     _require("kernel", model.kernel.name in KERNELS and 0 < model.kernel.length_scale < np.inf)
     _require(
         "views",

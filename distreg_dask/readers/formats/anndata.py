@@ -119,7 +119,9 @@ def _read_column(node: Any, start: int, stop: int | None) -> Column:
     if "codes" in node:
         codes = node["codes"][start:stop]
         levels = _read_column(node["categories"], 0, None)
-        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), levels)
+        return pa.DictionaryArray.from_arrays(
+            pa.array(codes, mask=codes < 0), levels, ordered=bool(node.attrs.get("ordered"))
+        )
     values = to_column(node["values"][start:stop])
     return values.take(pa.array(np.arange(len(values)), mask=node["mask"][start:stop]))
 

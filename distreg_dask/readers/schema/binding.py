@@ -63,7 +63,7 @@ def bind_columns(
     if options.targets is None:
         for name in schema.covariates:
             lookup.require(name, "a covariate of the study, which --targets can also bring")
-    wanted = [*(in_points if options.targets is None else ()), *schema.covariates]
+    wanted = [*(in_points if options.targets is None else ()), *schema.covariates, *schema.design]
     fields = {name: column for name in wanted if (column := lookup.find(name))}
     return ColumnBinding(
         _find_bag_column(table, schema, options),

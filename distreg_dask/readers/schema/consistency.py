@@ -19,7 +19,7 @@ def update_schema(schema: Schema, options: ReadOptions) -> Schema:
         known = ColumnLookup(schema.targets, "the study")
         new = tuple(name for name in options.target if known.find(name) is None)
     others = ColumnLookup(
-        (schema.bag, schema.weight or "", *schema.features, *schema.covariates), ""
+        (schema.bag, schema.weight or "", *schema.features, *schema.covariates, *schema.design), ""
     )
     for name in new:
         if others.find(name) is not None:
@@ -32,7 +32,7 @@ def update_schema(schema: Schema, options: ReadOptions) -> Schema:
         aggregate=options.aggregate or schema.aggregate,
         # Once values have been imputed, stored points may hold NaN, so that choice is permanent.
         missing="impute" if schema.missing == "impute" else options.missing or schema.missing,
-    )
+    ).with_design(options.group, options.bag_weight)
 
 
 def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from distreg_dask.errors import InputError
+from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.transforms import Transform
 
 
@@ -24,13 +25,17 @@ class Schema:
     numeric, categorical : tuple of str
         The features of a point, in the order in which they are stored.
     targets, covariates : tuple of str
-        The columns with one value per bag, together called fields.
+        The columns with one value per bag that are predicted, and that are predicted from.
+    group, bag_weight : str or None
+        The columns with one value per bag that say which bags are related, and what each weighs.
     extras : tuple of str
         The columns that are not features, but are kept as text to group or split by.
     ignored : tuple of str
         The other columns of the first file.
     kinds : mapping
         "number" or "text", for each field that has had a value.
+    orders : mapping
+        The classes of each target that came as an ordered category, in their order.
     transforms : mapping
         The rule applied to each transformed column, such as ``"arcsinh:150"``.
     width : int
@@ -66,6 +71,9 @@ class Schema:
     bag_from: str | None = None
     no_header: bool = False
     raw_arrays: bool = False
+    group: str | None = None
+    bag_weight: str | None = None
+    orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -74,8 +82,32 @@ class Schema:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """The targets and then the covariates."""
-        return self.targets + self.covariates
+        """The columns that have a role and one value per bag, with the targets first."""
+        return tuple(dict.fromkeys(self.targets + self.covariates + self.design))
+
+    @property
+    def design(self) -> tuple[str, ...]:
+        """Any columns of groups and of bags' weights."""
+        return tuple(filter(None, (self.group, self.bag_weight)))
+
+    def with_design(self, group: str | None, bag_weight: str | None) -> Schema:
+        """Return the schema with the given columns in those two roles. Groups are read as text."""
+        known = ColumnLookup([*self.fields, *self.features, *self.extras, *self.ignored], "")
+        group, bag_weight = (name and (known.find(name) or name) for name in (group, bag_weight))
+        kinds: dict[str, str] = {}
+        for name, option, kind in (
+            (group, "--group", "text"),
+            (bag_weight, "--bag-weight", "number"),
+        ):
+            if name in (self.bag, *self.targets) or (name and group == bag_weight):
+                raise InputError(f"{option} {name} has another role. Give a column of its own.")
+            kinds |= {name: kind} if name else {}
+        return replace(
+            self,
+            group=group or self.group,
+            bag_weight=bag_weight or self.bag_weight,
+            kinds={**kinds, **self.kinds},
+        )
 
     def describe(self) -> list[str]:
         """Return a line of text for each role, for the user to check."""
@@ -91,7 +123,9 @@ class Schema:
             "transformed": [f"{name} ({rule})" for name, rule in self.transforms.items()],
             "targets": with_kinds(self.targets),
             "covariates": with_kinds(self.covariates),
-            "ignored": [*self.extras, *self.ignored],
+            "group": [self.group] if self.group else [],
+            "bag weight": [self.bag_weight] if self.bag_weight else [],
+            "ignored": [name for name in (*self.extras, *self.ignored) if name not in self.design],
         }
         return [f"{role}: {_abbreviate(names)}" for role, names in roles.items() if names]
 
@@ -99,9 +133,17 @@ class Schema:
         """Return the schema as a dictionary of JSON values."""
         items = asdict(self).items()
         record = {key: list(value) if isinstance(value, tuple) else value for key, value in items}
-        if self.raw_arrays:  # The release wrote no such key, and its fingerprints must hold.
-            del record["raw_arrays"]
-        return record
+        record["orders"] = {name: list(classes) for name, classes in self.orders.items()}
+        # The release wrote none of these keys, and its fingerprints must hold.
+        unwritten: dict[str, Any] = {
+            "raw_arrays": True,
+            "group": None,
+            "bag_weight": None,
+            "orders": {},
+        }
+        return {
+            key: value for key, value in record.items() if (key, value) not in unwritten.items()
+        }
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Schema:

@@ -65,6 +65,7 @@ def infer_schema(
         extras=tuple(extras),
         ignored=(*(name for name in unused if name not in extras), *leaked_targets),
         transforms=resolve_transforms(options, numeric),
+        orders=parser.orders(sample, {name: table.lookup.find(name) for name in schema.targets}),
     )
     notes = [
         f"Column {name!r} of the points is not a feature: it is a target."
@@ -106,7 +107,7 @@ def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many
         missing=options.missing or "error",
         bag_from=bag_from,
         no_header=options.no_header,
-    )
+    ).with_design(options.group, options.bag_weight)
 
 
 def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:
@@ -121,14 +122,21 @@ def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:
             raise InputError(
                 f"Column {column!r} is given as both {taken[column]} and {role}. Choose one."
             )
-    return {*taken, *table.targets, *table.covariates, table.bag or "", table.weight or ""}
+    design = filter(None, map(table.lookup.find, schema.design))
+    return {*taken, *design, *table.targets, *table.covariates, table.bag or "", table.weight or ""}
 
 
 def _select_features(
     table: SourceTable, options: ReadOptions, unassigned: list[str], external_targets: Sequence[str]
 ) -> list[str]:
     anywhere = ColumnLookup(
-        [*table.columns, *external_targets, *options.covariate], table.display_name
+        [
+            *table.columns,
+            *external_targets,
+            *options.covariate,
+            *filter(None, [options.group, options.bag_weight]),
+        ],
+        table.display_name,
     )
     for key in ("features", "ignore", "categorical"):
         for pattern in getattr(options, key):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from distreg_dask.core.metrics.calibration import Intervals, Novelty, Probabilities
+from distreg_dask.core.metrics.calibration import Novelty, Probabilities
+from distreg_dask.core.metrics.intervals import Intervals
 from distreg_dask.errors import InputError
 
 
@@ -11,33 +12,41 @@ def rng():
     return np.random.default_rng(0)
 
 
+def by_size(residuals, sizes):
+    return Intervals.fit(residuals, sizes, 0 * sizes, 0 * sizes)
+
+
+def half_width(intervals, sizes, level):
+    return intervals.quantile(level) * intervals.scale(sizes, 0 * sizes, 0 * sizes)
+
+
 def test_intervals_cover_small_and_large_bags(rng):
     sizes = np.exp(rng.uniform(np.log(5), np.log(500), 23_000))
     residuals = rng.normal(size=len(sizes)) * np.sqrt(1 + 100 / sizes)
-    intervals = Intervals.fit(residuals[:3000], sizes[:3000])
-    covered = np.abs(residuals) <= intervals.half_width(sizes, 0.9)
+    intervals = by_size(residuals[:3000], sizes[:3000])
+    covered = np.abs(residuals) <= half_width(intervals, sizes, 0.9)
     for third in np.array_split(3000 + np.argsort(sizes[3000:]), 3):
         assert covered[third].mean() == pytest.approx(0.9, abs=0.02)
-    assert (np.diff(intervals.half_width(np.array([1.0, 10, 100, 1e4]), 0.9)) < 0).all()
+    assert (np.diff(half_width(intervals, np.array([1.0, 10, 100, 1e4]), 0.9)) < 0).all()
 
 
 @pytest.mark.parametrize("sizes", [np.full(200, 50.0), np.arange(1.0, 201)])
 def test_a_small_bag_never_has_the_narrower_interval(rng, sizes):
-    intervals = Intervals.fit(rng.normal(size=200) * sizes, sizes)
-    assert np.ptp(intervals.half_width(np.array([1.0, 1000]), 0.9)) == 0
+    intervals = by_size(rng.normal(size=200) * sizes, sizes)
+    assert np.ptp(half_width(intervals, np.array([1.0, 1000]), 0.9)) == 0
 
 
 def test_intervals_take_the_conformal_rank():
-    intervals = Intervals.fit(np.append(-np.arange(1.0, 10), np.nan), np.ones(10))
-    assert [intervals.half_width(np.ones(1), level)[0] for level in (0.5, 0.81, 0.9)] == [5, 9, 9]
+    intervals = by_size(np.append(-np.arange(1.0, 10), np.nan), np.ones(10))
+    assert [half_width(intervals, np.ones(1), level)[0] for level in (0.5, 0.81, 0.9)] == [5, 9, 9]
     with pytest.raises(InputError, match=r"needs 19 labelled bags.*at most 0\.9\b"):
-        intervals.half_width(np.ones(1), 0.95)
+        half_width(intervals, np.ones(1), 0.95)
     with pytest.raises(InputError, match="between 0 and 1"):
-        intervals.half_width(np.ones(1), 90)
+        half_width(intervals, np.ones(1), 90)
 
 
 def test_exact_predictions_have_intervals_of_no_width():
-    assert not Intervals.fit(np.zeros(20), np.arange(1.0, 21)).half_width(np.ones(1), 0.9).any()
+    assert not half_width(by_size(np.zeros(20), np.arange(1.0, 21)), np.ones(1), 0.9).any()
 
 
 def test_probabilities_recover_the_truth(rng):
@@ -86,7 +95,7 @@ def test_novelty_of_degenerate_studies(nearest):
 def test_calibrations_survive_storage():
     values = np.arange(1.0, 5)
     for fitted in [
-        Intervals.fit(1 / values, values),
+        by_size(1 / values, values),
         Probabilities.fit(np.eye(4), np.arange(4)),
         Novelty.fit(values),
     ]:

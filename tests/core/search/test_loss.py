@@ -4,7 +4,7 @@ from scipy.stats import multivariate_normal
 
 from distreg_dask.core.kernels import KERNELS, Kernel
 from distreg_dask.core.search import leave_one_out
-from distreg_dask.core.search.inputs import TargetGroup, ViewDistances
+from distreg_dask.core.search.inputs import LabelPattern, ViewDistances
 from distreg_dask.core.search.loss import loss_at
 
 
@@ -16,7 +16,7 @@ def views(rng, distances_and_norms):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_gradient_matches_differences(rng, views, kernel):
-    labels = TargetGroup.of(np.arange(25), rng.normal(size=(25, 3)))
+    labels = LabelPattern.of(np.arange(25), rng.normal(size=(25, 3)))
     position = np.array([0.3, -1.0, -5.0])
     values = [
         [loss_at(position + sign * step, views, labels, kernel).value for sign in (1, -1)]
@@ -41,6 +41,6 @@ def test_value_blends_the_likelihood_and_the_held_out_error(rng, views):
         likelihood = multivariate_normal(cov=covariance).logpdf(y)
         errors = leave_one_out(matrix, y[:, None], shift / 29, False)[:, 0] - y
         expected = (100 * -likelihood + 30 * 15 * np.log(errors @ errors)) / 130
-        labels = TargetGroup.of(np.arange(30), y[:, None])
+        labels = LabelPattern.of(np.arange(30), y[:, None])
         excesses.append(loss_at(position, views, labels, "laplace").value - expected)
     assert np.ptp(excesses) < 1e-9

@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 
 from distreg_dask.core.hilbert import Vectors
 from distreg_dask.core.search import MarginalView, choose, learn_weights
-from distreg_dask.core.search.inputs import affordable_groups
+from distreg_dask.core.search.inputs import affordable_patterns
 from distreg_dask.core.search.learner import SearchBatch, WeightedKernel
 from distreg_dask.core.search.neighbourhoods import batches_of_neighbours
 from tests.examples import KERNELS
@@ -18,7 +18,7 @@ def test_the_gradient_is_that_of_the_loss_with_each_bag_really_left_out(kernel):
     x, other, targets = rng.normal(size=(40, 3)), rng.normal(size=(40, 2)), rng.normal(size=(40, 2))
     targets[:9, 1], x[1], other[1] = np.nan, x[0], other[0]
     distances = [cdist(other, other, "sqeuclidean"), *(abs(c - c[:, None]) for c in x.T)]
-    start, groups = np.array([0.1, 0.2, 0.05, 0.4, 0.3]), affordable_groups(targets, 1)
+    start, groups = np.array([0.1, 0.2, 0.05, 0.4, 0.3]), affordable_patterns(targets, 1)
 
     def loss(parameters, labels):
         kernels = KERNELS[kernel](np.sqrt(np.tensordot(parameters[:4], distances, 1)))

@@ -40,7 +40,7 @@ def filled(folder, count=1000, **compute):
 
 
 def blend(study, labels, queries=None, without=None):
-    """Blend a dense solve on each patch of the model, whose nλ is that of 1,000 bags."""
+    """Blend a dense solve on each patch of the model, whose nλ is that of the first 1,000 bags."""
     patches = models.load(ZarrStore.at(study.location)).patches
     vectors = study.embeddings().compute()
     queries = vectors if queries is None else vectors[queries]
@@ -56,7 +56,9 @@ def blend(study, labels, queries=None, without=None):
         )
         fitted = np.nanmean(labels)
         if len(own):
-            fitted = dense_predictions(train, cross, labels[own], 0.1 / len(own))
+            fitted = dense_predictions(
+                train, cross, labels[own], 1e-4 * np.isfinite(labels[:1000]).sum() / len(own)
+            )
         total[rows] += shares * fitted
     return total
 
@@ -76,7 +78,9 @@ def test_the_model_blends_dense_solves_and_holds_out_exactly(tmp_path, client):
 
 
 def test_one_patch_is_the_exact_solve(tmp_path):
-    study, new = filled(tmp_path, 150), long_table(BAGS[1000:1050])
+    study, new = filled(tmp_path, 100), long_table(BAGS[1000:1050])
+    study.fit(SLICED, **FIXED)
+    study.add(long_table(BAGS[100:150], y=Y[100:150]))
     assert not study.fit(SLICED, **FIXED).solver["approximate"]
     local = study.predict(new)["y"]
     study.fit(SLICED, **FIXED | {"solver": "exact"})

@@ -99,11 +99,25 @@ def test_a_transform_that_cannot_be_applied_is_refused(transform, message, tmp_p
 
 
 def test_wild_labels_are_named_and_do_not_set_the_search(tmp_path):
-    spoilt = np.where(np.isin(np.arange(260), [5, 90]), 999999, SCORES)
-    clean = filled(tmp_path / "a", y=SCORES).fit(SLICED, kernel="laplace").settings
-    with pytest.warns(UserWarning, match=r"far outside its usual range.*2 bags \('b5', 'b90'\)"):
-        found = filled(tmp_path / "b", y=spoilt).fit(SLICED, kernel="laplace").settings
-    assert 0.5 < found["length_scale"] / clean["length_scale"] < 2
+    chosen = []
+    for codes in ([999, 999], [1e12, 999999]):
+        spoilt = SCORES.copy()
+        spoilt[[5, 90]] = codes
+        with pytest.warns(UserWarning, match=r"outside its usual range.*2 bags \('b5', 'b90'\)"):
+            settings = filled(tmp_path / str(codes[0]), y=spoilt).fit(SLICED).settings
+        chosen.append([settings["length_scale"], settings["ridge"]])
+    assert chosen[0] == pytest.approx(chosen[1])
+
+
+@pytest.mark.filterwarnings("ignore:The target 'y' lies far")
+def test_rare_large_labels_that_a_column_explains_are_still_learned():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(900, 10))
+    centres[:, 0] = 10 * (np.arange(900) % 100 == 0)
+    points, y = rng.normal(centres[:, None], 0.05, (900, 10, 10)), 10 * centres[:, 0]
+    y += np.sin(2 * centres[:, 1])
+    model = DistributionRegressor().fit(points[:600], y[:600])
+    assert np.sqrt(np.mean((model.predict(points[600:]) - y[600:]) ** 2)) < 0.05 * y.std()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,10 @@ def check_hyperparameters(
 ) -> Hyperparameters:
     """Return the best hyperparameters near `start`. Those that the user gave stay as they are."""
     run, cover = bags.run, bags.cover(_PATCH_BAGS)
-    targets = standardise_targets(bags.labels.matrix, bags.labels.classify, settings.fit_intercept)
+    labels = bags.labels
+    targets = standardise_targets(
+        labels.matrix, labels.classify, settings.fit_intercept, labels.design
+    )
     numbers = cover.sample(_PATCHES)
     # A patch of bags that cannot be told apart may have any size.
     cuts = [slice(None, None, -(-len(cover.members[p]) // (2 * _PATCH_BAGS))) for p in numbers]
@@ -31,7 +34,7 @@ def check_hyperparameters(
     work = partial(_distances_within, run.store, bags.space.geometry, bags.block(union))
     distances = run.call("Checking", work, [np.searchsorted(union, rows) for rows in members])
     patches = [
-        SampledPatch(matrix, targets[rows], cover.shares[patch][cut])
+        SampledPatch(matrix, targets[rows], cover.shares[patch][cut], labels.design[rows])
         for matrix, rows, patch, cut in zip(distances, members, numbers, cuts, strict=True)
     ]
 
@@ -39,7 +42,7 @@ def check_hyperparameters(
         work = partial(
             SampledPatch.errors,
             candidates=candidates,
-            n_bags=len(bags),
+            total_weight=labels.design.total_weight(len(bags)),
             fit_intercept=settings.fit_intercept,
         )
         return np.asarray(sum(run.map("Checking", work, patches, [1] * len(patches))))

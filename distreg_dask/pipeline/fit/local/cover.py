@@ -34,13 +34,13 @@ class Cover:
 
     Attributes
     ----------
-    n_bags : the number of bags that the partition was made for
+    totals : those of the bags that the partition was made for
     pivots : the rows of its pivots
     members, shares : for each patch, the increasing rows of its bags, and their shares in it
     """
 
     partition: Partition
-    n_bags: int
+    totals: Array
     pivots: Array
     members: Sequence[Array]
     shares: Sequence[Array]
@@ -84,6 +84,12 @@ class EmbeddedBags:
     def __len__(self) -> int:
         return len(self.bag_keys)
 
+    @property
+    def totals(self) -> Array:
+        """The number of the bags that have each column of labels, or the sum of their weights."""
+        given, weights = ~np.isnan(self.labels.matrix), self.labels.design.weights
+        return np.asarray(given.sum(axis=0, dtype=float) if weights is None else weights @ given)
+
     def block(self, rows: Array) -> Block:
         """Locate the bags at some rows."""
         return self.index.block(self.bag_keys[rows])
@@ -96,22 +102,25 @@ class EmbeddedBags:
     def cover(self, size: int, previous: Model | None = None) -> Cover:
         """Cut the bags into patches of at most about `size`.
 
-        The partition of a `previous` model is kept if it has this space and all its pivots are
-        still here, so that only the patches whose bags have changed need solving again.
+        The partition of a `previous` model is kept while its pivots are all here and no target's
+        bags have doubled or halved, so that only the patches that have changed need solving again.
         """
-        if previous and previous.patches and previous.space.name == self.space.name:
-            pivots = positions(previous.bag_keys[previous.patches.pivots], self.bag_keys)
-            if pivots.min() >= 0 and len(self) < 2 * previous.patches.n_bags:
-                return self._cover(previous.patches.partition, previous.patches.n_bags, pivots)
+        same = self.space.name, self.labels.targets
+        if previous and previous.patches and (previous.space.name, previous.targets) == same:
+            kept = previous.patches
+            pivots = positions(previous.bag_keys[kept.pivots], self.bag_keys)
+            doublings = np.abs(np.log2(self.totals / kept.totals)).max()
+            if len(kept) > 1 and pivots.min() >= 0 and doublings < 1:
+                return self._cover(kept.partition, kept.totals, pivots)
         sample = self.shuffled[: max(_SAMPLED_BAGS, len(self) // _SAMPLED_ONE_IN)]
         pivots, in_order = sample[:_PIVOTS], np.sort(sample)
         work = partial(_distances, self.run.store, self.space.geometry, self.block(pivots))
         tasks = self.tasks(in_order)
         parts = self.run.map("Cutting patches", work, tasks, map(len, tasks))
         distances = np.concatenate(list(parts))[np.searchsorted(in_order, sample)]
-        return self._cover(Partition.fit(distances, len(self), size), len(self), pivots)
+        return self._cover(Partition.fit(distances, len(self), size), self.totals, pivots)
 
-    def _cover(self, partition: Partition, n_bags: int, pivots: Array) -> Cover:
+    def _cover(self, partition: Partition, totals: Array, pivots: Array) -> Cover:
         run, tasks, start = self.run, self.tasks(np.arange(len(self))), 0
         work = partial(_route, run.store, self.space.geometry, self.block(pivots), partition)
         members = [[np.empty(0, np.int32)] for _ in range(len(partition))]
@@ -123,7 +132,7 @@ class EmbeddedBags:
                 shares[patch].append(parts)
             start += sum(map(len, blocks))
         joined = ([np.concatenate(each) for each in lists] for lists in (members, shares))
-        return Cover(partition, n_bags, pivots, *joined)
+        return Cover(partition, totals, pivots, *joined)
 
 
 def _distances(store: Store, geometry: Geometry, pivots: Block, blocks: Sequence[Block]) -> Array:

@@ -25,8 +25,8 @@ def fit_locally(
 ) -> Regression:
     """Fit every patch. Where a target has no label in a patch, its mean over all bags stands in."""
     bags, cover = solver.bags, solver.cover
-    ranges, means = target_ranges(settings, bags.labels), np.nanmean(bags.labels.matrix, axis=0)
-    means *= settings.fit_intercept
+    ranges = target_ranges(settings, bags.labels)
+    means = settings.fit_intercept * bags.labels.means()
     offsets = offsets_of(np.array([len(rows) for rows in cover.members]))
     coefficients = np.zeros((offsets[-1], len(means)))
     intercepts, residual = np.tile(means, (len(cover.members), 1)), 0.0
@@ -49,7 +49,7 @@ def fit_locally(
         )
 
     labels = bags.labels[held]
-    widened = bags.space.geometry.without_optimism(scores, labels.matrix)
+    sizes, optimism = bags.effective_sizes[held], bags.space.geometry.optimism
     layout = cover.pivots, np.concatenate(cover.members), offsets
     model = Model(
         schema,
@@ -58,11 +58,16 @@ def fit_locally(
         bags.bag_keys,
         coefficients,
         means,
-        OutputCalibration.fit(labels, widened, bags.effective_sizes[held], nearest, ranges),
-        {"bag_keys": bags.bag_keys[held], "actual": labels.matrix, "scores": scores},
+        OutputCalibration.fit(labels, scores, sizes, nearest, ranges, optimism),
+        {
+            "bag_keys": bags.bag_keys[held],
+            "actual": labels.matrix,
+            "scores": scores,
+            "nearest": nearest,
+        },
         bags.bag_keys,
         Patches(
-            cover.partition, cover.n_bags, *layout, intercepts, np.array(solver.checkpoints, object)
+            cover.partition, cover.totals, *layout, intercepts, np.array(solver.checkpoints, object)
         ),
     )
     report = {

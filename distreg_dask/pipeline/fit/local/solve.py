@@ -13,6 +13,7 @@ from distreg_dask.artifacts.embeddings import Block
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.encoder import Geometry
 from distreg_dask.core.kernels import Kernel
+from distreg_dask.core.labels import Labels
 from distreg_dask.core.local import PatchSolution, solve_patch
 from distreg_dask.core.local.solve import LARGEST_SOLVE
 from distreg_dask.core.search.local_check import Hyperparameters
@@ -35,7 +36,7 @@ class _PatchTask:
     """A patch to solve: the places of its bags in their block, their labels, and its checkpoint."""
 
     places: Array
-    labels: Array
+    labels: Labels
     key: str | None
 
 
@@ -55,16 +56,16 @@ class PatchSolver:
         return Kernel(self.hyperparameters.kernel, self.hyperparameters.length_scale)
 
     @property
-    def shift(self) -> float:
-        """nλ. It does not grow with the study, or every new bag would change every patch."""
-        return self.hyperparameters.ridge * self.cover.n_bags
+    def shifts(self) -> Array:
+        """Each target's nλ. If that grew with the study, every new bag would change every patch."""
+        return self.hyperparameters.ridge * self.cover.totals
 
     @cached_property
     def checkpoints(self) -> list[str]:
         """The key of each patch's solution."""
-        bags, problem = self.bags, (self.kernel, self.shift, self.fit_intercept)
+        bags, problem = self.bags, (self.kernel, self.shifts, self.fit_intercept)
         return [
-            keys.patch_key(bags.space.name, bags.bag_keys[rows], bags.labels.matrix[rows], *problem)
+            keys.patch_key(bags.space.name, bags.bag_keys[rows], bags.labels[rows], *problem)
             for rows in self.cover.members
         ]
 
@@ -77,16 +78,16 @@ class PatchSolver:
                 yield patch, PatchSolution(**run.store.get(key))
             elif len(self.cover.members[patch]):
                 missing.append(patch)
-        groups = self._groups(missing) if missing else []
-        problem = (self.kernel, self.shift, self.fit_intercept)
-        work = partial(_solve_group, run.store, self.bags.space.geometry, *problem)
-        results = run.map("Solving patches", work, map(self._task, groups), map(len, groups))
-        for group, solutions in zip(groups, results, strict=True):
-            run.computed["patches"] += len(group)
-            yield from zip(group, solutions, strict=True)
+        tasks = self._batches(missing) if missing else []
+        problem = (self.kernel, self.shifts, self.fit_intercept)
+        work = partial(_solve_batch, run.store, self.bags.space.geometry, *problem)
+        results = run.map("Solving patches", work, map(self._task, tasks), map(len, tasks))
+        for batch, solutions in zip(tasks, results, strict=True):
+            run.computed["patches"] += len(batch)
+            yield from zip(batch, solutions, strict=True)
 
-    def _groups(self, patches: list[int]) -> list[list[int]]:
-        """Group neighbouring patches into tasks that are as large as the memory allows.
+    def _batches(self, patches: list[int]) -> list[list[int]]:
+        """Gather neighbouring patches into tasks that are as large as the memory allows.
 
         A patch has bags in nearly every stored piece, so each task reads most of the embeddings.
         """
@@ -102,7 +103,7 @@ class PatchSolver:
 
     def _task(self, patches: list[int]) -> tuple[Block, list[_PatchTask]]:
         members = [self.cover.members[patch] for patch in patches]
-        union, labels = np.unique(np.concatenate(members)), self.bags.labels.matrix
+        union, labels = np.unique(np.concatenate(members)), self.bags.labels
         return self.bags.block(union), [
             _PatchTask(
                 np.searchsorted(union, rows),
@@ -113,11 +114,11 @@ class PatchSolver:
         ]
 
 
-def _solve_group(
+def _solve_batch(
     store: Store,
     geometry: Geometry,
     kernel: Kernel,
-    shift: float,
+    shifts: Array,
     fit_intercept: bool,
     task: tuple[Block, list[_PatchTask]],
 ) -> list[PatchSolution]:
@@ -125,7 +126,11 @@ def _solve_group(
     views, solutions = block.read(store), []
     for patch in patches:
         bags = geometry.join({name: view[patch.places] for name, view in views.items()})
-        solutions.append(solve_patch(bags, patch.labels, kernel, shift, fit_intercept))
+        solutions.append(
+            solve_patch(
+                bags, patch.labels.matrix, kernel, shifts, fit_intercept, patch.labels.design
+            )
+        )
         if patch.key:
             store.put(patch.key, vars(solutions[-1]))
     return solutions

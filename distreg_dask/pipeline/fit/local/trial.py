@@ -37,12 +37,12 @@ class Verdict:
 def try_local_solves(solver: PatchSolver, landmarks: Model) -> Verdict:
     """Solve a few patches, and compare the two kinds of model on some of their bags."""
     bags, cover, labels = solver.bags, solver.cover, solver.bags.labels.matrix
-    rank = np.argsort(bags.shuffled)
+    rank, bag_weights = np.argsort(bags.shuffled), bags.labels.design.relative_weights(len(bags))
     drawn = []
     for patch, solution in solver.solve(cover.sample(_PATCHES)):
         members = cover.members[patch]
         own = np.argsort(rank[members])[:_BAGS_PER_PATCH]
-        weights = cover.shares[patch][own] * len(members) / len(own)
+        weights = cover.shares[patch][own] * bag_weights[members[own]] * len(members) / len(own)
         drawn.append((members[own], weights, solution.held_out[own]))
 
     held = positions(landmarks.held_out["bag_keys"], bags.bag_keys)

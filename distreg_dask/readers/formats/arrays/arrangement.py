@@ -121,8 +121,9 @@ class _Detector:
     ) -> None:
         self._context, self._options, self._name = context, context.options, context.display_name
         self._paths, self._open, self._notes, self._is_raw = paths, open_node, notes, is_raw
+        design = filter(None, (self._options.group, self._options.bag_weight))
         known = context.schema.fields if context.schema else ()
-        self._fields = (*self._options.target, *self._options.covariate, *known)
+        self._fields = (*self._options.target, *self._options.covariate, *design, *known)
 
     @cached_property
     def _arrays(self) -> dict[str, Variable]:

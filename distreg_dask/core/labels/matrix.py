@@ -2,75 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels.design import INDEPENDENT, Design
+from distreg_dask.core.labels.targets import Target, in_own_units, target_columns
 from distreg_dask.errors import InputError, listing
 
 MAX_CLASSES = 256
-_LARGEST_EXPONENT = 300.0  # The square of its exponential is still finite.
-
-# Each transform of a target, and its inverse, which gives a possible label for any score.
-TRANSFORMS: dict[str | None, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
-    None: (np.asarray, np.asarray),
-    "log": (np.log, lambda scores: np.exp(scores.clip(max=_LARGEST_EXPONENT))),
-    "log1p": (np.log1p, lambda scores: np.expm1(scores.clip(max=_LARGEST_EXPONENT))),
-    "sqrt": (np.sqrt, lambda scores: scores.clip(min=0) ** 2),
-    "arcsinh": (
-        np.arcsinh,
-        lambda scores: np.sinh(scores.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)),
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Target:
-    """A column to predict.
-
-    Attributes
-    ----------
-    classes : the names of its classes, or none for a number
-    transform : the key in `TRANSFORMS` of the function of a number that the model is fitted to
-    """
-
-    name: str
-    classes: tuple[str, ...] = ()
-    transform: str | None = None
-
-    @property
-    def width(self) -> int:
-        """The number of columns that the target takes in the label matrix."""
-        return len(self.classes) or 1
-
-    def transformed(self, labels: Array) -> Array:
-        """Return labels on the model's scale. One that the transform cannot take becomes NaN."""
-        with np.errstate(invalid="ignore", divide="ignore"):
-            values = TRANSFORMS[self.transform][0](labels)
-        return np.where(np.isfinite(values), values, np.nan)
-
-    def in_own_units(self, scores: Array) -> Array:
-        """Undo `transformed`."""
-        return TRANSFORMS[self.transform][1](scores)
-
-
-def target_columns(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:
-    """Yield each target with the slice of the label matrix's columns that it takes."""
-    bounds = offsets_of(np.array([target.width for target in targets], int))
-    for index, target in enumerate(targets):
-        yield target, slice(int(bounds[index]), int(bounds[index + 1]))
-
-
-def transforms_of(targets: tuple[Target, ...]) -> dict[str, str]:
-    """Return the transform of each target that has one, by the target's name."""
-    return {target.name: target.transform for target in targets if target.transform}
-
-
-def in_own_units(targets: tuple[Target, ...], matrix: Array) -> Array:
-    """Undo the targets' transforms in an (n, width) matrix of labels or scores."""
-    return np.hstack([t.in_own_units(matrix[:, columns]) for t, columns in target_columns(targets)])
 
 
 def is_given(column: Array) -> Array:
@@ -98,12 +40,16 @@ class Labels:
 
     targets: tuple[Target, ...]
     matrix: Array
+    design: Design = INDEPENDENT
 
     @classmethod
-    def of(cls, columns: Mapping[str, Array], task: str) -> Labels:
+    def of(
+        cls, columns: Mapping[str, Array], task: str, orders: Mapping[str, Sequence[str]] = {}
+    ) -> Labels:
         """Encode the target `columns` as a label matrix.
 
         `task` is ``regress``, ``classify``, or ``auto`` to classify only the columns of text.
+        Classes are sorted, but those that `orders` lists for a target come first, in that order.
         """
         targets, blocks = [], []
         for name, column in columns.items():
@@ -119,7 +65,9 @@ class Labels:
                     "needs numbers. Use --task classify, or pick other targets with --target."
                 )
             if column.dtype == object or task == "classify":
-                target = Target(name, _checked_classes(name, as_text(np.unique(column[given]))))
+                present = _checked_classes(name, as_text(np.unique(column[given])))
+                listed = [level for level in orders.get(name, ()) if level in present]
+                target = Target(name, tuple(dict.fromkeys([*listed, *present])))
                 block = as_text(column)[:, None] == np.array(target.classes, object)
             else:
                 _check_magnitude(name, float(np.abs(column[given]).max()))
@@ -139,32 +87,40 @@ class Labels:
         return np.asarray(~np.isnan(self.matrix).all(axis=1))
 
     def __getitem__(self, rows: Array) -> Labels:
-        return Labels(self.targets, self.matrix[rows])
+        return Labels(self.targets, self.matrix[rows], self.design[rows])
 
     def transformed(self, transforms: Mapping[str, str]) -> Labels:
         """Apply a transform to each named target. A label that it cannot take becomes NaN."""
         targets = tuple(replace(t, transform=transforms.get(t.name)) for t in self.targets)
         blocks = [t.transformed(self.matrix[:, columns]) for t, columns in target_columns(targets)]
-        return Labels(targets, np.hstack(blocks))
+        return Labels(targets, np.hstack(blocks), self.design)
 
     def in_own_units(self) -> Labels:
         """Undo `transformed`, to within rounding."""
         targets = tuple(replace(target, transform=None) for target in self.targets)
-        return Labels(targets, in_own_units(self.targets, self.matrix))
+        return Labels(targets, in_own_units(self.targets, self.matrix), self.design)
 
     def without_labels(self, rows: Array) -> Labels:
         """Return a copy in which the bags at `rows` have no labels."""
         matrix = self.matrix.copy()
         matrix[rows] = np.nan
-        return Labels(self.targets, matrix)
+        return replace(self, matrix=matrix)
 
-    def groups(self) -> list[tuple[Array, Array]]:
-        """Group the columns that label the same bags, and return each group's (rows, columns)."""
+    def patterns(self) -> list[tuple[Array, Array]]:
+        """Return the (rows, columns) of each set of columns that label the same bags."""
         given = ~np.isnan(self.matrix.T)
         columns: dict[bytes, list[int]] = {}
         for index, mask in enumerate(given):
             columns.setdefault(mask.tobytes(), []).append(index)
-        return [(np.flatnonzero(given[group[0]]), np.array(group)) for group in columns.values()]
+        return [(np.flatnonzero(given[alike[0]]), np.array(alike)) for alike in columns.values()]
+
+    def means(self) -> Array:
+        """Return the weighted mean of each column."""
+        means = np.zeros(self.matrix.shape[1])
+        for rows, columns in self.patterns():
+            if len(rows):
+                means[columns] = self.design[rows].mean(self.matrix[np.ix_(rows, columns)])
+        return means
 
 
 def _check_magnitude(name: str, largest: float) -> None:
