@@ -96,7 +96,7 @@ class LabelPattern:
     n_independent: float
 
     @classmethod
-    def of(cls, rows: Array, values: Array, design: Design) -> Self:
+    def of(cls, rows: Array, values: Array, design: Design = INDEPENDENT) -> Self:
         """Reduce `values` to their principal components, which are all that the loss depends on."""
         values = values * np.sqrt(design.relative_weights(len(rows)))[:, None]
         left, singular, _ = np.linalg.svd(values, full_matrices=False)

@@ -22,7 +22,7 @@ from distreg_dask.core.labels import Labels, transforms_of
 from distreg_dask.core.table import is_among
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.embed import encoders
-from distreg_dask.pipeline.fit.label_changes import (
+from distreg_dask.pipeline.fit.labelling.changes import (
     describe_field_change,
     describe_removals,
     describe_turnover,

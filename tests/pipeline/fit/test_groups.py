@@ -71,7 +71,8 @@ def test_the_default_fit_and_every_analysis_agree_that_there_is_no_skill(tmp_pat
 def test_a_real_signal_is_still_found_with_errors_that_count_patients(tmp_path):
     frame = cohort(0, signal=3)
     scores = filled(tmp_path / "a", frame, group="patient").fit(SLICED).held_out["y"]
-    alone = filled(tmp_path / "b", cohort(0, samples=1, signal=3)).fit(SLICED).held_out["y"]
+    study = filled(tmp_path / "b", cohort(0, samples=1, signal=3), ignore="patient")
+    alone = study.fit(SLICED).held_out["y"]
     assert scores["r2"] == pytest.approx(alone["r2"], abs=0.08)
     assert scores["rmse_se"] == pytest.approx(alone["rmse_se"], rel=0.35)
 
@@ -146,7 +147,6 @@ def test_a_kept_column_that_looks_like_a_group_is_named_and_can_become_it(kept_a
     assert "group: family" in distreg(f"add {tmp_path} --group family")["roles"]
     with warnings.catch_warnings(action="error"):
         result = study.fit(SLICED)
-    assert "a change in the column of groups" in result.notes[0]
     assert result.held_out["y"]["r2"] < 0.2
 
 

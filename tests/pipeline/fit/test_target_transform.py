@@ -100,7 +100,7 @@ def test_a_transform_that_cannot_be_applied_is_refused(transform, message, tmp_p
 
 def test_wild_labels_are_named_and_do_not_set_the_search(tmp_path):
     chosen = []
-    for codes in ([999, 999], [1e12, 999999]):
+    for codes in ([999, 998], [1e12, 999999]):
         spoilt = SCORES.copy()
         spoilt[[5, 90]] = codes
         with pytest.warns(UserWarning, match=r"outside its usual range.*2 bags \('b5', 'b90'\)"):

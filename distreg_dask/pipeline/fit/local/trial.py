@@ -27,14 +27,14 @@ _LEAST_GAIN, _RISKED_LOSS = 0.02, 0.05
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TrialResult:
     """The ratio of the local solves' root mean square error to the landmarks', and the outcome."""
 
     ratio: float
     local_wins: bool
 
 
-def try_local_solves(solver: PatchSolver, landmarks: Model) -> Verdict:
+def try_local_solves(solver: PatchSolver, landmarks: Model) -> TrialResult:
     """Solve a few patches, and compare the two kinds of model on some of their bags."""
     bags, cover, labels = solver.bags, solver.cover, solver.bags.labels.matrix
     rank, bag_weights = np.argsort(bags.shuffled), bags.labels.design.relative_weights(len(bags))
@@ -63,16 +63,16 @@ def try_local_solves(solver: PatchSolver, landmarks: Model) -> Verdict:
     return _judge(*losses / np.where(variances > 0, variances, np.inf))
 
 
-def _judge(local: Array, landmarks: Array) -> Verdict:
+def _judge(local: Array, landmarks: Array) -> TrialResult:
     """Compare the two models' (patches, width) sums of squared errors."""
     if not landmarks.sum() > 0:
-        return Verdict(1.0, False)
+        return TrialResult(1.0, False)
     ratio = local.sum() / landmarks.sum()
     # Among the squares, the few patches that have most of the error would hide a steady gain.
     gains = np.sqrt(landmarks.sum(axis=1)) - np.sqrt(local.sum(axis=1))
     is_clear = ratio < 1 - _LEAST_GAIN and gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
     harms = local.sum(axis=0) > (1 + _RISKED_LOSS) * landmarks.sum(axis=0)
-    return Verdict(float(np.sqrt(ratio)), bool(is_clear and not harms.any()))
+    return TrialResult(float(np.sqrt(ratio)), bool(is_clear and not harms.any()))
 
 
 def _fitted_values(bags: EmbeddedBags, model: Model, rows: Array) -> Array:
