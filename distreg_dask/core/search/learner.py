@@ -22,7 +22,7 @@ from distreg_dask.core.search.held_out import leave_one_out
 from distreg_dask.core.search.inputs import LabelPattern, affordable_patterns
 from distreg_dask.core.search.loss import Residuals, log_slope
 
-_STEPS, _LEARNING_RATE = 30, 0.35
+_FEWEST_STEPS, _STEPS_PER_BATCH, _LEARNING_RATE = 30, 4, 0.35
 # At the start, these are the mean squared distances in the kept views and in the marginal ones,
 # and nλ. The prior is centred there.
 _VIEWS_START, _MARGINALS_START, _NOISE_START = 0.2, 0.4, 0.05
@@ -79,6 +79,12 @@ class SearchBatch:
         distances = self.distances.compress(mask, axis=1).compress(mask, axis=2)
         by_bag = self.coordinates[mask], self.targets[mask], self.design[mask]
         return SearchBatch(self.rows[mask], distances, *by_bag)
+
+    @property
+    def variance(self) -> float:
+        """The variance of the labels, summed over the targets."""
+        known = (column[~np.isnan(column)] for column in self.targets.T)
+        return float(sum(column.var() for column in known if len(column)))
 
     def errors(self, weighted: WeightedKernel, fit_intercept: bool) -> Array:
         """Return each bag's squared leave-one-out error, summed over its labels."""
@@ -183,14 +189,18 @@ class Learner:
         """Return the parameters after a fixed number of steps, each on the next batch."""
         patterns = [affordable_patterns(batch.targets, effort, batch.design) for batch in batches]
         parameters, mean, square = np.zeros((3, len(self.deviations)))
-        steps, rates = math.ceil(_STEPS * effort), _LEARNING_RATE * np.minimum(self.deviations, 1)
+        steps = math.ceil(max(_FEWEST_STEPS, _STEPS_PER_BATCH * len(batches)) * effort)
+        rates = _LEARNING_RATE * np.minimum(self.deviations, 1)
+        # A batch's loss has no scale, so one whose labels hardly vary would count like any other.
+        variances = np.array([batch.variance for batch in batches])
+        shares = variances / (variances.mean() or 1)
         for step in range(1, steps + 1):
             turn, weighted = step % len(batches), self.weighted_kernel(parameters)
             of_views, of_coordinates, of_noise = batches[turn].gradients(weighted, patterns[turn])
             gradient = np.zeros(len(parameters))
             gradient[: len(of_views) + 1] = [*of_views, of_noise]
             gradient += np.bincount(self.terms.ravel(), np.tile(of_coordinates, len(self.terms)))
-            gradient = len(batches) * gradient + parameters / self.deviations**2
+            gradient = len(batches) * shares[turn] * gradient + parameters / self.deviations**2
             mean, square = 0.7 * mean + 0.3 * gradient, 0.9 * square + 0.1 * gradient**2
             # The constant, in nats, keeps a parameter that hardly matters from wandering.
             direction = mean / (1 - 0.7**step) / (np.sqrt(square / (1 - 0.9**step)) + 0.3)

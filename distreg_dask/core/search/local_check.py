@@ -84,15 +84,18 @@ def descend(
 
     `errors` sums `SampledPatch.errors` over the patches. The loss is the geometric mean of the root
     mean square and the mean absolute error, so that neither a few bags nor the easy ones decide.
-    No step lowers the ridge below `least_ridge`.
+    No step raises the squared error, or lowers the ridge below `least_ridge`.
     """
     losses: dict[Hyperparameters, float] = {}
+    squares: dict[Hyperparameters, float] = {}
     for _ in range(_MOST_STEPS):
         floor = min(least_ridge, start.ridge)
         steps = [step for step in start.neighbours(free) if step.ridge >= floor]
         if untried := [each for each in (start, *steps) if each not in losses]:
             squared, absolute = errors(untried).T
             losses |= zip(untried, np.sqrt(np.sqrt(squared) * absolute), strict=True)
+            squares |= zip(untried, squared, strict=True)
+        steps = [step for step in steps if squares[step] <= squares[start]]
         best = min(steps, key=losses.__getitem__, default=start)
         if not losses[best] < (1 - _LEAST_GAIN) * losses[start]:
             break

@@ -119,7 +119,7 @@ def learn_weights(
         return None
 
     best = learner.weighted_kernel(np.mean(found, axis=0))
-    if len(found) < _FOLDS:
+    if len(found) < _FOLDS and len(batches) < _MOST_BATCHES:
         # A third of the labels has had no say yet, and the weights now tell which bags are near.
         near = neighbours_in(table.values * best.coordinates.astype(table.values.dtype))
         best = learner.weighted_kernel(learner.minimise(near, effort))
