@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 from distreg_dask.core.bags import BagArray
@@ -78,7 +78,7 @@ class Bags(BagArray):
     def from_frame(
         cls,
         frame: Any,
-        bag: str = "bag",
+        bag: str | Sequence[str] | None = "bag",
         weight: str | None = None,
         **options: Unpack[FrameKeywords],
     ) -> Bags:
@@ -88,8 +88,9 @@ class Bags(BagArray):
         ----------
         frame : data frame
             A pandas or Polars frame, or an Arrow table.
-        bag : str, default "bag"
-            The column that holds the id of each point's bag.
+        bag : str or list of str, default "bag"
+            The column, or columns, that say which bag a point is in. With a ``window``, None makes
+            a bag of each window.
         weight : str, optional
             The column that holds the points' weights.
         **options

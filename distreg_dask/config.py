@@ -49,6 +49,8 @@ class DataSettings(Section):
         Whether the rows of a deleted file stay in the study, or leave with it.
     lookalikes : {"hold", "add"}
         What to do with a file of common values that seems to repeat another, but may not.
+    keep : timedelta, optional
+        A run removes the bags that are older than this, counted back from the newest.
     keep_removed : timedelta
         For how long the points and labels that a run has removed or replaced can be restored.
     """
@@ -59,6 +61,7 @@ class DataSettings(Section):
     keep_models: Count = 5
     sync: Literal["inbox", "mirror"] = "inbox"
     lookalikes: Literal["hold", "add"] = "hold"
+    keep: Annotated[Duration, Field(gt=timedelta(0))] | None = None
     keep_removed: Duration = timedelta(days=7)
 
 

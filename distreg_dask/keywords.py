@@ -9,6 +9,7 @@ time, for `help`, Jupyter and `inspect.signature`. The values are checked by `Re
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
+from datetime import timedelta
 from inspect import Parameter
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -34,7 +35,7 @@ class FrameKeywords(TypedDict, total=False):
     target: str | Sequence[str]
     covariate: str | Sequence[str]
     targets: Any
-    targets_id: str | None
+    targets_id: str | Sequence[str] | None
     unmatched: Literal["error", "skip"]
     aggregate: Literal["mean"] | None
     features: str | Sequence[str]
@@ -55,12 +56,19 @@ class FrameKeywords(TypedDict, total=False):
     obsm: str | None
     group: str | None
     bag_weight: str | None
+    time: str | None
+    window: str | timedelta | None
+    time_zone: str | None
+    time_format: str | None
+    close_after: str | timedelta | None
+    where: str | None
+    min_points: int | None
 
 
 class ReadKeywords(FrameKeywords, total=False):
     """The fields of `ReadOptions`."""
 
-    bag: str | None
+    bag: str | Sequence[str] | None
     weight: str | None
 
 

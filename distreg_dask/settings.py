@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from distreg_dask.core.durations import parse_duration
 from distreg_dask.core.embeddings import Embedding, embedding_class
 from distreg_dask.errors import InputError, suggestion
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _UNIT_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -49,18 +49,8 @@ def _parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNIT_POWERS[match[2]])
 
 
-def _parse_duration(value: Any) -> Any:
-    """Convert a text such as ``"30d"`` to a `timedelta`. A bare number has no unit to go by."""
-    if isinstance(value, timedelta):
-        return value
-    match = re.fullmatch(r"(\d{1,6}\.?\d*)\s*([smhdw])", str(value).strip())
-    if match is None:
-        raise ValueError("should be a time with its unit, such as '90s', '12h' or '30d'")
-    return timedelta(seconds=float(match[1]) * _UNIT_SECONDS[match[2]])
-
-
 Auto = BeforeValidator(_normalise)
-Duration: TypeAlias = Annotated[timedelta, BeforeValidator(_parse_duration)]
+Duration: TypeAlias = Annotated[timedelta, BeforeValidator(parse_duration)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 Count: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Names: TypeAlias = Annotated[

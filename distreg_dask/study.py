@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -44,6 +44,7 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, expand
 from distreg_dask.runtime.monitor import Monitor
 from distreg_dask.settings import ComputeSettings, Settings, sections_of
+from distreg_dask.upkeep.listing import list_bags
 from distreg_dask.upkeep.status import Status, status
 from distreg_dask.workspace import Workspace
 
@@ -212,7 +213,8 @@ class Study:
             raise InputError("Give --link or --append, since a linked bag lies whole in one store.")
         reading = ReadOptions.of(**options)
         sources = expand(flatten(files))
-        if not (sources or reading.group or reading.bag_weight) and reading.targets is None:
+        rules = (reading.group, reading.bag_weight, reading.time, reading.min_points)
+        if not (sources or any(rules)) and reading.targets is reading.close_after is None:
             raise InputError("There is nothing to add. Give files of points, or --targets.")
         mode: Mode = "replace" if replace else "append" if append else "add"
         with self._workspace.open_for_ingest(dry_run) as (run, prepare):
@@ -220,13 +222,19 @@ class Study:
                 "add", partial(add_remove.add, run, sources, reading, mode, dry_run, prepare, link)
             )
 
-    def remove(self, *ids: str | Iterable[str]) -> AddResult:
+    def remove(
+        self, *ids: str | Iterable[str], before: str | date | None = None, missing_ok: bool = False
+    ) -> AddResult:
         """Remove bags from the study. Models that were fitted on them still predict.
 
         Parameters
         ----------
         *ids : str or list of str
             The ids of the bags.
+        before : str, date or datetime, optional
+            Remove the bags that were over by this time, such as ``"2024-03-31"``.
+        missing_ok : bool, default False
+            Pass over an id that the study does not have, instead of removing nothing.
 
         Returns
         -------
@@ -242,7 +250,29 @@ class Study:
         """
         self._workspace.require_study()
         with self._workspace.open_for_ingest() as (run, _):
-            return add_remove.remove(run, [str(name) for name in flatten(ids)])
+            return add_remove.remove(run, [str(name) for name in flatten(ids)], before, missing_ok)
+
+    def bags(self) -> pd.DataFrame:
+        """List the study's bags.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each bag: its id and any parts of that, ``n_points``, its targets, covariates,
+            group, weight, time and other kept values, and whether it is ``waiting`` for its window
+            to close or for more points.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> list(study.bags().columns)
+        ['bag', 'n_points', 'y', 'waiting']
+        """
+        import pandas as pd
+
+        with self._workspace.open_in_process() as run:
+            return pd.DataFrame(list_bags(catalogs.load(run.store)))
 
     def simulate(
         self,
@@ -616,6 +646,10 @@ class Study:
         seed: int = 0,
         importance: bool = False,
         output: PathOrUrl | None = None,
+        backtest: bool = False,
+        horizon: str | timedelta | None = None,
+        gap: str | timedelta | None = None,
+        plot: PathOrUrl | None = None,
         **settings: Unpack[FitKeywords],
     ) -> Evaluation:
         """Cross-validate `fit`, with its automatic choices, and compare it with baselines.
@@ -636,6 +670,14 @@ class Study:
             Also measure how much the model relies on each column and view.
         output : str or path, optional
             A ``.csv`` or ``.parquet`` file for the out-of-fold predictions.
+        backtest : bool, default False
+            Predict each fold from earlier bags only. A study with times does so unless it is given
+            a `group` or a `split`.
+        horizon, gap : str or timedelta, optional
+            The time that each fold of a backtest spans, such as ``"60d"``, and the time that is
+            left unused before it. By default the folds share the later half of the bags.
+        plot : str or path, optional
+            A ``.png`` file for a backtest's error over time.
 
         Returns
         -------
@@ -649,11 +691,21 @@ class Study:
         >>> sorted(study.evaluate("sliced", folds=2).scores["y"])
         ['bag_mean', 'boosted_trees', 'constant', 'model']
         """
+        from distreg_dask.analysis.backtest import Backtest
         from distreg_dask.analysis.evaluate import evaluate
 
-        checked = _make_settings(embedding, settings)
+        checked, forward = _make_settings(embedding, settings), None
+        if backtest or (horizon, gap, plot) != (None, None, None):
+            forward = Backtest.of(horizon, gap)
+        if plot is not None and not os.fspath(plot).lower().endswith(".png"):
+            raise InputError("--plot writes a PNG picture. End its name in .png.")
         with self._workspace.open_for_analysis() as run:
-            return evaluate(run, checked, folds, group, split, seed, importance, output)
+            result = evaluate(run, checked, folds, group, split, seed, importance, output, forward)
+        if plot is not None:
+            from distreg_dask.report import write_backtest
+
+            write_backtest(result, plot)
+        return result
 
     @lists_settings
     def advise(

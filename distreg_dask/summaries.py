@@ -36,6 +36,8 @@ def describe_addition(result: AddResult, dry_run: bool = False) -> list[str]:
         if dry_run
         else f"The study has {total}."
     )
+    if result.waiting:
+        state += f" Of those, {result.waiting:,} wait for a window to close or for more points."
     return [
         *(f"  {line}" for line in result.roles),
         *_describe_skipped_files(result.skipped_files),

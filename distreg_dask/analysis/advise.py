@@ -10,7 +10,7 @@ from distreg_dask.pipeline.embed.encoders import fit_encoder
 from distreg_dask.pipeline.fit.inputs import labels_of
 from distreg_dask.pipeline.fit.labelling import warn_of_labels
 from distreg_dask.pipeline.fit.learning_curves import measure_learning_curves
-from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings

@@ -1,7 +1,9 @@
 """The predictors that a model is compared with: a constant, linear ridge, and boosted trees."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,15 +20,19 @@ from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Store
 
+_Fold: TypeAlias = tuple[Labels, Array]  # The labels that it may see, and its mask of test bags.
+
 
 def predict_baselines(
-    run: Run, catalog: Catalog, labels: Labels, encoder: Encoder, split: Folds
+    run: Run, catalog: Catalog, known: Sequence[Labels], encoder: Encoder, split: Folds
 ) -> dict[str, Array]:
     """Return each baseline's (n, width) out-of-fold numbers and probabilities, by its name.
 
-    All but the constant are fitted to the targets as the model is, after any transform.
+    `known` has the labels that each fold may see. All but the constant are fitted to the targets as
+    the model is, after any transform.
     """
-    index = _embed_features(run, catalog, encoder)
+    index, targets = _embed_features(run, catalog, encoder), known[0].targets
+    folds = list(zip(known, split.test_masks, strict=True))
 
     def block(*view_names: str) -> Block:
         views = {name: index.views[name] for name in view_names if name in index.views}
@@ -36,17 +42,20 @@ def predict_baselines(
     linear = {"bag_mean": stored.pop("location"), **stored}
     if "covariates" in linear:
         linear["bag_mean_and_covariates"] = np.hstack(list(linear.values()))
-    fitted = {name: _predict_linear(features, labels, split) for name, features in linear.items()}
+    fitted = {name: _predict_linear(features, folds) for name, features in linear.items()}
 
     table = block("aggregates", "size", "covariates")
     order = in_random_order(catalog, np.arange(len(catalog)), 0)
-    work = partial(_fit_trees, run.store, table, len(encoder.points.numeric), labels, order)
-    trees, masks = np.full(labels.matrix.shape, np.nan), split.test_masks
-    for test, values in zip(masks, run.map("Boosting", work, masks, [1] * len(masks)), strict=True):
+    work = partial(_fit_trees, run.store, table, len(encoder.points.numeric), order)
+    trees, results = (
+        np.full(known[0].matrix.shape, np.nan),
+        run.map("Boosting", work, folds, [1] * len(folds)),
+    )
+    for (_, test), values in zip(folds, results, strict=True):
         trees[test] = values
     fitted["boosted_trees"] = trees
-    fitted = {name: in_own_units(labels.targets, scores) for name, scores in fitted.items()}
-    return {"constant": _predict_constant(labels.in_own_units(), split), **fitted}
+    fitted = {name: in_own_units(targets, scores) for name, scores in fitted.items()}
+    return {"constant": _predict_constant(folds, bool(split.earlier)), **fitted}
 
 
 def _embed_features(run: Run, catalog: Catalog, encoder: Encoder) -> EmbeddingIndex:
@@ -66,10 +75,8 @@ def _read_features(store: Store, block: Block) -> dict[str, Array]:
     return {name: view.to_arrays()["values"] for name, view in block.read(store).items()}
 
 
-def _fit_trees(
-    store: Store, block: Block, n_numeric: int, labels: Labels, order: Array, test: Array
-) -> Array:
-    """Predict the `test` bags from the others, which are taken in the given `order`.
+def _fit_trees(store: Store, block: Block, n_numeric: int, order: Array, fold: _Fold) -> Array:
+    """Predict a fold's test bags from its labelled ones, which are taken in the given `order`.
 
     Of a one-hot column only the mean is used, which is its category's share.
     """
@@ -79,7 +86,8 @@ def _fit_trees(
     by_name["range"] = by_name["max"] - by_name["min"]
     means = by_name.pop("mean")
     features = np.hstack([means, *(a[:, :n_numeric] for a in by_name.values()), *views.values()])
-    train = order[~test[order]]
+    labels, test = fold
+    train = order[labels.labelled[order]]
     return np.hstack(
         [
             boosted_trees(
@@ -94,31 +102,34 @@ def _fit_trees(
     )
 
 
-def _predict_linear(features: Array, labels: Labels, split: Folds) -> Array:
+def _predict_linear(features: Array, folds: Sequence[_Fold]) -> Array:
     """Return the out-of-fold predictions of linear ridge on `features`."""
-    predicted = np.full(labels.matrix.shape, np.nan)
-    for test in split.test_masks:
+    predicted = np.full(folds[0][0].matrix.shape, np.nan)
+    for labels, test in folds:
+        train = labels.labelled
         for target, columns in target_columns(labels.targets):
             predicted[test, columns] = linear_baseline(
-                features[~test],
-                labels.matrix[~test, columns],
+                features[train],
+                labels.matrix[train, columns],
                 features[test],
                 bool(target.classes),
-                labels.design[~test].weights,
+                labels.design[train].weights,
             )
     return predicted
 
 
-def _predict_constant(labels: Labels, split: Folds) -> Array:
+def _predict_constant(folds: Sequence[_Fold], is_backtest: bool) -> Array:
     """Predict each fold's training mean for a number, and fixed class shares for a class.
 
     A class is rarer in training exactly where it is commoner in the held-out fold. Shares that
-    varied by fold would therefore give a pooled AUC and accuracy below chance.
+    varied by fold would therefore give a pooled AUC and accuracy below chance. In a backtest they
+    do vary, since fixed ones would come from the future.
     """
-    predicted = np.full(labels.matrix.shape, np.nan)
-    ever_trained_on = ~np.all(split.test_masks, axis=0)
-    for test in split.test_masks:
+    first = folds[0][0]
+    predicted = np.full(first.matrix.shape, np.nan)
+    ever_trained_on = replace(first, matrix=reduce(np.fmax, (each.matrix for each, _ in folds)))
+    for labels, test in folds:
         for target, columns in target_columns(labels.targets):
-            rows = ever_trained_on if target.classes else ~test
-            predicted[test, columns] = labels[rows].means()[columns]
+            seen = ever_trained_on if target.classes and not is_backtest else labels
+            predicted[test, columns] = seen.in_own_units().means()[columns]
     return predicted

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from distreg_dask.analysis.backtest import Backtest, errors_over_time
 from distreg_dask.analysis.baselines import predict_baselines
 from distreg_dask.analysis.comparison import (
     Comparison,
@@ -22,7 +23,7 @@ from distreg_dask.analysis.importance import (
     measure_loss_increases,
     summarise_importance,
 )
-from distreg_dask.analysis.splits import Folds, grouped_by, make_folds
+from distreg_dask.analysis.splits import Folds, grouped_by, make_folds, require_training_labels
 from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.choices import Space, Tuning
@@ -33,17 +34,24 @@ from distreg_dask.core.metrics.intervals import Intervals
 from distreg_dask.core.metrics.outcomes import OutputCalibration, score_targets
 from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.core.table import Table
+from distreg_dask.errors import InputError
 from distreg_dask.output import PathOrUrl, is_parquet, write_tables
 from distreg_dask.pipeline.embed.bags import embed
 from distreg_dask.pipeline.embed.encoders import fit_encoder, search_sample, with_own_components
 from distreg_dask.pipeline.fit.inputs import labels_of
-from distreg_dask.pipeline.fit.labelling import warn_of_labels, warn_of_likely_groups
+from distreg_dask.pipeline.fit.labelling import (
+    by_period,
+    warn_of_labels,
+    warn_of_likely_groups,
+    with_design,
+)
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
-from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Result, Run
+from distreg_dask.readers.events.ids import split_ids
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Store
@@ -76,6 +84,9 @@ class Evaluation:
         Each fold's name and size, and the views, kernel, length scale and ridge chosen in it.
     computed : dict
         ``bags_embedded`` counts the bags that this call had to embed.
+    over_time : dict
+        In a backtest, a list for each target with each period's ``start``, ``n_bags`` and ``error``
+        by predictor. That is the RMSE or, for classes, the root of the Brier score.
 
     Examples
     --------
@@ -103,6 +114,7 @@ class Evaluation:
     importance: dict[str, list[Importance]]
     folds: list[dict[str, Any]]
     computed: dict[str, int]
+    over_time: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +137,7 @@ def evaluate(
     seed: int = 0,
     importance: bool = False,
     output: PathOrUrl | None = None,
+    backtest: Backtest | None = None,
 ) -> Evaluation:
     """Cross-validate a fit, with the arguments of `Study.evaluate`.
 
@@ -132,6 +145,10 @@ def evaluate(
     """
     if output is not None:
         is_parquet(output)
+    if not 0 <= seed < 2**63:
+        raise InputError(f"--seed is {seed}. Give a whole number, 0 or more.")
+    if backtest and (group or split):
+        raise InputError("A backtest makes its folds by time. Leave out --group and --split.")
     catalog = catalogs.load(run.store)
     require_unchanged(run, catalog)
     labels = labels_of(catalog, settings)
@@ -139,8 +156,16 @@ def evaluate(
     if group is None and split is None:
         warn_of_likely_groups(run, catalog, labels)
     catalog, labels = catalog.subset(labels.labelled), labels[labels.labelled]
-    labels = grouped_by(run, catalog, labels, group)
-    chosen = make_folds(run, catalog, labels, folds, group, split, seed)
+    is_timed = labels.design.times is not None
+    if backtest or (is_timed and not (group or split)):
+        chosen = (backtest or Backtest()).folds(catalog, folds)
+    else:
+        if is_timed:
+            run.warn("These folds ignore time, so their scores may not hold for future bags.")
+            labels = with_design(labels, _without_time(catalog), settings.regression.class_weight)
+        labels = grouped_by(run, catalog, labels, group)
+        chosen = make_folds(run, catalog, labels, folds, group, split, seed)
+    require_training_labels(chosen, labels)
     return CrossValidation(run, catalog, labels, settings, chosen, seed).evaluate(
         importance, output
     )
@@ -163,24 +188,30 @@ class CrossValidation:
 
     def _evaluate(self, importance: bool, output: PathOrUrl | None) -> Evaluation:
         run, catalog, split = self.run, self.catalog, self.split
-        all_rows = np.arange(len(catalog))
+        # One encoder serves every fold, so in a backtest it sees only what the first one may.
+        rows = np.flatnonzero(split.earlier[0]) if split.earlier else np.arange(len(catalog))
         encoder = run.stage(
-            "survey", partial(fit_encoder, run, catalog, all_rows, self.settings.embedding)
+            "survey", partial(fit_encoder, run, catalog, rows, self.settings.embedding)
         )
-        folds = [
-            self._fit_fold(test, space, tuning, importance)
-            for test, (space, tuning) in zip(
-                split.test_masks, self._search_folds(encoder), strict=True
-            )
-        ]
+        each = zip(self._known, split.test_masks, self._search_folds(encoder), strict=True)
+        folds = [self._fit_fold(known, test, *chosen, importance) for known, test, chosen in each]
         predicted = {"model": np.full(self.labels.matrix.shape, np.nan)}
         for fold in folds:
             predicted["model"][fold.catalog_rows] = fold.outcomes.calibrated(fold.rows["scores"])
-        predicted |= predict_baselines(run, catalog, self.labels, encoder, split)
+        predicted |= predict_baselines(run, catalog, self._known, encoder, split)
         table = self._prediction_table(folds)
         if output is not None:
             write_tables([table], output)
         return self._summarise(folds, predicted, table)
+
+    @cached_property
+    def _known(self) -> list[Labels]:
+        """The labels that each fold may see. In a backtest, only those decide the design."""
+        known = [self.labels.without_labels(~train) for train in self.split.train_masks]
+        if not self.split.earlier:
+            return known
+        asked = self.settings.regression.class_weight
+        return [with_design(labels, self.catalog, asked) for labels in known]
 
     def _search_folds(self, encoder: Encoder) -> list[tuple[Space, Tuning]]:
         """Choose the views, kernel and ridge for each fold, without its held-out labels.
@@ -188,38 +219,36 @@ class CrossValidation:
         Any principal components are also fitted without its held-out bags. A search is a single
         task that keeps one core busy, so the folds' searches run in parallel.
         """
-        run, catalog, test_masks = self.run, self.catalog, self.split.test_masks
-        state = self.settings.embedding.random_state
-        samples = [search_sample(catalog, np.flatnonzero(~test), state) for test in test_masks]
-        needed = np.unique(np.concatenate(samples))
-        embedding = partial(embed, run, catalog, catalog_rows=needed)
-        encoder, _ = run.stage(
-            "embed", partial(with_optional_sinkhorn, run.note, embedding, encoder)
-        )
+        run, catalog, state = self.run, self.catalog, self.settings.embedding.random_state
 
         def in_each_fold(step: Callable[[Search, Any], Result], inputs: list[Any]) -> list[Result]:
-            work = partial(_search_fold, run.store, catalog, self.labels, self.settings, step)
-            tasks = zip(test_masks, inputs, strict=True)
+            work = partial(_search_fold, run.store, catalog, self.settings, step)
+            tasks = zip(self._known, inputs, strict=True)
             return run.stage(
                 "search", lambda: list(run.map("Choosing", work, tasks, [1] * len(inputs)))
             )
 
         encoders = []
-        for test, sample in zip(test_masks, samples, strict=True):
-            refit = partial(with_own_components, run, catalog, np.flatnonzero(~test), encoder)
-            encoders.append(run.stage("survey", refit))
-            run.stage("embed", partial(embed, run, catalog, encoders[-1], sample))
+        for rows in map(np.flatnonzero, self.split.train_masks):
+            encoder = run.stage("survey", partial(with_own_components, run, catalog, rows, encoder))
+            work = partial(embed, run, catalog, catalog_rows=search_sample(catalog, rows, state))
+            encoder, _ = run.stage(
+                "embed", partial(with_optional_sinkhorn, run.note, work, encoder)
+            )
+            encoders.append(encoder)
         drafts = in_each_fold(Search.weigh_views, encoders)
         for draft in drafts:
             run.stage("embed", partial(embed, run, catalog, draft.encoder, np.sort(draft.pool)))
         return in_each_fold(Search.finish, drafts)
 
-    def _fit_fold(self, test: Array, space: Space, tuning: Tuning, importance: bool) -> _FoldResult:
-        """Train without the bags in the mask `test`, and predict them."""
+    def _fit_fold(
+        self, known: Labels, test: Array, space: Space, tuning: Tuning, importance: bool
+    ) -> _FoldResult:
+        """Train on the `known` labels, and predict the bags in the mask `test`."""
         run, catalog, catalog_rows = self.run, self.catalog, np.flatnonzero(test)
-        all_rows = np.arange(len(catalog))
-        embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, all_rows))
-        training = catalog.subset(~test), self.labels[~test]
+        needed = np.flatnonzero(test | (train := known.labelled))
+        embedding_index = run.stage("embed", partial(embed, run, catalog, space.encoder, needed))
+        training = catalog.subset(train), known[train]
         trained = fit_regression(run, *training, self.settings, space, tuning, scratch=True)
 
         blocks, increases = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
@@ -242,7 +271,8 @@ class CrossValidation:
         level = INTERVAL_LEVEL if all(has_intervals(fold.outcomes) for fold in folds) else None
         parts = [fold.outcomes.columns(fold.rows, level) for fold in folds]
         catalog_rows = np.concatenate([fold.catalog_rows for fold in folds])
-        table = Table({catalog.roles.bag: catalog.ids[catalog_rows]} | Table.stack(parts))
+        ids, roles = catalog.ids[catalog_rows], catalog.roles
+        table = Table({roles.bag: ids} | split_ids(ids, roles.id_parts) | Table.stack(parts))
 
         extra = Table()
         for target, columns in target_columns(self.labels.targets):
@@ -266,11 +296,14 @@ class CrossValidation:
         # The bags are ordered by content, so the bootstrap does not depend on the input's order.
         rows = in_random_order(self.catalog, held_out, self.seed)
         labels = self.labels[rows]
+        if split.earlier and not self.catalog.roles.group:  # The periods are those of the tests.
+            groups = by_period(self.catalog.times("--backtest")[rows])
+            labels = replace(labels, design=replace(labels.design, groups=groups))
         metrics = {name: score_targets(labels, values[rows]) for name, values in predicted.items()}
         errors = {name: bag_losses(labels, values[rows]) for name, values in predicted.items()}
         increases = [fold.increases for fold in folds if fold.increases is not None]
 
-        scores, compared, verdicts, importance = {}, {}, {}, {}
+        scores, compared, verdicts, importance, over_time = {}, {}, {}, {}, {}
         for index, (target, columns) in enumerate(target_columns(labels.targets)):
             name, given = target.name, ~np.isnan(labels.matrix[:, columns.start])
             if not given.any():
@@ -291,6 +324,10 @@ class CrossValidation:
                 compare_with_baselines(loss, units),
                 describe_comparisons(name, loss, units),
             )
+            if split.earlier:
+                weights = labels.design.relative_weights(len(rows))[given]
+                times = self.catalog.times("--backtest")[rows[given]]
+                over_time[name] = errors_over_time(times, loss, weights)
             if increases:
                 entries = summarise_importance(increases, index, float(loss["constant"].mean()))
                 importance[name] = [self._with_embedding_name(entry) for entry in entries]
@@ -303,6 +340,7 @@ class CrossValidation:
             importance,
             [{"fold": name, **f.choices} for name, f in zip(split.names, folds, strict=True)],
             {"bags_embedded": len(self.run.embedded)},
+            over_time,
         )
 
     def _with_embedding_name(self, entry: Importance) -> Importance:
@@ -322,12 +360,14 @@ def has_intervals(outcomes: OutputCalibration) -> bool:
 def _search_fold(
     store: Store,
     catalog: Catalog,
-    labels: Labels,
     settings: Settings,
     step: Callable[[Search, Any], Result],
-    task: tuple[Array, Any],
+    task: tuple[Labels, Any],
 ) -> Result:
-    """Run a step of one fold's search inside a task, with its held-out bags' labels hidden."""
-    test, given = task
-    local_run = Run(store, ThreadExecutor(slots=1))
-    return step(Search(local_run, catalog, labels.without_labels(test), settings), given)
+    """Run a step of one fold's search inside a task, on the labels that the fold may see."""
+    labels, given = task
+    return step(Search(Run(store, ThreadExecutor(slots=1)), catalog, labels, settings), given)
+
+
+def _without_time(catalog: Catalog) -> Catalog:
+    return replace(catalog, schema=replace(catalog.roles, time=None))

@@ -29,11 +29,19 @@ class Folds:
         The name of each fold.
     description : str
         How the folds were made, in words.
+    earlier : tuple of (n,) bool arrays
+        In a backtest, the bags that each fold trains on. Any other fold trains on all the rest.
     """
 
     fold: Array
     names: tuple[str, ...]
     description: str
+    earlier: tuple[Array, ...] = ()
+
+    @property
+    def train_masks(self) -> list[Array]:
+        """The (n,) mask of each fold's training bags."""
+        return list(self.earlier) or [~test for test in self.test_masks]
 
     @property
     def test_masks(self) -> list[Array]:
@@ -66,8 +74,6 @@ def make_folds(
             "Give --group or --split, not both. --group keeps each group of bags in one fold, and "
             "--split names each bag's fold."
         )
-    if not 0 <= seed < 2**63:
-        raise InputError(f"--seed is {seed}. Give a whole number, 0 or more.")
     if split is None:
         result = _stratified_folds(catalog, labels, folds, seed, group or catalog.roles.group)
     else:
@@ -78,16 +84,20 @@ def make_folds(
                 f"--split {split} separates related bags {counted(n_cut, 'time')}, so the scores "
                 "may flatter the model. Give all the bags of a group the same value."
             )
-    for name, test in zip(result.names, result.test_masks, strict=True):
+    return result
+
+
+def require_training_labels(folds: Folds, labels: Labels) -> None:
+    """Raise `InputError` if a fold has too few labels of some target to train on."""
+    for name, train in zip(folds.names, folds.train_masks, strict=True):
         for target, columns in target_columns(labels.targets):
-            left = int(np.sum(~np.isnan(labels.matrix[~test, columns.start])))
+            left = int(np.sum(~np.isnan(labels.matrix[train, columns.start])))
             if left < 2:
                 raise InputError(
                     f"Holding out fold {name!r} leaves {counted(left, 'bag')} with a value of "
                     f"{target.name!r}, and a fit needs at least 2. Hold out fewer bags at a time, "
                     "or label more."
                 )
-    return result
 
 
 def _stratified_folds(

@@ -17,7 +17,8 @@ from distreg_dask.artifacts.segments import fingerprint_table
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.labels import is_given
-from distreg_dask.core.table import TEXT, Table, constant, is_among, pick, positions, slices
+from distreg_dask.core.table import TEXT, Table, blank, constant, is_among, pick, positions, slices
+from distreg_dask.errors import InputError
 from distreg_dask.readers import Schema
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
@@ -46,7 +47,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("number", "contradicts", "undo_from"), np.int64),
         **dict.fromkeys(("kind", "name", "path", "stamp", "digest", "state"), object),
         **dict.fromkeys(("decision", "subject", "reason"), object),
-        "shares": bool,
+        **dict.fromkeys(("shares", "spent"), bool),
     },
     "statements": {**dict.fromkeys(("bag", "field", "value"), np.uint64), **_PROVENANCE},
     "overruled": {"id": object, **_PART, "origin": np.int64},
@@ -91,6 +92,8 @@ class Catalog:
     shards : the keys that ``bags["shard"]`` indexes
     next_ordinal : the ordinal that the next new bag gets
     digests_from : the first ordinal whose derived data carries a digest
+    open_from : the time from which windows were open when that was last judged
+    removed_before : the time before which windows were removed, and scheduled runs take none in
     chain : the tables of `version` as they are stored, with which `commit` compares these
     """
 
@@ -107,6 +110,8 @@ class Catalog:
     shards: tuple[str, ...] = ()
     next_ordinal: int = 0
     digests_from: int = 0
+    open_from: float | None = None
+    removed_before: float | None = None
     chain: Chain = field(default_factory=Chain, repr=False)
 
     def __post_init__(self) -> None:
@@ -160,6 +165,33 @@ class Catalog:
         mask: Array = np.any([np.zeros(len(self), bool), *given], axis=0)
         return mask
 
+    def times(self, purpose: str) -> Array:
+        """Return each bag's time in seconds, or raise `InputError` if the study has none."""
+        if self.roles.time is None:
+            raise InputError(
+                f"{purpose} needs to know when each bag happened. Name the column of times with "
+                "`distreg add STUDY --time COLUMN`, or as data.time in a config."
+            )
+        return self.fields[self.roles.time]
+
+    @property
+    def is_open(self) -> Array:
+        """The mask of the bags whose windows have not closed."""
+        if self.open_from is None:
+            return constant(False, len(self))
+        return self.times("A window") >= self.open_from
+
+    @property
+    def waiting(self) -> Array:
+        """The mask of the bags that are not used as yet: open windows, and too small bags."""
+        least = self.roles.min_points
+        return self.is_open | (self.bags["size"] < least) if least else self.is_open
+
+    def usable(self, name: str) -> Array:
+        """Return a field, with blanks for the bags that are `waiting`."""
+        column, waiting = self.fields[name], self.waiting
+        return np.where(waiting, blank(column, 1), column) if waiting.any() else column
+
     @property
     def masses(self) -> Array:
         """Each bag's total weight."""
@@ -193,6 +225,7 @@ class Catalog:
         """Fingerprint the bags, their labels and their shards, but not their source files."""
         homes = np.array([int(fingerprint(key)[:16], 16) for key in self.shards], np.uint64)
         bags = Table(self.bags, shard=homes[self.bags["shard"]])
+        bags |= {"open": is_open} if (is_open := self.is_open).any() else {}
         return fingerprint(self.roles.to_json(), fingerprint_table(bags))
 
     def fingerprint(self) -> str:
@@ -235,6 +268,8 @@ def _catalog_of(version: int, manifest: Document, chain: Chain) -> Catalog:
         shards=tuple(keys),
         next_ordinal=manifest["next_ordinal"],
         digests_from=manifest["digests_from" if "digests_from" in manifest else "next_ordinal"],
+        open_from=manifest.get("open_from"),
+        removed_before=manifest.get("removed_before"),
         chain=chain,
     )
 
@@ -278,6 +313,8 @@ def commit(store: Store, catalog: Catalog, change: Mapping[str, object]) -> Cata
         "n_points": int(catalog.bags["size"].sum()),
         "next_ordinal": catalog.next_ordinal,
         "digests_from": catalog.digests_from,
+        "open_from": catalog.open_from,
+        "removed_before": catalog.removed_before,
         "schema": catalog.schema and catalog.schema.to_json(),
         "segments": chain.copies,
         "removed_since": removed_since,

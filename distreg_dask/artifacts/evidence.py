@@ -112,9 +112,8 @@ class ColumnRecord:
 
 
 def labelled_rows(catalog: Catalog, targets: Sequence[str]) -> Array:
-    """Return the catalog rows of the bags that have any of the `targets`."""
-    fields = catalog.fields
-    return np.flatnonzero(np.any([is_given(fields[name]) for name in targets], axis=0))
+    """Return the catalog rows of the bags in use that have any of the `targets`."""
+    return np.flatnonzero(np.any([is_given(catalog.usable(name)) for name in targets], axis=0))
 
 
 def needed_evidence(

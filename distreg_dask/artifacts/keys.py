@@ -313,10 +313,10 @@ def _labelled(bag_keys: Array, labels: Labels) -> tuple[Any, ...]:
 
 
 def _design(labels: Labels) -> list[Array]:
-    """Return what stands for any groups and weights, however the groups are numbered."""
+    """Return what stands for any groups, weights and times, however the groups are numbered."""
     design = labels.design
     groups = None if design.groups is None else design.units(len(design.groups))
-    return [array for array in (groups, design.weights) if array is not None]
+    return [array for array in (groups, design.weights, design.times) if array is not None]
 
 
 def _versioned(stage: str, name: str) -> str:

@@ -1,8 +1,6 @@
 """The commands that change a study's bags."""
 
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from typing import Literal
 
 from distreg_dask.cli.flags import ComputeFlags, JsonFlag, ReadingFlags, has_table_suffix
 from distreg_dask.cli.show import show
@@ -50,7 +48,12 @@ def add(
 
 
 def remove(
-    study: str, /, *ids: Annotated[str, Parameter(required=True)], json: JsonFlag = False
+    study: str,
+    /,
+    *ids: str,
+    before: str | None = None,
+    missing_ok: bool = False,
+    json: JsonFlag = False,
 ) -> None:
     """Remove bags from a study.
 
@@ -60,8 +63,14 @@ def remove(
         The study's folder or URL.
     ids
         The ids of the bags.
+    before
+        Remove the bags that were over by this date or time, such as 2024-03-31.
+    missing_ok
+        Pass over an id that the study does not have.
     """
-    result = ComputeFlags().open_study(study).remove(ids)
+    if not ids and before is None:
+        raise InputError("There is nothing to remove. Give the ids of bags, or --before DATE.")
+    result = ComputeFlags().open_study(study).remove(ids, before=before, missing_ok=missing_ok)
     show(result, describe_addition(result), json)
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from distreg_dask.analysis.importance import Importance
 
 _MAX_IMPORTANCE_ROWS = 10
+_BAR_WIDTH = 30
 
 
 def evaluate(
@@ -27,6 +28,10 @@ def evaluate(
     seed: int = 0,
     importance: bool = False,
     output: Annotated[str | None, Parameter(name=["--output", "-o"], metavar="PATH")] = None,
+    backtest: bool = False,
+    horizon: str | None = None,
+    gap: str | None = None,
+    plot: Annotated[str | None, Parameter(metavar="PATH")] = None,
     model_flags: ModelFlags = ModelFlags(),
     compute: ComputeFlags = ComputeFlags(),
     json: JsonFlag = False,
@@ -49,6 +54,15 @@ def evaluate(
         Also measure how much the model relies on each column and view.
     output
         A .csv or .parquet file for the out-of-fold predictions.
+    backtest
+        Predict each fold from earlier bags only. A study with times does so by default.
+    horizon
+        The time that each fold of a backtest spans, such as 60d. By default the folds share the
+        later half of the bags.
+    gap
+        The time that is left unused before each fold of a backtest, such as 1d.
+    plot
+        A .png file for a backtest's error over time.
     """
     config = model_flags.load_config(compute)
     with open_from_config(study, config) as opened:
@@ -60,8 +74,13 @@ def evaluate(
             seed=seed,
             importance=importance,
             output=output,
+            backtest=backtest,
+            horizon=horizon,
+            gap=gap,
+            plot=plot,
         )
     written = [] if output is None else ["", f"Wrote the out-of-fold predictions to {output}."]
+    written += [] if plot is None else [f"Drew the error over time in {plot}."]
     show(result, [*_describe_evaluation(result), *written], json)
 
 
@@ -69,6 +88,8 @@ def _describe_evaluation(result: "Evaluation") -> list[str]:
     lines = [f"Scored {counted(result.n_bags, 'held-out bag')}, in {result.design}."]
     for target, scores in result.scores.items():
         lines += ["", *_describe_scores(target, scores), result.verdicts[target]]
+        if periods := result.over_time.get(target):
+            lines += ["", "Error over time:", *_describe_periods(periods)]
         if entries := result.importance.get(target):
             lines += ["", "Error added by permuting, as a share of a constant prediction's error:"]
             lines += _describe_importance(entries)
@@ -88,6 +109,19 @@ def _describe_scores(target: str, scores: Mapping[str, Mapping[str, Any]]) -> li
     if "coverage" in model:
         lines.append(f"  90% intervals cover {model['coverage']:.0%} of the labels")
     return lines
+
+
+def _describe_periods(periods: Sequence[Mapping[str, Any]]) -> list[str]:
+    from distreg_dask.analysis.formatting import decimals_for, estimate
+
+    largest = max(period["error"]["model"] for period in periods)
+    rows = [["from", "bags", "constant", "model", ""]]
+    for period in periods:
+        errors = [period["error"][name] for name in ("constant", "model")]
+        numbers = (estimate(error, decimals=decimals_for(largest)) for error in errors)
+        bar = "#" * round(_BAR_WIDTH * errors[1] / (largest or 1))
+        rows.append([period["start"], f"{period['n_bags']:,}", *numbers, bar])
+    return align_columns(rows)
 
 
 def _describe_importance(entries: Sequence["Importance"]) -> list[str]:

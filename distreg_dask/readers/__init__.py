@@ -1,13 +1,15 @@
 """Reading users' files, frames and arrays into bags.
 
 `expand` turns paths into a list of `Source`. `gather` reads them, as `ReadOptions` say, into an
-`Intake`: checked rows, grouped by bag. A source passes through the three folders in this order:
+`Intake`: checked rows, grouped by bag. A source passes through these folders in this order:
 
 formats/
     Opens a source of any format as a `SourceTable`, which yields batches of Arrow columns.
 schema/
     Gives each column its role (id, weight, feature, target or covariate). The first table fixes the
     `Schema`, and later tables and options are checked against it.
+events/
+    Has what a schema needs to make bags of raw events: times, windows, composite ids and filters.
 grouping/
     Checks and hashes each row, and sorts the rows by bag, on disk if they exceed the memory budget.
     Tasks do that for portions of the sources, and the driver adds up their summaries.

@@ -23,6 +23,7 @@ MISSING_NUMBER = MISSING_TEXT | {
     "missing",
     "n.a.",
     "-nan",
+    "nat",
     "-",
     "--",
     "–",
@@ -35,6 +36,12 @@ _UNITS = "[$€£¥%]"
 _NO_UNIT = pa.array([""])
 _OTHER_MARK = {".": ",", ",": "."}
 _INFINITE = r"^[+-]?inf(inity)?$"
+# As pandas, Python and spreadsheets write it: "-1 days +23:30:00", "1 day, 2:00:00", "26:00:00".
+_DURATION = (
+    r"^(?:(?P<days>-?\d+) days?,? ?)?"
+    r"(?:(?P<sign>[+-]?)(?P<hours>\d+):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?))$"
+)
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def _number_pattern(mark: str) -> str:
@@ -118,13 +125,15 @@ class CellParser:
         if pa.types.is_dictionary(batch.columns[name].type):
             return "text"
         if not is_text(column):
-            return "number" if _is_numeric(column) else "text"
+            return "number" if _is_numeric(column) or _is_duration(column) else "text"
         if _parse_plain_numbers(column) is not None:
             return "number"
         values, counts = pc.value_counts(column).flatten()
         cells = _normalize_cells(values)
         numbers = _matches(cells, *_NUMBER.values(), _INFINITE)
         words = ~numbers & cells.is_valid().to_numpy(zero_copy_only=False)
+        numbers |= _matches(cells, _DURATION)
+        words &= ~numbers
         if not numbers.any():
             return None if not words.any() else "number" if _are_measurements(cells) else "text"
         counts = counts.to_numpy()
@@ -132,10 +141,15 @@ class CellParser:
         return "number" if mostly_numbers else "text"
 
     def numbers(self, batch: RowBatch, name: str) -> Array:
-        """Return a column as float64, or as float32 if it is stored so. Missing is NaN."""
+        """Return a column as float64, or as float32 if it is stored so. Missing is NaN.
+
+        A duration, or a time of day, is its number of seconds.
+        """
         column = self.column(batch, name)
         if is_text(column):
             column = self._parse_numbers(batch, name, column)
+        elif _is_duration(column):
+            column = _duration_seconds(column)
         elif column.type in (pa.float16(), pa.float32()):
             column = column.cast(pa.float32())
         elif pa.types.is_decimal(column.type):
@@ -200,6 +214,9 @@ class CellParser:
             self._check_unit(batch, name, _NO_UNIT)
             return plain
         cells = _normalize_cells(column)
+        if _contains(column, b":") and _matches(cells.drop_null(), _DURATION).all():
+            self._check_unit(batch, name, pc.if_else(cells.is_valid(), ":", None))
+            return _parse_durations(cells)
         mark = self._choose_mark(batch, name, cells)
         self._remember_mark(name, column, mark)
         valid = cells.is_valid().to_numpy(zero_copy_only=False)
@@ -302,6 +319,28 @@ class CellParser:
 def _is_numeric(column: Column) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     return any(check(column.type) for check in checks)
+
+
+def _is_duration(column: Column) -> bool:
+    """Return whether a column is typed as lengths of time, or as times since midnight."""
+    return bool(pa.types.is_duration(column.type) or pa.types.is_time(column.type))
+
+
+def _duration_seconds(column: Column) -> Column:
+    counts = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
+    return pc.divide(counts.cast(pa.float64(), safe=False), PER_SECOND[column.type.unit])
+
+
+def _parse_durations(cells: Column) -> Column:
+    """Convert cells that match `_DURATION` to seconds."""
+    parts = pc.extract_regex(cells, _DURATION)
+    days, hours, minutes, seconds = (
+        pc.replace_substring_regex(pc.struct_field(parts, name), "^$", "0").cast(pa.float64())
+        for name in ("days", "hours", "minutes", "seconds")
+    )
+    sign = pc.if_else(pc.equal(pc.struct_field(parts, "sign"), "-"), -1.0, 1.0)
+    clock = pc.add(pc.multiply(pc.add(pc.multiply(hours, 60), minutes), 60), seconds)
+    return pc.add(pc.multiply(days, 86_400), pc.multiply(sign, clock))
 
 
 def _parse_plain_numbers(column: Column) -> Column | None:

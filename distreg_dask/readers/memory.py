@@ -74,7 +74,9 @@ def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     options = ReadOptions.of(**keywords)
     if options.targets is not None:
         raise InputError("Bags hold no targets. Give the table of targets to Study.add instead.")
-    with gather(expand([frame]), options) as intake:
+    with gather(expand([frame]), options) as whole:
+        if not len((intake := whole.without_small_bags()).parts):
+            raise InputError(f"No bag is left. {intake.notes[-1]}")
         bags = intake.take(np.arange(len(intake.parts)))
     for note in intake.notes:
         warnings.warn(note, DistregWarning, stacklevel=3)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
+from zoneinfo import ZoneInfo
 
+from distreg_dask.core.durations import parse_duration
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.readers.transforms import Transform
 
@@ -17,6 +22,7 @@ if TYPE_CHECKING:
 # The options that name an array inside a file. A study remembers them for later files.
 ARRAY_OPTIONS = ("points", "offsets", "ids", "obsm")
 
+_ONE_OR_SEVERAL = ("bag", "targets_id")  # One name stays text, and is not made a tuple.
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
 
 
@@ -29,8 +35,9 @@ class ReadOptions:
 
     Parameters
     ----------
-    bag : str, optional
-        The column that says which bag a row belongs to. By default, the column named "bag".
+    bag : str or tuple of str, optional
+        The column that says which bag a row belongs to. By default, the column named "bag". Repeat
+        it for an id that is made of several.
     bag_from : {"file", "folder"}, optional
         Make each file one bag, named after the file or after its folder.
     target : tuple of str
@@ -44,10 +51,26 @@ class ReadOptions:
         their patient. Those bags are held out together.
     bag_weight : str, optional
         A column, in the points or the --targets table, that says how much each bag counts.
+    time : str, optional
+        A column of times, in the points or the --targets table. A bag's time is its latest, and
+        models are then judged on later bags than they were fitted to.
+    window : str or timedelta, optional
+        Cut the bags by --time, into windows of this length: such as 15m, 6h, 1d, 1w or 1mo.
+    time_zone : str, optional
+        The zone, such as Europe/Paris, whose clock cuts the windows. By default, UTC.
+    time_format : str, optional
+        How times are written, if not with the year first: such as '%d/%m/%Y %H:%M', or s, ms, us
+        or ns for a count since 1970.
+    close_after : str or timedelta, optional
+        Use a window only once it has been over for this long, such as 2h. By default, at once.
+    where : str, optional
+        Read only the rows for which this is true, as in "hour < 12 and carrier != 'UA'".
+    min_points : int, optional
+        Use a bag only once it has this many points.
     targets : path or frame, optional
         A table with a row per bag that holds targets and covariates.
-    targets_id : str, optional
-        The column of the --targets table that holds the bags' ids.
+    targets_id : str or tuple of str, optional
+        The column of the --targets table that holds the bags' ids. Repeat it for their parts.
     unmatched : {"error", "skip"}
         What to do with a row of the --targets table whose id matches no bag.
     aggregate : {"mean"}, optional
@@ -92,13 +115,13 @@ class ReadOptions:
     ('row', 'notes*')
     """
 
-    bag: str | None = None
+    bag: tuple[str, ...] | str | None = None
     bag_from: Literal["file", "folder"] | None = None
     target: tuple[str, ...] = ()
     weight: str | None = None
     covariate: tuple[str, ...] = ()
     targets: Any = None
-    targets_id: str | None = None
+    targets_id: tuple[str, ...] | str | None = None
     unmatched: Literal["error", "skip"] = "error"
     aggregate: Literal["mean"] | None = None
     features: tuple[str, ...] = ()
@@ -119,6 +142,13 @@ class ReadOptions:
     obsm: str | None = None
     group: str | None = None
     bag_weight: str | None = None
+    time: str | None = None
+    window: str | timedelta | None = None
+    time_zone: str | None = None
+    time_format: str | None = None
+    close_after: str | timedelta | None = None
+    where: str | None = None
+    min_points: int | None = None
 
     @classmethod
     def of(cls, **keywords: Any) -> ReadOptions:
@@ -152,6 +182,16 @@ class ReadOptions:
             vars(self).update(_validate(vars(self)))
 
     @property
+    def bag_columns(self) -> tuple[str, ...]:
+        """The names that `bag` gives."""
+        return _as_tuple(self.bag or ())
+
+    @property
+    def targets_id_columns(self) -> tuple[str, ...]:
+        """The names that `targets_id` gives."""
+        return _as_tuple(self.targets_id or ())
+
+    @property
     def separator(self) -> str | None:
         """The character that `delimiter` stands for, such as a tab for "tab"."""
         return None if self.delimiter is None else _DELIMITERS.get(self.delimiter, self.delimiter)
@@ -177,7 +217,7 @@ def _validate(values: dict[str, Any]) -> dict[str, Any]:
     if fault["type"] == "literal_error":
         raise InputError(f"{flag(key)} is {given[key]!r:.60}. Choose {fault['ctx']['expected']}.")
     rule = fault["msg"].removeprefix("Input should be ")
-    if getattr(ReadOptions, key) == ():
+    if getattr(ReadOptions, key) == () or key in _ONE_OR_SEVERAL:
         rule = "a name or a list of names"
     raise InputError(f"{flag(key)} must be {rule}, not {given[key]!r:.60}.")
 
@@ -188,6 +228,8 @@ def _build_model() -> type[BaseModel]:
     import pydantic
     from pydantic import AfterValidator, BeforeValidator, Field
 
+    from distreg_dask.readers.events.windows import Window
+
     names = Annotated[tuple[str, ...], BeforeValidator(_as_tuple), AfterValidator(_drop_repeats)]
     hints = get_type_hints(ReadOptions)
     types = {key: names if hint == tuple[str, ...] else hint for key, hint in hints.items()}
@@ -196,6 +238,13 @@ def _build_model() -> type[BaseModel]:
         "delimiter": Annotated[str, AfterValidator(_check_delimiter)],
         "encoding": Annotated[str, AfterValidator(_check_encoding)],
         "skip_rows": Annotated[int, Field(ge=0, strict=False)],
+        "min_points": Annotated[int, Field(ge=1, strict=False)],
+        "window": Annotated[Any, AfterValidator(lambda value: str(Window.parse(value)))],
+        "close_after": Annotated[Any, AfterValidator(_check_close_after)],
+        "time_zone": Annotated[str, AfterValidator(_check_time_zone)],
+        "time_format": Annotated[str, AfterValidator(_check_time_format)],
+        "where": Annotated[str, AfterValidator(_check_where)],
+        **dict.fromkeys(_ONE_OR_SEVERAL, Annotated[names, AfterValidator(_unwrap_one)]),
     }
     definitions: dict[str, Any] = {key: (types[key], getattr(ReadOptions, key)) for key in hints}
     validators: dict[str, Any] = {"bags": pydantic.model_validator(mode="after")(_check_bag_source)}
@@ -210,6 +259,47 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 def _drop_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
+
+
+def _unwrap_one(names: tuple[str, ...]) -> tuple[str, ...] | str | None:
+    return names[0] if len(names) == 1 else names or None
+
+
+def _check_close_after(value: Any) -> timedelta:
+    try:
+        return parse_duration(value)
+    except ValueError as error:
+        raise ValueError(f"--close-after is {value!r:.60}, but {error}.") from None
+
+
+def _check_time_zone(name: str) -> str:
+    try:
+        return ZoneInfo(name).key
+    except (LookupError, ValueError, OSError):
+        raise ValueError(
+            f"--time-zone is {name!r:.60}. Give a name such as 'UTC' or 'America/New_York'."
+        ) from None
+
+
+def _check_time_format(text: str) -> str:
+    from distreg_dask.readers.cell_parser import PER_SECOND
+    from distreg_dask.readers.events.times import Clock
+
+    with suppress(ValueError, re.error):
+        Clock(format=text).parse(["1"])
+        if text in PER_SECOND or "%y" in text.lower():
+            return text
+    raise ValueError(
+        f"--time-format is {text!r:.60}. Give strftime's codes with a year among them, as in "
+        "'%d/%m/%Y %H:%M', or one of s, ms, us and ns for a count since 1970."
+    )
+
+
+def _check_where(text: str) -> str:
+    from distreg_dask.readers.events.filters import RowFilter
+
+    RowFilter(text)
+    return text
 
 
 def _check_transforms(texts: tuple[str, ...]) -> tuple[str, ...]:

@@ -31,11 +31,13 @@ class RowBatch:
     columns : the Arrow arrays, by column name
     rows : the number of each row as the user would see it, for messages
     native_numbers : the names of the text columns that hold at least one `NativeNumber`
+    filtered : the number of rows among these that ``--where`` has left out
     """
 
     columns: Mapping[str, Column]
     rows: Sequence[int] | Array
     native_numbers: frozenset[str] = frozenset()
+    filtered: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -18,6 +18,7 @@ from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
+from distreg_dask.readers.schema.event_tables import columns_of_dates, with_composite_ids
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, is_split, target_warnings
 from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
 from distreg_dask.readers.table import RowBatch, SourceTable
@@ -103,14 +104,14 @@ def read_targets(
     >>> table.fields["y"].tolist(), table.unmatched
     ([1.5], ('z',))
     """
-    schema = schema or Schema(bag=options.bag or "bag")
-    schema = schema.with_design(options.group, options.bag_weight)
-    with _open_targets(options, schema) as table:
+    schema = (schema or _schema_of(options)).with_design(options)
+    with _open_targets(options, schema) as source:
+        table, made_ids = with_composite_ids(source, options, schema)
         first, batch = _read_whole_table(table)
     # --decimal describes the points, and this table may have been saved by someone else.
     parser = CellParser(table, batch, fallback_mark=options.decimal)
     matcher = _IdMatcher(bag_ids, schema)
-    id_column = _find_id_column(table, parser, batch, options, schema, matcher)
+    id_column = made_ids or _find_id_column(table, parser, batch, options, schema, matcher)
     written = parser.ids(batch, id_column)
     resolved = [matcher.resolve(text) for text in written]
     _check_ids(table, batch, id_column, written, resolved)
@@ -130,7 +131,8 @@ def read_targets(
         for name in table.columns
         if name != id_column and _is_split_column(parser, batch, name)
     ]
-    targets, covariates = _assign_roles(table, options, schema, id_column, splits)
+    dates = columns_of_dates(table, parser, batch)
+    targets, covariates = _assign_roles(table, options, schema, id_column, splits, dates)
     names = {column: name for name in schema.design if (column := table.lookup.find(name))}
     names |= {column: name for name, column in (targets | covariates).items()}
     forced = table.lookup.matching(*options.categorical)
@@ -181,10 +183,15 @@ def read_target_names(options: ReadOptions) -> tuple[str, ...]:
         return ()
     if options.target:
         return options.target
-    with _open_targets(options, Schema(bag=options.bag or "bag")) as table:
-        named = filter(None, [options.targets_id, options.group, options.bag_weight])
-        others = table.lookup.matching(*options.covariate, *named)
+    with _open_targets(options, _schema_of(options)) as table:
+        named = filter(None, [options.group, options.bag_weight, options.time])
+        others = table.lookup.matching(*options.covariate, *options.targets_id_columns, *named)
         return tuple(name for name in table.columns if name not in (*others, *table.non_features))
+
+
+def _schema_of(options: ReadOptions) -> Schema:
+    """Return what the options alone say of the bags' ids."""
+    return Schema(bag=(*options.bag_columns, "bag")[0])
 
 
 class _IdMatcher:
@@ -193,7 +200,7 @@ class _IdMatcher:
     def __init__(self, bag_ids: Iterable[str], schema: Schema) -> None:
         self._ids = dict.fromkeys(bag_ids)
         self._by_folder = schema.bag_from == "folder"
-        self._by_path = schema.bag_from is not None
+        self._by_path = schema.bag_from is not None and not schema.id_parts
 
     def resolve(self, text: str) -> str | None:
         """Return the id of the bag that `text` stands for, or None."""
@@ -223,7 +230,7 @@ def _open_targets(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]
     if source is None:
         raise InputError("There is no table of targets to read. Name one with --targets.")
     table_options = ReadOptions(
-        bag=options.targets_id or schema.bag,
+        bag=(*options.targets_id_columns, *schema.id_parts, schema.bag)[0],
         targets_id=options.targets_id,
         target=options.target or schema.targets,
         encoding=options.encoding,
@@ -268,7 +275,7 @@ def _find_id_column(
 ) -> str:
     """Return the column that --targets-id or the schema names, else the only one with bag ids."""
     if options.targets_id:
-        return table.lookup.require(options.targets_id, "--targets-id")
+        return table.lookup.require(options.targets_id_columns[0], "--targets-id")
     if column := table.lookup.find(schema.bag):
         return column
     with_roles = table.lookup.matching(*options.target, *options.covariate, *schema.fields)
@@ -308,7 +315,12 @@ def _check_ids(
 
 
 def _assign_roles(
-    table: SourceTable, options: ReadOptions, schema: Schema, id_column: str, splits: list[str]
+    table: SourceTable,
+    options: ReadOptions,
+    schema: Schema,
+    id_column: str,
+    splits: list[str],
+    dates: list[str],
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return the targets and the covariates, each as a map from the study's name to a column."""
     known = ColumnLookup(schema.fields, "the study")
@@ -329,7 +341,13 @@ def _assign_roles(
     targets = find_columns(options.target) or find_columns(schema.targets)
     if not targets and not options.target:
         targets = find_columns(
-            name for name in table.columns if name not in taken and name not in splits
+            name for name in table.columns if name not in (*taken, *splits, *dates)
+        )
+        table.notes.extend(
+            f"{table.display_name}: column {name!r} holds dates, so it is not a target. If it says "
+            "when a bag happened, name it with --time."
+            for name in dates
+            if name not in (*taken, id_column)
         )
         table.notes.extend(
             f"{table.display_name}: column {name!r} is kept for `evaluate --split`. If it is a "
@@ -348,7 +366,7 @@ def _assign_roles(
     }:
         raise InputError(f"{listing(sorted(both))} cannot be both a target and a covariate.")
     if both := targets.keys() & design.keys():
-        raise InputError(f"{listing(both)} holds groups or weights, so it cannot be a target too.")
+        raise InputError(f"{listing(both)} holds groups, weights or times, so it is no target.")
     if not set(table.columns) - {id_column, *table.non_features}:
         raise InputError(
             f"{table.display_name} has no column beside its ids. Add a column of targets."

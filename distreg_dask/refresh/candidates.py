@@ -156,9 +156,9 @@ def _ratios(
     rows = held_out[is_given(catalog.fields[name][held_out])]
     had_label = earlier.ids[is_given(earlier.fields[name])]
     fresh = rows[positions(catalog.ids[rows], had_label) < 0]
-    if (
-        group := catalog.roles.group
-    ):  # The new model's errors are those on groups that it never saw.
+    if catalog.roles.time:  # The old model has seen later bags than the fit that held these out.
+        fresh = fresh[:0]
+    elif group := catalog.roles.group:  # The new model's errors are on groups that it never saw.
         groups = catalog.fields[group]
         fresh = fresh[positions(groups[fresh], groups[positions(catalog.ids, had_label) >= 0]) < 0]
     rows = rows[~changed(catalog, earlier, [name])[rows]]

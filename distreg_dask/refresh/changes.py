@@ -71,12 +71,14 @@ def earlier_catalog(store: Store, catalog: Catalog, version: int) -> Catalog | N
 def changed(catalog: Catalog, earlier: Catalog, targets: Sequence[str]) -> Array:
     """Return the mask of the bags that are new, or have other points, covariates or `targets`.
 
-    Bags are matched by id, so one that was removed and then restored has not changed.
+    Bags are matched by id, so one that was removed and then restored has not changed. One that has
+    stopped waiting is new.
     """
     places = positions(catalog.ids, earlier.ids)
     differs = places < 0
     rows = np.flatnonzero(~differs)
     differs[rows] = (catalog.bags["digest"][rows] != earlier.bags["digest"][places[rows]]).any(1)
+    differs[rows] |= earlier.waiting[places[rows]] & ~catalog.waiting[rows]
     for name in (*targets, *catalog.roles.covariates):
         now = catalog.fields[name][rows]
         then = earlier.fields.get(name, blank(now, len(earlier)))[places[rows]]

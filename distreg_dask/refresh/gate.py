@@ -217,7 +217,7 @@ def _has_labels(catalog: Catalog, settings: RegressionSettings) -> bool:
     """Return whether each target has two numbers or classes. A misspelt name is left to the fit."""
 
     def enough(name: str) -> bool:
-        column = catalog.fields[name]
+        column = catalog.usable(name)
         given = column[is_given(column)]
         classes = column.dtype == object or settings.task == "classify"
         return len(np.unique(given) if classes else given) >= 2

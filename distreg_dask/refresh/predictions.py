@@ -68,7 +68,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
 
         # `terms` decides whether a file is good, and `request` what the rows are.
         stamps = {source.name: source.stamp for source in files}
-        terms = fingerprint(vars(options), asked.by, _stamps(asked.targets), model.space.name)
+        terms = fingerprint(repr(options), asked.by, _stamps(asked.targets), model.space.name)
         bags = [catalog.bag_keys, catalog.fields] if asked.by or not files else None
         request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
         topic = f"predict-{fingerprint(asked.output)}"

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.analysis.advise import Advice, advise
+from distreg_dask.analysis.backtest import Backtest
 from distreg_dask.analysis.evaluate import CrossValidation, Evaluation
-from distreg_dask.analysis.splits import make_folds
+from distreg_dask.analysis.splits import make_folds, require_training_labels
 from distreg_dask.artifacts.catalogs import Catalog, in_random_order
 from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import InputError
@@ -46,8 +47,12 @@ def run_diagnostics(run: Run, catalog: Catalog, model: Model) -> Diagnostics:
         affordable = int(np.searchsorted(np.cumsum(catalog.bags["size"][order]), _MAX_POINTS))
         rows = np.sort(order[: max(affordable, _MIN_BAGS)])
         sample = catalog.subset(rows), labels[rows]
-        n_groups = labels.design[rows].units(len(rows)).max() + 1
-        split = make_folds(run, *sample, min(_FOLDS, n_groups), None, None, 0)
+        if labels.design.times is None:
+            n_groups = labels.design[rows].units(len(rows)).max() + 1
+            split = make_folds(run, *sample, min(_FOLDS, n_groups), None, None, 0)
+        else:
+            split = Backtest().folds(sample[0], _FOLDS)
+        require_training_labels(split, sample[1])
     except InputError as error:
         return Diagnostics(skip_reason=str(error))
     evaluation = CrossValidation(run, *sample, settings, split).evaluate(importance=True)

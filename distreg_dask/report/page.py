@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -13,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from distreg_dask.analysis import formatting
 from distreg_dask.analysis.advise import Advice
-from distreg_dask.analysis.evaluate import INTERVAL_LEVEL
+from distreg_dask.analysis.evaluate import INTERVAL_LEVEL, Evaluation
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
@@ -54,6 +55,20 @@ def write_report(run: Run, model: Model, output: PathOrUrl) -> None:
         file.write(_environment().get_template("page.html").render(content).encode())
 
 
+def write_backtest(evaluation: Evaluation, output: PathOrUrl) -> None:
+    """Write a PNG picture of a backtest's error over time, for the first targets.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        The result of a backtest.
+    output : path or URL
+        The file to write.
+    """
+    with atomic_write(output) as file:
+        file.write(plots.backtest(dict(islice(evaluation.over_time.items(), MAX_TARGETS))))
+
+
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__ or __name__),
@@ -91,6 +106,7 @@ def _page_content(run: Run, model: Model) -> dict[str, Any]:
     )
     by_name = {entry.target.name: entry for entry in entries}
     history = summary["solver"]["history"]
+    over_time = diagnostics.evaluation.over_time if diagnostics.evaluation else {}
     recent = state.models[-_RECENT_MODELS:]
     return {
         "title": store.files.root.rstrip("/").rpartition("/")[2],
@@ -113,6 +129,10 @@ def _page_content(run: Run, model: Model) -> dict[str, Any]:
         "n_labelled": diagnostics.n_labelled,
         "skip_reason": diagnostics.skip_reason,
         "evaluation": diagnostics.evaluation and asdict(diagnostics.evaluation),
+        "over_time": {
+            name: plots.backtest({name: entries})
+            for name, entries in islice(over_time.items(), MAX_TARGETS)
+        },
         "advice": diagnostics.advice and _advice_section(diagnostics.advice),
         "map": _map_section(run, catalog, model, entries),
         "convergence": plots.convergence(history) if history else None,

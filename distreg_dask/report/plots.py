@@ -2,8 +2,9 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +13,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from distreg_dask.analysis.formatting import PREDICTORS
 from distreg_dask.core.arrays import Array
 
 INK, MUTED, RULE, ACCENT, WARNING = "#1c2430", "#5b6675", "#dde2e9", "#1f66b3", "#c8551b"
@@ -118,15 +120,45 @@ def over_time(
     first, last = min(times), max([*times, *served])
     margin = max((last - first) / 20, timedelta(seconds=5))
     axes.set(xlim=(first - margin, last + margin))
+    _mark_dates(axes)
+    return _to_png(axes)
+
+
+def backtest(over_time: Mapping[str, Sequence[Mapping[str, Any]]]) -> bytes:
+    """Draw `Evaluation.over_time`: each target's error by period, beside two baselines'."""
+    figure = Figure(figsize=(7, 0.4 + 2.4 * len(over_time)), dpi=200, layout="constrained")
+    for place, (target, entries) in enumerate(over_time.items(), 1):
+        axes = _styled(figure.add_subplot(len(over_time), 1, place), "", "")
+        axes.set_ylabel(f"Error in {target:.24}", color=MUTED, parse_math=False)
+        starts = np.array([entry["start"] for entry in entries], "datetime64[s]")
+        for name, colour in (("constant", MUTED), ("boosted_trees", WARNING), ("model", ACCENT)):
+            errors = [entry["error"][name] for entry in entries]
+            style: dict[str, Any] = {
+                "color": colour,
+                "linewidth": 1.6 if name == "model" else 0.9,
+                "markersize": 3,
+            }
+            axes.plot(starts, errors, "o-", label=PREDICTORS[name], **style)
+        axes.set_ylim(bottom=0)
+        _mark_dates(axes)
+    lines = figure.axes[0].lines[::-1]
+    figure.legend(handles=lines, loc="outside upper right", ncols=3, frameon=False, fontsize=9)
+    return _to_png(figure.axes[0])
+
+
+def _mark_dates(axes: Axes) -> None:
     locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     axes.xaxis.get_offset_text().set(color=MUTED, size=8)
-    return _to_png(axes)
 
 
 def _new_axes(x_title: str, y_title: str, height: float = 3.6) -> Axes:
     axes = Figure(figsize=(4.6, height), dpi=200, layout="constrained").subplots()
+    return _styled(axes, x_title, y_title)
+
+
+def _styled(axes: Axes, x_title: str, y_title: str) -> Axes:
     axes.set_xlabel(x_title, color=MUTED)
     axes.set_ylabel(y_title, color=MUTED)
     axes.spines[["top", "right"]].set_visible(False)

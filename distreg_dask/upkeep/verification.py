@@ -21,7 +21,7 @@ from distreg_dask.artifacts.keys import (
 )
 from distreg_dask.core.table import grouped
 from distreg_dask.errors import counted
-from distreg_dask.pipeline.ingest.link_checks import find_broken
+from distreg_dask.pipeline.ingest.links.checks import find_broken
 from distreg_dask.pipeline.recovery import find_damage
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import ThreadExecutor

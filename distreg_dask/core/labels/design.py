@@ -1,4 +1,4 @@
-"""How the labelled bags were sampled: which of them are related, and how much each one counts."""
+"""How the labelled bags were sampled: which are related, how much each counts, and when."""
 
 from __future__ import annotations
 
@@ -8,24 +8,29 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 
+_DAY = 86_400
+
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """The groups and weights of n bags. Indexing it selects some of the bags.
+    """The groups, weights and times of n bags. Indexing it selects some of the bags.
 
     Attributes
     ----------
     groups : (n,) int array, or None if every bag stands alone
-        Bags that share a number, such as a patient's, are held out together.
+        Bags that share a number, such as a patient's or a period's, are held out together.
     weights : (n,) array, or None if they are equal
         The positive weight of each bag's squared error in a fit, its class's weight included.
     bag_weights : (n,) array, or None if they are equal
         The same without the class's weight, by which predictions are scored.
+    times : (n,) array, or None if the bags have no order
+        A fit is judged on the latest bags.
     """
 
     groups: Array | None = None
     weights: Array | None = None
     bag_weights: Array | None = None
+    times: Array | None = None
 
     def __getitem__(self, rows: Array | slice) -> Design:
         return Design(*(None if array is None else array[rows] for array in vars(self).values()))
@@ -70,6 +75,19 @@ class Design:
 
 
 INDEPENDENT = Design()
+
+
+def periods(times: Array, most: int) -> Array:
+    """Put some times into at `most` so many periods, and number those in order from 0.
+
+    Periods are a power of two of days long, and counted from 1970, so that most new times change
+    no other's period.
+    """
+    distinct, inverse = np.unique(times, return_inverse=True)
+    length = _DAY / 2**36
+    while np.count_nonzero(steps := np.diff(distinct // length)) >= most:
+        length *= 2
+    return np.asarray(np.r_[0, np.cumsum(steps > 0)][inverse])
 
 
 def merge_groups(first: Array | None, second: Array | None) -> Array | None:

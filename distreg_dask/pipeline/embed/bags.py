@@ -107,10 +107,10 @@ def _float32_if_safe(embedded: Embedded) -> Embedded:
 
 
 def embeddable(catalog: Catalog, encoder: Encoder) -> Array:
-    """Return the catalog rows of the bags that have every covariate that the encoder needs."""
-    return np.flatnonzero(
-        has_covariates(catalog.fields, encoder.covariates.numeric, catalog.roles, len(catalog))
-    )
+    """Return the rows of the bags that are not waiting, and have the encoder's covariates."""
+    names = encoder.covariates.numeric
+    complete = has_covariates(catalog.fields, names, catalog.roles, len(catalog))
+    return np.flatnonzero(complete & ~catalog.waiting)
 
 
 def has_covariates(

@@ -17,7 +17,7 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
-from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_storage import Store

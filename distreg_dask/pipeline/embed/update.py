@@ -18,7 +18,7 @@ from distreg_dask.pipeline.embed.bags import embed, has_covariates
 from distreg_dask.pipeline.embed.encoders import used_columns
 from distreg_dask.pipeline.embed.freezing import freeze, frozen_key
 from distreg_dask.pipeline.embed.vector_output import VectorTable, VectorWriter, open_vector_output
-from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.outputs import refuse_added_file
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
@@ -122,13 +122,16 @@ def forget_encoder(run: Run, settings: EmbeddingSettings) -> bool:
 
 
 def _complete_rows(run: Run, catalog: Catalog, settings: EmbeddingSettings) -> Array:
-    """Return the catalog rows of the bags that have every covariate, and warn of the others."""
+    """Return the catalog rows of the bags in use that have every covariate, and warn of others."""
     if not len(catalog):
         raise NothingToEmbed("The study has no bags. Add some with `distreg add`.")
     covariates = used_columns(catalog.roles, settings.ignore).covariates
     complete = has_covariates(catalog.fields, covariates, catalog.roles, len(catalog))
-    if len(waiting := catalog.ids[~complete]):
-        problem = f"A covariate is missing for {counted(len(waiting), 'bag')} ({listing(waiting)})"
+    if not (in_use := ~catalog.waiting).any():
+        raise NothingToEmbed("Every bag waits for its window to close, or for more points.")
+    complete &= in_use
+    if len(lacking := catalog.ids[in_use & ~complete]):
+        problem = f"A covariate is missing for {counted(len(lacking), 'bag')} ({listing(lacking)})"
         remedy = "Add it with --targets, or leave it out with --ignore."
         if not complete.any():
             raise NothingToEmbed(f"{problem}. {remedy}")

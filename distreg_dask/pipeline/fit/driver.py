@@ -25,7 +25,7 @@ from distreg_dask.pipeline.fit.labelling import note_missed_classes, warn_of_lab
 from distreg_dask.pipeline.fit.regression import Regression
 from distreg_dask.pipeline.fit.search import Search
 from distreg_dask.pipeline.fit.solvers import fit_regression
-from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings

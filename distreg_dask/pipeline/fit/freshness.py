@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial, reduce
 from operator import add
 
@@ -18,9 +18,10 @@ from distreg_dask.artifacts.choices import FrozenSpace, Space, Tuning, TuningSto
 from distreg_dask.artifacts.evidence import ColumnRecord, SeenBags, labelled_rows
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.column_statistics import BagStatistics
+from distreg_dask.core.durations import in_words
 from distreg_dask.core.labels import Labels, transforms_of
 from distreg_dask.core.table import is_among
-from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.errors import InputError, listing
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.fit.labelling.changes import (
     describe_field_change,
@@ -30,8 +31,6 @@ from distreg_dask.pipeline.fit.labelling.changes import (
 from distreg_dask.pipeline.run import Run
 from distreg_dask.settings import Settings
 from distreg_storage import DamagedError, Ledger
-
-_UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +80,7 @@ class Freshness:
         terms = {
             "the column of groups": roles.group,
             "the column of the bags' weights": roles.bag_weight,
+            "the column of times": roles.time,
             "the classes' weights": self.settings.regression.class_weight,
             **{f"the transform of {name!r}": function for name, function in transforms.items()},
         }
@@ -182,7 +182,7 @@ class Freshness:
         age = datetime.fromisoformat(now.created) - datetime.fromisoformat(then.created)
         if period is None or age < period or then.same_as(now):
             return None
-        return f"{_in_words(age)} went by, and retune is {_in_words(period)}"
+        return f"{in_words(age)} went by, and retune is {in_words(period)}"
 
     def _then_and_now(
         self, space: Space, basis: str, targets: Sequence[str]
@@ -251,9 +251,3 @@ def _seen(catalog: Catalog, space: Space, targets: Sequence[str], created: str) 
 
 def _explain(what: str, reason: str) -> str:
     return f"Choosing {what} again: since the last choice, {reason}."
-
-
-def _in_words(duration: timedelta) -> str:
-    seconds = duration.total_seconds()
-    unit = next((unit for unit, size in _UNITS.items() if seconds >= 2 * size), "second")
-    return counted(int(seconds // _UNITS[unit]), unit)

@@ -29,8 +29,13 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
     for name in given.target:
         if name not in schema.targets:
             raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
+    if catalog.labelled.any() and (catalog.waiting | ~catalog.labelled).all():
+        raise InputError(
+            "Every labelled bag waits for its window to close, or has fewer points than "
+            "--min-points. Add data when a window is over, or lower that limit with `distreg add`."
+        )
     names = given.target or schema.targets
-    labels = Labels.of({name: fields[name] for name in names}, given.task, schema.orders)
+    labels = Labels.of({name: catalog.usable(name) for name in names}, given.task, schema.orders)
     labels = transformed(labels, catalog, given.target_transform)
     labels = with_design(labels, catalog, given.class_weight)
     covariates = encoders.used_columns(schema, settings.embedding.ignore).covariates

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -20,11 +21,12 @@ from distreg_dask.pipeline.ingest import (
     fields,
     file_matching,
     known_files,
+    rolling,
     shard_writer,
 )
-from distreg_dask.pipeline.ingest.bag_columns import with_design_columns
+from distreg_dask.pipeline.ingest.bag_columns import with_design_columns, with_times_read
 from distreg_dask.pipeline.ingest.change_plan import Change, Mode
-from distreg_dask.pipeline.ingest.linking import Linker
+from distreg_dask.pipeline.ingest.links.linker import Linker
 from distreg_dask.pipeline.ingest.staging import ShardStaging
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import (
@@ -64,6 +66,8 @@ class AddResult:
         The ``file`` and the ``error`` of each that a scheduled run could not use.
     roles : list of str
         The columns' roles, if this call set or changed them.
+    waiting : int
+        The study's bags that are not used as yet: open windows, and those with too few points.
     """
 
     added: int = 0
@@ -76,6 +80,7 @@ class AddResult:
     n_bags: int = 0
     skipped_files: list[dict[str, str]] = field(default_factory=list)
     roles: list[str] = field(default_factory=list)
+    waiting: int = 0
 
     @classmethod
     def of(cls, head: Catalog, change: Change, schema: Schema | None) -> AddResult:
@@ -107,6 +112,8 @@ def add(
     With `link`, the files are Zarr stores whose points are left where they are.
     """
     head = catalogs.load(run.store)
+    if mode == "add" and (head.roles.window or options.window):
+        mode = "append"  # A window has all the rows of its time, whichever files they come in.
     sketches = known_files.sketches(head) if mode == "append" else {}
     staging = Rereading() if dry_run else None
     linker = Linker(run, head, dry_run) if link else None
@@ -126,25 +133,36 @@ def add(
     return add(run, files, options, mode, dry_run, prepare, link)
 
 
-def remove(run: Run, ids: Sequence[str]) -> AddResult:
-    """Remove bags, and any displaced points of theirs. If an id is unknown, none is removed."""
+def remove(
+    run: Run, ids: Sequence[str], before: object = None, missing_ok: bool = False
+) -> AddResult:
+    """Remove the bags with some `ids` or `before` some time, and any displaced points of theirs.
+
+    If an id is unknown, none is removed, unless it is `missing_ok`.
+    """
     wanted = np.array(list(dict.fromkeys(ids)), object)
     while True:
         head = catalogs.load(run.store)
         catalog_rows = positions(wanted, head.ids)
-        unknown = wanted[(catalog_rows < 0) & (positions(wanted, head.displaced_parts["id"]) < 0)]
-        if len(unknown):
+        is_known = (catalog_rows >= 0) | (positions(wanted, head.displaced_parts["id"]) >= 0)
+        if len(unknown := wanted[~is_known]) and not missing_ok:
             raise InputError(
                 f"The study lacks {counted(len(unknown), 'bag')} ({listing(unknown)}), so nothing "
                 "was removed. Ids are text: check their spelling, and any leading zeros."
             )
         catalog = head.subset(~is_among(np.arange(len(head)), catalog_rows))
-        removed = len(head) - len(catalog)
-        result = AddResult(removed=removed, version=head.version, n_bags=len(catalog))
-        if not len(wanted):
+        if is_known.any():
+            leaving = ~is_among(head.parts["ordinal"], catalog.ordinals)
+            catalog = corrections.overrule_points(run.store, head, catalog, leaving, wanted)
+        if before is not None:
+            moment = head.roles.clock.moment(before, "--before")
+            catalog = rolling.remove_before(run.store, catalog, moment)
+        removed, waiting = len(head) - len(catalog), int(catalog.waiting.sum())
+        result = AddResult(
+            removed=removed, version=head.version, n_bags=len(catalog), waiting=waiting
+        )
+        if not (removed or is_known.any()):
             return result
-        leaving = ~is_among(head.parts["ordinal"], catalog.ordinals)
-        catalog = corrections.overrule_points(run.store, head, catalog, leaving, wanted)
         if committed := commit(run, catalog, result):
             return committed
 
@@ -207,13 +225,13 @@ def read_sources(
         yield intake
 
 
-def warn_of_table(run: Run, table: TargetTable) -> None:
-    """Pass on the warnings about a table of targets, and name its rows that have no bag."""
-    for note in table.notes:
+def warn_of_tables(run: Run, tables: Sequence[TargetTable]) -> None:
+    """Pass on the warnings about some tables of targets, and name their rows that have no bag."""
+    for note in (note for table in tables for note in table.notes):
         run.warn(note)
-    if table.unmatched:
-        rows = counted(len(table.unmatched), "row")
-        run.warn(f"Skipped {rows} of targets with no bag: {listing(table.unmatched)}.")
+    if unmatched := [bag for table in tables for bag in table.unmatched]:
+        rows = counted(len(unmatched), "row")
+        run.warn(f"Skipped {rows} of targets with no bag: {listing(unmatched)}.")
 
 
 def finish_fields(head: Catalog, catalog: Catalog) -> tuple[Catalog, int]:
@@ -243,10 +261,10 @@ def _apply(
     link: bool,
 ) -> tuple[AddResult, Catalog | None]:
     """Apply rows that were read to `head`. Returns the catalog to commit, if anything changed."""
-    catalog, files = (
-        replace(head, schema=_merged_schema(head, intake)),
-        known_files.describe(intake),
-    )
+    if head.schema is None and intake.sources and not len(intake.parts):
+        raise InputError(f"There is no bag to start the study with. {intake.notes[-1]}")
+    catalog = with_times_read(replace(head, schema=_merged_schema(head, intake)), head.roles)
+    files = known_files.describe(intake)
     revised = files.take(file_matching.revised(run, catalog, intake, files))
     outdated = known_files.outdated(catalog, revised, set(files["name"]))
     change = change_plan.plan(catalog, intake.parts, files, mode, outdated)
@@ -259,10 +277,16 @@ def _apply(
     table = None
     if options.targets is not None:
         untouched = np.delete(catalog.ids, change.catalog_rows[change.catalog_rows >= 0])
-        table = read_targets(options, catalog.schema, [*untouched, *change.ids[remains]])
-        warn_of_table(run, table)
+        ids, was_bag = [*untouched, *change.ids[remains]], partial(rolling.are_expired, head)
+        table = read_targets(options, catalog.schema, ids, was_bag)
+        warn_of_tables(run, [table])
         catalog = replace(catalog, schema=table.extend(catalog.roles))
     result = AddResult.of(head, change, catalog.schema)
+    if mode == "append" and catalog.roles.window and result.replaced and not revised.height:
+        run.note(
+            f"The rows join those that the study has in {counted(result.replaced, 'window')}. If "
+            "they repeat or correct those, add the windows' rows again, whole, with --replace."
+        )
     if dry_run:
         return result, None
 
@@ -278,7 +302,9 @@ def _apply(
         catalog = corrections.overrule_points(run.store, head, catalog, leaving, replaced)
     catalog, relabelled = finish_fields(head, catalog)
     catalog = replace(catalog, sources=known_files.updated(head, files, outdated))
-    result = replace(result, relabelled=relabelled, repaired=int(repaired.sum()))
+    catalog = rolling.close_windows(head, catalog)
+    waiting = int(catalog.waiting.sum())
+    result = replace(result, relabelled=relabelled, repaired=int(repaired.sum()), waiting=waiting)
     changed = known_files.any_unknown(head, files) or catalog.identity() != head.identity()
     return result, catalog if changed else None
 
@@ -295,6 +321,7 @@ def _merged_schema(head: Catalog, intake: Intake) -> Schema | None:
         kinds={**schema.kinds, **other.kinds},
         group=schema.group or other.group,
         bag_weight=schema.bag_weight or other.bag_weight,
+        time=schema.time or other.time,
     )
 
 

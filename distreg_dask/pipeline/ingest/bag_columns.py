@@ -26,7 +26,7 @@ def bag_column(run: Run, catalog: Catalog, name: str) -> Array:
 
 
 def with_design_columns(run: Run, catalog: Catalog, before: Schema) -> Catalog:
-    """Complete any column that has just become that of the groups or of the bags' weights.
+    """Complete any column that has just become that of the groups, the bags' weights or the times.
 
     Bags that came earlier may have it among the stored columns of their points.
     """
@@ -34,8 +34,11 @@ def with_design_columns(run: Run, catalog: Catalog, before: Schema) -> Catalog:
     for name in set(roles.design) - set(before.design):
         values = catalog.fields[name]
         given = is_given(values)
-        if not given.any() or (name in (*roles.extras, *roles.features) and not given.all()):
-            values = np.where(given, as_text(values), _of_points(run, catalog, name))
+        is_stored = name in (*roles.extras, *roles.features)
+        if len(catalog) and (not given.any() or (is_stored and not given.all())):
+            stored = _of_points(run, catalog, name)
+            stored = _as_times(catalog, stored) if name == roles.time else stored
+            values = np.where(given, as_text(values), as_text(stored))
         try:
             is_number = roles.kinds[name] == "number"
             values = _as_numbers(values) if is_number else as_text(values)
@@ -45,6 +48,15 @@ def with_design_columns(run: Run, catalog: Catalog, before: Schema) -> Catalog:
     return replace(catalog, bags=bags)
 
 
+def with_times_read(catalog: Catalog, before: Schema) -> Catalog:
+    """Convert a field that has just become the time, before any new values join it."""
+    column = f"field:{catalog.roles.time}"
+    if before.time is not None or column not in catalog.bags:
+        return catalog
+    times = _as_times(catalog, as_text(catalog.bags[column]))
+    return replace(catalog, bags=Table(catalog.bags | {column: times}))
+
+
 def constant_columns(
     run: Run, catalog: Catalog, catalog_rows: Array, names: Sequence[str]
 ) -> Table:
@@ -52,6 +64,16 @@ def constant_columns(
     bags = shards.read(run.store, catalog, catalog_rows)
     found = {name: _extremes(bags, name) for name in names if name in bags.categories}
     return Table({name: low for name, (low, high) in found.items() if (low == high).all()})
+
+
+def _as_times(catalog: Catalog, texts: Array) -> Array:
+    times = catalog.roles.clock.parse(texts)
+    for row in np.flatnonzero(np.isnan(times) & (texts != ""))[:1]:
+        raise InputError(
+            f"--time {catalog.roles.time}: bag {catalog.ids[row]!r} has {texts[row]!r:.60}, which "
+            "is not a time that starts with its year. Say how it is written with --time-format."
+        )
+    return times
 
 
 def _as_numbers(values: Array) -> Array:

@@ -114,11 +114,11 @@ class Change:
 
 def new_parts(catalog: Catalog, parts: Parts, files: Table) -> Table:
     """Return the parts that were read as a table, all ``used``, and as if they came by hand."""
-    aggregated = catalog.roles.targets if catalog.roles.aggregate else ()
+    aggregates = catalog.roles.aggregates.items()
     contents = files["content"]
     content = constant(contents[0], len(parts)) if len(contents) == 1 else contents[parts.source]
     return Table(
-        {f"mean:{name}": parts.fields[name] for name in aggregated if name in parts.fields},
+        {f"{rule}:{name}": parts.fields[name] for name, rule in aggregates if name in parts.fields},
         id=parts.ids,
         size=parts.sizes,
         mass=parts.masses,

@@ -12,6 +12,7 @@ from distreg_dask.core.table import Table, blank, is_every_row, pick, positions
 from distreg_dask.errors import InputError
 from distreg_dask.pipeline.ingest.change_plan import FileRefused
 from distreg_dask.readers import Parts, Schema
+from distreg_dask.readers.grouping.parts import latest
 
 
 def by_bag(
@@ -19,11 +20,11 @@ def by_bag(
 ) -> Table:
     """Return the one value of each field among the `chosen` parts, whose `bags` are < `count`.
 
-    `names` are the files' names. Aggregated targets are left to `aggregated`.
+    `names` are the files' names. Aggregated fields are left to `aggregated`.
     """
     columns = Table()
     for name, values in parts.fields.items():
-        if schema.aggregate and name in schema.targets:
+        if name in schema.aggregates:
             continue
         if is_every_row(chosen, len(parts)) and is_every_row(bags, count):
             columns[name] = values
@@ -45,16 +46,19 @@ def by_bag(
 
 
 def aggregated(catalog: Catalog) -> Table:
-    """Return the weighted mean of each aggregated target over each bag's parts."""
-    if not any(name.startswith("mean:") for name in catalog.parts):
-        return Table()
-    owners = np.searchsorted(catalog.ordinals, catalog.parts["ordinal"])
-    masses = catalog.parts["mass"]
-    return Table(
-        (name.removeprefix("mean:"), weighted_means(means, masses, owners, len(catalog)))
-        for name, means in catalog.parts.items()
-        if name.startswith("mean:")
-    )
+    """Return, over each bag's parts, the mean of each aggregated target and the latest time."""
+    parts, found = catalog.parts, Table()
+    if not (columns := [column for column in parts if ":" in column]):
+        return found
+    owners = np.searchsorted(catalog.ordinals, parts["ordinal"])
+    for column in columns:
+        (rule, name), values = column.split(":", 1), parts[column]
+        found[name] = (
+            weighted_means(values, parts["mass"], owners, len(catalog))
+            if rule == "mean"
+            else latest(values, owners, len(catalog))
+        )
+    return found
 
 
 def weighted_means(values: Array, masses: Array, owners: Array, count: int) -> Array:

@@ -12,6 +12,7 @@ from distreg_dask.core.labels import target_columns
 from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
+from distreg_dask.readers.events.ids import split_ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class PredictionColumns:
     bag : the name of the first column
     level, by : the level of any intervals, and the column that makes any subgroups
     per_group : whether a row is a group of bags
+    id_parts : the columns that follow a composite id, one for each of its parts
     marks_training : whether a last column says which rows the model was trained on
     """
 
@@ -33,11 +35,13 @@ class PredictionColumns:
     by: str | None
     per_group: bool = False
     marks_training: bool = False
+    id_parts: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: Model, level: float | None, by: str | None) -> PredictionColumns:
         """Refuse, before any work, intervals or subgroups that a model cannot give."""
-        if by in (model.schema.bag, *(target.name for target in model.targets)):
+        bag, parts = model.schema.bag, model.schema.id_parts
+        if by in (bag, *parts, *(target.name for target in model.targets)):
             raise InputError(
                 f"--by {by} names the bags or a target. Give a column that varies within bags."
             )
@@ -48,7 +52,7 @@ class PredictionColumns:
             )
         if level is not None and all(target.classes for target in model.targets):
             raise InputError("Classes have probabilities, not intervals. Leave out --interval.")
-        columns = cls(model.outcomes, model.number, model.schema.bag, level, by)
+        columns = cls(model.outcomes, model.number, bag, level, by, id_parts=parts)
         columns.empty()
         return columns
 
@@ -59,7 +63,7 @@ class PredictionColumns:
                 "--per-group needs to know the groups. Name their column with --group, in `distreg "
                 "add` or with the files to predict."
             )
-        return replace(self, bag=name, per_group=True)
+        return replace(self, bag=name, per_group=True, id_parts=())
 
     def flags(self, table: Table) -> Array:
         """Return the column of a `table` that marks its doubtful rows."""
@@ -74,7 +78,7 @@ class PredictionColumns:
         sizes = rows["n_points"].astype(np.int64)
         about = Table({"n_bags": rows["n_bags"]} if self.per_group else {})
         about |= {"n_points": sizes, "model": np.full(len(unusual), self.model)}
-        names = Table({self.bag: rows["id"].astype(object)})
+        names = Table({self.bag: rows["id"].astype(object)} | split_ids(rows["id"], self.id_parts))
         if self.by is None:
             about["unusual"] = unusual
         else:

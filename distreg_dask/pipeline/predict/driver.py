@@ -11,7 +11,7 @@ import numpy as np
 
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.errors import InputError, without_secrets
+from distreg_dask.errors import InputError, counted, listing, without_secrets
 from distreg_dask.output import PathOrUrl
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
@@ -39,7 +39,13 @@ def predict_with_study(
     predictor = Predictor(run, model, catalog, executor_for)
     if request.sources:
         return predictor.of_files(request)
-    return predictor.of_stored(np.flatnonzero(~(catalog.labelled & request.unlabelled)), request)
+    wanted = ~(catalog.labelled & request.unlabelled)
+    if len(waiting := catalog.ids[wanted & catalog.waiting]):
+        run.note(
+            f"Left out {counted(len(waiting), 'bag')} that the study does not use as yet, for an "
+            f"open window or too few points: {listing(waiting)}."
+        )
+    return predictor.of_stored(np.flatnonzero(wanted & ~catalog.waiting), request)
 
 
 def predict_with_file(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distreg_dask.core.arrays import Array, offsets_of
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.labels import is_given
 from distreg_dask.core.scaling import Scaling
 from distreg_dask.core.table import Table, blank, positions
@@ -15,7 +16,10 @@ from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.pipeline.embed.bags import has_covariates
 from distreg_dask.pipeline.ingest import fields
 from distreg_dask.pipeline.predict.batches import InputBatch
+from distreg_dask.pipeline.predict.request import PredictRequest
+from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, ReadOptions, Schema, read_targets
+from distreg_dask.readers.events.windows import Window
 from distreg_dask.readers.grouping.blocks import StoredParts
 
 
@@ -94,6 +98,56 @@ class NewBags:
             parts = stored.subset(self.parts[self.bounds[rows.start] : self.bounds[rows.stop]])
             given = {name: self.fields[name][rows] for name in covariates}
             yield InputBatch(parts, self.ids[rows], self.sizes[rows], given)
+
+
+def roles_to_predict(run: Run, trained: Schema, request: PredictRequest) -> Schema:
+    """Return the roles by which a request's input is read, given those of the model's study.
+
+    The input may have other names for the ids, weights and times, and another filter.
+    """
+    options, roles = request.reading, trained
+    if all(isinstance(source.content, BagArray) for source in request.sources):
+        if trained.where and not options.where:
+            run.warn(
+                f"The model was fitted to the rows that pass {trained.where!r}, and bags in memory "
+                "are taken as they are. Filter them alike, as with Bags.from_frame(..., where=...)."
+            )
+        roles = replace(roles, keys=(), window=None, close_after=0.0, where=None, min_points=None)
+    # Groups and times are read only if they are needed, so that no prediction can fail on them.
+    roles = replace(
+        roles,
+        weight=options.weight or roles.weight,
+        where=options.where or roles.where,
+        group=roles.group if request.per_group else None,
+        bag_weight=None,
+        time=options.time or (roles.time if roles.window else None),
+        ignored=(*roles.ignored, *trained.design),
+    )
+    if not roles.time:
+        roles = replace(roles, time_zone=None, time_format=None)
+    if len(given := options.bag_columns) == len(roles.keys):
+        roles = replace(roles, keys=given)
+    elif len(given) == 1 and not roles.window:
+        roles = replace(roles, bag=given[0], keys=())
+    elif given:
+        roles = replace(roles, keys=given, bag="bag_id" if "bag" in given else "bag")
+    return roles.with_design(replace(options, bag_weight=None, time_zone=None))
+
+
+def complete_bags(run: Run, intake: Intake) -> Intake:
+    """Leave out the bags that have too few points, and warn of windows that are still open."""
+    enough, roles = intake.without_small_bags(), intake.schema or Schema()
+    for note in enough.notes:
+        run.warn(note)
+    if roles.window and roles.time:
+        ends = Window.parse(roles.window).end(enough.parts.fields[roles.time])
+        is_open = ends > roles.clock.now() - roles.close_after
+        if ids := list(dict.fromkeys(enough.parts.ids[is_open])):
+            run.warn(
+                f"The window is still open for {counted(len(ids), 'bag')} ({listing(ids)}), and "
+                "the model was fitted to whole ones. More rows may change those predictions."
+            )
+    return enough
 
 
 def _refuse(ids: Array, message: str) -> None:

@@ -23,7 +23,7 @@ from distreg_dask.output import output_kind
 from distreg_dask.output.folders import OutputFolder
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.ingest.add_remove import read_sources
-from distreg_dask.pipeline.ingest.link_checks import require_unchanged
+from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.ingest.staging import is_scattered, shuffled
 from distreg_dask.pipeline.outputs import claim_output, refuse_added_file
 from distreg_dask.pipeline.predict.batches import (
@@ -36,7 +36,7 @@ from distreg_dask.pipeline.predict.batches import (
 )
 from distreg_dask.pipeline.predict.columns import PredictionColumns
 from distreg_dask.pipeline.predict.groups import by_group, groups_of
-from distreg_dask.pipeline.predict.new_bags import NewBags
+from distreg_dask.pipeline.predict.new_bags import NewBags, complete_bags, roles_to_predict
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.results import Predictions, collect
 from distreg_dask.pipeline.predict.scorer import Scorer, bags_at_once
@@ -139,13 +139,7 @@ class Predictor:
         it lies, by the task that embeds and scores it.
         """
         run, model, by = self.run, self.model, request.by
-        # The files may have other names for the bag and weight columns than the training files had.
-        names = {key: name for key in ("bag", "weight") if (name := getattr(request.reading, key))}
-        roles = replace(model.schema, **names, bag_weight=None)
-        # Groups are read only if they are needed, so that no other prediction can fail on them.
-        roles = roles if request.per_group else replace(roles, group=None)
-        roles = replace(roles, ignored=(*roles.ignored, *model.schema.design))
-        model = replace(model, schema=roles.with_design(request.reading.group, None))
+        model = replace(model, schema=roles_to_predict(run, model.schema, request))
         columns = PredictionColumns.of(model, request.interval, by)
         columns = columns.of_groups(model.schema.group) if request.per_group else columns
         scaling = model.space.encoder.covariates
@@ -159,6 +153,7 @@ class Predictor:
                     run, request.sources, request.reading, schema, keep=keep, staging=Rereading()
                 )
             )
+            intake = complete_bags(run, intake)
             if run.executor.remote and not intake.take.is_shared:
                 run.note("The workers cannot read all of the input, so this process predicts it.")
                 run.executor = here

@@ -64,14 +64,16 @@ class ReadContext:
 
     @property
     def bag(self) -> str:
-        """The name of the column of ids."""
-        return self.options.bag or (self.schema or Schema()).bag
+        """The name of the column of ids, or of the first that they are made of."""
+        schema = self.schema or Schema()
+        return (*self.options.bag_columns, *schema.keys, schema.bag)[0]
 
     @property
     def expected_names(self) -> list[str]:
         """Names that the header is likely to hold."""
         options, schema = self.options, self.schema or Schema()
-        names = [self.bag, options.weight, *options.target, *options.features]
+        names = [self.bag, options.weight, options.time or schema.time]
+        names += [*options.target, *options.features]
         return [name for name in (*names, *schema.features[:5]) if name]
 
     def open_decompressed(self) -> IO[bytes]:

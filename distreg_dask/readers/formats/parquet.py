@@ -17,6 +17,7 @@ import pyarrow.parquet
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers import limits
+from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.filesystems import files_under, is_local
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
@@ -25,6 +26,7 @@ from distreg_dask.readers.sources import is_hidden
 from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_CALENDAR = ("year", "quarter", "month", "week", "day", "date", "dt", "ds", "hour", "minute")
 _PAGE_BYTES = 2**20  # Most writers make pages of at most this size.
 
 
@@ -121,7 +123,10 @@ def open_partitioned(context: ReadContext) -> SourceTable:
         context.display_name,
         names,
         lambda columns: number_rows(read_files(columns)),
-        non_features=index_columns(names),
+        non_features=(
+            *index_columns(names),
+            *(key for key in column_names(keys_of(paths[0])) if fold_name(key) in _CALENDAR),
+        ),
         split=split,
     )
 

@@ -83,7 +83,7 @@ def find_header(rows: list[TextRow], context: ReadContext, notes: list[str]) -> 
 
 def _is_headerless_targets(body: list[TextRow], context: ReadContext) -> bool:
     """Return whether --targets-id gives a position, such as c1, that no cell of the table holds."""
-    name = context.options.targets_id or ""
+    name = (*context.options.targets_id_columns, "")[0]
     is_position = context.is_target_table and re.fullmatch(r"c\d+", name)
     return bool(is_position) and not any(name in map(fold_name, cells) for _, cells in body)
 

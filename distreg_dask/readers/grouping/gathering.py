@@ -155,6 +155,7 @@ class _IntakeBuilder:
         self._notes: list[str] = []
         self._unseen: list[str] = []
         self._counts = Counter(dropped_rows=0, imputed_values=0)
+        self._filtered = 0
 
     def read(self, workers: Workers | None, custom_tasks: CustomTasks | None) -> None:
         """Read the waiting sources, or stop early if the one that was to fix the schema is bad."""
@@ -197,7 +198,8 @@ class _IntakeBuilder:
         table = resources.enter_context(open_table(source, self._options, None))
         is_one_of_many = source.layout != "memory" and (source.listed or self._has_several_sources)
         self._levels.clear()
-        return table, *infer_schema(table, self._options, is_one_of_many, self._external_targets)
+        schema, notes = infer_schema(table, self._options, is_one_of_many, self._external_targets)
+        return replace(self._job, schema=schema).points_of(source, table), schema, notes
 
     def _skip(self, source: Source, error: InputError) -> None:
         if not self._skip_bad:
@@ -253,7 +255,7 @@ class _IntakeBuilder:
     def _add_from_tasks(
         self, schema: Schema, scans: SourceScans, required: list[str], notes: list[str]
     ) -> None:
-        summary, fragments = join_scans(scans.summaries, schema.kinds, scans.has_whole_bags)
+        summary, fragments = join_scans(scans.summaries, schema, scans.has_whole_bags)
         if not set(required) <= set(summary.field_names):
             raise ScansDisagree
         with self._undoing_levels():
@@ -286,6 +288,7 @@ class _IntakeBuilder:
         self._counts.update(
             dropped_rows=summary.counts.dropped, imputed_values=summary.counts.imputed.total()
         )
+        self._filtered += summary.counts.filtered
         self._notes += notes
         if summary.unknown_columns:
             self._notes.append(
@@ -346,6 +349,10 @@ class _IntakeBuilder:
             self._notes += category_warnings(name, self._levels.get(name, Vocabulary()).texts)
         for name in schema.targets if schema else ():
             self._notes += target_warnings(name, parts.fields[name])
+        if schema and self._filtered and not len(parts):
+            self._notes.append(
+                f"None of the {counted(self._filtered, 'row')} passes --where {schema.where!r}."
+            )
         if self._unseen:
             self._notes.append(
                 f"This process read {counted(len(self._unseen), 'source')} itself "

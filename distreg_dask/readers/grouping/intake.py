@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.table import factorize
+from distreg_dask.errors import counted, listing
 from distreg_dask.readers.grouping.blocks import StoredParts
 from distreg_dask.readers.grouping.parts import Parts
 from distreg_dask.readers.schema.definition import Schema
@@ -84,3 +88,18 @@ class Intake:
     notes: list[str]
     counts: Mapping[str, int]
     take: StoredParts
+
+    def without_small_bags(self) -> Intake:
+        """Leave out, with a warning, the bags that have fewer points than the schema asks for."""
+        if self.schema is None or not (least := self.schema.min_points):
+            return self
+        ids, owners = factorize(self.parts.ids)
+        if not (is_small := np.bincount(owners, self.parts.sizes) < least).any():
+            return self
+        rows = np.flatnonzero(~is_small[owners])
+        note = (
+            f"Left out {counted(int(is_small.sum()), 'bag')} with fewer than {least:,} points "
+            f"(--min-points): {listing(ids[is_small])}."
+        )
+        parts, take = self.parts.take(rows), self.take.subset(rows)
+        return replace(self, parts=parts, take=take, notes=[*self.notes, note])

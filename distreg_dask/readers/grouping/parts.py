@@ -57,6 +57,13 @@ class Parts:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def take(self, rows: Array) -> Parts:
+        """Return some of the parts."""
+        columns = (self.ids, self.source, self.sizes, self.masses, self.digests)
+        ids, source, sizes, masses, digests = (column[rows] for column in columns)
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return Parts(ids, source, sizes, masses, digests, fields)
+
     @classmethod
     def concatenate(cls, groups: Sequence[Parts], kinds: Mapping[str, str | None]) -> Parts:
         """Join the parts of several sources. `kinds` names the fields, which a source may lack."""
@@ -152,6 +159,23 @@ class ConstantField:
         return grow(self._values, count, np.nan)[:count]
 
 
+class LatestField:
+    """The latest of the times in the rows of each part."""
+
+    def __init__(self) -> None:
+        self._values = np.empty(0)
+
+    def add(self, codes: Array, values: Array, weights: Array | None, count: int) -> int | None:
+        """Add rows. Return None, since no time can conflict with another."""
+        self._values = grow(self._values, count, np.nan)
+        np.fmax.at(self._values, codes, values)
+        return None
+
+    def result(self, count: int) -> Array:
+        """Return the (count,) times, with NaN where there is none."""
+        return grow(self._values, count, np.nan)[:count]
+
+
 class PartAccumulator:
     """Accumulates the sizes, masses and digests of one source's parts, a batch at a time."""
 
@@ -167,6 +191,13 @@ class PartAccumulator:
         add_by_code(codes, hashes, self.digests)
         if weights is not None:
             self.masses.add(codes, weights, count)
+
+
+def latest(times: Array, owners: Array, count: int) -> Array:
+    """Return the latest of the `times` of each of `count` owners, or NaN if it has none."""
+    field = LatestField()
+    field.add(owners, times, None, count)
+    return field.result(count)
 
 
 @compiled_strictly

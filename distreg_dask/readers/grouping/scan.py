@@ -15,7 +15,12 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import CellParser
 from distreg_dask.readers.grouping.codes import IdCodes, Vocabulary
 from distreg_dask.readers.grouping.digests import MinHash, hash_rows
-from distreg_dask.readers.grouping.parts import ConstantField, MeanField, PartAccumulator
+from distreg_dask.readers.grouping.parts import (
+    ConstantField,
+    LatestField,
+    MeanField,
+    PartAccumulator,
+)
 from distreg_dask.readers.grouping.summaries import RowCounts, ScanSummary
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import ColumnBinding
@@ -51,13 +56,13 @@ class TableScan:
     def __post_init__(self) -> None:
         self._ids = IdCodes()
         self._accumulator = PartAccumulator()
-        self._fields: dict[str, ConstantField | MeanField] = {}
+        self._fields: dict[str, ConstantField | LatestField | MeanField] = {}
         self._field_texts = Vocabulary()
         self._kinds, self._undecided = dict(self.schema.kinds), set[str]()
         self._known_levels = {name: len(levels) for name, levels in self.levels.items()}
         self._counts, self._notes = RowCounts(), list[str]()
         self._dtype = np.dtype(np.float32)
-        self._batches = (batch for batch in self.table.read(self.binding.columns) if len(batch))
+        self._batches = self._read_batches()
         first = next(self._batches, RowBatch({}, []))
         self._parser = CellParser(self.table, first, self.options.decimal)
         self._batches = (batch for batch in chain([first], self._batches) if len(batch))
@@ -116,6 +121,12 @@ class TableScan:
             has_generated_ids=self.table.has_generated_ids,
             notes=(*self.table.notes, *self._notes),
         )
+
+    def _read_batches(self) -> Iterator[RowBatch]:
+        for batch in self.table.read(self.binding.columns):
+            self._counts.filtered += batch.filtered
+            if len(batch):
+                yield batch
 
     def _parse_numbers(self, batch: RowBatch) -> dict[str, Array]:
         """Parse the columns in which a missing number matters: features, weight and covariates."""
@@ -253,7 +264,8 @@ class TableScan:
                 np.isinf(values), batch, column, "is infinite. Correct it or empty it."
             )
         averaged = kind == "number" and self.schema.aggregate == "mean"
-        summary = self._fields.setdefault(name, MeanField() if averaged else ConstantField())
+        rule = LatestField if name == self.schema.time else MeanField if averaged else ConstantField
+        summary = self._fields.setdefault(name, rule())
         count = len(self._ids.vocabulary)
         if (row := summary.add(codes, values, weights, count)) is not None:
             earlier = self._field_values(name, count)[codes[row] : codes[row] + 1].tolist()[0]

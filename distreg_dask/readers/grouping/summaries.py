@@ -22,7 +22,8 @@ from distreg_dask.core.labels import is_given
 from distreg_dask.core.table import TEXT, blank, constant, slices
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers.grouping.digests import MinHash, add_by_code, hash_strings
-from distreg_dask.readers.grouping.parts import CompensatedSums, Parts
+from distreg_dask.readers.grouping.parts import CompensatedSums, Parts, latest
+from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.input_warnings import id_warnings
 from distreg_dask.readers.table import Column
 
@@ -47,6 +48,7 @@ class RowCounts:
     Attributes
     ----------
     read, dropped : the numbers of rows
+    filtered : the number of further rows, which ``--where`` left out
     last : the number of the last row that was kept, as the user would see it
     thinned : the bags that had a row dropped
     imputed : the number of imputed values in each column
@@ -54,12 +56,14 @@ class RowCounts:
 
     read: int = 0
     dropped: int = 0
+    filtered: int = 0
     last: int = 0
     thinned: set[str] = field(default_factory=set)
     imputed: Counter[str] = field(default_factory=Counter)
 
     def __iadd__(self, later: RowCounts) -> RowCounts:
         self.read, self.dropped = self.read + later.read, self.dropped + later.dropped
+        self.filtered += later.filtered
         self.last = later.last or self.last
         self.thinned |= later.thinned
         self.imputed += later.imputed
@@ -136,6 +140,8 @@ class ScanSummary:
     def check(self, display_name: str) -> list[str]:
         """Raise `InputError` for a fault of the source as a whole, and return its warnings."""
         counts, notes = self.counts, list(self.notes)
+        if counts.filtered and not counts.read:
+            return notes
         if not counts.read:
             raise InputError(f"{display_name} has no rows. Give a row per point.")
         if not len(self):
@@ -174,14 +180,14 @@ class Fragments:
 
 
 def join_scans(
-    scans: list[ScanSummary], kinds: Mapping[str, str], has_whole_bags: bool
+    scans: list[ScanSummary], schema: Schema, has_whole_bags: bool
 ) -> tuple[ScanSummary, Fragments]:
-    """Add up the scans of a source's portions, given the `kinds` that earlier sources have fixed.
+    """Add up the scans of a source's portions, given the `schema` that earlier sources have fixed.
 
     Raises `ScansDisagree` unless one scan of the source would have found the same. It empties the
     list, so that each column's pieces are freed as soon as they are joined.
     """
-    kinds, conventions = dict(kinds), dict[tuple[str, str], str | None]()
+    kinds, conventions = dict(schema.kinds), dict[tuple[str, str], str | None]()
     counts = RowCounts()
     for scan in scans:
         if (
@@ -215,10 +221,12 @@ def join_scans(
         if has_whole_bags:
             raise ScansDisagree(ids.filter(np.bincount(owners) > 1).to_pylist())
 
-    def joined(pieces: list[Array]) -> Array:
+    def joined(pieces: list[Array], is_time: bool = False) -> Array:
         column = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         pieces.clear()
-        return column if owners is None else _by_part(column, owners, len(ids))
+        if owners is None:
+            return column
+        return latest(column, owners, len(ids)) if is_time else _by_part(column, owners, len(ids))
 
     summary = replace(
         summary,
@@ -226,7 +234,7 @@ def join_scans(
         sizes=joined([sizes]),
         digests=joined(digests),
         masses=joined(masses) if masses else None,
-        fields={name: joined(pieces) for name, pieces in field_pieces.items()},
+        fields={name: joined(each, name == schema.time) for name, each in field_pieces.items()},
     )
     return summary, Fragments(sizes, owners)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Protocol
@@ -24,6 +24,7 @@ from distreg_dask.readers.grouping.summaries import ScanSummary
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import bind_columns, unknown_columns
 from distreg_dask.readers.schema.definition import Schema
+from distreg_dask.readers.schema.event_tables import as_points
 from distreg_dask.readers.sources import Source, split_name
 from distreg_dask.readers.table import Portion, SourceTable
 
@@ -141,10 +142,17 @@ class ScanJob:
         with closing(SpillFile(self.memory // 2)) as own:
             yield replace(self, spill_file=self.spill_file or own)
 
-    def open(self, item: ScanItem) -> AbstractContextManager[SourceTable]:
-        """Open an item as a table."""
+    @contextmanager
+    def open(self, item: ScanItem) -> Iterator[SourceTable]:
+        """Open an item as a table of points."""
         schema = None if item.is_first else self.schema
-        return open_table(item.source, self.options, schema, portion=item.portion)
+        with open_table(item.source, self.options, schema, portion=item.portion) as table:
+            yield self.points_of(item.source, table)
+
+    def points_of(self, source: Source, table: SourceTable) -> SourceTable:
+        """Apply the schema's filter, time and composite id to a source's own table."""
+        name = id_from_path(source, self.schema.bag_from)
+        return as_points(table, self.schema, self.options.decimal, name)
 
     def scan(
         self, item: ScanItem, table: SourceTable, levels: dict[str, Vocabulary] | None = None

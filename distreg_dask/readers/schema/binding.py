@@ -85,7 +85,7 @@ def unknown_columns(table: SourceTable, schema: Schema, binding: ColumnBinding) 
 
 
 def _find_bag_column(table: SourceTable, schema: Schema, options: ReadOptions) -> str | None:
-    if options.bag_from:
+    if options.bag_from and not schema.id_parts:
         return None
     column = table.bag or table.lookup.find(schema.bag)
     if column is None and not (schema.bag_from or table.is_one_bag):

@@ -32,7 +32,7 @@ def update_schema(schema: Schema, options: ReadOptions) -> Schema:
         aggregate=options.aggregate or schema.aggregate,
         # Once values have been imputed, stored points may hold NaN, so that choice is permanent.
         missing="impute" if schema.missing == "impute" else options.missing or schema.missing,
-    ).with_design(options.group, options.bag_weight)
+    ).with_design(options)
 
 
 def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:
@@ -51,11 +51,18 @@ def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:
 
 
 def _check_named_roles(schema: Schema, options: ReadOptions) -> None:
-    for key, fixed in (("bag", schema.bag), ("weight", schema.weight)):
-        given = getattr(options, key)
-        if given is not None and fold_name(given) != fold_name(fixed or ""):
-            reason = f"its {key} column is {fixed!r}" if fixed else "it has no weights"
+    bag = "/".join(schema.keys) if schema.id_parts else schema.bag
+    names = [("bag", "/".join(options.bag_columns), bag), ("weight", options.weight, schema.weight)]
+    for key, given, fixed in [*names, ("time", schema.time and options.time, schema.time)]:
+        if given and fold_name(given) != fold_name(fixed or ""):
+            lacking = "it has no weights" if key == "weight" else "its bags are windows alone"
+            reason = f"its {key} column is {fixed!r}" if fixed else lacking
             raise _contradiction_error(f"{flag(key)} {given}", reason)
+    zone = (schema.time_zone or "UTC") if schema.time else options.time_zone
+    for key, fixed in (("window", schema.window), ("where", schema.where), ("time_zone", zone)):
+        if (given := getattr(options, key)) not in (None, fixed):
+            reason = f"it has {flag(key)} {fixed!r}" if fixed else f"it has no {flag(key)}"
+            raise _contradiction_error(f"{flag(key)} {given!r}", reason)
     if options.no_header and not schema.width:
         raise _contradiction_error("--no-header", "its columns are matched by name")
     covariates = ColumnLookup(schema.covariates, "the study")

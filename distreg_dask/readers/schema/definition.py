@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from distreg_dask.core.durations import parse_duration
 from distreg_dask.errors import InputError
 from distreg_dask.readers.column_lookup import ColumnLookup
+from distreg_dask.readers.options import ReadOptions, flag
 from distreg_dask.readers.transforms import Transform
+
+if TYPE_CHECKING:
+    from distreg_dask.readers.events.times import Clock
+
+# The roles that say how bags were sampled, each with the kind that its column is read as.
+_DESIGN = {"group": "text", "bag_weight": "number", "time": "number"}
+_RULES = ("time_zone", "time_format", "min_points")
+_NEEDS = {"window": "time", "time_zone": "time", "time_format": "time", "close_after": "window"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,8 @@ class Schema:
     ----------
     bag : str
         The name of the id column, in input and output.
+    keys : tuple of str
+        The columns that a composite id is made of, before any window.
     weight : str or None
         The name of the weight column.
     numeric, categorical : tuple of str
@@ -28,6 +40,10 @@ class Schema:
         The columns with one value per bag that are predicted, and that are predicted from.
     group, bag_weight : str or None
         The columns with one value per bag that say which bags are related, and what each weighs.
+    time : str or None
+        The column of times. A bag's is the latest of its rows', or the start of its window.
+    close_after : float
+        The seconds for which a window must have been over before it is used.
     extras : tuple of str
         The columns that are not features, but are kept as text to group or split by.
     ignored : tuple of str
@@ -42,7 +58,7 @@ class Schema:
         The number of columns of the first file if they have no names, and otherwise 0.
     arrays : mapping
         The options that named arrays inside the first file, such as ``obsm``.
-    aggregate, missing, bag_from, no_header
+    aggregate, missing, bag_from, no_header, window, time_zone, time_format, where, min_points
         As in `ReadOptions`.
     raw_arrays : bool
         Whether release 0.1.0 fixed these roles. It took arrays' values as they are stored, so the
@@ -74,6 +90,14 @@ class Schema:
     group: str | None = None
     bag_weight: str | None = None
     orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    keys: tuple[str, ...] = ()
+    time: str | None = None
+    window: str | None = None
+    time_zone: str | None = None
+    time_format: str | None = None
+    close_after: float = 0.0
+    where: str | None = None
+    min_points: int | None = None
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -87,27 +111,50 @@ class Schema:
 
     @property
     def design(self) -> tuple[str, ...]:
-        """Any columns of groups and of bags' weights."""
-        return tuple(filter(None, (self.group, self.bag_weight)))
+        """Any columns of groups, of bags' weights and of times."""
+        return tuple(filter(None, (self.group, self.bag_weight, self.time)))
 
-    def with_design(self, group: str | None, bag_weight: str | None) -> Schema:
-        """Return the schema with the given columns in those two roles. Groups are read as text."""
-        known = ColumnLookup([*self.fields, *self.features, *self.extras, *self.ignored], "")
-        group, bag_weight = (name and (known.find(name) or name) for name in (group, bag_weight))
-        kinds: dict[str, str] = {}
-        for name, option, kind in (
-            (group, "--group", "text"),
-            (bag_weight, "--bag-weight", "number"),
-        ):
-            if name in (self.bag, *self.targets) or (name and group == bag_weight):
-                raise InputError(f"{option} {name} has another role. Give a column of its own.")
-            kinds |= {name: kind} if name else {}
-        return replace(
-            self,
-            group=group or self.group,
-            bag_weight=bag_weight or self.bag_weight,
-            kinds={**kinds, **self.kinds},
+    @property
+    def id_parts(self) -> tuple[str, ...]:
+        """The names of the parts of a composite id. An id of one plain column has none."""
+        return (
+            (*filter(None, [self.bag_from, *self.keys, self.time]),) if self.window else self.keys
         )
+
+    @property
+    def clock(self) -> Clock:
+        """The clock on which times are read and held."""
+        from distreg_dask.readers.events.times import Clock
+
+        return Clock(self.time_zone, self.time_format)
+
+    @property
+    def aggregates(self) -> dict[str, str]:
+        """By field that may differ among a bag's parts, whether it takes their mean or latest."""
+        means = dict.fromkeys(self.targets if self.aggregate else (), "mean")
+        return means | ({self.time: "latest"} if self.time else {})
+
+    def with_design(self, options: ReadOptions) -> Schema:
+        """Return the schema with those of its changeable roles and rules that `options` give."""
+        known = ColumnLookup([*self.fields, *self.features, *self.extras, *self.ignored], "")
+        given: dict[str, Any] = {
+            role: known.find(name) or name for role in _DESIGN if (name := getattr(options, role))
+        }
+        kinds = {name: _DESIGN[role] for role, name in given.items()}
+        given |= {key: value for key in _RULES if (value := getattr(options, key))}
+        if options.close_after is not None:
+            given["close_after"] = parse_duration(options.close_after).total_seconds()
+        schema = replace(self, **given, kinds={**kinds, **self.kinds})
+        for role in given.keys() & _DESIGN.keys():
+            others = [self.bag, *self.targets, *(getattr(schema, r) for r in _DESIGN if r != role)]
+            if given[role] in others + [*self.keys, *self.covariates] * (role == "time"):
+                raise InputError(
+                    f"{flag(role)} {given[role]} has another role. Give a column of its own."
+                )
+        for key, needed in _NEEDS.items():
+            if getattr(schema, key) and not getattr(schema, needed):
+                raise InputError(f"{flag(key)} needs {flag(needed)}. Give that too.")
+        return schema
 
     def describe(self) -> list[str]:
         """Return a line of text for each role, for the user to check."""
@@ -115,8 +162,14 @@ class Schema:
         def with_kinds(names: Iterable[str]) -> list[str]:
             return [name + " (text)" * (self.kinds.get(name) == "text") for name in names]
 
+        bag = f"one per {self.bag_from}, named after it" if self.bag_from else self.bag
+        windows = f"in windows of {self.window}, " if self.window else ""
+        with_roles = (*self.design, *self.keys)
         roles = {
-            "bag": [f"one per {self.bag_from}, named after it" if self.bag_from else self.bag],
+            "bag": ["/".join(self.id_parts) or bag],
+            "time": [f"{self.time} ({windows}{self.time_zone or 'UTC'})"] if self.time else [],
+            "where": [self.where] if self.where else [],
+            "min points": [f"{self.min_points:,}"] if self.min_points else [],
             "weight": [self.weight] if self.weight else [],
             "numeric": list(self.numeric),
             "categorical": list(self.categorical),
@@ -125,7 +178,7 @@ class Schema:
             "covariates": with_kinds(self.covariates),
             "group": [self.group] if self.group else [],
             "bag weight": [self.bag_weight] if self.bag_weight else [],
-            "ignored": [name for name in (*self.extras, *self.ignored) if name not in self.design],
+            "ignored": [name for name in (*self.extras, *self.ignored) if name not in with_roles],
         }
         return [f"{role}: {_abbreviate(names)}" for role, names in roles.items() if names]
 
@@ -137,9 +190,10 @@ class Schema:
         # The release wrote none of these keys, and its fingerprints must hold.
         unwritten: dict[str, Any] = {
             "raw_arrays": True,
-            "group": None,
-            "bag_weight": None,
             "orders": {},
+            "keys": [],
+            "close_after": 0.0,
+            **dict.fromkeys([*_DESIGN, *_RULES, "window", "where"]),
         }
         return {
             key: value for key, value in record.items() if (key, value) not in unwritten.items()
@@ -157,6 +211,7 @@ class Schema:
             raise InputError(f"The stored roles of the columns are damaged{place}.") from None
         for rule in schema.transforms.values():
             Transform.parse(rule)
+        ReadOptions.of(**{key: getattr(schema, key) for key in (*_RULES, "window", "where")})
         return schema if "raw_arrays" in record else replace(schema, raw_arrays=True)
 
 

@@ -11,8 +11,10 @@ from distreg_dask.errors import InputError, listing, suggestion
 from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import CellParser
 from distreg_dask.readers.column_lookup import ColumnLookup
+from distreg_dask.readers.events.times import holds_dates
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
+from distreg_dask.readers.schema.event_tables import as_points
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, feature_warnings
 from distreg_dask.readers.table import RowBatch, SourceTable, index_columns
 from distreg_dask.readers.transforms import Transform
@@ -21,7 +23,7 @@ _SAMPLE_ROWS = 40_000
 
 
 def infer_schema(
-    table: SourceTable, options: ReadOptions, is_one_of_many: bool, external_targets: Sequence[str]
+    source: SourceTable, options: ReadOptions, is_one_of_many: bool, external_targets: Sequence[str]
 ) -> tuple[Schema, list[str]]:
     """Infer a schema from a table's first batch, and return it with any warnings.
 
@@ -29,25 +31,29 @@ def infer_schema(
     has no column of ids. `external_targets` names the targets in a separate table of targets.
     Columns with those names are kept out of the features.
     """
-    sample = next((batch for batch in table.read(table.columns) if len(batch)), None)
-    if sample is None:
-        raise InputError(f"{table.display_name} has no rows. Give a row per point.")
+    if (sample := _first_batch(source)) is None:
+        raise InputError(f"{source.display_name} has no rows. Give a row per point.")
+    schema = _assign_named_roles(source, options, is_one_of_many)
+    table = as_points(source, schema, options.decimal, "")
+    sample = (schema.where and _first_batch(table)) or sample
     parser = CellParser(table, sample, options.decimal)
     head = sample.head(_SAMPLE_ROWS)
-    schema = _assign_named_roles(table, options, is_one_of_many)
     taken = _columns_with_roles(table, schema)
     unassigned = [name for name in table.columns if name not in taken]
     features = _select_features(table, options, unassigned, external_targets)
     leaked_targets = [name for name in table.lookup.matching(*external_targets) if name in features]
     leaked_targets = [name for name in leaked_targets if name not in options.features]
     features = [name for name in features if name not in leaked_targets]
+    forced = set(table.lookup.matching(*options.categorical))
+    text = {name for name in features if name in forced or parser.kind(sample, name) == "text"}
+    asked = {*forced, *map(table.lookup.find, options.features)}
+    dates = [name for name in features if name in text - asked and holds_dates(parser, head, name)]
+    features = [name for name in features if name not in dates]
     if not features:
         raise InputError(
             f"{table.display_name} has no column left to describe the points: its columns are "
-            f"{listing(table.columns)}. Check --features and --ignore."
+            f"{listing(source.columns)}. Check --features and --ignore."
         )
-    forced = set(table.lookup.matching(*options.categorical))
-    text = {name for name in features if name in forced or parser.kind(sample, name) == "text"}
     numeric = tuple(name for name in features if name not in text)
     used = {*features, *leaked_targets}
     unused = [name for name in unassigned if name not in used]
@@ -71,18 +77,29 @@ def infer_schema(
         f"Column {name!r} of the points is not a feature: it is a target."
         for name in leaked_targets
     ]
+    if dates:
+        role = "" if schema.time else "If one says when a bag happened, name it with --time. "
+        notes.append(
+            f"These columns hold dates or times, so they are not features: {listing(dates)}. "
+            f"{role}To use one as a category, name it with --categorical."
+        )
     if not table.self_describing:
         notes += feature_warnings(parser, head, schema, requested=options.features)
     return schema, notes
 
 
+def _first_batch(table: SourceTable) -> RowBatch | None:
+    return next((batch for batch in table.read(table.columns) if len(batch)), None)
+
+
 def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many: bool) -> Schema:
     """Return a schema with only the roles that the options or the format name."""
     bag_from: str | None = options.bag_from
-    bag = table.bag or options.bag or "bag"
-    if bag_from is None and table.lookup.find(bag) is None:
-        if options.bag:
-            table.lookup.require(bag, "--bag")
+    keys = options.bag_columns or (table.bag or "bag",)
+    has_ids = bag_from is None and table.lookup.find(table.bag or keys[0]) is not None
+    if options.bag and not has_ids:
+        table.lookup.require(keys[0], "--bag")
+    if not (has_ids or bag_from or options.window):
         if not (table.is_one_bag or is_one_of_many):
             raise InputError(
                 f"{table.display_name} has no column named 'bag'. Name the column of ids with "
@@ -90,6 +107,9 @@ def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many
                 "if it is all one bag."
             )
         bag_from = "file"
+    bag, keys = keys[0], keys if has_ids and (options.window or len(keys) > 1) else ()
+    if keys or options.window:
+        bag = "bag_id" if table.lookup.find("bag") else "bag"
     if options.weight:
         table.lookup.require(options.weight, "--weight")
     covariates = options.covariate or table.covariates
@@ -97,7 +117,10 @@ def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many
     if options.targets is not None:
         covariates, targets = tuple(name for name in covariates if table.lookup.find(name)), ()
     return Schema(
-        bag=options.bag or bag,
+        bag=bag,
+        keys=keys,
+        window=str(options.window) if options.window else None,
+        where=options.where,
         weight=options.weight or table.weight,
         targets=targets,
         covariates=covariates,
@@ -107,7 +130,7 @@ def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many
         missing=options.missing or "error",
         bag_from=bag_from,
         no_header=options.no_header,
-    ).with_design(options.group, options.bag_weight)
+    ).with_design(options)
 
 
 def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:
@@ -134,7 +157,7 @@ def _select_features(
             *table.columns,
             *external_targets,
             *options.covariate,
-            *filter(None, [options.group, options.bag_weight]),
+            *filter(None, [options.group, options.bag_weight, options.time]),
         ],
         table.display_name,
     )

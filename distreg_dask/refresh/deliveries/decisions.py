@@ -188,9 +188,7 @@ def _restoring(run: Run, head: Catalog, parts: Table, dropped: Array) -> tuple[C
         return displaced.read(run.store, parts.take(rows))
 
     count = len(parts["id"])
-    new = Table(
-        {name: parts[name] for name in parts if name in head.parts or name.startswith("mean:")}
-    )
+    new = Table({name: parts[name] for name in parts if name in head.parts or ":" in name})
     new |= {"id": parts["id"], "part": np.arange(count), "used": np.ones(count, bool)}
     new |= {"file": parts["origin"], "origin": np.where(parts["origin"] > 0, parts["by"], 0)}
     pool = PartPool.of(run.store, head, new, take)

@@ -13,10 +13,11 @@ import numpy as np
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.pipeline.ingest.add_remove import warn_of_table
+from distreg_dask.pipeline.ingest.add_remove import warn_of_tables
+from distreg_dask.pipeline.ingest.rolling import are_expired
 from distreg_dask.pipeline.ingest.statements import hash_values
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import ReadOptions, Schema, Source, read_targets
+from distreg_dask.readers import ReadOptions, Schema, Source, TargetTable, read_targets
 from distreg_dask.readers.filesystems import is_outage
 from distreg_dask.readers.sources import describe_error
 from distreg_dask.refresh.deliveries.labels import StatedFields
@@ -57,7 +58,7 @@ def read_label_files(
     differences: Differences,
 ) -> LabelTables:
     """Read every table for the bags `ids`, and record in the `tracker` those that can be used."""
-    tables, was_bag = LabelTables(schema), _former_bags(head)
+    tables, was_bag, unseen = LabelTables(schema), _former_bags(head), list[TargetTable]()
     known = {file.digest: file.number for file in tracker if file.kind == "labels"}
 
     def age(entry: tuple[Source, TrackedFile | None, str]) -> tuple[bool, float]:
@@ -66,7 +67,7 @@ def read_label_files(
         return is_new, source.modified() if is_new or file is None else file.number
 
     for source, file, digest in sorted(_identify(differences, tables.errors), key=age):
-        if file is not None and file.decided("rejected", digest):
+        if file and (file.decided("rejected", digest) or (file.spent and file.digest == digest)):
             file.stamp, file.state = source.stamp, "present"
             continue
         # Rows with no bag are an error only the first time.
@@ -79,16 +80,18 @@ def read_label_files(
             continue
         file = file or tracker.new("labels", source.name, differences.path_of(source))
         if digest not in known:
-            warn_of_table(run, table)
+            unseen.append(table)
         elif digest != file.digest:
             tables.copied.add(known[digest])
         file.stamp, file.digest, file.state = source.stamp, digest, "present"
+        file.spent = head.removed_before is not None and not (len(table.ids) or table.unmatched)
         file.clear_decision()
         origins = np.full(len(table.ids), file.number)
         tables.stated.append(StatedFields(table.ids, origins, table.fields, is_table=True))
         tables.schema = table.extend(tables.schema)
         tables.read.add(file.number)
 
+    warn_of_tables(run, unseen)
     for file in differences.unclaimed:
         if file.state != "kept":
             file.state = "gone"
@@ -116,7 +119,7 @@ def _former_bags(head: Catalog) -> Callable[[Array], Array]:
     """Return a function that masks the ids of bags which the study has had."""
     removed = np.concatenate([head.overruled["id"], head.displaced_parts["id"]])
     hashes = np.concatenate([head.statements["bag"], hash_values(removed)])
-    return lambda ids: np.isin(hash_values(ids), hashes)
+    return lambda ids: np.isin(hash_values(ids), hashes) | are_expired(head, ids)
 
 
 def _digest(source: Source) -> str:

@@ -96,7 +96,7 @@ def apply_fields(
 
 
 def apply_aggregates(head: Catalog, catalog: Catalog, ids: Array) -> Catalog:
-    """Update the aggregated targets of those of the bags `ids` whose parts give another mean."""
+    """Update the aggregated fields of those of the bags `ids` whose parts give another value."""
     rows, old_rows = positions(ids, catalog.ids), positions(ids, head.ids)
     earlier = fields.aggregated(head)
     for name, means in fields.aggregated(catalog).items():

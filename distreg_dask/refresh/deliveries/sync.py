@@ -12,10 +12,12 @@ from distreg_dask.artifacts import catalogs, service
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.config import Config
 from distreg_dask.core.arrays import Array
-from distreg_dask.errors import InputError
-from distreg_dask.pipeline.ingest import displaced
+from distreg_dask.core.table import positions
+from distreg_dask.errors import InputError, counted
+from distreg_dask.pipeline.ingest import displaced, rolling
 from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, finish_fields, read_sources
-from distreg_dask.pipeline.ingest.linking import Linker
+from distreg_dask.pipeline.ingest.bag_columns import with_design_columns, with_times_read
+from distreg_dask.pipeline.ingest.links.linker import Linker
 from distreg_dask.pipeline.ingest.statements import in_force
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, ReadOptions, Source
@@ -74,7 +76,9 @@ class _Update:
         sources, options = self._to_read(), self._options()
         with read_sources(run, sources, options, head.schema, True, linker=linker) as intake:
             self.errors |= {source.name: reason for source, reason in intake.skipped}
-            catalog = replace(head, schema=intake.schema or head.schema)
+            catalog = with_times_read(
+                replace(head, schema=intake.schema or head.schema), head.roles
+            )
             planner = PointsPlanner(
                 run, catalog, intake, self.tracker, self.points, self.config.data
             )
@@ -90,11 +94,14 @@ class _Update:
 
         catalog = replace(update.catalog, schema=tables.schema)
         catalog = self._with_fields(catalog, intake, update, tables)
+        if head.schema is not None:
+            catalog = with_design_columns(run, catalog, head.roles)
         catalog, relabelled = finish_fields(head, catalog)
         result = AddResult.of(head, change, catalog.schema)
         result = replace(
             result, relabelled=relabelled, repaired=update.repaired, skipped_files=self._skipped()
         )
+        catalog, result = self._as_of_now(catalog, result)
         state, catalog = self._service(), self.tracker.store(catalog)
         # While a breach stands, `distreg reject` may need all that was displaced.
         keep_seconds = self.config.data.keep_removed.total_seconds()
@@ -103,6 +110,21 @@ class _Update:
         if not has_news and not displaced.has_expired(catalog, oldest):
             return result, None
         return result, displaced.expire(catalog, oldest, state.version)
+
+    def _as_of_now(self, catalog: Catalog, result: AddResult) -> tuple[Catalog, AddResult]:
+        """Close the windows that are over, and remove the bags that are too old."""
+        head, store, keep = self.head, self.run.store, self.config.data.keep
+        whole = rolling.close_windows(head, catalog)
+        catalog = rolling.without_expired(store, head, whole)
+        if keep is not None:
+            catalog = rolling.remove_before(store, catalog, rolling.start_of_kept(catalog, keep))
+        if len(catalog) < len(whole):
+            gone = whole.ids[positions(whole.ordinals, catalog.ordinals) < 0]
+            if n_new := int(np.sum(head.rows_of(gone) < 0)):
+                self.run.note(f"Left out {counted(n_new, 'bag')} whose time is no longer kept.")
+            removed = result.removed + len(gone) - n_new
+            result = replace(result, added=result.added - n_new, removed=removed)
+        return catalog, replace(result, n_bags=len(catalog), waiting=int(catalog.waiting.sum()))
 
     def _has_news(self, catalog: Catalog, points_changed: bool) -> bool:
         """Return whether a catalog is worth a version.
@@ -156,6 +178,7 @@ class _Update:
         differences, options = self.labels, self.inbox.options
         is_stale = (
             has_new_bags
+            or catalog.roles.design != self.head.roles.design
             or differences.changed
             or differences.just_left
             or (self.mirror and differences.missing)
@@ -181,10 +204,7 @@ class _Update:
         catalog = labels.keep_fields_of_removed(head, catalog, update.removed_by)
         catalog = labels.apply_aggregates(head, catalog, update.change.ids)
         taken = update.origins > 0
-        aggregated = roles.targets if roles.aggregate else ()
-        columns = {
-            name: column[taken] for name, column in parts.fields.items() if name not in aggregated
-        }
+        columns = {n: each[taken] for n, each in parts.fields.items() if n not in roles.aggregates}
         stated = [StatedFields(parts.ids[taken], update.origins[taken], columns, is_table=False)]
         if not (update.taken or tables.read or tables.deleted):
             return catalog

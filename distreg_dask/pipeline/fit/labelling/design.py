@@ -1,4 +1,4 @@
-"""The groups and the weights of a study's labelled bags."""
+"""The groups, the weights and the times of a study's labelled bags."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,18 +7,19 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.labels import Design, Labels, as_text, merge_groups, target_columns
+from distreg_dask.core.labels import Design, Labels, as_text, merge_groups, periods, target_columns
 from distreg_dask.core.table import factorize, pick
 from distreg_dask.errors import InputError, counted, listing, suggestion
 
 # More bags with the same points are a common kind of bag, which new bags will repeat too.
 MOST_TWINS = 5
+_FEWEST_PERIODS, _MOST_PERIODS = 10, 64
 
 
 def with_design(
     labels: Labels, catalog: Catalog, class_weight: str | Mapping[str, float] | None
 ) -> Labels:
-    """Give the labels their bags' groups and weights. A bag of weight 0 loses its labels."""
+    """Give the labels their bags' design. A bag of weight 0 loses its labels."""
     bag_weights = weights = _bag_weights(catalog, labels.labelled)
     if bag_weights is not None:
         labels = labels.without_labels(bag_weights == 0)
@@ -33,7 +34,19 @@ def with_design(
         bag_weights = weights = np.where(labelled, bag_weights, bag_weights[labelled].mean())
     if class_weight:
         weights = _with_class_weights(labels, bag_weights, class_weight)
-    return replace(labels, design=Design(_groups(catalog, labels.labelled), weights, bag_weights))
+    times = _times(catalog, labels.labelled)
+    if times is None or catalog.roles.group:
+        groups = _groups(catalog, labels.labelled)
+    else:
+        groups = by_period(times, labels.labelled)
+    return replace(labels, design=Design(groups, weights, bag_weights, times))
+
+
+def by_period(times: Array, rows: Array | slice = slice(None)) -> Array | None:
+    """Group the bags at some `rows` by period, since those that are near in time are alike."""
+    numbers = np.zeros(len(times), np.int64)
+    numbers[rows] = periods(times[rows], _MOST_PERIODS)
+    return numbers if numbers.max() + 1 >= _FEWEST_PERIODS else None
 
 
 def twins(catalog: Catalog, labelled: Array) -> Array | None:
@@ -65,6 +78,14 @@ def _groups(catalog: Catalog, labelled: Array) -> Array | None:
             "with the same points, so none can be held out. Add bags of other groups."
         )
     return groups
+
+
+def _times(catalog: Catalog, labelled: Array) -> Array | None:
+    if (name := catalog.roles.time) is None:
+        return None
+    times = catalog.fields[name]
+    _refuse(catalog, labelled & np.isnan(times), f"The time {name!r} is missing")
+    return times if np.ptp(times[labelled]) else None
 
 
 def _bag_weights(catalog: Catalog, labelled: Array) -> Array | None:

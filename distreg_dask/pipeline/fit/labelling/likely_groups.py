@@ -24,13 +24,13 @@ _LEAST_SHARE, _CHANCE = 0.5, 1e-4
 
 
 def warn_of_likely_groups(run: Run, catalog: Catalog, labels: Labels) -> None:
-    """Warn, in a study with no groups, of a column by which related bags might be known.
+    """Warn, in a study with no groups or times, of a column by which related bags might be known.
 
     That is one whose values repeat, and that has a name such as ``patient`` or explains most of a
     target.
     """
     roles = catalog.roles
-    if roles.group is not None:
+    if roles.group or roles.time:
         return
     rows = np.flatnonzero(labels.labelled)[:_BAGS]
     rows = rows[next(batches(catalog.bags["size"][rows] * (1 + len(roles.features)), _NUMBERS))]

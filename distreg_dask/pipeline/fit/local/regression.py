@@ -30,7 +30,7 @@ def fit_locally(
     offsets = offsets_of(np.array([len(rows) for rows in cover.members]))
     coefficients = np.zeros((offsets[-1], len(means)))
     intercepts, residual = np.tile(means, (len(cover.members), 1)), 0.0
-    held = validation_rows(bags.labels, bags.shuffled)
+    held, _ = validation_rows(bags.labels, bags.shuffled)
     scores, nearest = np.tile(means, (len(held), 1)), np.full(len(held), np.inf)
     for patch, solution in solver.solve(range(len(cover.members))):
         coefficients[offsets[patch] : offsets[patch + 1]] = solution.coefficients

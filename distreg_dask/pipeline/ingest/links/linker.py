@@ -144,6 +144,11 @@ def _open(job: ScanJob, item: ScanItem) -> tuple[LinkReader, tuple[str, ...]]:
     )
     collection = open_collection(context, lambda: store.paths, store.node)
     table, roles = collection.table(lambda _: iter(())), collection.arrangement
+    if schema.where or schema.id_parts or (schema.time and table.lookup.find(schema.time)):
+        raise InputError(
+            f"{name} cannot be linked, because a link takes bags as they are stored: with no "
+            f"--where, no --window and one --bag, and with any times in --targets. {_COPY}"
+        )
     binding = bind_columns(table, schema, options, ())
     if binding.bag is None and table.bag is not None:
         raise InputError(

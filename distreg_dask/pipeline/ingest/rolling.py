@@ -1,0 +1,105 @@
+"""What the passing of time does to a study's bags: windows close, and old bags are removed."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+
+from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.core.arrays import Array
+from distreg_dask.core.table import Table, is_among, positions
+from distreg_dask.pipeline.ingest import corrections, displaced, fields
+from distreg_dask.pipeline.ingest.statements import hash_values
+from distreg_dask.readers.events.ids import split_ids
+from distreg_dask.readers.events.times import Clock
+from distreg_dask.readers.events.windows import Window
+from distreg_storage import Store
+
+
+def close_windows(head: Catalog, catalog: Catalog) -> Catalog:
+    """Judge anew which windows are open, in the `catalog` that is to follow `head`.
+
+    A window that has just closed counts as delivered now, so that it is checked before any fit.
+    """
+    roles = catalog.roles
+    if roles.window is None:
+        return catalog
+    open_from = Window.parse(roles.window).start(roles.clock.now() - roles.close_after)
+    now = replace(catalog, open_from=float(open_from))
+    closing = catalog.is_open & ~now.is_open & (catalog.ordinals < head.next_ordinal)
+    if not closing.any():
+        return now
+
+    def as_of_now(table: Table, about: Array) -> Table:
+        is_delivered = about & (table["origin"] > 0)
+        return Table(table, since=np.where(is_delivered, head.version + 1, table["since"]))
+
+    parts, said = catalog.parts, catalog.statements
+    parts = as_of_now(parts, is_among(parts["ordinal"], catalog.ordinals[closing]))
+    said = as_of_now(said, np.isin(said["bag"], hash_values(catalog.ids[closing])))
+    return fields.renumbered(replace(now, parts=parts, statements=said), closing)
+
+
+def start_of_kept(catalog: Catalog, keep: timedelta) -> float:
+    """Return the time that lies `keep` before the end of the newest bag that is over."""
+    roles, times = catalog.roles, catalog.times("data.keep")
+    past = times[~catalog.is_open & (times <= roles.clock.now())]
+    if not len(past):
+        return -np.inf
+    end = Window.parse(roles.window).end(past.max()) if roles.window else past.max()
+    return float(end) - keep.total_seconds()
+
+
+def remove_before(store: Store, catalog: Catalog, moment: float) -> Catalog:
+    """Remove the bags that were over by some `moment`, and keep scheduled runs from restoring them.
+
+    Windows leave no record behind but that moment, so a rolling study does not grow.
+    """
+    window = catalog.roles.window
+    if window is not None and np.isfinite(moment):
+        moment = float(Window.parse(window).start(moment))
+    if not (old := catalog.times("--before") < moment).any():
+        return catalog
+    if window is None:
+        leaving = is_among(catalog.parts["ordinal"], catalog.ordinals[old])
+        rest, ids = catalog.subset(~old), catalog.ids[old].astype(object)
+        return corrections.overrule_points(store, catalog, rest, leaving, ids)
+    moment = max(moment, -np.inf if catalog.removed_before is None else catalog.removed_before)
+    return _forget(store, replace(catalog, removed_before=moment), old)
+
+
+def without_expired(store: Store, head: Catalog, catalog: Catalog) -> Catalog:
+    """Leave out the windows that are new since `head`, but whose time has been removed."""
+    if catalog.removed_before is None:
+        return catalog
+    rows = np.flatnonzero(catalog.times("--before") < catalog.removed_before)
+    rows = rows[positions(catalog.ids[rows], head.ids) < 0]
+    return (
+        _forget(store, catalog, is_among(np.arange(len(catalog)), rows)) if len(rows) else catalog
+    )
+
+
+def are_expired(catalog: Catalog, ids: Array) -> Array:
+    """Return the mask of some ids that are those of windows whose time has been removed."""
+    parts = catalog.roles.id_parts
+    expired = np.zeros(len(ids), bool)
+    if catalog.removed_before is not None:
+        whole = np.array([bag.count("/") == len(parts) - 1 for bag in ids], bool)
+        starts = Clock().parse(split_ids(ids[whole], parts)[parts[-1]])
+        expired[whole] = starts < catalog.removed_before
+    return expired
+
+
+def _forget(store: Store, catalog: Catalog, old: Array) -> Catalog:
+    """Remove some windows, and every record of them and of the files that held only them."""
+    ids, rest = catalog.ids[old].astype(object), catalog.subset(~old)
+    said, sources, overruled = catalog.statements, catalog.sources, catalog.overruled
+    overruled = overruled.take(~are_expired(catalog, overruled["id"]))
+    contents = np.concatenate([rest.parts["content"], overruled["content"]])
+    rest = replace(
+        rest,
+        statements=said.take(~np.isin(said["bag"], hash_values(ids))),
+        sources=sources.take(np.isin(sources["content"], contents)),
+        overruled=overruled,
+    )
+    return displaced.erase(store, rest, ids)

@@ -1,0 +1,107 @@
+"""The columns of a batch of rows, read as a filter, a time or a part of an id needs them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from distreg_dask.core.arrays import Array
+from distreg_dask.errors import InputError
+from distreg_dask.readers.cell_parser import CellParser, as_strings
+from distreg_dask.readers.column_lookup import normalize_text
+from distreg_dask.readers.events.filters import UNKNOWN
+from distreg_dask.readers.events.times import Clock, holds_dates
+from distreg_dask.readers.table import RowBatch, SourceTable
+
+_TRUTHS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0, "": UNKNOWN}
+
+
+@dataclass(frozen=True)
+class BatchCells:
+    """The `Cells` of a batch. `spellings` gives the table's column for a name in the filter."""
+
+    table: SourceTable
+    parser: CellParser
+    batch: RowBatch
+    clock: Clock
+    spellings: dict[str, str]
+
+    def numbers(self, name: str) -> Array:
+        name = self.spellings.get(name, name)
+        if holds_dates(self.parser, self.batch, name):
+            return self.times(name)
+        return self.parser.numbers(self.batch, name)
+
+    def times(self, name: str) -> Array:
+        name = self.spellings.get(name, name)
+        seconds = self.clock.read(self.parser.column(self.batch, name))
+        if (unread := np.isnan(seconds)).any():
+            row = first_row(unread & (self.texts(name) != ""))
+            if row is not None:
+                raise self._not_a_time_error(row, name)
+        return seconds
+
+    def moment(self, text: str) -> float:
+        return self.clock.moment(text, "A text that --where compares by order")
+
+    def texts(self, name: str) -> Array:
+        codes, texts = self.parser.categories(self.batch, self.spellings.get(name, name))
+        return np.asarray(np.array(texts, object)[codes])
+
+    def equals(self, name: str, text: str) -> Array:
+        codes, written = self._as_written(self.spellings.get(name, name))
+        text, categories = normalize_text(text), self.texts(name)
+        is_equal = np.array([each == text for each in written])[codes] | (categories == text)
+        return np.where(is_equal, 1.0, np.where(categories == "", UNKNOWN, 0.0))
+
+    def truths(self, name: str) -> Array:
+        codes, texts = self.parser.categories(self.batch, name := self.spellings.get(name, name))
+        truths: Array = np.array([_TRUTHS.get(text, np.nan) for text in texts])[codes]
+        if (row := first_row(np.isnan(truths))) is not None:
+            raise InputError(
+                f"{self.locate(row, name)}: {texts[codes[row]]!r:.60} is neither true nor false. "
+                "In --where, compare the column with a number or with quoted text."
+            )
+        return truths
+
+    def id_part(self, name: str) -> tuple[Array, list[str]]:
+        """Return a column as codes into its texts. A typed time is written as a date would be."""
+        codes, texts = self._as_written(name)
+        if pa.types.is_timestamp(self.parser.column(self.batch, name).type):
+            texts = [re.sub(r"( 00:00:00)?(\.0+)?$", "", text, count=1) for text in texts]
+        if "" in texts:
+            raise InputError(
+                f"{self.locate(int(np.argmax(codes == texts.index(''))), name)}: a part of the "
+                "bag's id is empty. Give every row its id, and remove rows of totals or notes."
+            )
+        return codes, texts
+
+    def locate(self, row: int, name: str) -> str:
+        return self.table.locate(self.batch, row, name)
+
+    def _as_written(self, name: str) -> tuple[Array, list[str]]:
+        column = self.parser.column(self.batch, name)
+        if column.type == pa.null():
+            return np.zeros(len(column), np.int64), [""]
+        encoded = column.dictionary_encode(null_encoding="encode")
+        return encoded.indices.to_numpy(), as_strings(encoded.dictionary)
+
+    def _not_a_time_error(self, row: int, name: str) -> InputError:
+        start = f"{self.locate(row, name)}: {self.texts(name)[row]!r:.60} is not a time"
+        if self.clock.format:
+            return InputError(
+                f"{start} in the format {self.clock.format!r}. Correct it, or --time-format."
+            )
+        return InputError(
+            f"{start} that starts with its year, as 2024-03-31 18:00 does. In other forms the "
+            "order of day and month, or the unit, is in doubt: give it with --time-format, as in "
+            "'%d/%m/%Y %H:%M', or as s or ms for a count since 1970."
+        )
+
+
+def first_row(mask: Array) -> int | None:
+    """Return the first row at which a mask is true, if there is one."""
+    return int(mask.argmax()) if mask.any() else None
