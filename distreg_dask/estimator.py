@@ -48,6 +48,8 @@ from distreg_storage import Ledger, Store
 # A key of a model's summary. It is set if `y` had shape (n, 1), so that predictions do too.
 _AS_COLUMN = "labels_as_column"
 
+_MOST_FRACTIONAL_CLASSES = 20
+
 
 class _KernelEstimator(BagEstimator):
     """What the regressor and the classifier share: parameters, fitting, saving and loading."""
@@ -424,7 +426,9 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
         if labels.ndim != 1:
             raise InputError(f"y has shape {labels.shape}. Give one class per bag.")
         missing = pd.isna(labels)
-        if labels.dtype.kind == "f" and len(odd := labels[~missing & (labels != labels.round())]):
+        odd = labels[~missing & (labels != labels.round())] if labels.dtype.kind == "f" else []
+        # A few values that repeat are classes, such as doses of 0.5 and 1.5.
+        if len(odd) and len(np.unique(labels)) > min(_MOST_FRACTIONAL_CLASSES, len(labels) // 2):
             raise InputError(
                 f"Unknown label type: y is continuous, with values such as {odd[0]:g}. Use "
                 "DistributionRegressor, or give the classes as text."

@@ -39,6 +39,18 @@ def long_table(bags, **per_bag):
     return frame.assign(**{name: np.repeat(v, bags.sizes) for name, v in per_bag.items()})
 
 
+def event_log(days=30, shops=4, seed=0, start="2024-03-01", per_day=12):
+    """Return some shops' timed sales, and a row for each shop and day with their spread as y."""
+    rng = np.random.default_rng(seed)
+    keys = [[f"s{shop}" for shop in range(shops)], pd.date_range(start, periods=days)]
+    labels = pd.MultiIndex.from_product(keys, names=["shop", "day"]).to_frame(index=False)
+    labels["y"] = rng.uniform(0.5, 3, len(labels))
+    rows = labels.loc[labels.index.repeat(per_day)]
+    at = rows.day + pd.to_timedelta(rng.integers(0, 86_400, len(rows)), "s")
+    events = pd.DataFrame({"shop": rows.shop, "at": at, "x": rng.normal(0, rows.y).round(6)})
+    return events.sort_values("at", ignore_index=True), labels
+
+
 def kernel_matrix(name, length_scale, rows, columns):
     return KERNELS[name](cdist(rows, columns) / length_scale)
 

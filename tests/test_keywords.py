@@ -22,10 +22,12 @@ SETTINGS = {
     if name not in ("embedding", "retune", "workers", "scheduler", "memory", "dashboard")
 }
 READ_OPTIONS = {field.name: field.default for field in fields(ReadOptions)}
+PREDICTING = {"unlabelled", "model", "interval", "by", "output", "per_group"}
 FITTING_METHODS = {
     "fit": {"like", "retune"},
     "plan": {"like", "retune"},
-    "evaluate": {"folds", "group", "split", "seed", "importance", "output"},
+    "evaluate": {"folds", "group", "split", "seed", "importance", "output"}
+    | {"backtest", "horizon", "gap", "plot"},
     "advise": set(),
 }
 
@@ -57,8 +59,8 @@ def test_a_fitting_method_lists_every_setting_with_its_default(name):
     ("method", "own", "positional"),
     [
         (Study.add, {"replace", "append", "link", "dry_run"}, set()),
-        (Study.predict, {"unlabelled", "model", "interval", "by", "output"}, set()),
-        (Study.write_predictions, {"unlabelled", "model", "interval", "by", "output"}, set()),
+        (Study.predict, PREDICTING, set()),
+        (Study.write_predictions, PREDICTING, set()),
         (Bags.from_frame, set(), {"bag", "weight"}),
     ],
 )

@@ -45,6 +45,8 @@ class TargetTable:
         Warnings for the user.
     orders : mapping
         The classes of each target that is an ordered category, in their order.
+    former : tuple of str
+        The ids of the rows whose bags have been removed.
 
     Examples
     --------
@@ -61,6 +63,7 @@ class TargetTable:
     kinds: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    former: tuple[str, ...] = ()
 
     def extend(self, schema: Schema) -> Schema:
         """Return the schema with this table's targets and covariates added to its own."""
@@ -115,9 +118,11 @@ def read_targets(
     written = parser.ids(batch, id_column)
     resolved = [matcher.resolve(text) for text in written]
     _check_ids(table, batch, id_column, written, resolved)
-    unmatched = tuple(text for text, bag in zip(written, resolved, strict=True) if bag is None)
-    if unmatched and was_bag is not None:
-        unmatched = tuple(compress(unmatched, ~was_bag(np.array(unmatched, object))))
+    absent = [text for text, bag in zip(written, resolved, strict=True) if bag is None]
+    is_former = (
+        was_bag(np.array(absent, object)) if absent and was_bag else np.zeros(len(absent), bool)
+    )
+    unmatched, former = tuple(compress(absent, ~is_former)), tuple(compress(absent, is_former))
     if unmatched and options.unmatched == "error":
         raise InputError(
             f"{table.locate(batch, list(written).index(unmatched[0]), id_column)}: there is no bag "
@@ -161,7 +166,7 @@ def read_targets(
         )
     notes = tuple(dict.fromkeys(table.notes + warnings))
     roles, orders = (tuple(targets), tuple(covariates)), parser.orders(first, targets)
-    return TargetTable(ids, *roles, fields, unmatched, kinds, notes, orders)
+    return TargetTable(ids, *roles, fields, unmatched, kinds, notes, orders, former)
 
 
 def find_targets_source(options: ReadOptions) -> Source | None:

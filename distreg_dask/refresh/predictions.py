@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.history import Entry
@@ -17,7 +18,7 @@ from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.results import PredictResult
 from distreg_dask.pipeline.recovery import with_recovery
-from distreg_dask.readers import Source, expand
+from distreg_dask.readers import ReadOptions, Source, expand
 from distreg_dask.refresh.arrivals import Skipped, list_inputs, warn_of_skipped
 from distreg_dask.refresh.run_state import read_note, write_note
 from distreg_dask.workspace import Workspace
@@ -68,7 +69,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
 
         # `terms` decides whether a file is good, and `request` what the rows are.
         stamps = {source.name: source.stamp for source in files}
-        terms = fingerprint(repr(options), asked.by, _stamps(asked.targets), model.space.name)
+        terms = fingerprint(_as_json(options), asked.by, _stamps(asked.targets), model.space.name)
         bags = [catalog.bag_keys, catalog.fields] if asked.by or not files else None
         request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
         topic = f"predict-{fingerprint(asked.output)}"
@@ -138,6 +139,13 @@ def _of_files(
             except InputError as error:
                 errors[source.name] = str(error)
     return score(request.sources, request.output)
+
+
+def _as_json(options: ReadOptions) -> dict[str, Any]:
+    """Leave out the unset options that release 0.1.0 lacked, so that its fingerprints hold."""
+    items = list(vars(options).items())
+    cut = list(vars(options)).index("group")
+    return dict(items[:cut]) | {key: str(value) for key, value in items[cut:] if value is not None}
 
 
 def _stamps(location: str | None) -> list[str]:

@@ -122,7 +122,7 @@ class MemoryStore:
     def delete(self, *keys: str) -> None:
         prefixes = tuple(f"{key}/" for key in keys)
         for entries in (self._objects, self._documents):
-            for name in [name for name in entries if f"{name}/".startswith(prefixes)]:
+            for name in [name for name in list(entries) if f"{name}/".startswith(prefixes)]:
                 del entries[name]
 
     def recall(self, question: str, ask: Callable[[], Value], fresh: bool = False) -> Value:

@@ -26,7 +26,7 @@ def test_validation_keeps_the_fields_in_order_and_the_table_of_targets_as_it_is(
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bag": 3}, "--bag must be a valid string, not 3"),
+        ({"bag": 3}, "--bag must be a name or a list of names, not 3"),
         ({"ignore": ["a", 3]}, r"--ignore must be a name or a list of names, not \['a', 3\]"),
         ({"no_header": "yes"}, "--no-header must be a valid boolean, not 'yes'"),
         ({"skip_rows": -1}, "--skip-rows must be greater than or equal to 0, not -1"),

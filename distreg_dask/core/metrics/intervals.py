@@ -14,7 +14,7 @@ from distreg_dask.errors import InputError, counted
 
 # The scale may be constant in the predicted value, or linear between these quantiles of it.
 _KNOTS = ((0.5,), (0.02, 0.98), (0.02, 0.25, 0.5, 0.75, 0.98))
-_GROUPS_PER_PARAMETER = 20
+_BAGS_PER_PARAMETER = 20
 _SMALLEST_ERROR = 0.01  # As a share of the mean. Exact predictions would ask for a scale of 0.
 _FARTHEST = 1e6  # No bag counts as farther from the training bags, in usual distances.
 
@@ -99,19 +99,30 @@ def _fit_scale(
     errors: Array, predicted: Array, novelty: Array, design: Design
 ) -> tuple[Array, Array, float]:
     """Return the knots, g at them, and p, of the scale with the best information criterion."""
-    n_groups, shares = design.units(len(errors)).max() + 1, design.relative_weights(len(errors))
-    errors, shares = np.maximum(errors / errors.mean(), _SMALLEST_ERROR), shares / len(errors)
+    errors = np.maximum(errors / errors.mean(), _SMALLEST_ERROR)
+    shares = design.relative_weights(len(errors)) / len(errors)
+    n_effective = _effective_count(np.log(errors), design.units(len(errors)))
     found = []
     for levels, uses_distance in product(_KNOTS, (False, True)):
         knots = np.unique(np.quantile(predicted, levels))
         count = len(knots) - 1 + uses_distance
-        if count * _GROUPS_PER_PARAMETER <= n_groups:
+        if count * _BAGS_PER_PARAMETER <= n_effective:
             hats = [np.interp(predicted, knots, unit) for unit in np.eye(len(knots))]
             basis = np.column_stack([*hats, uses_distance * _reach(novelty)])
             loss, (*log_scales, power) = _fit_log_linear(errors, basis, shares)
-            criterion = n_groups * loss + count * math.log(n_groups) / 2
+            criterion = n_effective * loss + count * math.log(n_effective) / 2
             found.append((criterion, knots, np.subtract(log_scales, log_scales[0]), float(power)))
     return min(found, key=lambda each: each[0])[1:]
+
+
+def _effective_count(values: Array, units: Array) -> float:
+    """Return how many independent values would tell as much as these, which come in groups."""
+    deviations, n_groups = values - values.mean(), units.max() + 1
+    between = np.sum(np.bincount(units, deviations) ** 2)
+    if n_groups == 1 or not between > 0:
+        return float(n_groups)
+    design_effect = between / np.sum(deviations**2)
+    return float(np.clip(len(values) / design_effect, n_groups, len(values)))
 
 
 def _fit_log_linear(errors: Array, basis: Array, shares: Array) -> tuple[float, Array]:

@@ -10,8 +10,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table, is_among, positions
 from distreg_dask.pipeline.ingest import corrections, displaced, fields
 from distreg_dask.pipeline.ingest.statements import hash_values
-from distreg_dask.readers.events.ids import split_ids
-from distreg_dask.readers.events.times import Clock
+from distreg_dask.readers.events.ids import window_starts
 from distreg_dask.readers.events.windows import Window
 from distreg_storage import Store
 
@@ -81,13 +80,9 @@ def without_expired(store: Store, head: Catalog, catalog: Catalog) -> Catalog:
 
 def are_expired(catalog: Catalog, ids: Array) -> Array:
     """Return the mask of some ids that are those of windows whose time has been removed."""
-    parts = catalog.roles.id_parts
-    expired = np.zeros(len(ids), bool)
-    if catalog.removed_before is not None:
-        whole = np.array([bag.count("/") == len(parts) - 1 for bag in ids], bool)
-        starts = Clock().parse(split_ids(ids[whole], parts)[parts[-1]])
-        expired[whole] = starts < catalog.removed_before
-    return expired
+    if catalog.removed_before is None or not len(ids):
+        return np.zeros(len(ids), bool)
+    return window_starts(ids) < catalog.removed_before
 
 
 def _forget(store: Store, catalog: Catalog, old: Array) -> Catalog:

@@ -52,20 +52,20 @@ def predict_with_file(
     path: PathOrUrl,
     files: Sequence[Any],
     monitor: Monitor,
-    where: Mapping[str, Any] = {},
+    computing: Mapping[str, Any] = {},
     model: int | None = None,
     **asked: Any,
 ) -> Predictions:
     """Predict with the model in a file, which each worker reads for itself.
 
-    `where` has the keys of ``[compute]``, and `asked` the other arguments of `PredictRequest.of`.
+    `computing` has the keys of ``[compute]``, and `asked` the arguments of `PredictRequest.of`.
     """
     if model is not None or asked.get("unlabelled") or not files:
         raise InputError(
             "A model file holds one model and no bags to predict. Give it files, and neither "
             "--unlabelled nor --model."
         )
-    compute, request = ComputeSettings.of("compute", where), PredictRequest.of(files, **asked)
+    compute, request = ComputeSettings.of("compute", computing), PredictRequest.of(files, **asked)
     store, loaded = model_file.load_shared(path)
     with ExitStack() as resources:
         executors = resources.enter_context(ExecutorProvider(compute, monitor=monitor))

@@ -1,11 +1,12 @@
 """Composite ids, such as ``EWR/UA/2013-01-05``, whose parts are joined by slashes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table
+from distreg_dask.readers.events.times import Clock
 
 
 def join_ids(parts: Sequence[tuple[Array, Sequence[str]]]) -> tuple[Array, list[str]]:
@@ -26,6 +27,11 @@ def split_ids(ids: Array, names: Sequence[str]) -> Table:
         (name, np.array([_unescape(row[place]) for row in rows], object))
         for place, name in enumerate(names)
     )
+
+
+def window_starts(ids: Iterable[str]) -> Array:
+    """Return the time with which each id of a window ends, or NaN if it ends with none."""
+    return Clock().parse([bag.rpartition("/")[2] for bag in ids])
 
 
 def _escape(text: str) -> str:

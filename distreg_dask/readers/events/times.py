@@ -65,8 +65,8 @@ class Clock:
         is_left = np.isnan(seconds) & cells.str.fullmatch(_YEAR_FIRST).to_numpy()
         has_offset = cells.str.fullmatch(_HAS_OFFSET).to_numpy()
         for with_offset in (False, True):
-            rows = is_left & (has_offset == with_offset)
-            seconds[rows] = self._parse(cells[rows], "ISO8601", with_offset)
+            if (rows := is_left & (has_offset == with_offset)).any():
+                seconds[rows] = self._parse(cells[rows], "ISO8601", with_offset)
         return seconds
 
     def moment(self, value: object, option: str) -> float:

@@ -18,6 +18,7 @@ from distreg_dask.pipeline.ingest.rolling import are_expired
 from distreg_dask.pipeline.ingest.statements import hash_values
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import ReadOptions, Schema, Source, TargetTable, read_targets
+from distreg_dask.readers.events.ids import window_starts
 from distreg_dask.readers.filesystems import is_outage
 from distreg_dask.readers.sources import describe_error
 from distreg_dask.refresh.deliveries.labels import StatedFields
@@ -57,7 +58,8 @@ def read_label_files(
     tracker: FileTracker,
     differences: Differences,
 ) -> LabelTables:
-    """Read every table for the bags `ids`, and record in the `tracker` those that can be used."""
+    """Read the tables for the bags `ids`, and record in the `tracker` those that can be used."""
+    settled = _settled_tables(head, schema, ids, differences)
     tables, was_bag, unseen = LabelTables(schema), _former_bags(head), list[TargetTable]()
     known = {file.digest: file.number for file in tracker if file.kind == "labels"}
 
@@ -67,8 +69,10 @@ def read_label_files(
         return is_new, source.modified() if is_new or file is None else file.number
 
     for source, file, digest in sorted(_identify(differences, tables.errors), key=age):
-        if file and (file.decided("rejected", digest) or (file.spent and file.digest == digest)):
+        if file is not None and file.decided("rejected", digest):
             file.stamp, file.state = source.stamp, "present"
+            continue
+        if file in settled:
             continue
         # Rows with no bag are an error only the first time.
         unmatched = "skip" if digest in known else options.unmatched
@@ -84,7 +88,9 @@ def read_label_files(
         elif digest != file.digest:
             tables.copied.add(known[digest])
         file.stamp, file.digest, file.state = source.stamp, digest, "present"
-        file.spent = head.removed_before is not None and not (len(table.ids) or table.unmatched)
+        if schema.window:
+            starts = window_starts([*table.ids, *table.unmatched, *table.former])
+            file.first, file.last = np.fmin.reduce(starts), np.fmax.reduce(starts)
         file.clear_decision()
         origins = np.full(len(table.ids), file.number)
         tables.stated.append(StatedFields(table.ids, origins, table.fields, is_table=True))
@@ -97,6 +103,22 @@ def read_label_files(
             file.state = "gone"
             tables.deleted.add(file.number)
     return tables
+
+
+def _settled_tables(
+    head: Catalog, schema: Schema, ids: Array, differences: Differences
+) -> set[TrackedFile]:
+    """Return the tables for windows that can say nothing new, so that a run need not read them.
+
+    They are unchanged, and span no new window. If any table was corrected or deleted, none is
+    settled, since another may now have the last word.
+    """
+    corrected = any(file for _, file in differences.changed) or differences.just_left
+    if not schema.window or corrected or schema.fields != head.roles.fields:
+        return set()
+    new = np.unique(window_starts(ids[head.rows_of(ids) < 0]))
+    known = (file for _, file in differences.listed if file is not None)
+    return {file for file in known if not ((file.first <= new) & (new <= file.last)).any()}
 
 
 def _identify(

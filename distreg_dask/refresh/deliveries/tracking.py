@@ -38,7 +38,7 @@ class TrackedFile:
     contradicts : the number of that other file
     shares : whether the study has some of its rows from another file
     undo_from : the earliest version from which its changes can still be withdrawn
-    spent : whether it is a table of targets all of whose bags have been removed for their age
+    first, last : in a table of targets for windows, the earliest and the latest one's start
     """
 
     number: int
@@ -54,7 +54,8 @@ class TrackedFile:
     contradicts: int = 0
     shares: bool = False
     undo_from: int = 0
-    spent: bool = False
+    first: float = 0.0
+    last: float = 0.0
 
     def decided(self, decision: str, subject: str) -> bool:
         """Return whether this decision was made about this content."""

@@ -99,9 +99,8 @@ def test_large_studies_hold_out_whole_groups_on_every_solver(solver, tmp_path):
 def test_the_held_out_bags_are_whole_groups_and_leave_some_to_fit(sizes):
     groups = np.repeat(np.arange(len(sizes)), sizes)
     labels = Labels((Target("y"),), np.zeros((400, 1)), Design(groups))
-    held = np.isin(
-        np.arange(400), validation_rows(labels, np.random.default_rng(0).permutation(400))
-    )
+    rows, _ = validation_rows(labels, np.random.default_rng(0).permutation(400))
+    held = np.isin(np.arange(400), rows)
     assert not set(groups[held]) & set(groups[~held])
     assert 0 < held.sum() <= 200
 

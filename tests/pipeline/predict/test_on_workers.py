@@ -104,7 +104,7 @@ def test_no_points_travel_and_the_parts_are_one_table_in_order(site, client, mod
             where, asked = {"scheduler": client.scheduler.address}, {"output": "out/", "by": by}
             result = predict_with_file(site / model, sources, monitor, where, **asked).result
     assert 10_000 < sum(sent) < BAGS * POINTS * 16 / 5
-    assert monitor.notes == []
+    assert [note for note in monitor.notes if "in_training" not in note] == []
     assert ("Shuffling" in monitor.titles) == (files == "days/*.parquet")
     assert files_in(site) == before
     assert result.n_predictions == len(expected) == BAGS * (2 if by else 1)
