@@ -3,11 +3,13 @@
 import re
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from distreg_dask import Study
 from tests.commands import distreg
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -19,14 +21,18 @@ def follow(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(name):
-        for script in (EXAMPLES / name).glob("*.py"):
-            shutil.copy(script, tmp_path)
+        for pattern in ("*.py", "*.toml"):
+            for file in (EXAMPLES / name).glob(pattern):
+                shutil.copy(file, tmp_path)
         blocks = re.findall("```sh\n(.*?)```", (EXAMPLES / name / "README.md").read_text(), re.S)
         results = {}
         for line in "".join(blocks).splitlines():
             program, arguments = line.split(maxsplit=1)
             if program == "python":
-                runpy.run_path(arguments, run_name="__main__")
+                monkeypatch.setattr(sys, "argv", arguments.split())
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            elif line == "distreg run config.toml":  # The same steps, without a Prefect server.
+                results["run"] = Study("study").refresh("config.toml")
             else:
                 assert program == "distreg"
                 results[arguments.split()[0]] = distreg(arguments)
@@ -56,3 +62,22 @@ def test_ecological_inference_works_for_one_vote_and_fails_for_the_other(follow,
     assert library == pytest.approx(true_library, abs=0.06)
     assert true_stadium == 0
     assert stadium > 0.15
+
+
+@pytest.mark.filterwarnings("ignore:Skipped .* of targets with no bag")
+def test_flights_go_from_raw_events_to_a_backtest_and_a_rolling_study(follow):
+    results = follow("flights")
+    assert results["evaluate"]["comparisons"]["afternoon_delay"]["constant"]["outcome"] == "better"
+    table = pd.read_csv("backtest.csv").rename(columns=lambda name: name.split("delay_")[-1])
+    covered = table.actual.between(table.lower, table.upper)
+    by_fifth = covered.groupby(pd.qcut(table.afternoon_delay, 5)).mean()
+    assert 0.85 <= by_fifth.min() <= by_fifth.max() <= 0.95
+
+    events = pd.read_parquet("events").query("hour < 12").dropna(subset="dep_delay")
+    sizes = events.groupby([events.origin, events.carrier, events.date.astype(str)]).size()
+    sizes = {"/".join(key): size for key, size in sizes.items() if key[2] >= "2013-01-03"}
+    assert Study("study").bags().set_index("bag").n_points.to_dict() == sizes
+    run = results["run"]
+    assert (run.breaches, run.skipped_files) == ([], [])
+    assert 0 < run.fit.computed["bags_embedded"] <= run.add.added < 70
+    assert (pd.read_csv("predictions.csv").departure == "2013-12-28").sum() > 20

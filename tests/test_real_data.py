@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from tests.commands import distreg
+from tests.commands import attempt, distreg
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +62,16 @@ def test_a_cohort_of_fcs_files_is_evaluated_in_two_commands():
     distreg(f"add study data/aml --targets data/aml/fcs_info.csv --target Label {transforms}")
     assert distreg("evaluate study")["scores"]["Label"]["model"]["accuracy"] >= 0.9
     assert distreg("evaluate study --split dataset")["n_bags"] < 20
+
+
+def test_images_of_one_lung_are_held_out_together():
+    labels = "--targets data/lung/images.csv --target days"
+    distreg(f"add study data/lung/cells.parquet --bag image {labels}")
+    assert "'patient' looks like a group" in attempt("fit study --embedding sliced")[2]
+    distreg("add study --group patient")
+    fitted, evaluated = (
+        distreg(f"{verb} study --embedding sliced") for verb in ("fit", "evaluate")
+    )
+    for scores in (fitted["held_out"]["days"], evaluated["scores"]["days"]["model"]):
+        assert scores["r2"] == pytest.approx(0, abs=0.1)
+    assert evaluated["verdicts"]["days"].startswith("No signal")

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.linalg import block_diag
+from scipy.sparse import csr_array
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import INDEPENDENT, Design
@@ -105,23 +105,29 @@ class LabelPattern:
         return cls(rows, left[:, kept] * np.sqrt(power[kept]), design, float(1 / np.sum(power**2)))
 
     @cached_property
-    def contrasts(self) -> tuple[Array, Array]:
-        """The rows of the bags in groups, and an orthonormal basis of the differences in those."""
-        groups = [rows for alike in self.design.members_by_size() for rows in alike]
-        roots = np.sqrt(self.design.relative_weights(len(self.rows)))
-        bases = [np.linalg.qr(roots[rows, None], "complete")[0][:, 1:] for rows in groups]
-        return np.concatenate([self.rows[:0], *groups]), block_diag(np.empty((0, 0)), *bases)
+    def units(self) -> Array:
+        """Each bag's group, numbered from 0."""
+        return self.design.units(len(self.rows))
+
+    @cached_property
+    def group_means(self) -> csr_array:
+        """The (groups, k) orthonormal rows that take each group's weighted mean of `values`."""
+        units, weights = self.units, self.design.relative_weights(len(self.rows))
+        roots = np.sqrt(weights / np.bincount(units, weights)[units])
+        return csr_array((roots, (units, np.arange(len(units)))))
 
     @cached_property
     def between_groups(self) -> float:
         """The share of the labels' variance that lies between the groups."""
-        rows, basis = self.contrasts
-        return max(0.0, 1 - float(np.sum((basis.T @ self.values[rows]) ** 2)))
+        if self.design.groups is None:
+            return 1.0
+        return min(1.0, float(np.sum((self.group_means @ self.values) ** 2)))
 
     @property
     def n_effective(self) -> float:
         """The number of independent labels: from that of the groups up to that of the bags."""
-        return float(len(self.rows) - self.between_groups * self.contrasts[1].shape[1])
+        count = len(self.rows)
+        return float(count - self.between_groups * (count - self.units.max() - 1))
 
     def weighted(self, matrix: Array) -> Array:
         """Scale a (k, k) matrix on both sides by the roots of the bags' weights, as `values` is."""

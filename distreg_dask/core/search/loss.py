@@ -92,7 +92,11 @@ class Residuals:
         value = blend * count * np.log(error)
         sensitivity = _between_inverses(inverse, pulls, errors, labels)
         if blend < 1 - _NEGLIGIBLE:
-            likelihood, slope = _likelihood(inverse, log_determinant, labels)
+            likelihood, slope = (
+                _likelihood(inverse, log_determinant, labels.values)
+                if design.groups is None
+                else _likelihood_of_groups(matrix, shift, labels)
+            )
             value += (1 - blend) * likelihood
             sensitivity += np.multiply(slope, 1 - blend, out=slope)
         misfit, weight = np.vdot(labels.values, coefficients), labels.n_independent / 2
@@ -106,33 +110,39 @@ class Residuals:
 
 def _between_inverses(inverse: Array, pulls: Array, errors: Array, labels: LabelPattern) -> Array:
     """Return A·M·A for the `inverse` A, where M is ``pulls @ errors.T`` within groups, else 0."""
-    grouped, alone = labels.contrasts[0], np.sum(pulls * errors, axis=1)
-    alone[grouped] = 0
-    root = inverse * np.sqrt(alone)
+    is_alone = np.bincount(labels.units)[labels.units] == 1
+    root = inverse.compress(is_alone, axis=1) * np.sqrt(np.sum(pulls * errors, axis=1)[is_alone])
     product: Array = root @ root.T
-    if len(grouped):
-        within = pulls[grouped] @ errors[grouped].T * labels.design[grouped].related(len(grouped))
-        product += inverse[:, grouped] @ ((within + within.T) / 2 @ inverse[grouped])
+    if len(grouped := np.flatnonzero(~is_alone)):
+        left, units = inverse[grouped], labels.design[grouped].units(len(grouped))
+        if (units.max() + 1) * errors.shape[1] < len(grouped):  # M has a lower rank than size.
+            members = units == np.arange(units.max() + 1)[:, None]
+            left, right = (
+                np.vstack([members * column for column in each[grouped].T]) @ left
+                for each in (pulls, errors)
+            )
+        else:
+            right = (pulls[grouped] @ errors[grouped].T * (units[:, None] == units)) @ left
+        half = left.T @ (right / 2)
+        product += half + half.T
     return product
 
 
-def _likelihood(
-    inverse: Array, log_determinant: float, labels: LabelPattern
-) -> tuple[float, Array]:
-    """Return −2 times the log-likelihood of the groups' means, and its derivative in C.
-
-    The differences within groups are integrated out, as in restricted maximum likelihood.
-    """
-    rows, basis = labels.contrasts
-    if len(rows):
-        along = basis.T @ inverse[rows]
-        among, within = shifted_inverse(along[:, rows] @ basis, 0)
-        inverse, log_determinant = inverse - along.T @ (among @ along), log_determinant + within
-    count, coefficients = len(inverse) - basis.shape[1], inverse @ labels.values
-    misfit = np.vdot(labels.values, coefficients)
+def _likelihood(inverse: Array, log_determinant: float, values: Array) -> tuple[float, Array]:
+    """Return −2 times the log-likelihood of some `values`, and its derivative in C."""
+    count, coefficients = len(inverse), inverse @ values
+    misfit = np.vdot(values, coefficients)
     slope = coefficients @ (coefficients.T * (-count / misfit))
     slope += inverse
-    return float(count * np.log(misfit / labels.between_groups) + log_determinant), slope
+    return float(count * np.log(misfit) + log_determinant), slope
+
+
+def _likelihood_of_groups(matrix: Array, shift: float, labels: LabelPattern) -> tuple[float, Array]:
+    """Do as `_likelihood` does, for the groups' means, scaled to the same size as the labels."""
+    means = labels.group_means
+    values = means @ labels.values / labels.between_groups**0.5
+    value, slope = _likelihood(*shifted_inverse(means @ (means @ matrix).T, shift), values)
+    return value, means.T @ (means.T @ slope).T
 
 
 def _absolute_slopes(squares: Array) -> Array:
