@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from datetime import timedelta
+from numbers import Real
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -27,6 +28,10 @@ def _with_text_keys(value: Any) -> Any:
     """Spell classes that are given as numbers or booleans as a study stores them."""
     if not isinstance(value, Mapping):
         return value
+    if not all(
+        isinstance(weight, Real) and 0 < float(weight) < np.inf for weight in value.values()
+    ):
+        raise ValueError("should give each class a weight above 0")
     return {
         str(key).removesuffix(".0") if isinstance(key, float) else str(key): weight
         for key, weight in value.items()

@@ -11,9 +11,10 @@ from distreg_dask.analysis.splits import Folds
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.durations import in_words, parse_duration
-from distreg_dask.core.labels import as_text, periods
+from distreg_dask.core.labels import as_text, merge_groups, periods
 from distreg_dask.core.table import factorize, grouped
 from distreg_dask.errors import InputError, counted
+from distreg_dask.pipeline.fit.labelling import twins
 from distreg_dask.readers.events.times import as_iso
 from distreg_dask.readers.events.windows import Window
 
@@ -55,6 +56,7 @@ class Backtest:
             Window.parse(roles.window).end(times) if roles.window else np.nextafter(times, np.inf)
         )
         groups = factorize(as_text(catalog.fields[roles.group]))[1] if roles.group else None
+        groups = merge_groups(groups, twins(catalog, np.ones(len(catalog), bool)))
         fold, names, trains = np.full(len(times), -1), list[str](), list[Array]()
         for number, rows in grouped(self._stretches(times, count)):
             train = ends <= (origin := times[rows].min()) - self.gap.total_seconds()
@@ -82,10 +84,15 @@ class Backtest:
         return np.searchsorted(starts, times, side="right") - 1
 
     def _no_folds_error(self, times: Array, group: str | None) -> InputError:
-        also = f", and bags of a {group} that those do not have" if group else ""
+        if group:
+            return InputError(
+                f"A backtest scores only the bags of a {group} that is new, and no fold has one "
+                f"and a tenth of the bags before it. Give --group {group} for folds that ignore "
+                "time."
+            )
         return InputError(
             f"The labelled bags run from {as_iso(times.min())} to {as_iso(times.max())}, and no "
-            f"fold of a backtest has a tenth of them to train on before it{also}. Shorten any "
+            f"fold of a backtest has a tenth of them to train on before it. Shorten any "
             "--horizon or --gap, or give --split or --group for folds that ignore time."
         )
 

@@ -44,7 +44,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         "sketch": (np.uint64, SKETCH),
     },
     "files": {
-        **dict.fromkeys(("number", "contradicts", "undo_from"), np.int64),
+        **dict.fromkeys(("number", "contradicts", "undo_from", "read_in"), np.int64),
         **dict.fromkeys(("kind", "name", "path", "stamp", "digest", "state"), object),
         **dict.fromkeys(("decision", "subject", "reason"), object),
         "shares": bool,

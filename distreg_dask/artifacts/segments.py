@@ -42,7 +42,7 @@ def write(store: Store, tables: Mapping[str, Table], about: Document) -> Copies:
             if not is_text(column):
                 earlier.setdefault(name, (table_name, column))
             values = column[:1] if is_constant(column) else column
-            if column_bytes(values) > _INLINE_BYTES:
+            if len(values) == len(column) and column_bytes(values) > _INLINE_BYTES:
                 entry["array"] = f"{table_name}.{index if ':' in name else name}"
                 arrays[entry["array"]] = values
             elif is_text(values):

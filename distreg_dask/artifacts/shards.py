@@ -38,7 +38,7 @@ class DamagedPoints(RunError):
 
 def row_bytes(schema: Schema) -> int:
     """Return the most bytes that a point takes in a shard."""
-    return 8 * (len(schema.numeric) + 1) + 4 * (len(schema.categorical) + len(schema.extras))
+    return 8 * (len(schema.stored_numeric) + 1) + 4 * (len(schema.categorical) + len(schema.extras))
 
 
 def cut(sizes: Array, schema: Schema) -> Iterator[slice]:

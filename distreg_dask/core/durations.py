@@ -10,9 +10,11 @@ _UNIT_NAMES = {"d": "day", "h": "hour", "m": "minute", "s": "second"}
 
 
 def parse_duration(value: object) -> timedelta:
-    """Convert a text such as ``"30d"`` to a `timedelta`. A bare number has no unit to go by."""
+    """Convert a text such as ``"30d"`` to a `timedelta`. Any number but 0 needs its unit."""
     if isinstance(value, timedelta):
         return value
+    if str(value) == "0":
+        return timedelta(0)
     match = re.fullmatch(r"(\d{1,6}\.?\d*)\s*([smhdw])", str(value).strip())
     if match is None:
         raise ValueError("should be a time with its unit, such as '90s', '12h' or '30d'")

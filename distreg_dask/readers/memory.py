@@ -84,6 +84,8 @@ def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     assert schema is not None
     categories = {name: bags.categories[name] for name in schema.categorical}
     covariates = {name: intake.parts.fields[name] for name in schema.covariates}
+    points = np.ascontiguousarray(bags.points[:, : len(schema.numeric)])
+    bags = replace(bags, points=points, columns=schema.numeric)
     return _validate_weights(replace(bags, categories=categories, covariates=covariates))
 
 

@@ -126,8 +126,30 @@ def test_with_groups_too_the_newest_groups_are_held_out(tmp_path):
     study.evaluate(SLICED, folds=2, output=tmp_path / "folds.csv")
     table = pd.read_csv(tmp_path / "folds.csv").merge(bags.assign(first=first), on="bag")
     assert (table["first"] >= table.fold).all()
-    with pytest.raises(InputError, match="bags of a shop that those do not have"):
+    with pytest.raises(InputError, match="only the bags of a shop that is new"):
         filled(tmp_path / "shops", events, labels, group="shop").evaluate(SLICED)
+
+
+def test_a_later_copy_of_a_bag_is_not_held_out_from_it(tmp_path):
+    events, labels = event_log(30)
+    labels["y"] = np.random.default_rng(0).normal(size=len(labels))
+    later, copied = pd.Timedelta("30D"), "shop != 's0'"
+    own_events, own_labels = (table.query("shop == 's0'") for table in event_log(30, seed=1))
+    new_events = pd.concat([events.query(copied), own_events])
+    new_labels = pd.concat([labels.query(copied), own_labels.assign(y=own_labels.y.values[::-1])])
+    events = pd.concat([events, new_events.assign(at=new_events["at"] + later)])
+    labels = pd.concat([labels, new_labels.assign(day=new_labels.day + later)])
+    study = filled(tmp_path, events, labels)
+    with pytest.warns(DistregWarning, match="The points of 90 labelled bags are those of another"):
+        assert study.fit(SLICED, ridge=1e-6).held_out["y"]["r2"] < 0.1
+    assert study.evaluate(SLICED, folds=1).n_bags == 30
+
+
+def test_a_part_of_the_id_that_looks_like_a_group_is_named(tmp_path):
+    events, labels = event_log(4, 20)
+    study = filled(tmp_path, events, labels.assign(y=labels.groupby("shop").y.transform("first")))
+    with pytest.warns(DistregWarning, match="'shop' looks like a group.*will have other values"):
+        study.fit(SLICED)
 
 
 @pytest.mark.parametrize("days", [1, 2, 3])

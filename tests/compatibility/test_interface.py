@@ -238,7 +238,8 @@ def test_a_command_takes_its_arguments_and_flags(command):
         was = old.get(name)
         assert not now["required"] or (was and was["required"]), name
         if was:
-            assert now["takes"] == was["takes"], name
+            # A flag takes as many words as it did, and may have become repeatable.
+            assert now["takes"] in (was["takes"], [was["takes"][0], True]), name
             assert now["several"] >= was["several"], name
             assert was["default"] in (None, now["default"]), name
             assert not now["choices"] or set(was["choices"]) <= set(now["choices"]), name

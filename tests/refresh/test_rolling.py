@@ -123,12 +123,44 @@ def test_old_windows_stay_out_when_their_files_are_touched_or_grow(lake):
     assert result.breaches == []
 
 
-def test_a_time_in_the_future_removes_nothing(lake):
+@pytest.mark.parametrize("misdated", ["2204-03-01", "2024-10-03"])
+def test_a_time_far_ahead_of_the_rest_removes_nothing(lake, misdated):
     lake.deliver(range(8))
     lake.run(keep="10d")
-    EVENTS[:1].assign(at=pd.Timestamp("2204-03-01")).to_parquet(lake.events(8))
+    EVENTS[:1].assign(at=pd.Timestamp(misdated)).to_parquet(lake.events(8))
     added = lake.run(keep="10d").add
-    assert (added.removed, added.n_bags, added.waiting) == (0, 49, 1)
+    assert (added.removed, added.n_bags) == (0, 49)
+    lake.deliver(range(9, 11))
+    assert lake.run(keep="10d").add.removed == 6
+
+
+def test_a_feed_that_resumes_after_a_long_silence_rolls_on(lake):
+    lake.deliver([*range(10), 40])
+    assert lake.run(keep="10d").add.n_bags == 66
+    lake.deliver([41, 42])
+    assert lake.run(keep="10d").add.n_bags == 18
+
+
+def test_windows_that_were_removed_by_mistake_come_back_by_hand_with_their_labels(lake):
+    lake.deliver(range(4))
+    lake.run()
+    assert lake.study.remove(before="2042-03-02").removed == 24
+    lake.deliver([4])
+    assert lake.run().add.added == 6
+    lake.study.add(sorted((lake.folder / "events").glob("*/*.parquet")))
+    lake.deliver([5])
+    assert lake.run().fit.n_bags == 36
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_events_that_differ_only_in_their_times_all_count(lake, by_hand):
+    lake.deliver(range(4))
+    lake.run()
+    for hour in range(3):
+        sales = EVENTS[:2].assign(at=DAYS[0] + pd.Timedelta(hours=hour), x=2.491234)
+        sales.to_parquet(path := lake.folder / "events" / "date=2024-03-01" / f"{hour}.parquet")
+        assert lake.study.add(path).replaced if by_hand else lake.run().breaches == []
+    assert lake.study.bags().n_points.sum() == 4 * 72 + 6
 
 
 def test_bags_that_are_not_windows_roll_too_and_take_on_roles_later(lake):

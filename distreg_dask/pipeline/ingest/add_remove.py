@@ -235,7 +235,12 @@ def warn_of_tables(run: Run, tables: Sequence[TargetTable]) -> None:
 
 
 def finish_fields(head: Catalog, catalog: Catalog) -> tuple[Catalog, int]:
-    """Renumber the bags whose covariates differ from `head`'s, and count the relabelled ones."""
+    """Renumber the bags whose covariates differ from `head`'s, and count the relabelled ones.
+
+    A time that a bag's rows give outranks any that a table does.
+    """
+    if (time := catalog.roles.time) and time in (of_rows := fields.aggregated(catalog)):
+        catalog = fields.assign(catalog, catalog.ids, {time: of_rows[time]}, erase=False)
     relabelled = fields.differing(head, catalog, catalog.roles.fields)
     # A covariate is part of a bag's embedding, and a target is not.
     stale = fields.differing(head, catalog, catalog.roles.covariates)

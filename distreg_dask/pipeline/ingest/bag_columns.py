@@ -71,7 +71,7 @@ def _as_times(catalog: Catalog, texts: Array) -> Array:
     for row in np.flatnonzero(np.isnan(times) & (texts != ""))[:1]:
         raise InputError(
             f"--time {catalog.roles.time}: bag {catalog.ids[row]!r} has {texts[row]!r:.60}, which "
-            "is not a time that starts with its year. Say how it is written with --time-format."
+            "is not a time in the ISO form. Say how it is written with --time-format."
         )
     return times
 

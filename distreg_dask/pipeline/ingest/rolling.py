@@ -14,6 +14,8 @@ from distreg_dask.readers.events.ids import window_starts
 from distreg_dask.readers.events.windows import Window
 from distreg_storage import Store
 
+_MOST_PUSHED_OUT = 4  # The old bags that one step in time may remove, for each bag from then on.
+
 
 def close_windows(head: Catalog, catalog: Catalog) -> Catalog:
     """Judge anew which windows are open, in the `catalog` that is to follow `head`.
@@ -40,13 +42,19 @@ def close_windows(head: Catalog, catalog: Catalog) -> Catalog:
 
 
 def start_of_kept(catalog: Catalog, keep: timedelta) -> float:
-    """Return the time that lies `keep` before the end of the newest bag that is over."""
+    """Return the time that lies `keep` before the end of the newest bag in use.
+
+    Bags that lie far ahead of the rest may be misdated, and do not count while they are few.
+    """
     roles, times = catalog.roles, catalog.times("data.keep")
-    past = times[~catalog.is_open & (times <= roles.clock.now())]
+    past = np.sort(times[~catalog.waiting & (times <= roles.clock.now())])
     if not len(past):
         return -np.inf
-    end = Window.parse(roles.window).end(past.max()) if roles.window else past.max()
-    return float(end) - keep.total_seconds()
+    distinct, first = np.unique(past, return_index=True)
+    ends = Window.parse(roles.window).end(distinct) if roles.window else distinct
+    starts = ends - keep.total_seconds()
+    pushed_out, n_from = np.diff(np.searchsorted(past, starts)), len(past) - first[1:]
+    return float(starts[np.argmax(np.append(pushed_out > _MOST_PUSHED_OUT * n_from, True))])
 
 
 def remove_before(store: Store, catalog: Catalog, moment: float) -> Catalog:
@@ -63,8 +71,10 @@ def remove_before(store: Store, catalog: Catalog, moment: float) -> Catalog:
         leaving = is_among(catalog.parts["ordinal"], catalog.ordinals[old])
         rest, ids = catalog.subset(~old), catalog.ids[old].astype(object)
         return corrections.overrule_points(store, catalog, rest, leaving, ids)
-    moment = max(moment, -np.inf if catalog.removed_before is None else catalog.removed_before)
-    return _forget(store, replace(catalog, removed_before=moment), old)
+    # What is remembered must not shut out windows that are yet to come.
+    end = min(moment, float(Window.parse(window).end(np.max(catalog.times("--before")))))
+    end = end if catalog.removed_before is None else max(end, catalog.removed_before)
+    return _forget(store, replace(catalog, removed_before=end), old)
 
 
 def without_expired(store: Store, head: Catalog, catalog: Catalog) -> Catalog:

@@ -48,6 +48,11 @@ class PredictRequest:
         sources, reading = expand(flatten(files)), ReadOptions.of(**options)
         if sources and unlabelled:
             raise InputError("--unlabelled picks among the study's own bags. Give it no files.")
+        if not sources and (reading.where or reading.min_points):
+            raise InputError(
+                "--where and --min-points say how files are read, and the study's own bags are "
+                "predicted as they are. Give the files to predict."
+            )
         if per_group and by is not None:
             raise InputError("--per-group joins bags, and --by splits them. Give one of them.")
         if output is not None:

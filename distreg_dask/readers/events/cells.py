@@ -30,6 +30,14 @@ class BatchCells:
     spellings: dict[str, str]
 
     def numbers(self, name: str) -> Array:
+        if holds_dates(self.parser, self.batch, name := self.spellings.get(name, name)):
+            raise InputError(
+                f"{self.table.display_name}: column {name!r} holds times, and --where compares it "
+                "with a number. Put the date in quotes, as in '2024-03-31'."
+            )
+        return self.parser.numbers(self.batch, name)
+
+    def numbers_or_times(self, name: str) -> Array:
         name = self.spellings.get(name, name)
         if holds_dates(self.parser, self.batch, name):
             return self.times(name)
@@ -53,9 +61,8 @@ class BatchCells:
 
     def equals(self, name: str, text: str) -> Array:
         codes, written = self._as_written(self.spellings.get(name, name))
-        text, categories = normalize_text(text), self.texts(name)
-        is_equal = np.array([each == text for each in written])[codes] | (categories == text)
-        return np.where(is_equal, 1.0, np.where(categories == "", UNKNOWN, 0.0))
+        truths = {"": UNKNOWN, normalize_text(text): 1.0}
+        return np.asarray(np.array([truths.get(each, 0.0) for each in written])[codes])
 
     def truths(self, name: str) -> Array:
         codes, texts = self.parser.categories(self.batch, name := self.spellings.get(name, name))
@@ -96,8 +103,8 @@ class BatchCells:
                 f"{start} in the format {self.clock.format!r}. Correct it, or --time-format."
             )
         return InputError(
-            f"{start} that starts with its year, as 2024-03-31 18:00 does. In other forms the "
-            "order of day and month, or the unit, is in doubt: give it with --time-format, as in "
+            f"{start} in the ISO form, as 2024-03-31 18:00 is. Other forms leave the order of day "
+            "and month, the zone or the unit in doubt. Describe them with --time-format, as in "
             "'%d/%m/%Y %H:%M', or as s or ms for a count since 1970."
         )
 

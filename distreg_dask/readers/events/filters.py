@@ -23,7 +23,7 @@ UNKNOWN = 0.5
 
 _LONGEST = 4000
 _TOKENS = re.compile(
-    r"""'(?P<single>[^']*)'|"(?P<double>[^"]*)"|`(?P<name>[^`]*)`|<>|(?<![=!<>])=(?!=)|#|\s"""
+    r"""'(?P<single>(?:[^']|'')*)'|"(?P<double>[^"]*)"|`(?P<name>[^`]*)`|<>|(?<![=!<>])=(?!=)|#|\s"""
     r"|\b(?:and|or|not|in|is|null|none|true|false)\b",
     re.IGNORECASE,
 )
@@ -48,7 +48,10 @@ class Cells(Protocol):
     """The columns of a batch of rows, read in each of the ways that a comparison may need."""
 
     def numbers(self, name: str) -> Array:
-        """Return numbers, or the seconds of a column of times. Missing is NaN."""
+        """Return a column that must hold numbers. Missing is NaN."""
+
+    def numbers_or_times(self, name: str) -> Array:
+        """Do as `numbers` or `times` does, whichever suits the column."""
 
     def times(self, name: str) -> Array:
         """Return the seconds of a column that must hold times."""
@@ -99,7 +102,8 @@ class RowFilter:
             self._quoted[placeholder := f"__column{len(self._quoted)}__"] = token["name"]
             return placeholder
         if token.lastgroup:
-            return repr(token[token.lastgroup])
+            text = token[token.lastgroup]
+            return repr(text.replace("''", "'") if token.lastgroup == "single" else text)
         return _SPELLINGS.get(word := token[0].lower(), word.strip() or " ")
 
     def _condition(self, node: ast.expr) -> _Term:
@@ -144,6 +148,8 @@ class RowFilter:
             case ast.Constant(str(text)) if not _DATE.fullmatch(text):
                 name = self._column(left)
                 return lambda cells: cells.equals(name, text)
+            case ast.Constant(int(value)) if value >= 2**53:  # An id, which a float would round.
+                return self._equality(left, ast.Constant(str(value)))
             case ast.Name() if isinstance(left, ast.Name):
                 names = self._column(left), self._column(right)
                 return lambda cells: _same_texts(*map(cells.texts, names))
@@ -151,7 +157,7 @@ class RowFilter:
 
     def _ordered(self, compare: Callable[..., Any], *sides: ast.expr) -> _Term:
         has_text = any(isinstance(getattr(side, "value", None), str) for side in sides)
-        left, right = map(self._time if has_text else self._number, sides)
+        left, right = map(self._time, sides) if has_text else self._operands(*sides)
 
         def truth(cells: Cells) -> Array:
             first, second = left(cells), right(cells)
@@ -166,6 +172,12 @@ class RowFilter:
         name = self._column(node)
         return lambda cells: cells.times(name)
 
+    def _operands(self, *nodes: ast.expr) -> list[_Term]:
+        """Times may meet only other times, so that a date without its quotes is no subtraction."""
+        if not all(isinstance(node, ast.Name) for node in nodes):
+            return [self._number(node) for node in nodes]
+        return [operator.methodcaller("numbers_or_times", self._column(node)) for node in nodes]
+
     def _number(self, node: ast.expr) -> _Term:
         match node:
             case ast.Constant(int(value) | float(value)):
@@ -175,7 +187,7 @@ class RowFilter:
                 term = self._number(operand)
                 return lambda cells: -term(cells)
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return _joined(_ARITHMETIC[type(op)], [self._number(left), self._number(right)])
+                return _joined(_ARITHMETIC[type(op)], self._operands(left, right))
         name = self._column(node)
         return lambda cells: cells.numbers(name)
 

@@ -22,10 +22,14 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATES = (
     r"(19|20)\d\d[-/.](0?[1-9]|1[0-2])([-/.]\d\d?)?",
     r"\d\d?[-/]\d\d?[-/](19|20)?\d\d|\d\d?\.\d\d?\.(19|20)\d\d|\d\d\.\d\d\.\d\d",
-    rf"([a-z]+, )?(\d\d?[- ]{_MONTH}[- ,]+|{_MONTH} \d\d?,? )(19|20)?\d\d",
+    rf"([a-z]+,? )?(\d\d?[-/ ]?{_MONTH}[-/ ,]*|{_MONTH} +\d\d?,? ([\d:]+ )?)(19|20)?\d\d",
+    r"(19|20)\d{6}(?=[T_])",
 )
 _TIME_OF_DAY = r"\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
-_DATE_OR_TIME = re.compile(rf"({'|'.join(_DATES)})(,?[T ]\d.*)?|{_TIME_OF_DAY}", re.IGNORECASE)
+_ISO_DURATION = r"P(\d+D)?T[\d.]+[HMS][\d.MS]*"
+_DATE_OR_TIME = re.compile(
+    rf"({'|'.join(_DATES)})(,?[T _:]\d.*)?|{_TIME_OF_DAY}|{_ISO_DURATION}", re.IGNORECASE
+)
 _SECOND = np.timedelta64(1, "s")
 _FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_799  # The years 1 to 9999.
 
@@ -60,7 +64,8 @@ class Clock:
             seconds = self._from_utc(counts / PER_SECOND[self.format])
         elif self.format:
             written = cells.where(cells.str.contains(r"\d"))  # pandas would take "now" for a time.
-            seconds = self._parse(written, self.format, "%z" in self.format.lower())
+            has_zone = re.search("%z|Z$|UTC|GMT", self.format) is not None
+            seconds = self._parse(written, self.format, has_zone)
         cells = cells.str.replace(" UTC$", "Z", regex=True)
         is_left = np.isnan(seconds) & cells.str.fullmatch(_YEAR_FIRST).to_numpy()
         has_offset = cells.str.fullmatch(_HAS_OFFSET).to_numpy()

@@ -370,7 +370,7 @@ class _IntakeBuilder:
             for columns in zip(*places, strict=True)
         )
         layout = PointLayout(
-            schema.numeric,
+            schema.stored_numeric,
             tuple(dict.fromkeys([*schema.categorical, *schema.extras, *self._job.keep])),
             np.result_type(*self._dtypes or [np.float64]),
             self._is_weighted,

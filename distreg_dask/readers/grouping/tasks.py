@@ -179,7 +179,10 @@ class ScanJob:
         unknown = () if item.is_first else tuple(unknown_columns(table, schema, binding))
         summary = replace(scan.summary(), unknown_columns=unknown)
         layout = PointLayout(
-            schema.numeric, tuple(binding.categories), summary.dtype, binding.weight is not None
+            schema.stored_numeric,
+            tuple(binding.categories),
+            summary.dtype,
+            binding.weight is not None,
         )
         block = SortedRows(sorter, summary.sizes, scan.levels, layout)
         return ScannedRows(self, item, summary, block)

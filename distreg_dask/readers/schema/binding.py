@@ -22,7 +22,7 @@ class ColumnBinding:
     ----------
     bag : the column of ids, or None if the whole table is one bag
     weight : the column of weights, or None for equal weights
-    numeric : the numeric features, in the schema's order
+    numeric : the numeric columns that are stored, in the schema's order
     categories : the categorical features, extras and kept columns, with None for an absent extra
     fields : the targets and covariates that the table has
     """
@@ -53,6 +53,7 @@ def bind_columns(
     numeric = _match_by_position(table, schema) or {
         name: lookup.require(name, role) for name in schema.numeric
     }
+    numeric |= {name: name for name in schema.stored_numeric[len(schema.numeric) :]}
     categories: dict[str, str | None] = {
         name: lookup.require(name, role) for name in schema.categorical
     }

@@ -16,6 +16,8 @@ from distreg_dask.readers.transforms import Transform
 if TYPE_CHECKING:
     from distreg_dask.readers.events.times import Clock
 
+SECONDS_INTO_WINDOW = " seconds into window"  # No column of a table has an outer space.
+
 # The roles that say how bags were sampled, each with the kind that its column is read as.
 _DESIGN = {"group": "text", "bag_weight": "number", "time": "number"}
 _RULES = ("time_zone", "time_format", "min_points")
@@ -103,6 +105,14 @@ class Schema:
     def features(self) -> tuple[str, ...]:
         """The numeric and then the categorical columns."""
         return self.numeric + self.categorical
+
+    @property
+    def stored_numeric(self) -> tuple[str, ...]:
+        """The numeric columns of stored points: the features, and any seconds into the window.
+
+        No model sees those seconds. They tell apart events that are alike in all else.
+        """
+        return (*self.numeric, SECONDS_INTO_WINDOW) if self.window else self.numeric
 
     @property
     def fields(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from distreg_dask.readers.events.ids import join_ids
 from distreg_dask.readers.events.times import as_iso, has_local_offsets, holds_dates
 from distreg_dask.readers.events.windows import Window
 from distreg_dask.readers.options import ReadOptions
-from distreg_dask.readers.schema.definition import Schema
+from distreg_dask.readers.schema.definition import SECONDS_INTO_WINDOW, Schema
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS
 from distreg_dask.readers.table import RowBatch, SourceTable
 
@@ -83,8 +83,9 @@ def _id_parts(table: SourceTable, options: ReadOptions, schema: Schema) -> tuple
     if given or (not all(found) and table.lookup.find(schema.bag)):
         return ()
     if schema.window and found[-1] is None:
-        sample = next(table.read(table.columns), RowBatch({}, []))
-        dates = columns_of_dates(table, CellParser(table, sample), sample) if len(sample) else []
+        if (sample := next(filter(len, table.read(table.columns)), None)) is None:
+            return ()
+        dates = columns_of_dates(table, CellParser(table, sample), sample)
         found[-1] = dates[0] if len(dates) == 1 else None
     role = "a part of the bags' ids; if they have other names here, give each with --targets-id"
     pairs = zip(found, wanted, strict=True)
@@ -135,7 +136,8 @@ class _EventReader:
             times = cells.times(self.time)
             if self.schema.window:
                 window = Window.parse(self.schema.window)
-                times = self._window_starts(cells, self.time, times, window)
+                exact, times = times, self._window_starts(cells, self.time, times, window)
+                made[SECONDS_INTO_WINDOW] = pa.array((exact - times).astype(np.float32))
                 starts, codes = np.unique(times, return_inverse=True)
                 parts.append((codes, window.names(starts)))
             made[self.time] = pa.array(times)

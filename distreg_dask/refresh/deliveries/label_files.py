@@ -91,6 +91,7 @@ def read_label_files(
         if schema.window:
             starts = window_starts([*table.ids, *table.unmatched, *table.former])
             file.first, file.last = np.fmin.reduce(starts), np.fmax.reduce(starts)
+            file.read_in = head.version + 1
         file.clear_decision()
         origins = np.full(len(table.ids), file.number)
         tables.stated.append(StatedFields(table.ids, origins, table.fields, is_table=True))
@@ -110,15 +111,26 @@ def _settled_tables(
 ) -> set[TrackedFile]:
     """Return the tables for windows that can say nothing new, so that a run need not read them.
 
-    They are unchanged, and span no new window. If any table was corrected or deleted, none is
-    settled, since another may now have the last word.
+    They are unchanged, and span no window that got rows since they were read. If any table was
+    corrected or deleted, none is settled, since another may now have the last word.
     """
     corrected = any(file for _, file in differences.changed) or differences.just_left
     if not schema.window or corrected or schema.fields != head.roles.fields:
         return set()
-    new = np.unique(window_starts(ids[head.rows_of(ids) < 0]))
-    known = (file for _, file in differences.listed if file is not None)
-    return {file for file in known if not ((file.first <= new) & (new <= file.last)).any()}
+    new = window_starts(ids[head.rows_of(ids) < 0])
+    owners = np.searchsorted(head.ordinals, head.parts["ordinal"])
+    starts = np.concatenate([new, head.times("A window")[owners] if len(head) else []])
+    since = np.concatenate([np.full(len(new), head.version + 1), head.parts["since"]])
+    order = np.argsort(starts)
+    starts, since = starts[order], since[order]
+
+    def is_settled(file: TrackedFile) -> bool:
+        spanned = slice(
+            np.searchsorted(starts, file.first), starts.searchsorted(file.last, "right")
+        )
+        return file.read_in >= int(since[spanned].max(initial=0))
+
+    return {file for _, file in differences.listed if file is not None and is_settled(file)}
 
 
 def _identify(

@@ -38,7 +38,8 @@ class TrackedFile:
     contradicts : the number of that other file
     shares : whether the study has some of its rows from another file
     undo_from : the earliest version from which its changes can still be withdrawn
-    first, last : in a table of targets for windows, the earliest and the latest one's start
+    first, last, read_in : in a table of targets for windows, the earliest and the latest one's
+        start, and the version for which it was last read
     """
 
     number: int
@@ -56,6 +57,7 @@ class TrackedFile:
     undo_from: int = 0
     first: float = 0.0
     last: float = 0.0
+    read_in: int = 0
 
     def decided(self, decision: str, subject: str) -> bool:
         """Return whether this decision was made about this content."""

@@ -38,7 +38,7 @@ def test_windows_span_files_and_take_their_labels_by_their_parts(study):
     for part in range(3):
         events[part::3].to_csv(f"part{part}.csv", index=False)
     labels.to_csv("labels.csv", index=False)
-    distreg("add study part0.csv part1.csv --bag shop --time at --window 1d --targets labels.csv")
+    distreg("add study --bag shop part0.csv part1.csv --time at --window 1d --targets labels.csv")
     status, _, err = attempt("add study part2.csv")
     assert (status, "The rows join those that the study has in" in err) == (0, True)
     assert distreg("add study part1.csv")["replaced"] == 0
@@ -91,6 +91,7 @@ def test_a_bag_s_time_is_its_latest_whatever_order_its_rows_come_in(study):
     events, _ = event_log(6)
     study.add(events[100:], bag="shop", time="at")
     study.add(events[:100], append=True)
+    study.add(targets={"shop": ["s0"], "y": [1], "at": ["2030-01-01"]})
     assert listed(study)["at"].tolist() == events.groupby("shop")["at"].max().tolist()
 
 
@@ -125,6 +126,7 @@ def test_the_rules_travel_with_the_model(study):
     np.testing.assert_allclose(from_file, own[from_file.index], atol=1e-6)
     assert len(from_file) == len(own)
 
+    assert "Give the files" in refusal("predict study --where 'x > 0' -o out.csv")
     everything = study.predict(events, where="true", min_points=1)
     assert everything.n_points.tolist() == [12] * 48
     bags = Bags.from_frame(events, **DAILY, where="x > -1")

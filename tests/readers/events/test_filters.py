@@ -18,7 +18,7 @@ def rows():
             "x": 1.0,
             "a": rng.integers(-3, 9, count).astype(float),
             "b": rng.normal(size=count).round(1),
-            "kind": rng.choice(["AA", "and", "a=b", "U#A"], count),
+            "kind": rng.choice(["AA", "and", "a=b", "U#A", "O'Hare"], count),
             "my flag": pd.array(rng.random(count) < 0.5, "boolean"),
             "seen": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 99, count), "h"),
         }
@@ -47,6 +47,7 @@ def kept(source, where):
         "kind in ('a=b')",
         "kind != 'U#A'",
         "'AA' == kind",
+        "kind = 'O''Hare'",
         "a is null or kind is not null",
         "`my flag`",
         "not `my flag` and a > 0",
@@ -68,7 +69,9 @@ def test_a_filter_keeps_the_rows_that_sql_does(rows, where, form, tmp_path):
 def test_comparisons_chain_and_text_is_as_written():
     frame = {"bag": [1, 2, 3], "x": np.float32([0.1, 0.2, 0.3]), "land": ["NA", "US", ""]}
     assert kept(frame, "0.1 <= x < 0.3") == [1, 2]
-    assert kept(frame, "land == 'NA'") == [1]
+    assert kept(frame, "land == 'NA'") == kept(frame, "land != 'US'") == [1]
+    assert kept(frame | {"code": ["7", "007", "7.0"]}, "code = '7'") == [1]
+    assert kept(frame | {"id": 2**60 + np.arange(3)}, f"id = {2**60 + 1}") == [2]
 
 
 def test_rows_that_are_left_out_are_not_checked_and_do_not_decide_a_column_s_kind():
@@ -109,6 +112,7 @@ def test_nothing_but_comparisons_is_taken(where, tmp_path, monkeypatch):
     [
         ("knd = 'AA'", "no column 'knd' \\(--where\\).*kind"),
         ("kind > 1", "column 'kind': .* is not a number"),
+        ("seen >= 2024-12-31", "Put the date in quotes"),
         ("kind", "neither true nor false"),
         ("seen > 'soon'", "is 'soon'. Give a date"),
     ],

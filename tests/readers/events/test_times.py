@@ -73,6 +73,8 @@ def test_a_zone_s_clock_cuts_the_days_even_when_it_changes():
     for at in (hours, local, local.astype(str), local.tz_localize(None), mixed):
         sizes, _, notes = read(frame.assign(at=at), **daily)
         assert (sizes, notes) == (expected, "")
+    written = frame.assign(at=hours.strftime("%d.%m.%Y %HZ"))
+    assert read(written, **daily, time_format="%d.%m.%Y %HZ")[0] == expected
     for at in (local, local.astype(str)):
         assert "windows are cut in UTC" in read(frame.assign(at=at), time="at", window="1d")[2]
     assert read(frame, time="at", window="1d")[2] == ""
@@ -147,7 +149,23 @@ def test_bags_from_a_frame_are_cut_and_filtered_alike():
 
 @pytest.mark.parametrize(
     "written",
-    [None, "%F", "%F %T", "%d/%m/%Y", "%m/%d/%y %R", "%d.%m.%Y", "%d-%b-%Y", "%Y-%m", "%R"],
+    [
+        None,
+        "%F",
+        "%F %T",
+        "%d/%m/%Y",
+        "%m/%d/%y %R",
+        "%d.%m.%Y",
+        "%d-%b-%Y",
+        "%Y-%m",
+        "%R",
+        "%d%b%Y",
+        "%d/%b/%Y:%T +0000",
+        "%c",
+        "%Y%m%dT%H%M%SZ",
+        "%F_%H-%M",
+        "P0DT%HH%MM%SS",
+    ],
 )
 def test_dates_are_not_categories_unless_they_are_named(written):
     events, _ = event_log(3)

@@ -79,16 +79,16 @@ def test_each_partition_of_a_lake_is_a_delivery(either, known_whole):
     either.set("checks", max_removed=0.5)
     days = [either.ratings(ids(day, day + 5)) for day in range(4)]
     for day in range(3):
-        put_parquet(either, f"day=d{day}/part.parquet", days[day])
+        put_parquet(either, f"lot=d{day}/part.parquet", days[day])
     if known_whole:
         either.study.add(either.path(""), target="y")
     either.run()
-    put_parquet(either, "day=d3/part.parquet", days[3])
+    put_parquet(either, "lot=d3/part.parquet", days[3])
     added = either.run()
     assert (added.added, added.replaced, added.unchanged) == (1, 4, 0)
     assert bool(either.catalog.roles.categorical) == known_whole
 
-    shutil.rmtree(either.path("day=d0"))
+    shutil.rmtree(either.path("lot=d0"))
     either.run()
     either.assert_holds(*(days[1:] if either.config.data.sync == "mirror" else days))
 
@@ -97,7 +97,7 @@ def test_a_fault_in_one_partition_hides_no_other(mirror):
     mirror.set("data", files="inbox")
     days = [mirror.draw(ids(day, day + 5)) for day in range(3)]
     for day in range(2):
-        put_parquet(mirror, f"day=d{day}/part.parquet", days[day])
+        put_parquet(mirror, f"lot=d{day}/part.parquet", days[day])
     mirror.run()
     put_parquet(mirror, "day=d2/part.parquet", days[2])
     mirror.path("day=d1/dangling.parquet").symlink_to("nowhere")

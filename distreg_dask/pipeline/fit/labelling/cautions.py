@@ -21,7 +21,7 @@ _LOW_RECALL = 0.2
 def warn_of_labels(run: Run, catalog: Catalog, labels: Labels, settings: Settings) -> None:
     """Speak of wild labels, of bags with the same points, and of numbers that may be classes."""
     _warn_of_wild_labels(run, catalog, labels)
-    if labels.design.groups is not None and (catalog.roles.group or labels.design.times is None):
+    if labels.design.groups is not None or labels.design.times is not None:
         _warn_of_twins(run, catalog, labels)
     for target, columns in target_columns(labels.targets):
         values = labels.matrix[:, columns.start]

@@ -10,6 +10,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.labels import Design, Labels, as_text, merge_groups, periods, target_columns
 from distreg_dask.core.table import factorize, pick
 from distreg_dask.errors import InputError, counted, listing, suggestion
+from distreg_dask.readers.grouping.parts import latest
 
 # More bags with the same points are a common kind of bag, which new bags will repeat too.
 MOST_TWINS = 5
@@ -81,10 +82,13 @@ def _groups(catalog: Catalog, labelled: Array) -> Array | None:
 
 
 def _times(catalog: Catalog, labelled: Array) -> Array | None:
+    """Return the bags' times, unless all have the same. A copy counts as of the first one's."""
     if (name := catalog.roles.time) is None:
         return None
     times = catalog.fields[name]
     _refuse(catalog, labelled & np.isnan(times), f"The time {name!r} is missing")
+    if (copies := twins(catalog, labelled)) is not None:
+        times = -latest(-times, copies, len(times))[copies]
     return times if np.ptp(times[labelled]) else None
 
 

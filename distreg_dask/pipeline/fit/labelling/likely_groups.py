@@ -24,13 +24,13 @@ _LEAST_SHARE, _CHANCE = 0.5, 1e-4
 
 
 def warn_of_likely_groups(run: Run, catalog: Catalog, labels: Labels) -> None:
-    """Warn, in a study with no groups or times, of a column by which related bags might be known.
+    """Warn, in a study with no groups, of a column by which related bags might be known.
 
     That is one whose values repeat, and that has a name such as ``patient`` or explains most of a
     target.
     """
     roles = catalog.roles
-    if roles.group or roles.time:
+    if roles.group is not None:
         return
     rows = np.flatnonzero(labels.labelled)[:_BAGS]
     rows = rows[next(batches(catalog.bags["size"][rows] * (1 + len(roles.features)), _NUMBERS))]
@@ -48,9 +48,10 @@ def warn_of_likely_groups(run: Run, catalog: Catalog, labels: Labels) -> None:
             continue
         targets = labels.matrix[rows[given]].T
         if _NAME.fullmatch(fold_name(name)) or any(_explains(groups, each) for each in targets):
+            doubt = "new bags will have other values" if roles.time else "those bags are related"
             run.warn(
                 f"Column {name!r} looks like a group: {len(groups):,} bags share {len(distinct):,} "
-                "of its values. If those bags are related, scores and intervals flatter the model "
+                f"of its values. If {doubt}, scores and intervals flatter the model "
                 f"until you run `distreg add STUDY --group {name}`."
             )
             return
