@@ -18,7 +18,15 @@ from distreg_dask.readers.table import Column, RowBatch
 
 _YEAR_FIRST = r"(\d{4}[-/]\d\d?([-/]\d\d?)?|(19|20)\d{6})([T ]\d.*)?"
 _HAS_OFFSET = r".*[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"({'|'.join(_MONTHS)})[a-z]*\.?"
+_WITH_NAMED_MONTH = [
+    re.compile(rf"^{day_and_month}[-/ ,]*(?P<year>\d{{4}}),?", re.IGNORECASE)
+    for day_and_month in (
+        rf"(?P<day>\d\d?)[-/ ]?(?P<month>{_MONTH})",
+        rf"(?P<month>{_MONTH}) (?P<day>\d\d?)\b",
+    )
+]
 _DATES = (
     r"(19|20)\d\d[-/.](0?[1-9]|1[0-2])([-/.]\d\d?)?",
     r"\d\d?[-/]\d\d?[-/](19|20)?\d\d|\d\d?\.\d\d?\.(19|20)\d\d|\d\d\.\d\d\.\d\d",
@@ -54,7 +62,7 @@ class Clock:
         return np.asarray(self.parse(as_strings(encoded.dictionary))[encoded.indices.to_numpy()])
 
     def parse(self, texts: Sequence[str] | Array) -> Array:
-        """Do as `read` does, for texts. One that starts with its year needs no `format`."""
+        """Do as `read` does, for texts. One with the year first or a named month needs no `format`."""
         import pandas as pd
 
         cells = pd.Series(texts, dtype="str")
@@ -67,6 +75,9 @@ class Clock:
             has_zone = re.search("%z|Z$|UTC|GMT", self.format) is not None
             seconds = self._parse(written, self.format, has_zone)
         cells = cells.str.replace(" UTC$", "Z", regex=True)
+        if cells.str.contains("[A-Za-z]{3}").any():
+            for pattern in _WITH_NAMED_MONTH:
+                cells = cells.str.replace(pattern, _with_year_first, regex=True)
         is_left = np.isnan(seconds) & cells.str.fullmatch(_YEAR_FIRST).to_numpy()
         has_offset = cells.str.fullmatch(_HAS_OFFSET).to_numpy()
         for with_offset in (False, True):
@@ -130,6 +141,10 @@ def has_local_offsets(column: Column) -> bool:
     """Return whether the first cells of a column are in a zone other than UTC."""
     texts = as_strings(column[:100])
     return any(re.search(r"[T ]\d.*[+-](?!00(:?00)?$)\d\d(:?\d\d)?$", text) for text in texts)
+
+
+def _with_year_first(date: re.Match[str]) -> str:
+    return f"{date['year']}-{_MONTHS.index(date['month'][:3].lower()) + 1}-{date['day']}"
 
 
 def _seconds(stamps: Array) -> Array:

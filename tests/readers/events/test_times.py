@@ -49,6 +49,8 @@ def test_windows_are_those_of_the_calendar(window, period, written, start):
         (lambda at: at.dt.strftime(" %F %T UTC"), None),
         (lambda at: at.dt.strftime("%Y%m%d").astype(int), None),
         (lambda at: at.dt.date, None),
+        (lambda at: at.dt.strftime("%-d %b %Y %T"), None),
+        (lambda at: at.dt.strftime("%B %-d, %Y"), None),
         (lambda at: at.dt.tz_localize("UTC").dt.tz_convert("Asia/Kolkata"), None),
         (lambda at: at.dt.strftime("%d/%m/%Y %R"), "%d/%m/%Y %H:%M"),
         (lambda at: (at - pd.Timestamp(0)) // pd.Timedelta("1ms"), "ms"),

@@ -97,7 +97,7 @@ def test_a_fault_in_one_partition_hides_no_other(mirror):
     mirror.set("data", files="inbox")
     days = [mirror.draw(ids(day, day + 5)) for day in range(3)]
     for day in range(2):
-        put_parquet(mirror, f"lot=d{day}/part.parquet", days[day])
+        put_parquet(mirror, f"day=d{day}/part.parquet", days[day])
     mirror.run()
     put_parquet(mirror, "day=d2/part.parquet", days[2])
     mirror.path("day=d1/dangling.parquet").symlink_to("nowhere")
