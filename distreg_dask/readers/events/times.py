@@ -62,7 +62,7 @@ class Clock:
         return np.asarray(self.parse(as_strings(encoded.dictionary))[encoded.indices.to_numpy()])
 
     def parse(self, texts: Sequence[str] | Array) -> Array:
-        """Do as `read` does, for texts. One with the year first or a named month needs no `format`."""
+        """Do as `read` does, for texts. The ISO form, or a named month, needs no `format`."""
         import pandas as pd
 
         cells = pd.Series(texts, dtype="str")
