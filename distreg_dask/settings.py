@@ -24,8 +24,8 @@ def _normalise(value: Any) -> Any:
     return None if isinstance(value, str) and value == "auto" else value
 
 
-def _with_text_keys(value: Any) -> Any:
-    """Spell classes that are given as numbers or booleans as a study stores them."""
+def _check_class_weights(value: Any) -> Any:
+    """Require positive weights, and spell classes of numbers or booleans as a study does."""
     if not isinstance(value, Mapping):
         return value
     if not all(
@@ -153,7 +153,7 @@ class RegressionSettings(Section):
     target_transform: TargetTransform | dict[str, TargetTransform] | None = None
     class_weight: Annotated[
         Literal["balanced"] | dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None,
-        BeforeValidator(_with_text_keys),
+        BeforeValidator(_check_class_weights),
     ] = None
     kernel: Annotated[KernelName | None, Auto] = None
     length_scale: Annotated[Annotated[Positive, Field(ge=1e-15, le=1e30)] | None, Auto] = None

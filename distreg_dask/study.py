@@ -214,7 +214,8 @@ class Study:
         reading = ReadOptions.of(**options)
         sources = expand(flatten(files))
         rules = (reading.group, reading.bag_weight, reading.time, reading.min_points)
-        if not (sources or any(rules)) and reading.targets is reading.close_after is None:
+        has_rules = any(rules) or reading.close_after is not None
+        if not (sources or has_rules) and reading.targets is None:
             raise InputError("There is nothing to add. Give files of points, or --targets.")
         mode: Mode = "replace" if replace else "append" if append else "add"
         with self._workspace.open_for_ingest(dry_run) as (run, prepare):

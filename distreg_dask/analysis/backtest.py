@@ -50,7 +50,8 @@ class Backtest:
         """Make up to `count` folds of a catalog's bags, which all have times."""
         if count < 1:
             raise InputError(f"--folds is {count}. Give 1 or more.")
-        roles, times = catalog.roles, catalog.times("--backtest")
+        roles, times = catalog.roles, catalog.times
+        roles.require_time("--backtest")
         # A bag that is not a window is over just after its last row.
         ends = (
             Window.parse(roles.window).end(times) if roles.window else np.nextafter(times, np.inf)
@@ -92,7 +93,7 @@ class Backtest:
             )
         return InputError(
             f"The labelled bags run from {as_iso(times.min())} to {as_iso(times.max())}, and no "
-            f"fold of a backtest has a tenth of them to train on before it. Shorten any "
+            "fold of a backtest has a tenth of them to train on before it. Shorten any "
             "--horizon or --gap, or give --split or --group for folds that ignore time."
         )
 

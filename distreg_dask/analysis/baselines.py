@@ -47,10 +47,8 @@ def predict_baselines(
     table = block("aggregates", "size", "covariates")
     order = in_random_order(catalog, np.arange(len(catalog)), 0)
     work = partial(_fit_trees, run.store, table, len(encoder.points.numeric), order)
-    trees, results = (
-        np.full(known[0].matrix.shape, np.nan),
-        run.map("Boosting", work, folds, [1] * len(folds)),
-    )
+    trees = np.full(known[0].matrix.shape, np.nan)
+    results = run.map("Boosting", work, folds, [1] * len(folds))
     for (_, test), values in zip(folds, results, strict=True):
         trees[test] = values
     fitted["boosted_trees"] = trees

@@ -297,7 +297,7 @@ class CrossValidation:
         rows = in_random_order(self.catalog, held_out, self.seed)
         labels = self.labels[rows]
         if split.earlier and not self.catalog.roles.group:  # The periods are those of the tests.
-            groups = by_period(self.catalog.times("--backtest")[rows])
+            groups = by_period(self.catalog.times[rows])
             labels = replace(labels, design=replace(labels.design, groups=groups))
         metrics = {name: score_targets(labels, values[rows]) for name, values in predicted.items()}
         errors = {name: bag_losses(labels, values[rows]) for name, values in predicted.items()}
@@ -326,7 +326,7 @@ class CrossValidation:
             )
             if split.earlier:
                 weights = labels.design.relative_weights(len(rows))[given]
-                times = self.catalog.times("--backtest")[rows[given]]
+                times = self.catalog.times[rows[given]]
                 over_time[name] = errors_over_time(times, loss, weights)
             if increases:
                 entries = summarise_importance(increases, index, float(loss["constant"].mean()))

@@ -18,7 +18,6 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.labels import is_given
 from distreg_dask.core.table import TEXT, Table, blank, constant, is_among, pick, positions, slices
-from distreg_dask.errors import InputError
 from distreg_dask.readers import Schema
 from distreg_dask.readers.grouping.digests import combine_hashes, hash_texts
 from distreg_storage import DamagedError, Document, Ledger, Store, fingerprint
@@ -166,21 +165,17 @@ class Catalog:
         mask: Array = np.any([np.zeros(len(self), bool), *given], axis=0)
         return mask
 
-    def times(self, purpose: str) -> Array:
-        """Return each bag's time in seconds, or raise `InputError` if the study has none."""
-        if self.roles.time is None:
-            raise InputError(
-                f"{purpose} needs to know when each bag happened. Name the column of times with "
-                "`distreg add STUDY --time COLUMN`, or as data.time in a config."
-            )
-        return self.fields[self.roles.time]
+    @property
+    def times(self) -> Array:
+        """Each bag's time in seconds, which is NaN if it has none."""
+        return self.fields[self.roles.time] if self.roles.time else constant(np.nan, len(self))
 
     @property
     def is_open(self) -> Array:
         """The mask of the bags whose windows have not closed."""
         if self.open_from is None:
             return constant(False, len(self))
-        return self.times("A window") >= self.open_from
+        return self.times >= self.open_from
 
     @property
     def waiting(self) -> Array:

@@ -22,7 +22,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def in_words(duration: timedelta) -> str:
-    """Round a duration down to a unit that it is either a multiple of, or at least two of."""
+    """Write a duration in whole units: 1 day, but 36 hours, which 1 day would understate."""
     seconds = duration.total_seconds()
     sizes = {name: UNIT_SECONDS[unit] for unit, name in _UNIT_NAMES.items()}
     name = next(

@@ -80,6 +80,14 @@ def as_strings(column: Column) -> list[str]:
     return [normalize_text(text or "") for text in column.cast(pa.large_string()).to_pylist()]
 
 
+def as_codes(column: Column) -> tuple[Array, list[str]]:
+    """Return a plain column as integer codes, and the texts that they index."""
+    if column.type == pa.null():
+        return np.zeros(len(column), np.int32), [""]
+    encoded = column.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), as_strings(encoded.dictionary)
+
+
 class CellParser:
     """Parses the columns of one table, and holds each column to one decimal mark and one unit.
 
@@ -130,10 +138,8 @@ class CellParser:
             return "number"
         values, counts = pc.value_counts(column).flatten()
         cells = _normalize_cells(values)
-        numbers = _matches(cells, *_NUMBER.values(), _INFINITE)
+        numbers = _matches(cells, *_NUMBER.values(), _INFINITE, _DURATION)
         words = ~numbers & cells.is_valid().to_numpy(zero_copy_only=False)
-        numbers |= _matches(cells, _DURATION)
-        words &= ~numbers
         if not numbers.any():
             return None if not words.any() else "number" if _are_measurements(cells) else "text"
         counts = counts.to_numpy()
@@ -166,12 +172,8 @@ class CellParser:
 
         A value gets the same text whichever format it came from, and a missing value gets "".
         """
-        column = self.column(batch, name)
-        if column.type == pa.null():
-            return np.zeros(len(batch), np.int32), [""]
-        encoded = column.dictionary_encode(null_encoding="encode")
-        texts = [self._normalize_category(text) for text in as_strings(encoded.dictionary)]
-        return encoded.indices.to_numpy(), texts
+        codes, texts = as_codes(self.column(batch, name))
+        return codes, [self._normalize_category(text) for text in texts]
 
     def orders(
         self, batch: RowBatch, columns: Mapping[str, str | None]

@@ -85,8 +85,10 @@ def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     categories = {name: bags.categories[name] for name in schema.categorical}
     covariates = {name: intake.parts.fields[name] for name in schema.covariates}
     points = np.ascontiguousarray(bags.points[:, : len(schema.numeric)])
-    bags = replace(bags, points=points, columns=schema.numeric)
-    return _validate_weights(replace(bags, categories=categories, covariates=covariates))
+    bags = replace(
+        bags, points=points, columns=schema.numeric, categories=categories, covariates=covariates
+    )
+    return _validate_weights(bags)
 
 
 def bags_from_images(stack: Any, ids: Iterable[Any] | None = None) -> BagArray:

@@ -228,8 +228,6 @@ def _build_model() -> type[BaseModel]:
     import pydantic
     from pydantic import AfterValidator, BeforeValidator, Field
 
-    from distreg_dask.readers.events.windows import Window
-
     names = Annotated[tuple[str, ...], BeforeValidator(_as_tuple), AfterValidator(_drop_repeats)]
     hints = get_type_hints(ReadOptions)
     types = {key: names if hint == tuple[str, ...] else hint for key, hint in hints.items()}
@@ -239,7 +237,7 @@ def _build_model() -> type[BaseModel]:
         "encoding": Annotated[str, AfterValidator(_check_encoding)],
         "skip_rows": Annotated[int, Field(ge=0, strict=False)],
         "min_points": Annotated[int, Field(ge=1, strict=False)],
-        "window": Annotated[Any, AfterValidator(lambda value: str(Window.parse(value)))],
+        "window": Annotated[Any, AfterValidator(_check_window)],
         "close_after": Annotated[Any, AfterValidator(_check_close_after)],
         "time_zone": Annotated[str, AfterValidator(_check_time_zone)],
         "time_format": Annotated[str, AfterValidator(_check_time_format)],
@@ -263,6 +261,12 @@ def _drop_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _unwrap_one(names: tuple[str, ...]) -> tuple[str, ...] | str | None:
     return names[0] if len(names) == 1 else names or None
+
+
+def _check_window(value: Any) -> str:
+    from distreg_dask.readers.events.windows import Window
+
+    return str(Window.parse(value))
 
 
 def _check_close_after(value: Any) -> timedelta:

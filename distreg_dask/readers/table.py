@@ -31,7 +31,7 @@ class RowBatch:
     columns : the Arrow arrays, by column name
     rows : the number of each row as the user would see it, for messages
     native_numbers : the names of the text columns that hold at least one `NativeNumber`
-    filtered : the number of rows among these that ``--where`` has left out
+    filtered : how many more rows it had before ``--where`` left them out
     """
 
     columns: Mapping[str, Column]

@@ -107,7 +107,7 @@ def read_targets(
     >>> table.fields["y"].tolist(), table.unmatched
     ([1.5], ('z',))
     """
-    schema = (schema or _schema_of(options)).with_design(options)
+    schema = (schema or _schema_of(options)).with_options(options)
     with _open_targets(options, schema) as source:
         table, made_ids = with_composite_ids(source, options, schema)
         first, batch = _read_whole_table(table)
@@ -136,7 +136,7 @@ def read_targets(
         for name in table.columns
         if name != id_column and _is_split_column(parser, batch, name)
     ]
-    dates = columns_of_dates(table, parser, batch)
+    dates = [] if options.target else columns_of_dates(table, parser, batch)
     targets, covariates = _assign_roles(table, options, schema, id_column, splits, dates)
     names = {column: name for name in schema.design if (column := table.lookup.find(name))}
     names |= {column: name for name, column in (targets | covariates).items()}

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-
-_DAY = 86_400
+from distreg_dask.core.durations import UNIT_SECONDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,13 +77,13 @@ INDEPENDENT = Design()
 
 
 def periods(times: Array, most: int) -> Array:
-    """Put some times into at `most` so many periods, and number those in order from 0.
+    """Number each time's period from 0, with the shortest periods that need only `most` numbers.
 
     Periods are a power of two of days long, and counted from 1970, so that most new times change
     no other's period.
     """
     distinct, inverse = np.unique(times, return_inverse=True)
-    length = _DAY / 2**36
+    length = UNIT_SECONDS["d"] / 2**36
     while np.count_nonzero(steps := np.diff(distinct // length)) >= most:
         length *= 2
     return np.asarray(np.r_[0, np.cumsum(steps > 0)][inverse])

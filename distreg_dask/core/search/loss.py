@@ -122,7 +122,8 @@ def _between_inverses(inverse: Array, pulls: Array, errors: Array, labels: Label
                 for each in (pulls, errors)
             )
         else:
-            right = (pulls[grouped] @ errors[grouped].T * (units[:, None] == units)) @ left
+            related = labels.design[grouped].related(len(grouped))
+            right = (pulls[grouped] @ errors[grouped].T * related) @ left
         half = left.T @ (right / 2)
         product += half + half.T
     return product

@@ -29,7 +29,8 @@ def labels_of(catalog: Catalog, settings: Settings) -> Labels:
     for name in given.target:
         if name not in schema.targets:
             raise InputError(f"There is no target {name!r}. {suggestion(name, schema.targets)}")
-    if catalog.labelled.any() and (catalog.waiting | ~catalog.labelled).all():
+    waiting = catalog.waiting
+    if waiting.any() and (labelled := catalog.labelled).any() and waiting[labelled].all():
         raise InputError(
             "Every labelled bag waits for its window to close, or has fewer points than "
             "--min-points. Add data when a window is over, or lower that limit with `distreg add`."

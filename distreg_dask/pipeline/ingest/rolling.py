@@ -7,7 +7,7 @@ import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.table import Table, is_among, positions
+from distreg_dask.core.table import Table, is_among
 from distreg_dask.pipeline.ingest import corrections, displaced, fields
 from distreg_dask.pipeline.ingest.statements import hash_values
 from distreg_dask.readers.events.ids import window_starts
@@ -22,11 +22,9 @@ def close_windows(head: Catalog, catalog: Catalog) -> Catalog:
 
     A window that has just closed counts as delivered now, so that it is checked before any fit.
     """
-    roles = catalog.roles
-    if roles.window is None:
+    if catalog.roles.window is None:
         return catalog
-    open_from = Window.parse(roles.window).start(roles.clock.now() - roles.close_after)
-    now = replace(catalog, open_from=float(open_from))
+    now = replace(catalog, open_from=catalog.roles.first_open_window())
     closing = catalog.is_open & ~now.is_open & (catalog.ordinals < head.next_ordinal)
     if not closing.any():
         return now
@@ -46,7 +44,8 @@ def start_of_kept(catalog: Catalog, keep: timedelta) -> float:
 
     Bags that lie far ahead of the rest may be misdated, and do not count while they are few.
     """
-    roles, times = catalog.roles, catalog.times("data.keep")
+    roles, times = catalog.roles, catalog.times
+    roles.require_time("data.keep")
     past = np.sort(times[~catalog.waiting & (times <= roles.clock.now())])
     if not len(past):
         return -np.inf
@@ -62,17 +61,18 @@ def remove_before(store: Store, catalog: Catalog, moment: float) -> Catalog:
 
     Windows leave no record behind but that moment, so a rolling study does not grow.
     """
+    catalog.roles.require_time("--before")
     window = catalog.roles.window
     if window is not None and np.isfinite(moment):
         moment = float(Window.parse(window).start(moment))
-    if not (old := catalog.times("--before") < moment).any():
+    if not (old := catalog.times < moment).any():
         return catalog
     if window is None:
         leaving = is_among(catalog.parts["ordinal"], catalog.ordinals[old])
         rest, ids = catalog.subset(~old), catalog.ids[old].astype(object)
         return corrections.overrule_points(store, catalog, rest, leaving, ids)
     # What is remembered must not shut out windows that are yet to come.
-    end = min(moment, float(Window.parse(window).end(np.max(catalog.times("--before")))))
+    end = min(moment, float(Window.parse(window).end(np.max(catalog.times))))
     end = end if catalog.removed_before is None else max(end, catalog.removed_before)
     return _forget(store, replace(catalog, removed_before=end), old)
 
@@ -81,11 +81,9 @@ def without_expired(store: Store, head: Catalog, catalog: Catalog) -> Catalog:
     """Leave out the windows that are new since `head`, but whose time has been removed."""
     if catalog.removed_before is None:
         return catalog
-    rows = np.flatnonzero(catalog.times("--before") < catalog.removed_before)
-    rows = rows[positions(catalog.ids[rows], head.ids) < 0]
-    return (
-        _forget(store, catalog, is_among(np.arange(len(catalog)), rows)) if len(rows) else catalog
-    )
+    expired = catalog.times < catalog.removed_before
+    expired[expired] = head.rows_of(catalog.ids[expired]) < 0
+    return _forget(store, catalog, expired) if expired.any() else catalog
 
 
 def are_expired(catalog: Catalog, ids: Array) -> Array:

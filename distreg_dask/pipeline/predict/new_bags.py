@@ -19,7 +19,6 @@ from distreg_dask.pipeline.predict.batches import InputBatch
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, ReadOptions, Schema, read_targets
-from distreg_dask.readers.events.windows import Window
 from distreg_dask.readers.grouping.blocks import StoredParts
 
 
@@ -131,7 +130,7 @@ def roles_to_predict(run: Run, trained: Schema, request: PredictRequest) -> Sche
         roles = replace(roles, bag=given[0], keys=())
     elif given:
         roles = replace(roles, keys=given, bag="bag_id" if "bag" in given else "bag")
-    return roles.with_design(replace(options, bag_weight=None, time_zone=None))
+    return roles.with_options(replace(options, bag_weight=None, time_zone=None))
 
 
 def complete_bags(run: Run, intake: Intake) -> Intake:
@@ -140,8 +139,7 @@ def complete_bags(run: Run, intake: Intake) -> Intake:
     for note in enough.notes:
         run.warn(note)
     if roles.window and roles.time:
-        ends = Window.parse(roles.window).end(enough.parts.fields[roles.time])
-        is_open = ends > roles.clock.now() - roles.close_after
+        is_open = enough.parts.fields[roles.time] >= roles.first_open_window()
         if ids := list(dict.fromkeys(enough.parts.ids[is_open])):
             run.warn(
                 f"The window is still open for {counted(len(ids), 'bag')} ({listing(ids)}), and "

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.readers.cell_parser import CellParser, as_strings
+from distreg_dask.readers.cell_parser import CellParser, as_codes
 from distreg_dask.readers.column_lookup import normalize_text
 from distreg_dask.readers.events.filters import UNKNOWN
 from distreg_dask.readers.events.times import Clock, holds_dates
@@ -60,7 +60,7 @@ class BatchCells:
         return np.asarray(np.array(texts, object)[codes])
 
     def equals(self, name: str, text: str) -> Array:
-        codes, written = self._as_written(self.spellings.get(name, name))
+        codes, written = as_codes(self.parser.column(self.batch, self.spellings.get(name, name)))
         truths = {"": UNKNOWN, normalize_text(text): 1.0}
         return np.asarray(np.array([truths.get(each, 0.0) for each in written])[codes])
 
@@ -76,8 +76,8 @@ class BatchCells:
 
     def id_part(self, name: str) -> tuple[Array, list[str]]:
         """Return a column as codes into its texts. A typed time is written as a date would be."""
-        codes, texts = self._as_written(name)
-        if pa.types.is_timestamp(self.parser.column(self.batch, name).type):
+        codes, texts = as_codes(column := self.parser.column(self.batch, name))
+        if pa.types.is_timestamp(column.type):
             texts = [re.sub(r"( 00:00:00)?(\.0+)?$", "", text, count=1) for text in texts]
         if "" in texts:
             raise InputError(
@@ -88,13 +88,6 @@ class BatchCells:
 
     def locate(self, row: int, name: str) -> str:
         return self.table.locate(self.batch, row, name)
-
-    def _as_written(self, name: str) -> tuple[Array, list[str]]:
-        column = self.parser.column(self.batch, name)
-        if column.type == pa.null():
-            return np.zeros(len(column), np.int64), [""]
-        encoded = column.dictionary_encode(null_encoding="encode")
-        return encoded.indices.to_numpy(), as_strings(encoded.dictionary)
 
     def _not_a_time_error(self, row: int, name: str) -> InputError:
         start = f"{self.locate(row, name)}: {self.texts(name)[row]!r:.60} is not a time"

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.readers.cell_parser import PER_SECOND, CellParser, as_strings
+from distreg_dask.readers.cell_parser import PER_SECOND, CellParser, as_codes, as_strings
 from distreg_dask.readers.table import Column, RowBatch
 
 _YEAR_FIRST = r"(\d{4}[-/]\d\d?([-/]\d\d?)?|(19|20)\d{6})([T ]\d.*)?"
@@ -58,8 +58,8 @@ class Clock:
             has_zone = getattr(column.type, "tz", None) is not None
             stamps = column.to_numpy(zero_copy_only=False)
             return self._from_utc(_seconds(stamps)) if has_zone else _seconds(stamps)
-        encoded = column.dictionary_encode(null_encoding="encode")
-        return np.asarray(self.parse(as_strings(encoded.dictionary))[encoded.indices.to_numpy()])
+        codes, texts = as_codes(column)
+        return np.asarray(self.parse(texts)[codes])
 
     def parse(self, texts: Sequence[str] | Array) -> Array:
         """Do as `read` does, for texts. The ISO form, or a named month, needs no `format`."""

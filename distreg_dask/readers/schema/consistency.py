@@ -32,7 +32,7 @@ def update_schema(schema: Schema, options: ReadOptions) -> Schema:
         aggregate=options.aggregate or schema.aggregate,
         # Once values have been imputed, stored points may hold NaN, so that choice is permanent.
         missing="impute" if schema.missing == "impute" else options.missing or schema.missing,
-    ).with_design(options)
+    ).with_options(options)
 
 
 def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:

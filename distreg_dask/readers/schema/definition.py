@@ -138,14 +138,28 @@ class Schema:
 
         return Clock(self.time_zone, self.time_format)
 
+    def require_time(self, option: str) -> None:
+        """Raise `InputError` if there is no column of times, which some `option` needs."""
+        if self.time is None:
+            raise InputError(
+                f"{option} needs to know when each bag happened. Name the column of times with "
+                "`distreg add STUDY --time COLUMN`, or as data.time in a config."
+            )
+
+    def first_open_window(self) -> float:
+        """Return the start of the earliest window that has not closed by now."""
+        from distreg_dask.readers.events.windows import Window
+
+        return float(Window.parse(self.window).start(self.clock.now() - self.close_after))
+
     @property
     def aggregates(self) -> dict[str, str]:
-        """By field that may differ among a bag's parts, whether it takes their mean or latest."""
+        """The fields that may differ within a bag, each with its rule: ``mean`` or ``latest``."""
         means = dict.fromkeys(self.targets if self.aggregate else (), "mean")
         return means | ({self.time: "latest"} if self.time else {})
 
-    def with_design(self, options: ReadOptions) -> Schema:
-        """Return the schema with those of its changeable roles and rules that `options` give."""
+    def with_options(self, options: ReadOptions) -> Schema:
+        """Return the schema with any group, bags' weight, time and rules that `options` give."""
         known = ColumnLookup([*self.fields, *self.features, *self.extras, *self.ignored], "")
         given: dict[str, Any] = {
             role: known.find(name) or name for role in _DESIGN if (name := getattr(options, role))

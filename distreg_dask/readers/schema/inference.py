@@ -130,7 +130,7 @@ def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many
         missing=options.missing or "error",
         bag_from=bag_from,
         no_header=options.no_header,
-    ).with_design(options)
+    ).with_options(options)
 
 
 def _columns_with_roles(table: SourceTable, schema: Schema) -> set[str]:

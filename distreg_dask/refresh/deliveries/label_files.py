@@ -119,7 +119,7 @@ def _settled_tables(
         return set()
     new = window_starts(ids[head.rows_of(ids) < 0])
     owners = np.searchsorted(head.ordinals, head.parts["ordinal"])
-    starts = np.concatenate([new, head.times("A window")[owners] if len(head) else []])
+    starts = np.concatenate([new, head.times[owners]])
     since = np.concatenate([np.full(len(new), head.version + 1), head.parts["since"]])
     order = np.argsort(starts)
     starts, since = starts[order], since[order]

@@ -82,7 +82,7 @@ def _groups(catalog: Catalog, labelled: Array) -> Array | None:
 
 
 def _times(catalog: Catalog, labelled: Array) -> Array | None:
-    """Return the bags' times, unless all have the same. A copy counts as of the first one's."""
+    """Return the bags' times, unless all have the same. A copy gets its original's time."""
     if (name := catalog.roles.time) is None:
         return None
     times = catalog.fields[name]
