@@ -113,13 +113,14 @@ def roles_to_predict(run: Run, trained: Schema, request: PredictRequest) -> Sche
             )
         roles = replace(roles, keys=(), window=None, close_after=0.0, where=None, min_points=None)
     # Groups and times are read only if they are needed, so that no prediction can fail on them.
+    needs_clock = roles.window or roles.where or options.where
     roles = replace(
         roles,
         weight=options.weight or roles.weight,
         where=options.where or roles.where,
         group=roles.group if request.per_group else None,
         bag_weight=None,
-        time=options.time or (roles.time if roles.window else None),
+        time=options.time or (roles.time if needs_clock else None),
         ignored=(*roles.ignored, *trained.design),
     )
     if not roles.time:

@@ -147,6 +147,21 @@ def test_the_first_add_fixes_how_bags_are_cut(study, change):
     assert study.add(events, **DAILY | {"window": "24h"}, time_zone="UTC").unchanged == 8
 
 
+@pytest.mark.parametrize(
+    ("write", "clock"),
+    [
+        (lambda at: at.dt.tz_localize("UTC"), {"time_zone": "Asia/Tokyo"}),
+        (lambda at: at.dt.strftime("%d/%m/%Y %R"), {"time_format": "%d/%m/%Y %H:%M"}),
+    ],
+)
+def test_a_filter_on_times_keeps_its_clock_when_bags_are_not_windows(study, write, clock):
+    events, _ = event_log(4)
+    events = events.assign(at=write(events["at"]), y=events.shop.str[1].astype(float))
+    study.add(events, bag="shop", time="at", where="at >= '2024-03-02'", target="y", **clock)
+    study.fit(SLICED)
+    assert study.predict(events).sort_values("shop").n_points.tolist() == [*listed(study).n_points]
+
+
 def test_a_filter_that_leaves_nothing_starts_no_study(study):
     with pytest.raises(InputError, match=r"no bag to start the study with\. None of the 96 rows"):
         study.add(event_log(2)[0], **DAILY, where="x > 99")
