@@ -1,8 +1,11 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from distreg_dask.readers.events import times
 
 settings.register_profile(
     "seeded",
@@ -22,3 +25,11 @@ def real_data():
     if not folder:
         pytest.skip("set DISTREG_DATA to the folder of public data sets")
     return Path(folder)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock by which windows close. Set `now` to the seconds since 1970."""
+    clock = SimpleNamespace(time=lambda: clock.now)
+    monkeypatch.setattr(times, "time", clock)
+    return clock

@@ -1,7 +1,6 @@
 """Scheduled runs on an event log: late rows and labels, closing windows, and a rolling window."""
 
 import os
-import time
 
 import pandas as pd
 import pytest
@@ -73,16 +72,15 @@ def test_late_rows_and_labels_reach_their_windows_in_any_order(lake):
     assert (bags.y_x / bags.y_y).round(9).value_counts().to_dict() == {1: 30, 2: 6}
 
 
-def test_a_window_that_closes_is_checked_and_fitted_with_no_new_file(lake, monkeypatch):
+def test_a_window_that_closes_is_checked_and_fitted_with_no_new_file(lake, clock):
     lake.deliver(range(10))
     lake.labels(9, factor=50)
-    now = (DAYS[10] + pd.Timedelta("1h")).timestamp()
-    monkeypatch.setattr(time, "time", lambda: now)
+    clock.now = (DAYS[10] + pd.Timedelta("1h")).timestamp()
     first = lake.run({"max_rmse": 5}, close_after="2h")
     assert (first.add.waiting, first.fit.n_bags) == (6, 54)
-    now += 1800
+    clock.now += 1800
     assert lake.run({"max_rmse": 5}).add.version == first.add.version
-    now += 1801
+    clock.now += 1801
     (breach,) = lake.run({"max_rmse": 5}).breaches
     assert "labels/9.csv" in breach
     lake.labels(9)

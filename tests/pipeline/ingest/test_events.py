@@ -1,7 +1,5 @@
 """Studies of raw events: their bags, labels, waiting windows, removal and predictions."""
 
-import time
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -167,15 +165,14 @@ def test_a_filter_that_leaves_nothing_starts_no_study(study):
         study.add(event_log(2)[0], **DAILY, where="x > 99")
 
 
-def test_a_window_is_used_once_it_has_closed(study, monkeypatch):
+def test_a_window_is_used_once_it_has_closed(study, clock):
     events, labels = event_log(10)
-    now = pd.Timestamp("2024-03-11 01:00", tz="UTC").timestamp()
-    monkeypatch.setattr(time, "time", lambda: now)
+    clock.now = pd.Timestamp("2024-03-11 01:00", tz="UTC").timestamp()
     assert study.add(events, **DAILY, close_after="2h", targets=labels).waiting == 4
     assert study.fit(SLICED).n_bags == len(study.predict()) == study.embed(SLICED).n_bags == 36
     with pytest.warns(DistregWarning, match="still open for 4 bags"):
         assert len(study.predict(events)) == 40
-    now += 3601
+    clock.now += 3601
     assert study.add(events).waiting == 0
     assert study.fit(SLICED).n_bags == 40
 
