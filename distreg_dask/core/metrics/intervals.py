@@ -17,6 +17,8 @@ _KNOTS = ((0.5,), (0.02, 0.98), (0.02, 0.25, 0.5, 0.75, 0.98))
 _BAGS_PER_PARAMETER = 20
 _SMALLEST_ERROR = 0.01  # As a share of the mean. Exact predictions would ask for a scale of 0.
 _FARTHEST = 1e6  # No bag counts as farther from the training bags, in usual distances.
+_NEWTON_STEPS = 100
+_NEGLIGIBLE_GAIN = 1e-12  # In the mean log-likelihood.
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,18 +128,35 @@ def _effective_count(values: Array, units: Array) -> float:
 
 
 def _fit_log_linear(errors: Array, basis: Array, shares: Array) -> tuple[float, Array]:
-    """Fit Laplace errors whose log-scale is linear in a `basis`. The last slope is in [0, 2]."""
-    from scipy.optimize import minimize
+    """Fit Laplace errors whose log-scale is linear in a `basis`. The last slope is in [0, 2].
 
-    def loss(parameters: Array) -> tuple[float, Array]:
-        logs = basis @ parameters
-        standardised = errors * np.exp(-logs)
-        return shares @ (standardised + logs), (shares * (1 - standardised)) @ basis
+    The loss is convex, so a slope that would lie outside its range is best at the nearer end.
+    """
+    power = np.clip(_newton(errors, basis, shares)[-1], 0, 2)
+    others = _newton(errors * np.exp(-power * basis[:, -1]), basis[:, :-1], shares)
+    slopes = np.append(others, power)
+    return _misfit(errors, basis @ slopes, shares), slopes
 
-    bounds = [(-30, 30)] * (basis.shape[1] - 1) + [(0, 2)]
-    options = {"ftol": 1e-15, "gtol": 1e-10}
-    best = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds, options=options)
-    return float(best.fun), best.x
+
+def _misfit(errors: Array, log_scales: Array, shares: Array) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(shares @ (errors * np.exp(-log_scales) + log_scales))
+
+
+def _newton(errors: Array, basis: Array, shares: Array) -> Array:
+    """Return the slopes of least misfit. L-BFGS can stall short of them, as rounding decides."""
+    slopes = np.zeros(basis.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        curvatures = shares * errors * np.exp(-basis @ slopes)
+        descent = (curvatures - shares) @ basis
+        step = np.linalg.lstsq((basis.T * curvatures) @ basis, descent, rcond=None)[0]
+        if step @ descent < _NEGLIGIBLE_GAIN:
+            return np.asarray(slopes + step)
+        misfit = _misfit(errors, basis @ slopes, shares)
+        while not _misfit(errors, basis @ (slopes + step), shares) <= misfit:
+            step /= 2
+        slopes += step
+    return slopes
 
 
 def _estimate_crossover(errors: Array, sizes: Array) -> float:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.linear_model import GammaRegressor
 
 from distreg_dask import DistributionRegressor
 from distreg_dask.core.labels import Design
@@ -33,6 +34,26 @@ def test_every_fifth_of_the_bags_is_covered(name):
 def test_noise_that_is_the_same_everywhere_seldom_gets_a_scale():
     fits = [Intervals.fit(*draw(lambda *_: 1, 200, seed)) for seed in range(40)]
     assert sum(len(each.knots) > 1 or each.power > 0 for each in fits) <= 6
+
+
+@pytest.mark.parametrize("truth", [1, 4])
+def test_the_power_of_the_distance_is_that_of_a_gamma_regression_up_to_its_limit(truth):
+    rng, ones = np.random.default_rng(0), np.ones(200)
+    novelty = rng.uniform(0.5, 2, 200)
+    errors = (1 + novelty) ** truth * rng.gamma(8, size=200)
+    oracle = GammaRegressor(alpha=0, solver="newton-cholesky", tol=1e-12)
+    (power,) = oracle.fit(np.log1p(novelty)[:, None], errors).coef_
+    assert Intervals.fit(errors, ones, ones, novelty).power == pytest.approx(min(power, 2))
+
+
+def test_the_scale_does_not_depend_on_the_order_of_the_bags():
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        predicted, novelty = rng.normal(size=48), rng.lognormal(0, 0.3, 48)
+        residuals = (1 + novelty) ** 2 * rng.normal(size=48)
+        bags = np.array([residuals, np.ones(48), predicted, novelty])
+        forward, backward = (Intervals.fit(*each).scores for each in (bags, bags[:, ::-1]))
+        np.testing.assert_allclose(forward, backward, rtol=1e-10)
 
 
 def test_the_quantile_is_that_of_the_weighted_bags():
