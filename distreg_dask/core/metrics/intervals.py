@@ -132,19 +132,23 @@ def _fit_log_linear(errors: Array, basis: Array, shares: Array) -> tuple[float, 
 
     The loss is convex, so a slope that would lie outside its range is best at the nearer end.
     """
-    power = np.clip(_newton(errors, basis, shares)[-1], 0, 2)
-    others = _newton(errors * np.exp(-power * basis[:, -1]), basis[:, :-1], shares)
+    power = np.clip(_best_slopes(errors, basis, shares)[-1], 0, 2)
+    others = _best_slopes(errors * np.exp(-power * basis[:, -1]), basis[:, :-1], shares)
     slopes = np.append(others, power)
     return _misfit(errors, basis @ slopes, shares), slopes
 
 
 def _misfit(errors: Array, log_scales: Array, shares: Array) -> float:
+    """Return the mean negative log-likelihood of Laplace errors, up to a constant."""
     with np.errstate(over="ignore", invalid="ignore"):
         return float(shares @ (errors * np.exp(-log_scales) + log_scales))
 
 
-def _newton(errors: Array, basis: Array, shares: Array) -> Array:
-    """Return the slopes of least misfit. L-BFGS can stall short of them, as rounding decides."""
+def _best_slopes(errors: Array, basis: Array, shares: Array) -> Array:
+    """Return the slopes of least misfit, by Newton's method.
+
+    L-BFGS can stop short of them, at a point that depends on the order of the bags.
+    """
     slopes = np.zeros(basis.shape[1])
     for _ in range(_NEWTON_STEPS):
         curvatures = shares * errors * np.exp(-basis @ slopes)
