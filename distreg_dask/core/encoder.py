@@ -85,10 +85,15 @@ class Encoder:
         described = {}
         for name, view in self.views.items():
             if isinstance(view.embedding, ColumnSummaries) and name != "embedding":
-                encoder = self._raw if view.raw else self
+                encoder = self.raw if view.raw else self
                 columns = encoder.points.names, encoder.covariates.names
                 described[name] = view.embedding.describe(view.state, *columns)
         return described
+
+    @property
+    def raw(self) -> Encoder:
+        """The encoder whose scaling the `raw` views use."""
+        return replace(self, points=self.points.raw_tails(), covariates=self.covariates.raw_tails())
 
     def without_marginal_views(self) -> Encoder:
         """Return the same encoder with only the views that are weighed as a whole."""
@@ -101,6 +106,13 @@ class Encoder:
         columns = zip(self.covariates.names, covariates.T, strict=True)
         return replace(self.points.encode(bags), covariates=dict(columns))
 
+    def subsample(self, bags: BagArray) -> BagArray:
+        """Return the bags with only the points that are embedded."""
+        if self.max_points is None:
+            return bags
+        columns = (*self.points.numeric, *self.points.levels)
+        return subsample(bags, self.max_points, self.seed, columns)
+
     def embed(self, bags: BagArray) -> dict[str, Embedded]:
         """Compute every view of the bags, neither weighted nor centred."""
         return _concatenate([views for _, views in self.embed_in_groups(bags)])
@@ -111,9 +123,7 @@ class Encoder:
         Embeddings can be far larger than stored points, as when a column has many categories.
         """
         self.require_same_code()
-        if self.max_points is not None:
-            columns = (*self.points.numeric, *self.points.levels)
-            bags = subsample(bags, self.max_points, self.seed, columns)
+        bags = self.subsample(bags)
 
         def work(rows: slice) -> tuple[Array, dict[str, Embedded]]:
             return np.arange(rows.start, rows.stop), self._embed(bags[rows])
@@ -177,12 +187,8 @@ class Encoder:
 
     def _embed(self, bags: BagArray) -> dict[str, Embedded]:
         kinds = {view.raw for view in self.views.values()}
-        encoded = {raw: (self._raw if raw else self).encode(bags) for raw in kinds}
+        encoded = {raw: (self.raw if raw else self).encode(bags) for raw in kinds}
         return {name: view.transform(encoded[view.raw]) for name, view in self.views.items()}
-
-    @property
-    def _raw(self) -> Encoder:
-        return replace(self, points=self.points.raw_tails(), covariates=self.covariates.raw_tails())
 
 
 def _concatenate(batches: Sequence[Mapping[str, Embedded]]) -> dict[str, Embedded]:

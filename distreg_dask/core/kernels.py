@@ -62,6 +62,20 @@ class Kernel:
             )
         return out
 
+    def slopes(self, squared: Array) -> Array:
+        """Return the kernel's derivative in the positive `squared` distances, at fixed norms."""
+        scale = self.length_scale**-2
+        if self.name == "linear":
+            return np.full_like(squared, -scale / 2)
+        if self.name == "cauchy":
+            return np.asarray(-scale / (1 + scale * squared) ** 2)
+        if self.name == "gaussian":
+            return np.asarray(-scale * np.exp(-scale * squared))
+        rate, linear, quadratic = _MATERN[self.name]
+        s = np.sqrt(scale * rate**2 * squared)
+        factor = (linear - 1) / s + 2 * quadratic - linear - quadratic * s
+        return np.asarray(scale * rate**2 / 2 * factor * np.exp(-s))
+
     def between(self, rows: Joint, columns: Joint, dtype: DTypeLike) -> Array:
         """Compute the (n, m) kernel matrix between two sets of embedded bags.
 

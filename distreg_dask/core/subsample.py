@@ -50,6 +50,13 @@ def subsample(
         raise InputError(f"max_points is {limits.min()}, but should be at least 1.")
     if (bags.sizes <= limits).all():
         return bags
+    return draw(bags, limits, seed, columns)[0]
+
+
+def draw(
+    bags: BagArray, limits: Array, seed: int, columns: Collection[str] | None
+) -> tuple[BagArray, Array]:
+    """Do as `subsample` does with (n,) `limits`, and also return the rows that were drawn."""
     weights = np.empty(0) if bags.weights is None else np.ascontiguousarray(bags.weights, float)
     counts = count_positive_weights(bags)
     sizes = np.minimum(counts, limits)
@@ -58,7 +65,7 @@ def subsample(
     )
     drawn = bags.regroup(rows, sizes, slice(None))
     cut, equal = np.repeat(counts > sizes, sizes), np.repeat(bags.masses() / sizes, sizes)
-    return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
+    return replace(drawn, weights=np.where(cut, equal, drawn.point_weights())), rows
 
 
 def count_positive_weights(bags: BagArray) -> Array:
@@ -131,10 +138,10 @@ def _draw_marks(keys: Array, lengths: Array, count: int, wanted: int) -> Array:
         state[0] += keys[row] * np.uint64(lengths[row] > 0)
     shift = _uniform(state)
     undrawn, chosen = np.arange(count), np.zeros(count, np.bool_)
-    for draw in range(wanted):
-        other = draw + int(_uniform(state) * (count - draw))
+    for turn in range(wanted):
+        other = turn + int(_uniform(state) * (count - turn))
         chosen[undrawn[other]] = True
-        undrawn[other] = undrawn[draw]
+        undrawn[other] = undrawn[turn]
     marks: Array = (np.flatnonzero(chosen) + shift) * (lengths.sum() / count)
     return marks
 

@@ -7,7 +7,7 @@ from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.exact import ExactMeanEmbedding
 from distreg_dask.core.embeddings.marginal import Aggregates, ColumnSummaries, MarginalWasserstein
 from distreg_dask.core.embeddings.mean import MeanEmbedding
-from distreg_dask.core.embeddings.protocol import Embedding, Sample, State
+from distreg_dask.core.embeddings.protocol import Differentiable, Embedding, Sample, State
 from distreg_dask.core.embeddings.sinkhorn import Sinkhorn
 from distreg_dask.core.embeddings.sliced import SlicedW1, SlicedWasserstein
 from distreg_dask.core.embeddings.views import Covariates, Location, Shape, Size, Spread
@@ -21,6 +21,7 @@ __all__ = [
     "BaseEmbedding",
     "ColumnSummaries",
     "Covariates",
+    "Differentiable",
     "Embedding",
     "ExactMeanEmbedding",
     "Location",

@@ -8,6 +8,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
+from distreg_dask.core.embeddings.projections import mean_derivative
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.hilbert import Measures
 from distreg_dask.core.simd.ragged import as_ragged, bag_means
@@ -94,3 +95,18 @@ class ExactMeanEmbedding(BaseEmbedding):
             return bag_means(checked)
         weights = weights if len(weights) else np.ones(len(points))
         return Measures.of(points, offsets, weights, kernel, state["bandwidth"].item())
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state, gradient, at
+            As for `Differentiable.derivative`. Unless the kernel is linear, the gradient is a
+            function of a point, which is given by its (P, K) values `at` the points.
+
+        Returns
+        -------
+        (P, K) array
+        """
+        return mean_derivative(gradient, at) if self.kernel == "linear" else gradient

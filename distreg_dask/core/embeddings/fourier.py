@@ -16,6 +16,7 @@ from distreg_dask.core.simd.intrinsics import (
     load,
     pack_lanes,
     project,
+    reduce_sum,
     rint,
     splat,
     store,
@@ -65,6 +66,23 @@ def mean_fourier_features(
     return features
 
 
+def sum_fourier_features(
+    bags: Ragged, centre: Array, frequencies: Array, bandwidth: float, factors: Array
+) -> Array:
+    """Compute K weighted sums of each point's own features, given its bag's (n, K, 2F) `factors`."""
+    turns, (count, outputs, _) = frequencies / (2 * np.pi), factors.shape
+    groups = pack_lanes(turns)
+    scales = np.abs(factors).max(axis=2)  # The sums are in float32, whatever the target's units.
+    padded = np.zeros((count, outputs, len(groups) * WIDTH * 2), np.float32)
+    padded[:, :, : factors.shape[2]] = factors / np.where(scales > 0, scales, 1)[:, :, None]
+    lanes = padded.reshape(count, outputs, -1, WIDTH, 2).transpose(0, 2, 1, 4, 3)
+    sums = np.empty((len(bags.points), outputs))
+    lanes = lanes.copy().reshape(count, len(groups), -1, WIDTH)
+    _fill_sums(bags, centre, turns, groups, _FLOAT32_RADIUS * bandwidth, lanes, sums)
+    sums *= np.repeat(scales, np.diff(bags.offsets), axis=0)
+    return sums
+
+
 def _tabulate_features(
     support: Array, centre: Array, turns: Array, groups: Array, radius: float
 ) -> Array:
@@ -94,15 +112,11 @@ def _add_computed_features(
     for bag in range(len(features)):
         mass = mass_of(weights, offsets[bag], offsets[bag + 1])
         for start in range(offsets[bag], offsets[bag + 1], _STRIP):
-            count, n_distant = min(_STRIP, offsets[bag + 1] - start), 0
+            count = min(_STRIP, offsets[bag + 1] - start)
             centre_points(points[start : start + count], centre, centred)
+            n_distant = _find_distant(centred, count, radius, distant)
             for i in range(count):
                 fractions[i] = weight_of(weights, start + i) / mass
-                square = 0.0
-                for k in range(len(centre)):
-                    square += np.float64(centred[i, k]) ** 2
-                distant[n_distant] = i
-                n_distant += square > radius**2
             for group in range(len(groups)):
                 project(centred, count, groups[group], phases)
                 for i in distant[:n_distant]:
@@ -115,6 +129,63 @@ def _add_computed_features(
                     cosines = cosines + splat(fractions[i]) * cosine
                     sines = sines + splat(fractions[i]) * sine
                 _add_to_features(cosines, sines, sums, features, bag, group)
+
+
+@compiled
+def _fill_sums(
+    bags: Ragged,
+    centre: Array,
+    turns: Array,
+    groups: Array,
+    radius: float,
+    factors: Array,
+    sums: Array,
+) -> None:
+    """Fill the (P, K) `sums`. Each bag and group has a row of `factors` for each cosine and sine."""
+    points, offsets, _ = bags
+    outputs = sums.shape[1]
+    centred, distant = np.empty((_STRIP, len(centre)), np.float32), np.empty(_STRIP, np.int64)
+    phases, sines = np.empty((_STRIP, WIDTH), np.float32), np.empty((_STRIP, WIDTH), np.float32)
+    totals = np.empty((outputs * _STRIP, WIDTH), np.float32)
+    for bag in range(len(factors)):
+        for start in range(offsets[bag], offsets[bag + 1], _STRIP):
+            count = min(_STRIP, offsets[bag + 1] - start)
+            centre_points(points[start : start + count], centre, centred)
+            n_distant = _find_distant(centred, count, radius, distant)
+            for row in range(len(totals)):
+                store(totals, row, splat(0.0))
+            for group in range(len(groups)):
+                project(centred, count, groups[group], phases)
+                for i in distant[:n_distant]:
+                    _compute_float64_phases(
+                        points[start + i], centre, turns[group * WIDTH :], phases[i]
+                    )
+                for i in range(count):
+                    cosine, sine = _cos_sin(load(phases, i))
+                    store(phases, i, cosine)
+                    store(sines, i, sine)
+                own = factors[bag, group]
+                for output in range(outputs):
+                    of_cosine, of_sine = load(own, 2 * output), load(own, 2 * output + 1)
+                    for i in range(count):
+                        term = of_cosine * load(phases, i) + of_sine * load(sines, i)
+                        store(totals, output * _STRIP + i, load(totals, output * _STRIP + i) + term)
+            for output in range(outputs):
+                for i in range(count):
+                    sums[start + i, output] = reduce_sum(load(totals, output * _STRIP + i))
+
+
+@compiled
+def _find_distant(centred: Array, count: int, radius: float, distant: Array) -> int:
+    """List in `distant` those of the first `count` points that lie beyond `radius`, and count them."""
+    n_distant = 0
+    for i in range(count):
+        square = 0.0
+        for k in range(centred.shape[1]):
+            square += np.float64(centred[i, k]) ** 2
+        distant[n_distant] = i
+        n_distant += square > radius**2
+    return n_distant
 
 
 @compiled

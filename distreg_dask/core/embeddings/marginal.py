@@ -9,6 +9,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding
+from distreg_dask.core.embeddings.projections import Projections, through_deviations
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import column_quantiles
 from distreg_dask.core.hilbert import L1Coordinates
@@ -83,6 +84,21 @@ class MarginalWasserstein(BaseEmbedding):
         quantiles = column_quantiles(as_ragged(bags, dim), n_quantiles, np.empty(0))
         return L1Coordinates(quantiles.reshape(len(bags), dim * n_quantiles) / (dim * n_quantiles))
 
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state, gradient, at
+            As for `Differentiable.derivative`.
+
+        Returns
+        -------
+        (P, K) array
+        """
+        cells = gradient.reshape(*gradient.shape[:2], bags.dim, -1) / gradient.shape[2]
+        return Projections.of(bags, at).of_cells(cells)
+
 
 @dataclass(eq=False)
 class Aggregates(BaseEmbedding):
@@ -112,6 +128,14 @@ class Aggregates(BaseEmbedding):
         means, variances = moments_by_bag(bags)
         summaries = np.dstack([means, np.sqrt(variances), quartiles])
         return summaries.reshape(len(bags), bags.dim * len(self.summaries))
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return the (P, K) derivatives, with a finite step for the extremes and quartiles."""
+        each = gradient.reshape(*gradient.shape[:2], bags.dim, -1)
+        columns, deviations = Projections.of(bags, at), np.sqrt(moments_by_bag(bags)[1])
+        moments = columns.of_cells(each[..., :1], through_deviations(each[..., 1], deviations))
+        result: Array = moments + columns.of_quantiles(each[..., 2:], _QUARTILES)
+        return result
 
 
 @dataclass(eq=False)
@@ -157,9 +181,7 @@ class ColumnSummaries(BaseEmbedding):
 
     def transform(self, bags: BagArray, state: State) -> L1Coordinates:
         """Return the summaries of each column in turn, and then any covariates."""
-        if "components" in state:
-            points = as_ragged(bags, state["components"].shape[1]).points @ state["components"].T
-            bags = replace(bags, points=points, columns=_component_names(state))
+        bags = _in_components(bags, state)
         ragged, (means, variances) = as_ragged(bags, bags.dim), moments_by_bag(bags)
         lowest, highest = (
             extreme.reduceat(bags.points, bags.offsets[:-1]) for extreme in (np.minimum, np.maximum)
@@ -170,6 +192,20 @@ class ColumnSummaries(BaseEmbedding):
         values = np.dstack(summaries).reshape(len(bags), bags.dim * len(self._summaries))
         covariates = bags.covariates.values() if self.covariates else ()
         return L1Coordinates(np.column_stack([values, *covariates]).astype(np.float64, copy=False))
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return the (P, K) derivatives, with a finite step for the extremes."""
+        bags, at = _in_components(bags, state), _in_components(at, state)
+        each = gradient[:, :, : bags.dim * len(self._summaries)]
+        each = each.reshape(*gradient.shape[:2], bags.dim, -1)
+        (mean, deviation, lowest, highest, span), cells = np.moveaxis(each[..., :5], 3, 0), each[..., 5:]
+        # The mean is that of the cells.
+        cells = cells + mean[..., None] / self.n_quantiles if self.n_quantiles else mean[..., None]
+        columns, deviations = Projections.of(bags, at), np.sqrt(moments_by_bag(bags)[1])
+        smooth = columns.of_cells(cells, through_deviations(deviation, deviations))
+        extremes = np.stack([lowest - span, highest + span], axis=3)
+        result: Array = smooth + columns.of_quantiles(extremes, _QUARTILES[[0, -1]])
+        return result
 
     def describe(
         self, state: State, columns: Sequence[str], covariates: Sequence[str]
@@ -184,6 +220,13 @@ class ColumnSummaries(BaseEmbedding):
     def _summaries(self) -> list[str]:
         cells = [f"cell {number}" for number in range(self.n_quantiles)]
         return ["mean", "sd", "min", "max", "range", *cells]
+
+
+def _in_components(bags: BagArray, state: State) -> BagArray:
+    if "components" not in state:
+        return bags
+    points = as_ragged(bags, state["components"].shape[1]).points @ state["components"].T
+    return replace(bags, points=points, columns=_component_names(state))
 
 
 def _component_names(state: State) -> tuple[str, ...]:

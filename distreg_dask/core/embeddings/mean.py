@@ -10,7 +10,8 @@ from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
 from distreg_dask.core.embeddings.exact import POINT_KERNELS, default_bandwidth
-from distreg_dask.core.embeddings.fourier import mean_fourier_features
+from distreg_dask.core.embeddings.fourier import mean_fourier_features, sum_fourier_features
+from distreg_dask.core.embeddings.projections import mean_derivative
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.simd.ragged import as_ragged, bag_means
 
@@ -108,3 +109,23 @@ class MeanEmbedding(BaseEmbedding):
             features[:, last] = (features[:, last] + features[:, last + 1]) / 2**0.5
         features *= (2 / n_features) ** 0.5
         return np.ascontiguousarray(features[:, :n_features])
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state, gradient, at
+            As for `Differentiable.derivative`.
+
+        Returns
+        -------
+        (P, K) array
+        """
+        if "frequencies" not in state:
+            return mean_derivative(gradient, at)
+        pairs = gradient * (2 / gradient.shape[2]) ** 0.5
+        if gradient.shape[2] % 2:
+            pairs = np.dstack([pairs[:, :, :-1], np.repeat(pairs[:, :, -1:] / 2**0.5, 2, axis=2)])
+        spectrum = state["centre"], state["frequencies"], state["bandwidth"].item()
+        return sum_fourier_features(as_ragged(at, at.dim), *spectrum, pairs)

@@ -134,3 +134,40 @@ class Embedding(Protocol):
             Vectors whose Euclidean distance is the Hilbert distance or, if there are no finite
             vectors, an object that computes the distances.
         """
+
+
+class Differentiable(Protocol):
+    """An `Embedding` that supplies its derivative, so that ``explain`` need not probe it.
+
+    Examples
+    --------
+    The bag's mean of some function φ of a point has the derivative φ:
+
+    >>> import numpy as np
+    >>> class Squares:
+    ...     def transform(self, bags, state):
+    ...         return np.add.reduceat(bags.shares()[:, None] * bags.points**2, bags.offsets[:-1])
+    ...
+    ...     def derivative(self, bags, state, gradient, at):
+    ...         return np.einsum("pkd,pd->pk", gradient.repeat(at.sizes, axis=0), at.points**2)
+    """
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state
+            As for `Embedding.transform`, whose result e has D numbers for each of the n bags.
+        gradient : (n, K, D) array
+            For each bag, the gradients of K functions of e.
+        at : Bags
+            For each bag μ, some encoded points x, of which there are P in all. They are its own
+            points and any that the embedding did not see, such as those of zero weight.
+
+        Returns
+        -------
+        (P, K) array
+            The products of the gradients with d/dh e((1 − h)μ + h·δₓ) at h = 0. Any constant may
+            be added within a bag, since the result is centred.
+        """

@@ -10,6 +10,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
 from distreg_dask.core.embeddings.protocol import Sample, State
+from distreg_dask.core.sinkhorn.derivative import potential_derivative
 from distreg_dask.core.sinkhorn.potentials import SOLVERS, compute_potentials
 from distreg_dask.errors import counted
 
@@ -132,6 +133,23 @@ class Sinkhorn(BaseEmbedding):
         vectors = np.zeros((len(bags), len(used)))
         vectors[:, used] = potentials
         return vectors
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state, gradient, at
+            As for `Differentiable.derivative`.
+
+        Returns
+        -------
+        (P, K) array
+        """
+        used = state["reference_weights"] > 0
+        reference = state["reference"][used], state["reference_weights"][used]
+        embedded, epsilon = self.transform(bags, state)[:, used], state["epsilon"].item()
+        return potential_derivative(bags, embedded, *reference, epsilon, gradient[:, :, used], at)
 
     def _choose_reference(self, sample: Sample, rng: np.random.Generator) -> tuple[Array, Array]:
         """Return the points and weights of a fitted or uniform reference."""

@@ -10,6 +10,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
+from distreg_dask.core.embeddings.projections import Projections
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
 from distreg_dask.core.hilbert import L1Coordinates
@@ -109,6 +110,20 @@ class SlicedWasserstein(_Sliced):
         """
         return _scaled_quantiles(bags, state, power=2)
 
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state, gradient, at
+            As for `Differentiable.derivative`.
+
+        Returns
+        -------
+        (P, K) array
+        """
+        return _quantile_derivative(bags, state, gradient / gradient.shape[2] ** 0.5, at)
+
 
 @dataclass(eq=False)
 class SlicedW1(_Sliced):
@@ -152,6 +167,27 @@ class SlicedW1(_Sliced):
             The Q values of each direction in turn, divided by LQ.
         """
         return L1Coordinates(_scaled_quantiles(bags, state, power=1))
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Differentiate functions of the embedding, as weight moves towards each of some points.
+
+        Parameters
+        ----------
+        bags, state, gradient, at
+            As for `Differentiable.derivative`.
+
+        Returns
+        -------
+        (P, K) array
+        """
+        return _quantile_derivative(bags, state, gradient / gradient.shape[2], at)
+
+
+def _quantile_derivative(bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+    """Differentiate the quantiles before they are scaled."""
+    along = Projections.of(bags, at, state["directions"])
+    each = gradient.reshape(*gradient.shape[:2], len(state["directions"]), -1)
+    return along.of_quantiles(each, state["levels"]) if "levels" in state else along.of_cells(each)
 
 
 def _scaled_quantiles(bags: BagArray, state: State, power: int) -> Array:

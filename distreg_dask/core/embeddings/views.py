@@ -9,6 +9,11 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
+from distreg_dask.core.embeddings.projections import (
+    Projections,
+    mean_derivative,
+    through_deviations,
+)
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
 from distreg_dask.core.jit import compiled
@@ -49,6 +54,10 @@ class Location(_Stateless):
         """Return the (n, d) means."""
         return bag_means(as_ragged(bags, bags.dim))
 
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return the (P, K) derivatives, which are linear in the points."""
+        return mean_derivative(gradient, at)
+
 
 @dataclass(eq=False)
 class Spread(BaseEmbedding):
@@ -86,6 +95,14 @@ class Spread(BaseEmbedding):
             _compute_spreads(checked, bag_means(checked), directions) / len(directions) ** 0.5
         )
         return spreads
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return the (P, K) derivatives, which are quadratic in the points."""
+        directions = state["directions"]
+        along = Projections.of(bags, at, directions)
+        spreads = _compute_spreads(along.bags, along.means, directions)
+        of_variances = through_deviations(gradient / len(directions) ** 0.5, _unless_flat(spreads))
+        return along.of_cells(np.zeros((*gradient.shape, 1)), of_variances)
 
 
 @dataclass(eq=False)
@@ -128,12 +145,22 @@ class Shape(BaseEmbedding):
         directions, n_quantiles = state["directions"], state["n_quantiles"].item()
         checked = as_ragged(bags, directions.shape[1])
         means = bag_means(checked)
-        spreads = _compute_spreads(checked, means, directions)
-        spreads[spreads <= _FLAT * spreads.max(axis=1, keepdims=True)] = np.inf
+        spreads = _unless_flat(_compute_spreads(checked, means, directions))
         width = len(directions) * n_quantiles
         quantiles = centred_quantiles(checked, means, directions, n_quantiles, np.empty(0))
         quantiles *= width**-0.5 / spreads[:, :, None]
         return quantiles.reshape(len(bags), width)
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return the (P, K) derivatives, through the cells, the means and the spreads."""
+        directions = state["directions"]
+        along = Projections.of(bags, at, directions)
+        spreads = _unless_flat(_compute_spreads(along.bags, along.means, directions))
+        shapes = self.transform(bags, state).reshape(len(bags), 1, len(directions), -1)
+        cells = gradient.reshape(*gradient.shape[:2], *shapes.shape[2:]) / spreads[:, None, :, None]
+        of_variances = through_deviations(-(cells * shapes).sum(axis=3), spreads)
+        cells -= cells.mean(axis=3, keepdims=True)
+        return along.of_cells(cells / gradient.shape[2] ** 0.5, of_variances)
 
 
 @dataclass(eq=False)
@@ -156,6 +183,10 @@ class Size(_Stateless):
         as_ragged(bags, bags.dim)
         logarithms: Array = np.log(bags.masses(), dtype=np.float64)
         return logarithms[:, None]
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return zeros, since a bag's size is held as its weights move."""
+        return np.zeros((len(at.points), gradient.shape[1]))
 
 
 @dataclass(eq=False)
@@ -181,6 +212,15 @@ class Covariates(_Stateless):
                 "Name one with --covariate, or choose another embedding."
             )
         return np.column_stack(list(bags.covariates.values())).astype(np.float64, copy=False)
+
+    def derivative(self, bags: BagArray, state: State, gradient: Array, at: BagArray) -> Array:
+        """Return zeros, since no point changes a covariate."""
+        return np.zeros((len(at.points), gradient.shape[1]))
+
+
+def _unless_flat(spreads: Array) -> Array:
+    """Make the spreads that are only rounding infinite, so that dividing by them gives 0."""
+    return np.where(spreads <= _FLAT * spreads.max(axis=1, keepdims=True), np.inf, spreads)
 
 
 def _compute_spreads(bags: Ragged, means: Array, directions: Array) -> Array:

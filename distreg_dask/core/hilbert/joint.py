@@ -47,6 +47,21 @@ class Joint:
             terms.append((Vectors(np.zeros((len(parts[0]), 1))), 1.0))
         return cls(tuple(part for part, _ in terms), tuple(weight for _, weight in terms))
 
+    @staticmethod
+    def places(parts: Sequence[Embedded]) -> list[tuple[int, slice]]:
+        """Return where `of` puts views of positive weight: each one's part, and its columns there."""
+        kinds = [kind for kind in COORDINATES if any(isinstance(part, kind) for part in parts)]
+        widths, places = [0] * len(kinds), []
+        for part in parts:
+            if isinstance(part, Coordinates):
+                index = kinds.index(type(part))
+                places.append((index, slice(widths[index], widths[index] + part.values.shape[1])))
+                widths[index] = places[-1][1].stop
+            else:
+                places.append((len(widths), slice(None)))
+                widths.append(0)
+        return places
+
     @property
     def nbytes(self) -> int:
         """The number of bytes that the embedded bags occupy."""

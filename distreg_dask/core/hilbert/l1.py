@@ -50,6 +50,17 @@ class L1Coordinates(Coordinates):
             _sum_absolute_differences(rows[strip], columns, tile[strip], 0)
             yield strip
 
+    def gradient(self, other: L1Coordinates, weights: Array, steps: Array) -> Array:
+        """Return the (n, K, D) gradients of Σⱼ weightsₖᵢⱼ·d²(bag i, bag j of `other`) in bag i.
+
+        The distance has a kink wherever two bags tie in a coordinate, so each slope is a central
+        difference, with that coordinate's positive entry of `steps`.
+        """
+        rows, columns = (np.ascontiguousarray(bags.values / steps) for bags in (self, other))
+        gradient = np.zeros((len(rows), len(weights), rows.shape[1]))
+        _add_weighted_slopes(rows, columns, np.ascontiguousarray(weights), gradient)
+        return gradient
+
     def sum_differences(self, weights: Array) -> Array:
         """Return Σᵢⱼ weightsᵢⱼ·|xᵢₖ − xⱼₖ| for each coordinate k, given (n, n) `weights`."""
         values = np.ascontiguousarray(self.values)
@@ -100,3 +111,30 @@ def _sum_weighted_differences(values: Array, weights: Array) -> Array:
         for k in range(len(sums)):
             totals[k] += sums[k]
     return totals
+
+
+@compiled
+def _add_weighted_slopes(rows: Array, columns: Array, weights: Array, gradient: Array) -> None:
+    """Add up each row's differences from the columns, clipped to ±1, with four at a time."""
+    last = len(columns) - 1
+    for start in range(0, len(columns), _PANEL):
+        for i in range(len(rows)):
+            for output in range(len(weights)):
+                for j0 in range(start, min(start + _PANEL, len(columns)), 4):
+                    j1, j2, j3 = min(j0 + 1, last), min(j0 + 2, last), min(j0 + 3, last)
+                    w0, w1 = weights[output, i, j0], weights[output, i, j1] * (j1 > j0)
+                    w2, w3 = weights[output, i, j2] * (j2 > j1), weights[output, i, j3] * (j3 > j2)
+                    for k in range(rows.shape[1]):
+                        value = rows[i, k]
+                        gradient[i, output, k] += (
+                            w0 * _clipped(value - columns[j0, k])
+                            + w1 * _clipped(value - columns[j1, k])
+                            + w2 * _clipped(value - columns[j2, k])
+                            + w3 * _clipped(value - columns[j3, k])
+                        )
+
+
+@compiled
+def _clipped(value: float) -> float:
+    value = value if value > -1.0 else -1.0
+    return value if value < 1.0 else 1.0

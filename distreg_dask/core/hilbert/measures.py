@@ -130,6 +130,32 @@ class Measures:
         _products_to_distances(products, self.self_products, other.self_products, other is self)
         return products.astype(dtype, copy=False)
 
+    def own_values(self, points: Array, offsets: Array) -> Array:
+        """Evaluate each bag's embedding ∫ k(x, t) dμ(t) at its run of some `points`."""
+        # A point that repeats within a run is evaluated once.
+        owners = np.repeat(np.arange(len(self)), np.diff(offsets))
+        support, codes = find_support(points)
+        pairs, places = np.unique(owners * len(support) + codes, return_inverse=True)
+        owners, codes = np.divmod(pairs, len(support))
+        runs = support[codes], offsets_of(np.bincount(owners))
+        kernel, values = (self.kernel == "laplace", self.bandwidth), np.zeros(len(pairs))
+        _add_own_values(self.points, self.offsets, self.weights, *runs, *kernel, values)
+        return values[places]
+
+    def weighted_values(self, points: Array, offsets: Array, weights: Array) -> Array:
+        """Evaluate K sums of these m embeddings at each of n runs of `points`, and return (P, K).
+
+        Run i takes the sums with the (K, n, m) ``weights[:, i]``.
+        """
+        support, codes = find_support(points)
+        owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        order, values = np.argsort(codes, kind="stable"), np.empty((len(points), len(weights)))
+        runs = _InvertedIndex(support, offsets_of(np.bincount(codes)), owners[order], np.empty(0))
+        kernel, found = (self.kernel == "laplace", self.bandwidth), np.empty_like(values)
+        _fill_weighted_values(self._index_by_point(), runs, weights.copy(), *kernel, found)
+        values[order] = found
+        return values
+
     def _index_by_point(self) -> _InvertedIndex:
         support, codes = find_support(self.points)
         order = np.argsort(codes, kind="stable")
@@ -258,17 +284,86 @@ def _add_inner_products(
     for start in range(0, len(right.support), _STRIP):
         stop = min(start + _STRIP, len(right.support))
         _transpose(right.support[start:stop], strip)
-        row = buffer[: stop - start]
-        means[:] = 0.0
-        for point in range(stop if symmetric else len(left.support)):
-            _compute_kernel_row(left.support[point], strip, laplace, bandwidth, row)
-            factor = 0.5 if symmetric and point >= start else 1.0
-            for entry in range(left.offsets[point], left.offsets[point + 1]):
-                bag, weight = left.bags[entry], factor * left.weights[entry]
-                for j in range(len(row)):
-                    means[bag, j] += weight * row[j]
+        whole, count = (start, stop) if symmetric else (len(left.support), len(left.support))
+        _fill_means(left, whole, count, strip, laplace, bandwidth, buffer[: stop - start], means)
         for bag in range(len(products)):
             for point in range(start, stop):
                 mean = means[bag, point - start]
                 for entry in range(right.offsets[point], right.offsets[point + 1]):
                     products[bag, right.bags[entry]] += right.weights[entry] * mean
+
+
+@compiled
+def _fill_means(
+    bags: _InvertedIndex,
+    whole: int,
+    count: int,
+    strip: Array,
+    laplace: bool,
+    bandwidth: float,
+    row: Array,
+    means: Array,
+) -> None:
+    """Evaluate each bag's embedding at a strip's first points, one for each entry of `row`.
+
+    Only the first `count` of the bags' distinct points are used, and those from `whole` on by half.
+    """
+    means[:] = 0.0
+    for point in range(count):
+        _compute_kernel_row(bags.support[point], strip, laplace, bandwidth, row)
+        factor = 1.0 if point < whole else 0.5
+        for entry in range(bags.offsets[point], bags.offsets[point + 1]):
+            bag, weight = bags.bags[entry], factor * bags.weights[entry]
+            for j in range(len(row)):
+                means[bag, j] += weight * row[j]
+
+
+@compiled
+def _fill_weighted_values(
+    bags: _InvertedIndex,
+    runs: _InvertedIndex,
+    weights: Array,
+    laplace: bool,
+    bandwidth: float,
+    values: Array,
+) -> None:
+    """Fill a row of `values` for each entry of `runs`."""
+    strip, buffer = np.empty((bags.support.shape[1], _STRIP)), np.empty(_STRIP)
+    count, n_bags = len(bags.support), weights.shape[2]
+    means, column = np.empty((n_bags, _STRIP)), np.empty(n_bags)
+    for start in range(0, len(runs.support), _STRIP):
+        stop = min(start + _STRIP, len(runs.support))
+        _transpose(runs.support[start:stop], strip)
+        _fill_means(bags, count, count, strip, laplace, bandwidth, buffer[: stop - start], means)
+        for point in range(start, stop):
+            for bag in range(n_bags):
+                column[bag] = means[bag, point - start]
+            for entry in range(runs.offsets[point], runs.offsets[point + 1]):
+                for output in range(len(weights)):
+                    total = 0.0
+                    for bag in range(n_bags):
+                        total += weights[output, runs.bags[entry], bag] * column[bag]
+                    values[entry, output] = total
+
+
+@compiled
+def _add_own_values(
+    points: Array,
+    offsets: Array,
+    weights: Array,
+    at: Array,
+    at_offsets: Array,
+    laplace: bool,
+    bandwidth: float,
+    values: Array,
+) -> None:
+    strip, buffer = np.empty((points.shape[1], _STRIP)), np.empty(_STRIP)
+    for bag in range(len(offsets) - 1):
+        for start in range(at_offsets[bag], at_offsets[bag + 1], _STRIP):
+            stop = min(start + _STRIP, at_offsets[bag + 1])
+            _transpose(at[start:stop], strip)
+            row = buffer[: stop - start]
+            for i in range(offsets[bag], offsets[bag + 1]):
+                _compute_kernel_row(points[i], strip, laplace, bandwidth, row)
+                for j in range(len(row)):
+                    values[start + j] += weights[i] * row[j]

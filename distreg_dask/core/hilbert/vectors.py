@@ -66,6 +66,12 @@ class Vectors(Coordinates):
             mirror_upper_triangle(tile)
         yield slice(None)
 
+    def gradient(self, other: Vectors, weights: Array) -> Array:
+        """Return the (n, K, D) gradients of Σⱼ weightsₖᵢⱼ·d²(bag i, bag j of `other`) in bag i."""
+        halves = weights.sum(axis=2, keepdims=True) * self.values - weights @ other.values
+        gradient: Array = 2 * halves.transpose(1, 0, 2)
+        return gradient
+
     @cached_property
     def _norms(self) -> Array:
         return _squared_norms(np.ascontiguousarray(self.values))

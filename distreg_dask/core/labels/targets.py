@@ -9,15 +9,23 @@ from distreg_dask.core.arrays import Array, offsets_of
 
 _LARGEST_EXPONENT = 300.0  # The square of its exponential is still finite.
 
-# Each transform of a target, and its inverse, which gives a possible label for any score.
-TRANSFORMS: dict[str | None, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
-    None: (np.asarray, np.asarray),
-    "log": (np.log, lambda scores: np.exp(scores.clip(max=_LARGEST_EXPONENT))),
-    "log1p": (np.log1p, lambda scores: np.expm1(scores.clip(max=_LARGEST_EXPONENT))),
-    "sqrt": (np.sqrt, lambda scores: scores.clip(min=0) ** 2),
+_Function = Callable[[Array], Array]
+
+# Each transform of a target, its inverse, which gives a possible label for any score, and the
+# inverse's derivative as a function of that label.
+TRANSFORMS: dict[str | None, tuple[_Function, _Function, _Function]] = {
+    None: (np.asarray, np.asarray, np.ones_like),
+    "log": (np.log, lambda scores: np.exp(scores.clip(max=_LARGEST_EXPONENT)), np.asarray),
+    "log1p": (
+        np.log1p,
+        lambda scores: np.expm1(scores.clip(max=_LARGEST_EXPONENT)),
+        lambda labels: labels + 1,
+    ),
+    "sqrt": (np.sqrt, lambda scores: scores.clip(min=0) ** 2, lambda labels: 2 * np.sqrt(labels)),
     "arcsinh": (
         np.arcsinh,
         lambda scores: np.sinh(scores.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)),
+        lambda labels: np.hypot(labels, 1),
     ),
 }
 
@@ -50,6 +58,10 @@ class Target:
     def in_own_units(self, scores: Array) -> Array:
         """Undo `transformed`."""
         return TRANSFORMS[self.transform][1](scores)
+
+    def slopes(self, scores: Array) -> Array:
+        """Return the derivative of `in_own_units`."""
+        return TRANSFORMS[self.transform][2](self.in_own_units(scores))
 
 
 def target_columns(targets: tuple[Target, ...]) -> Iterator[tuple[Target, slice]]:

@@ -8,7 +8,7 @@ of the principal direction of the bags that it divides. No label is used.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,12 +94,40 @@ class Partition:
             if node < 0:
                 yield ~node, rows, shares
                 continue
-            low, high = self.bands[node]
-            second = ((distances[rows] @ self.directions[node] - low) / (high - low)).clip(0, 1)
+            second = self._second(node, distances[rows])
             for side, part in ((1, second), (0, 1 - second)):
                 if (inside := part > 0).any():
                     child = int(self.children[node, side])
                     waiting.append((child, rows[inside], (shares * part)[inside]))
+
+    def slopes(self, distances: Array, values: Mapping[int, Array]) -> Array:
+        """Return the (K, n, pivots) derivatives of a blend of fixed values in the `distances`.
+
+        `values` has, for each patch of `cover`, a row of K values for each of the bags there.
+        """
+        outputs = next(iter(values.values())).shape[1]
+        slopes = np.zeros((outputs, *distances.shape))
+
+        def blend(node: int, rows: Array, shares: Array) -> Array:
+            if node < 0:
+                return values[~node]
+            second, sides = self._second(node, distances[rows]), np.zeros((2, len(rows), outputs))
+            for side, part in enumerate((1 - second, second)):
+                if (inside := part > 0).any():
+                    child = int(self.children[node, side])
+                    sides[side, inside] = blend(child, rows[inside], (shares * part)[inside])
+            gaps, within = sides[1] - sides[0], (second > 0) & (second < 1)
+            rates = (gaps * shares[:, None])[within].T / np.ptp(self.bands[node])
+            slopes[:, rows[within]] += rates[:, :, None] * self.directions[node]
+            return np.asarray(sides[0] + second[:, None] * gaps)
+
+        blend(0 if len(self.children) else ~0, np.arange(len(distances)), np.ones(len(distances)))
+        return slopes
+
+    def _second(self, cut: int, distances: Array) -> Array:
+        """Return the part of each bag's share that a cut passes to its second child."""
+        low, high = self.bands[cut]
+        return np.asarray(((distances @ self.directions[cut] - low) / (high - low)).clip(0, 1))
 
 
 def _whitening(among_pivots: Array) -> Array:

@@ -110,6 +110,39 @@ class OutputCalibration:
         ]
         return np.column_stack([table[name] for name in names])
 
+    def contrasts(self) -> Array:
+        """Return the (width, K) matrix that gives all that the predictions take from the scores.
+
+        Those are each numeric score, and each class's score less that of its target's first class.
+        """
+        identity, kept = np.eye(sum(target.width for target in self.targets)), []
+        for target, columns in target_columns(self.targets):
+            own = identity[:, columns]
+            kept.append(own[:, 1:] - own[:, :1] if target.width > 1 else own)
+        return np.hstack(kept)
+
+    def derivatives(self, scores: Array, changes: Array, counts: Array) -> Array:
+        """Turn (P, K) derivatives of the `contrasts` into those of `calibrated`, as (P, width).
+
+        The first ``counts[0]`` are of the first row of `scores`, and so on.
+        """
+        result, start = np.zeros((len(changes), scores.shape[1])), 0
+        for (target, columns), calibration in zip(
+            target_columns(self.targets), self.calibrations, strict=True
+        ):
+            own, count = result[:, columns], max(1, target.width - 1)
+            own[:, -count:] = changes[:, start : (start := start + count)]
+            if isinstance(calibration, Probabilities):
+                probabilities = calibration.predict(scores[:, columns]).repeat(counts, axis=0)
+                own -= np.einsum("pc,pc->p", own, probabilities)[:, None]
+                own *= calibration.sharpness * probabilities
+                continue
+            low, high = self.ranges.get(target.name, (-np.inf, np.inf))
+            values = target.in_own_units(scores[:, columns])
+            slopes = target.slopes(scores[:, columns]) * ((low <= values) & (values <= high))
+            own *= slopes.repeat(counts, axis=0)
+        return result
+
 
 def score_targets(labels: Labels, calibrated: Array) -> dict[str, dict[str, Any]]:
     """Score the result of `OutputCalibration.calibrated`, for each target that has any label."""

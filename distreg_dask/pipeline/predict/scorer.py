@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.artifacts.models import Model
-from distreg_dask.core.arrays import offsets_of
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded, Joint
 from distreg_dask.core.local import Patches
@@ -21,15 +21,17 @@ from distreg_dask.core.table import Table, slices
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_storage import Store
 
-_TILE_SIDE = 2048  # The distances that are held at a time are at most this number squared.
+TILE_SIDE = 2048  # The distances that are held at a time are at most this number squared.
 # A patch has few of the bags of any one block, so a local model works on larger blocks.
 _LOCAL_BAGS, _LOCAL_NUMBERS = 16_384, 1 << 24
+
+Cover = tuple[int, Array, Array]  # A patch, the rows of the bags that it covers, and their shares.
 
 
 def bags_at_once(model: Model) -> int:
     """Return how many bags a model scores at a time, which is also a block of its support."""
     affordable = _LOCAL_NUMBERS // max(1, model.space.geometry.width)
-    return int(np.clip(affordable, _TILE_SIDE, _LOCAL_BAGS)) if model.patches else _TILE_SIDE
+    return int(np.clip(affordable, TILE_SIDE, _LOCAL_BAGS)) if model.patches else TILE_SIDE
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +80,9 @@ class Scorer:
     def _score_globally(self, queries: Joint) -> Table:
         model = self.model
         scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
-        norms, start = queries.squared_norms(), 0
+        norms = queries.squared_norms()
         buffer = np.empty(len(queries) * max(map(len, self.support), default=0))
-        for index in range(len(self.support)):
-            bags = self._support(index)
-            coefficients = model.coefficients[start : (start := start + len(bags))]
+        for bags, coefficients in self.blocks():
             tile = buffer[: len(queries) * len(bags)].reshape(len(queries), len(bags))
             for strip in queries.fill(bags, tile):
                 squared = tile[strip]
@@ -94,24 +94,40 @@ class Scorer:
     def _score_locally(self, queries: Joint, patches: Patches) -> Table:
         """Blend the patches that cover each bag. Its nearest bag is sought only in those."""
         model, norms = self.model, queries.squared_norms()
-        pivots = self._cached("pivots", self.pivots)
-        covering = list(patches.partition.cover(queries.squared_distances(pivots, np.float64)))
+        distances = queries.squared_distances(self.pivot_bags(), np.float64)
+        covering = list(patches.partition.cover(distances))
         scores, nearest = np.tile(model.intercept, (len(queries), 1)), np.full(len(queries), np.inf)
         for patch, rows, shares in covering:
             scores[rows] += np.outer(shares, patches.intercepts[patch] - model.intercept)
-        bounds = offsets_of(np.array([len(block) for block in self.support]))
-        for index, (start, stop) in enumerate(pairwise(bounds)):
-            block = self._support(index)
-            for patch, rows, shares in covering:
-                entries = patches.members_between(patch, start, stop)
-                members, coefficients = patches.members[entries], model.coefficients[entries]
-                for cut in slices(len(members), _TILE_SIDE**2 // len(rows)):
-                    bags = block[members[cut] - start]
-                    squared = queries[rows].squared_distances(bags, np.float64)
-                    nearest[rows] = np.minimum(nearest[rows], squared.min(axis=1))
-                    model.kernel.apply(squared, norms[rows], bags.squared_norms(), out=squared)
-                    scores[rows] += shares[:, None] * (squared @ coefficients[cut])
+        for (_, rows, shares), bags, coefficients in self.patch_blocks(covering, TILE_SIDE**2):
+            squared = queries[rows].squared_distances(bags, np.float64)
+            nearest[rows] = np.minimum(nearest[rows], squared.min(axis=1))
+            model.kernel.apply(squared, norms[rows], bags.squared_norms(), out=squared)
+            scores[rows] += shares[:, None] * (squared @ coefficients)
         return Table(scores=scores, nearest=nearest)
+
+    def blocks(self) -> Iterator[tuple[Joint, Array]]:
+        """Yield each block of the support of a model that has no patches, with its coefficients."""
+        for index, (start, stop) in enumerate(self._bounds()):
+            yield self._cached(index, self.support[index]), self.model.coefficients[start:stop]
+
+    def patch_blocks(
+        self, covering: Sequence[Cover], entries: int
+    ) -> Iterator[tuple[Cover, Joint, Array]]:
+        """Yield the bags and coefficients of the `covering` patches, for tiles of some `entries`."""
+        patches = self.model.patches
+        assert patches is not None
+        for index, (start, stop) in enumerate(self._bounds()):
+            block = self._cached(index, self.support[index])
+            for cover in covering:
+                own = patches.members_between(cover[0], start, stop)
+                members, coefficients = patches.members[own], self.model.coefficients[own]
+                for cut in slices(len(members), max(1, entries // len(cover[1]))):
+                    yield cover, block[members[cut] - start], coefficients[cut]
+
+    def pivot_bags(self) -> Joint:
+        """Return the embedded pivots."""
+        return self._cached("pivots", self.pivots)
 
     def score_block(self, block: Block) -> Table:
         """Score bags whose embeddings are stored."""
@@ -137,8 +153,8 @@ class Scorer:
         scored = Table.stack(list(raise_unconverged(results)))
         return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
 
-    def _support(self, index: int) -> Joint:
-        return self._cached(index, self.support[index])
+    def _bounds(self) -> Iterator[tuple[int, int]]:
+        return pairwise(offsets_of(np.array([len(block) for block in self.support])).tolist())
 
     def _cached(self, key: Hashable, block: Block) -> Joint:
         return self.cache.get(key, lambda: self.model.space.geometry.join(block.read(self.store)))

@@ -1,0 +1,1 @@
+"""Explaining predictions: each point's influence, and its sums over types and populations."""
