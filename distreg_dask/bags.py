@@ -13,8 +13,9 @@ from distreg_dask.readers import memory
 class Bags(BagArray):
     """Bags of weighted points, with their ids, text columns and covariates.
 
-    Make them with `from_arrays`, `from_frame` or `from_images`, which check their input. An integer
-    index gives one bag's points, and a slice, a mask or an index array gives `Bags`.
+    Make them with `from_arrays`, `from_frame`, `from_anndata` or `from_images`, which check their
+    input. An integer index gives one bag's points, and a slice, a mask or an index array gives
+    `Bags`.
 
     Parameters
     ----------
@@ -110,6 +111,43 @@ class Bags(BagArray):
         ['a', 'b']
         """
         return cls(**vars(memory.bags_from_frame(frame, bag=bag, weight=weight, **options)))
+
+    @classmethod
+    @lists_read_options
+    def from_anndata(
+        cls,
+        adata: Any,
+        bag: str | Sequence[str] | None = "bag",
+        weight: str | None = None,
+        **options: Unpack[FrameKeywords],
+    ) -> Bags:
+        """Make bags from the cells of an AnnData.
+
+        Parameters
+        ----------
+        adata : AnnData, str or path
+            The object, or an ``.h5ad`` file. The points are the rows of ``X``.
+        bag : str or list of str, default "bag"
+            The column, or columns, of ``obs`` that say which bag a cell is in.
+        weight : str, optional
+            The column of ``obs`` that holds the cells' weights.
+        **options
+            As for `from_frame`. ``layer`` or ``obsm`` takes the points from there instead.
+
+        Returns
+        -------
+        Bags
+            The bags, in the order in which their ids first appear.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from anndata import AnnData
+        >>> adata = AnnData(np.ones((3, 2)), obs={"donor": ["a", "a", "b"]})
+        >>> Bags.from_anndata(adata, bag="donor")
+        Bags(2 bags, 3 points, 2 columns)
+        """
+        return cls(**vars(memory.bags_from_frame(adata, bag=bag, weight=weight, **options)))
 
     @classmethod
     def from_images(cls, stack: Any, ids: Iterable[Any] | None = None) -> Bags:

@@ -80,7 +80,13 @@ class PredictSettings(Section):
     unlabelled: bool = False
     model: Count | None = None
     interval: Annotated[float, Field(gt=0, lt=1)] | None = None
-    by: str | None = None
+    by: str | Names | None = None
+    additive: bool = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names that `by` gives."""
+        return (self.by,) if isinstance(self.by, str) else tuple(dict.fromkeys(self.by or ()))
 
     def output_name(self, **placeholders: object) -> str:
         """Return `output` with its ``{date}``, ``{run}`` and ``{model}`` filled in."""
@@ -101,7 +107,11 @@ class PredictSettings(Section):
             raise InputError(
                 "predict.unlabelled picks among the study's own bags. Leave out predict.files."
             )
-        if self.by is not None and self.interval is not None:
+        if self.additive and not self.by:
+            raise InputError(
+                "predict.additive predicts subgroups. Name their column as predict.by."
+            )
+        if self.by and self.interval is not None:
             raise InputError(
                 "There are no intervals for subgroups. Leave out predict.interval or predict.by."
             )

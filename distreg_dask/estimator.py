@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
-from typing import IO, Any, ClassVar, Self
+import os
+from collections.abc import Sequence
+from typing import IO, Any, ClassVar, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -25,7 +27,7 @@ from distreg_dask.base_estimator import (
 )
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.table import Table
+from distreg_dask.core.table import Table, factorize, grouped
 from distreg_dask.errors import InputError
 from distreg_dask.in_memory import (
     classes_as_text,
@@ -34,13 +36,17 @@ from distreg_dask.in_memory import (
     target_names,
     with_distinct_ids,
 )
+from distreg_dask.keywords import ReadKeywords, lists_read_options
 from distreg_dask.output import PathOrUrl, atomic_write
+from distreg_dask.pipeline.explain.driver import explain, explain_as_frame, explain_request
+from distreg_dask.pipeline.explain.populations import outputs_of
 from distreg_dask.pipeline.fit.driver import fit
 from distreg_dask.pipeline.fit.inputs import settings_of
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.run import Run
+from distreg_dask.readers.sources import is_anndata_object
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
 from distreg_storage import Ledger, Store
@@ -138,6 +144,78 @@ class _KernelEstimator(BagEstimator):
             estimator.set_params(class_weight=weights)
         return estimator._set_model(store, model)
 
+    @lists_read_options
+    def predict_table(
+        self,
+        *files: Any,
+        interval: float | None = None,
+        by: str | Sequence[str] | None = None,
+        additive: bool = False,
+        **options: Unpack[ReadKeywords],
+    ) -> pd.DataFrame:
+        """Predict the bags in some files, as `Study.predict` does.
+
+        Parameters
+        ----------
+        *files : str, path, data frame, AnnData or Bags
+            Input with the same columns as the training data.
+        interval, by, additive, **options
+            As for `Study.predict`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each bag with its id, or for each subgroup.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> _ = Path("new.csv").write_text("patient,x1\\na,2.1\\na,2.4\\n")
+        >>> model.predict_table("new.csv", bag="patient").patient.tolist()
+        ['a']
+        """
+        check_is_fitted(self)
+        request = PredictRequest.of(
+            files, False, interval, by, None, True, False, additive, **options
+        )
+        return self._predictor().of_files(_with_input(request)).frame()
+
+    @lists_read_options
+    def explain_table(
+        self,
+        *files: Any,
+        by: str | Sequence[str] | None = None,
+        output: PathOrUrl | None = None,
+        obs: bool = False,
+        **options: Unpack[ReadKeywords],
+    ) -> pd.DataFrame:
+        """Return the influence of each point in some files, as `Study.explain` does.
+
+        Parameters
+        ----------
+        *files : str, path, data frame, AnnData or Bags
+            Input with the same columns as the training data.
+        by, output, obs, **options
+            As for `Study.explain`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each point in the order of the input, or for each value of `by`.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> list(model.explain_table({"bag": ["a", "a"], "x1": [0.5, 2.0]}).columns)
+        ['bag', 'row', 'y_influence']
+        """
+        check_is_fitted(self)
+        request = _with_input(explain_request(files, by, output, True, **options))
+        return explain_as_frame(self._predictor(), request, obs)
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         if "_model" in state:
@@ -194,10 +272,33 @@ class _KernelEstimator(BagEstimator):
     def _predict_columns(self, bags: Any, level: float | None = None) -> Table:
         """Return the predictions by column name, with intervals if a `level` is given."""
         check_is_fitted(self)
-        predictor = Predictor(Run(self._store, ThreadExecutor()), self._model, Catalog())
-        return predictor.of_files(
-            PredictRequest.of([with_distinct_ids(bags)], interval=level)
-        ).table
+        return self._predictor().of_files(PredictRequest.of(_inputs(bags), interval=level)).table
+
+    def _explain(self, bags: Any, wanted: Sequence[tuple[str, str | None]]) -> list[Array]:
+        """Return, for each bag, a column of influences for each `wanted` target and class."""
+        table = explain(self._predictor(), explain_request(_inputs(bags), None, None, True)).table
+        outputs = [(target.name, name) for target, name in outputs_of(self._model)]
+        columns = dict(zip(outputs, [*table.values()][-len(outputs) :], strict=True))
+        values = np.column_stack([columns[key] for key in wanted])
+        owners = factorize(next(iter(table.values())))[1]
+        return [values[rows] for _, rows in grouped(owners)]
+
+    def _predictor(self) -> Predictor:
+        return Predictor(Run(self._store, ThreadExecutor()), self._model, Catalog())
+
+
+def _with_input(request: PredictRequest) -> PredictRequest:
+    if not request.sources:
+        raise InputError("An estimator holds no bags of its own. Give it files, or data in memory.")
+    return request
+
+
+def _inputs(bags: Any) -> list[Any]:
+    """Return files or AnnData as they are, and anything else as bags."""
+    items = bags if isinstance(bags, list | tuple) and len(bags) else [bags]
+    if all(isinstance(item, str | os.PathLike) or is_anndata_object(item) for item in items):
+        return list(items)
+    return [with_distinct_ids(bags)]
 
 
 class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[misc]
@@ -292,7 +393,7 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
 
         Parameters
         ----------
-        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+        bags : Bags, list of (N_i, d) arrays, (n, N, d) array, paths or AnnData
             Bags with the same columns as the training bags.
 
         Returns
@@ -315,7 +416,7 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
 
         Parameters
         ----------
-        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+        bags : Bags, list of (N_i, d) arrays, (n, N, d) array, paths or AnnData
             Bags with the same columns as the training bags.
         level : float, default 0.9
             The share of true labels that the intervals should cover.
@@ -335,6 +436,34 @@ class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[m
         """
         columns = self._predict_columns(bags, level)
         return self._stack_targets(columns, "_lower"), self._stack_targets(columns, "_upper")
+
+    @accepts_x
+    def explain(self, bags: Any) -> list[Array]:
+        """Return each point's influence on its bag's prediction.
+
+        It is the rate at which that changes as the bag's weights move towards the point.
+
+        Parameters
+        ----------
+        bags
+            As for `predict`.
+
+        Returns
+        -------
+        list of (N_i,) or (N_i, T) arrays
+            One for each bag, with as many dimensions as `y` had. Its weighted mean is 0.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionRegressor("sliced").fit(bags, [1.0, 1.1, 3.0, 3.1])
+        >>> model.explain([[0.3, 1.0, 2.2]])[0] > 0
+        array([False, False,  True])
+        """
+        check_is_fitted(self)
+        names = [(target.name, None) for target in self._model.targets if not target.classes]
+        is_flat = len(names) == 1 and not self._as_column
+        return [values[:, 0] if is_flat else values for values in self._explain(bags, names)]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -444,7 +573,7 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
 
         Parameters
         ----------
-        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+        bags : Bags, list of (N_i, d) arrays, (n, N, d) array, paths or AnnData
             Bags with the same columns as the training bags.
 
         Returns
@@ -469,7 +598,7 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
 
         Parameters
         ----------
-        bags : Bags, list of (N_i, d) arrays, or (n, N, d) array
+        bags : Bags, list of (N_i, d) arrays, (n, N, d) array, paths or AnnData
             Bags with the same columns as the training bags.
 
         Returns
@@ -487,6 +616,34 @@ class DistributionClassifier(ClassifierMixin, _KernelEstimator):  # type: ignore
         best = self.predict_proba(bags).argmax(axis=1)
         classes: Array = self.classes_[best]
         return classes
+
+    @accepts_x
+    def explain(self, bags: Any) -> list[Array]:
+        """Return each point's influence on its bag's probabilities.
+
+        It is the rate at which that changes as the bag's weights move towards the point.
+
+        Parameters
+        ----------
+        bags
+            As for `predict`.
+
+        Returns
+        -------
+        list of (N_i, C) arrays
+            One for each bag, with columns in the order of `classes_`. Its weighted mean is 0.
+
+        Examples
+        --------
+        >>> bags = [[0.0, 0.2], [0.1, 0.4], [2.0, 2.5], [2.2, 2.3]]
+        >>> model = DistributionClassifier("sliced").fit(bags, ["low", "low", "high", "high"])
+        >>> model.explain([[0.3, 1.0, 2.2]])[0].shape
+        (3, 2)
+        """
+        check_is_fitted(self)
+        return self._explain(
+            bags, [(self._model.targets[0].name, c) for c in classes_as_text(self.classes_)]
+        )
 
     def _set_model(self, store: Store, model: Model) -> Self:
         if len(model.targets) > 1:

@@ -54,6 +54,7 @@ class FrameKeywords(TypedDict, total=False):
     offsets: str | None
     ids: str | None
     obsm: str | None
+    layer: str | None
     group: str | None
     bag_weight: str | None
     time: str | None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
@@ -26,6 +26,8 @@ from distreg_dask.output import PathOrUrl, atomic_write, is_parquet, write_table
 from distreg_dask.pipeline.embed.export import StudyEmbeddings
 from distreg_dask.pipeline.embed.lazy_array import LazyArray
 from distreg_dask.pipeline.embed.update import EmbedResult, forget_encoder, update_embeddings
+from distreg_dask.pipeline.explain.driver import ExplainResult, explain_as_frame, explain_request
+from distreg_dask.pipeline.explain.populations import Population
 from distreg_dask.pipeline.fit.driver import FitResult, fit
 from distreg_dask.pipeline.fit.dry_run import Forecast, forecast
 from distreg_dask.pipeline.fit.inputs import settings_of
@@ -35,7 +37,7 @@ from distreg_dask.pipeline.ingest.change_plan import Mode
 from distreg_dask.pipeline.ingest.simulate import Simulation, into_study
 from distreg_dask.pipeline.outputs import refuse_added_file
 from distreg_dask.pipeline.predict import model_file
-from distreg_dask.pipeline.predict.driver import predict_with_study
+from distreg_dask.pipeline.predict.driver import predict_with_study, study_predictor
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.resident import ResidentModel
 from distreg_dask.pipeline.predict.results import Predictions, PredictResult
@@ -179,7 +181,7 @@ class Study:
 
         Parameters
         ----------
-        *files : str, path, data frame or Bags
+        *files : str, path, data frame, AnnData or Bags
             Files, folders, glob patterns or URLs, or data in memory. A table has a row per point.
         replace : bool, default False
             If the study already has a bag, replace its points with these.
@@ -544,7 +546,8 @@ class Study:
         unlabelled: bool = False,
         model: int | None = None,
         interval: float | None = None,
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
+        additive: bool = False,
         output: PathOrUrl | None = None,
         per_group: bool = False,
         **options: Unpack[ReadKeywords],
@@ -553,7 +556,7 @@ class Study:
 
         Parameters
         ----------
-        *files : str, path, data frame or Bags
+        *files : str, path, data frame, AnnData or Bags
             Input with the same columns as the training data. It is not added to the study.
         unlabelled : bool, default False
             Predict only those bags of the study that have no label.
@@ -561,8 +564,10 @@ class Study:
             The number of the model to use. By default the one in service.
         interval : float, optional
             Add conformal intervals at this level, such as 0.9.
-        by : str, optional
-            A column of the points. Split each bag by its values, and predict each subgroup.
+        by : str or list of str, optional
+            Columns of the points. Split each bag by their values, and predict each subgroup.
+        additive : bool, default False
+            Predict the subgroups with a model of individuals, so that they average to their bag.
         output : str or path, optional
             Where to write the predictions as well, as for `write_predictions`.
         per_group : bool, default False
@@ -584,7 +589,7 @@ class Study:
         ['bag', 'y', 'y_lower', 'y_upper', 'n_points', 'model', 'unusual', 'in_training']
         """
         request = PredictRequest.of(
-            files, unlabelled, interval, by, output, per_group=per_group, **options
+            files, unlabelled, interval, by, output, True, per_group, additive, **options
         )
         return self._predict(request, model).frame()
 
@@ -596,7 +601,8 @@ class Study:
         unlabelled: bool = False,
         model: int | None = None,
         interval: float | None = None,
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
+        additive: bool = False,
         per_group: bool = False,
         **options: Unpack[ReadKeywords],
     ) -> PredictResult:
@@ -607,7 +613,7 @@ class Study:
         output : str or path
             A folder such as ``"predictions/"``, which the workers fill with Parquet parts, or one
             ``.csv`` or ``.parquet`` file.
-        *files, unlabelled, model, interval, by, per_group, **options
+        *files, unlabelled, model, interval, by, additive, per_group, **options
             As for `predict`.
 
         Returns
@@ -627,14 +633,144 @@ class Study:
         (20, 6)
         """
         asked = (unlabelled, interval, by, output)
-        request = PredictRequest.of(files, *asked, keep_table=False, per_group=per_group, **options)
+        request = PredictRequest.of(files, *asked, False, per_group, additive, **options)
         return self._predict(request, model).result
 
     def _predict(self, request: PredictRequest, model: int | None) -> Predictions:
-        if request.by is None and (predictor := self._resident.predictor(request.sources, model)):
+        if not request.by and (predictor := self._resident.predictor(request.sources, model)):
             return predictor.of_files(request)
         with self._workspace.open_for_input() as run:
             return predict_with_study(run, self._workspace.executor_for, model, request)
+
+    @lists_read_options
+    def explain(
+        self,
+        *files: Any,
+        by: str | Sequence[str] | None = None,
+        model: int | None = None,
+        output: PathOrUrl | None = None,
+        obs: bool = False,
+        **options: Unpack[ReadKeywords],
+    ) -> pd.DataFrame:
+        """Return each point's influence on its bag's prediction, in some files or in the study.
+
+        It is the rate at which the prediction changes as the bag's weights move towards the point.
+        It describes the model, and not a cause.
+
+        Parameters
+        ----------
+        *files, model, **options
+            As for `predict`.
+        by : str or list of str, optional
+            Columns of the points, such as their types. Sum the influences over their values.
+        output : str or path, optional
+            Where to write the table as well, as for `write_explanation`.
+        obs : bool, default False
+            Also add the influences to the ``obs`` of the one AnnData that is given.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each point in the order of the input, or for each value of `by`. The points
+            of one AnnData or pandas frame keep their index.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> table = study.explain()
+        >>> list(table.columns), len(table)
+        (['bag', 'row', 'y_influence'], 400)
+        """
+        request = explain_request(files, by, output, True, **options)
+        with self._workspace.open_for_input() as run:
+            predictor = study_predictor(
+                run, self._workspace.executor_for, model, not request.sources
+            )
+            return explain_as_frame(predictor, request, obs)
+
+    @lists_read_options
+    def write_explanation(
+        self,
+        *files: Any,
+        output: PathOrUrl,
+        by: str | Sequence[str] | None = None,
+        model: int | None = None,
+        folds: int | None = None,
+        **options: Unpack[ReadKeywords],
+    ) -> ExplainResult:
+        """Write the table of `explain` without holding it all, and find the `populations`.
+
+        Parameters
+        ----------
+        output : str or path
+            A ``.csv`` or ``.parquet`` file, or a folder for Parquet parts. If the input is one
+            ``.h5ad`` file, it may be a new one, which is a copy with the influences in its ``obs``.
+        *files, by, model, **options
+            As for `explain`.
+        folds : int, optional
+            As for `populations`.
+
+        Returns
+        -------
+        ExplainResult
+            How many rows there are, and the ``populations`` or the first ``types``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.write_explanation(output="influences.parquet", folds=0).n_rows
+        400
+        """
+        return self._explain(explain_request(files, by, output, False, **options), model, folds)
+
+    @lists_read_options
+    def populations(
+        self,
+        *files: Any,
+        model: int | None = None,
+        folds: int | None = None,
+        **options: Unpack[ReadKeywords],
+    ) -> list[Population]:
+        """Cluster the influential points of some files, or of the study's bags.
+
+        Parameters
+        ----------
+        *files, model, **options
+            As for `predict`.
+        folds : int, optional
+            Test each population's stability by fitting again in this many folds, or in none if it
+            is 0. By default there are 5 for the study's own bags, and none for files.
+
+        Returns
+        -------
+        list of Population
+            Those of each target, with the most important first. Each has a ``name``, its
+            ``share_high`` and ``share_low``, and whether it is ``stable``.
+
+        Examples
+        --------
+        >>> study = Study("study")
+        >>> _ = study.simulate("modes", bags=20, points=20)
+        >>> _ = study.fit("sliced")
+        >>> study.populations(folds=2)[0].folds
+        2
+        """
+        request = explain_request(files, None, None, False, **options)
+        return self._explain(request, model, folds).populations
+
+    def _explain(
+        self, request: PredictRequest, model: int | None, folds: int | None
+    ) -> ExplainResult:
+        from distreg_dask.analysis.stability import explain_with_populations
+
+        with self._workspace.open_for_input() as run:
+            needs_bags = bool(folds or not request.sources)
+            predictor = study_predictor(run, self._workspace.executor_for, model, needs_bags)
+            return explain_with_populations(predictor, request, folds)
 
     @lists_settings
     def evaluate(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from distreg_dask.errors import counted, in_bytes, listing
@@ -11,6 +12,7 @@ from distreg_dask.errors import counted, in_bytes, listing
 if TYPE_CHECKING:  # Importing these at run time would slow down every command's `--help`.
     from distreg_dask.artifacts.history import Entry, History
     from distreg_dask.pipeline.embed.update import EmbedResult
+    from distreg_dask.pipeline.explain.driver import ExplainResult
     from distreg_dask.pipeline.fit.driver import FitResult
     from distreg_dask.pipeline.fit.dry_run import Forecast
     from distreg_dask.pipeline.ingest.add_remove import AddResult
@@ -110,7 +112,7 @@ def describe_plan(plan: Forecast) -> list[str]:
     ]
 
 
-def describe_predictions(result: PredictResult, by: str | None) -> list[str]:
+def describe_predictions(result: PredictResult, by: Sequence[str]) -> list[str]:
     """Say where the predictions are, and name the first bags that are flagged."""
     lines = [f"Wrote {counted(result.n_predictions, 'prediction')} to {result.output}."]
     if result.flagged:
@@ -121,6 +123,35 @@ def describe_predictions(result: PredictResult, by: str | None) -> list[str]:
         rest = f" and {more:,} more" if more else ""
         lines.append(f"These bags {what}: {listing(result.flagged)}{rest}.")
     return lines
+
+
+def describe_explanation(result: ExplainResult) -> list[str]:
+    """Say where the influences are, and list the first types or the populations."""
+    from distreg_dask.analysis.formatting import share
+
+    rows, bags = counted(result.n_rows, "row"), counted(result.n_bags, "bag")
+    lines = [f"Wrote {rows} of influences, from {bags}, to {result.output}."]
+    if result.types:
+        names = [*result.types[0]][:_LISTED_COLUMNS]
+        cells = [[_cell(row[name]) for name in names] for row in result.types]
+        lines += align_columns([names, *cells])
+    for target, populations in groupby(result.populations, lambda each: each.target):
+        table = [["points", "effect", "influence", "in high bags", "in low bags", "folds"]]
+        for each in populations:
+            effect = "raises" if each.influence > 0 else "lowers"
+            stability = "stable" if each.stable else "not stable"
+            folds = (
+                f"{each.folds_found} of {each.folds}, {stability}" if each.folds else "not tested"
+            )
+            shares = share(each.share_high), share(each.share_low)
+            effect = f"{effect} {'it' if each.of_class is None else each.of_class}"
+            table.append([each.name, effect, _cell(each.influence), *shares, folds])
+        lines += [f"The populations that move {target}:", *align_columns(table)]
+    return [*lines, "Influence describes the model, not a cause."]
+
+
+def _cell(value: object) -> str:
+    return "–" if value is None else f"{value:z.3g}" if isinstance(value, float) else str(value)
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:

@@ -136,7 +136,7 @@ class BagTransformer(TransformerMixin, BagEstimator):  # type: ignore[misc]
         with gather(expand([given]), options, self._schema) as intake:
             new_bags = NewBags.of(intake, self._schema, options, self.encoder_.covariates)
             cuts = cut(new_bags.sizes, self._schema, 2 * run.executor.slots)
-            batches = (batch.read() for batch in new_bags.batches(intake.take, cuts, ()))
+            batches = (batch.read(run.store) for batch in new_bags.batches(intake.take, cuts, ()))
             views = list(
                 raise_unconverged(
                     run.executor.map(partial(catch_unconverged, self.encoder_.embed), batches)

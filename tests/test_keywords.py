@@ -22,7 +22,7 @@ SETTINGS = {
     if name not in ("embedding", "retune", "workers", "scheduler", "memory", "dashboard")
 }
 READ_OPTIONS = {field.name: field.default for field in fields(ReadOptions)}
-PREDICTING = {"unlabelled", "model", "interval", "by", "output", "per_group"}
+PREDICTING = {"unlabelled", "model", "interval", "by", "output", "per_group", "additive"}
 FITTING_METHODS = {
     "fit": {"like", "retune"},
     "plan": {"like", "retune"},

@@ -58,6 +58,8 @@ from distreg_storage import Store
 
 INTERVAL_LEVEL = 0.9  # The level of the intervals whose coverage is reported.
 
+_Visit = Callable[[Predictor, Array], None]
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -182,11 +184,18 @@ class CrossValidation:
     split: Folds
     seed: int = 0
 
-    def evaluate(self, importance: bool = False, output: PathOrUrl | None = None) -> Evaluation:
-        """Fit and score every fold, and write the out-of-fold predictions to `output`, if given."""
-        return with_recovery(self.run, partial(self._evaluate, importance, output))
+    def evaluate(
+        self, importance: bool = False, output: PathOrUrl | None = None, visit: _Visit | None = None
+    ) -> Evaluation:
+        """Fit and score every fold, and write the out-of-fold predictions to `output`, if given.
 
-    def _evaluate(self, importance: bool, output: PathOrUrl | None) -> Evaluation:
+        `visit` is called with each fold's predictor, and the catalog rows of its held-out bags.
+        """
+        return with_recovery(self.run, partial(self._evaluate, importance, output, visit))
+
+    def _evaluate(
+        self, importance: bool, output: PathOrUrl | None, visit: _Visit | None
+    ) -> Evaluation:
         run, catalog, split = self.run, self.catalog, self.split
         # One encoder serves every fold, so in a backtest it sees only what the first one may.
         rows = np.flatnonzero(split.earlier[0]) if split.earlier else np.arange(len(catalog))
@@ -194,7 +203,9 @@ class CrossValidation:
             "survey", partial(fit_encoder, run, catalog, rows, self.settings.embedding)
         )
         each = zip(self._known, split.test_masks, self._search_folds(encoder), strict=True)
-        folds = [self._fit_fold(known, test, *chosen, importance) for known, test, chosen in each]
+        folds = [
+            self._fit_fold(known, test, *chosen, importance, visit) for known, test, chosen in each
+        ]
         predicted = {"model": np.full(self.labels.matrix.shape, np.nan)}
         for fold in folds:
             predicted["model"][fold.catalog_rows] = fold.outcomes.calibrated(fold.rows["scores"])
@@ -242,7 +253,13 @@ class CrossValidation:
         return in_each_fold(Search.finish, drafts)
 
     def _fit_fold(
-        self, known: Labels, test: Array, space: Space, tuning: Tuning, importance: bool
+        self,
+        known: Labels,
+        test: Array,
+        space: Space,
+        tuning: Tuning,
+        importance: bool,
+        visit: _Visit | None,
     ) -> _FoldResult:
         """Train on the `known` labels, and predict the bags in the mask `test`."""
         run, catalog, catalog_rows = self.run, self.catalog, np.flatnonzero(test)
@@ -252,7 +269,10 @@ class CrossValidation:
         trained = fit_regression(run, *training, self.settings, space, tuning, scratch=True)
 
         blocks, increases = embedding_index.blocks(catalog.bag_keys[catalog_rows]), None
-        with Predictor(run, trained.model, catalog).scorer() as scorer:
+        predictor = Predictor(run, trained.model, catalog)
+        if visit is not None:
+            visit(predictor, catalog_rows)
+        with predictor.scorer() as scorer:
             rows = Table.stack(
                 list(run.map("Predicting", scorer.score_block, blocks, map(len, blocks)))
             )

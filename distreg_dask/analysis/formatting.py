@@ -44,3 +44,8 @@ def score(scores: Mapping[str, Any], metric: str) -> str:
 def decimals_for(size: float | None) -> int:
     """Return how many decimals show three significant digits of a positive number."""
     return min(max(0, 2 - math.floor(math.log10(size))), 12) if size else 3
+
+
+def share(value: float | None) -> str:
+    """Format a share as a percentage that shows a rare population, or give a dash for none."""
+    return "–" if value is None else f"{value:.{0 if value >= 0.1 else 1 if value >= 0.01 else 2}%}"

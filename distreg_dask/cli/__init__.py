@@ -19,6 +19,7 @@ _COMMANDS = {
     "embed": ("models", "Keep the bags' embeddings up to date, with no labels and no model."),
     "fit": ("models", "Fit a model, reusing the work of earlier fits."),
     "predict": ("models", "Predict the bags in some files, or the bags of the study."),
+    "explain": ("explain", "Say which points drive the predictions."),
     "evaluate": ("evaluate", "Cross-validate a fit, and compare it with baselines."),
     "advise": ("advise", "Say whether more bags or more points would help."),
     "report": ("report", "Write one HTML page about a study and its model."),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from distreg_dask.errors import InputError
 from distreg_dask.readers.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -141,6 +142,15 @@ def has_table_suffix(location: str) -> bool:
     """Return whether `location` has the extension of a table file, and is not a folder."""
     suffixes = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl")
     return PurePath(location).suffix.lower() in suffixes and not os.path.isdir(location)
+
+
+def require_study_or_model(command: str, first: str, output: str) -> None:
+    """Refuse a file of points in the place of a command's study or model file."""
+    if has_table_suffix(first) or first.lower().endswith(".h5ad"):
+        raise InputError(
+            f"{first} is not a distreg model or study. Name one before the files, as in "
+            f"`distreg {command} my-study {first} -o {output}`."
+        )
 
 
 def _parse_number(text: str | None) -> float | str | None:

@@ -13,6 +13,7 @@ from distreg_dask.cli.flags import (
     ReadingFlags,
     has_table_suffix,
     open_from_config,
+    require_study_or_model,
 )
 from distreg_dask.cli.show import show
 from distreg_dask.errors import InputError
@@ -122,7 +123,8 @@ def predict(
     unlabelled: bool = False,
     model: int | None = None,
     interval: float | None = None,
-    by: str | None = None,
+    by: tuple[str, ...] = (),
+    additive: bool = False,
     per_group: bool = False,
     reading: ReadingFlags = ReadOptions(),
     compute: ComputeFlags = ComputeFlags(),
@@ -146,7 +148,9 @@ def predict(
     interval
         Add conformal intervals at this level, such as 0.9.
     by
-        Predict each subgroup of each bag, by the values of this column.
+        Predict each subgroup of each bag, by the values of this column. Repeat it for several.
+    additive
+        Predict the subgroups with a model of individuals, so that they average to their bag.
     per_group
         Give one prediction for each group, such as a patient, from the mean of its bags'.
     """
@@ -154,13 +158,9 @@ def predict(
     from distreg_dask.pipeline.predict.model_file import is_model_file
     from distreg_dask.runtime.progress import ConsoleMonitor
 
-    if has_table_suffix(study_or_model):
-        raise InputError(
-            f"{study_or_model} is not a distreg model or study. Name one before the files, as in "
-            f"`distreg predict my-study {study_or_model} -o {output}`."
-        )
+    require_study_or_model("predict", study_or_model, output)
     options = {"output": output, "unlabelled": unlabelled, "model": model, **vars(reading)}
-    options |= {"interval": interval, "by": by, "per_group": per_group}
+    options |= {"interval": interval, "by": by, "additive": additive, "per_group": per_group}
     if is_model_file(study_or_model):
         result = predict_with_file(
             study_or_model, files, ConsoleMonitor(), vars(compute), keep_table=False, **options

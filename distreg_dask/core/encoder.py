@@ -18,7 +18,7 @@ from distreg_dask.core.hilbert import Coordinates, Embedded, Joint, Vectors
 from distreg_dask.core.labels import as_text
 from distreg_dask.core.scaling import Scaling, covariates_as_points
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
-from distreg_dask.core.subsample import subsample
+from distreg_dask.core.subsample import draw, subsample
 from distreg_dask.errors import InputError, listing
 
 _LARGEST_SQUARED_NORM = 1e36  # Past this, a squared distance would overflow a float32 tile.
@@ -110,8 +110,11 @@ class Encoder:
         """Return the bags with only the points that are embedded."""
         if self.max_points is None:
             return bags
-        columns = (*self.points.numeric, *self.points.levels)
-        return subsample(bags, self.max_points, self.seed, columns)
+        return subsample(bags, self.max_points, self.seed, self._columns)
+
+    def draw(self, bags: BagArray, limits: Array) -> tuple[BagArray, Array]:
+        """Draw up to some `limits` of each bag's points, and return them with their rows."""
+        return draw(bags, limits, self.seed, self._columns)
 
     def embed(self, bags: BagArray) -> dict[str, Embedded]:
         """Compute every view of the bags, neither weighted nor centred."""
@@ -174,6 +177,10 @@ class Encoder:
                 "was fitted, so its code has changed. Fit again, or restore that code. On a "
                 "cluster, every worker must run the same code as this process."
             )
+
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        return (*self.points.numeric, *self.points.levels)
 
     def _embed_probe(self, view: View, bags: BagArray) -> Array | Embedded:
         covariates = {name: np.linspace(0, 1, len(bags)) for name in self.covariates.names}

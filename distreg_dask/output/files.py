@@ -89,7 +89,7 @@ def atomic_write(location: PathOrUrl) -> Iterator[IO[bytes]]:
             f"{name} cannot be written: {error.strerror}. Choose another name."
         ) from None
     try:
-        with partial.open("wb") as local:
+        with partial.open("w+b") as local:
             yield local
         partial.replace(final)
     finally:

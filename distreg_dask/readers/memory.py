@@ -14,6 +14,7 @@ from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import DistregWarning, InputError, counted, listing
 from distreg_dask.readers.options import ReadOptions
+from distreg_dask.readers.sources import expand, is_anndata_object
 
 
 def as_bags(data: Any) -> BagArray:
@@ -37,6 +38,11 @@ def as_bags(data: Any) -> BagArray:
     """
     if isinstance(data, BagArray):
         return data
+    if is_anndata_object(data):
+        raise InputError(
+            "An AnnData is not a list of bags. Give Bags.from_anndata(adata, bag=...) the column "
+            "of obs that holds the bags' ids."
+        )
     if _is_frame(data):
         raise InputError(
             "A single table is not a list of bags. If it has a row per point, give "
@@ -69,7 +75,6 @@ def bags_from_arrays(
 def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     """Build bags from a table with a row per point. `Bags.from_frame` documents the arguments."""
     from distreg_dask.readers.grouping.gathering import gather
-    from distreg_dask.readers.sources import expand
 
     options = ReadOptions.of(**keywords)
     if options.targets is not None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 # The options that name an array inside a file. A study remembers them for later files.
-ARRAY_OPTIONS = ("points", "offsets", "ids", "obsm")
+ARRAY_OPTIONS = ("points", "offsets", "ids", "obsm", "layer")
 
 _ONE_OR_SEVERAL = ("bag", "targets_id")  # One name stays text, and is not made a tuple.
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
@@ -108,6 +108,8 @@ class ReadOptions:
         The name of the array of the bags' ids in a Zarr group or .npz file.
     obsm : str, optional
         Take AnnData's points from this obsm key instead of X.
+    layer : str, optional
+        Take AnnData's points from this layer instead of X.
 
     Examples
     --------
@@ -149,6 +151,7 @@ class ReadOptions:
     close_after: str | timedelta | None = None
     where: str | None = None
     min_points: int | None = None
+    layer: str | None = None
 
     @classmethod
     def of(cls, **keywords: Any) -> ReadOptions:

@@ -73,7 +73,7 @@ class Source:
     filesystem, path
         The fsspec file system that holds it, and its path there.
     content
-        The frame or `Bags`, if it is in memory.
+        The frame, AnnData or `Bags`, if it is in memory.
     members : tuple of Source
         The files of a folder of ``key=value`` partitions, if each can also be read on its own.
     size : int
@@ -236,6 +236,11 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
         for source in found.sources:
             sources.setdefault(source.name, source)
     return list(sources.values())
+
+
+def is_anndata_object(data: object) -> bool:
+    """Recognise an AnnData in memory, without importing the library."""
+    return all(hasattr(type(data), name) for name in ("obs", "obsm", "layers", "var_names"))
 
 
 def as_partitioned(sources: list[Source]) -> Source | None:

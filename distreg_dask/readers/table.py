@@ -85,6 +85,7 @@ class SourceTable:
     notes : warnings for the user, to which reading may add
     split : cuts the table, in order, into portions of at most about so many rows, if its format
         can read one without the others
+    row_names : reads the names of the rows from one place up to another, if the format has names
     """
 
     display_name: str
@@ -102,6 +103,7 @@ class SourceTable:
     decimal: str | None = "."
     notes: list[str] = field(default_factory=list)
     split: Callable[[int], Sequence[Portion]] | None = None
+    row_names: Callable[[int, int], Column] | None = None
 
     def __post_init__(self) -> None:
         limits.check_columns(self.display_name, len(self.columns))

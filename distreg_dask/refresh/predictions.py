@@ -65,13 +65,18 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         model = with_recovery(run, partial(models.load, run.store, asked.model))
         catalog = catalogs.load(run.store)
         predictor = Predictor(run, model, catalog, workspace.executor_for)
-        PredictionColumns.of(model, asked.interval, asked.by)  # So that no file gets the blame.
+        wanted = PredictRequest(
+            files, options, False, asked.interval, asked.columns, keep_table=False
+        )
+        wanted = replace(wanted, additive=asked.additive)
+        PredictionColumns.of(model, wanted)  # So that no file gets the blame.
 
         # `terms` decides whether a file is good, and `request` what the rows are.
         stamps = {source.name: source.stamp for source in files}
         terms = fingerprint(_as_json(options), asked.by, _stamps(asked.targets), model.space.name)
         bags = [catalog.bag_keys, catalog.fields] if asked.by or not files else None
-        request = fingerprint(terms, asked.model_dump(), model.number, stamps, bags)
+        keys = asked.model_dump(exclude=None if asked.additive else {"additive"})
+        request = fingerprint(terms, keys, model.number, stamps, bags)
         topic = f"predict-{fingerprint(asked.output)}"
         last = read_note(run.store, topic)
         if last.get("request") == request:
@@ -87,7 +92,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         errors = {
             name: error for name, (stamp, error) in known.items() if stamps.get(name) == stamp
         }
-        wanted = PredictRequest(files, options, False, asked.interval, asked.by, output, False)
+        wanted = replace(wanted, output=output)
         result = (
             _of_files(predictor, wanted, errors)
             if files

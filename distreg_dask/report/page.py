@@ -20,12 +20,14 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.errors import InputError, counted
 from distreg_dask.output import PathOrUrl, atomic_write
+from distreg_dask.pipeline.explain.populations import find_populations
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
 from distreg_dask.report import plots
 from distreg_dask.report.diagnostics import run_diagnostics
 from distreg_dask.report.headlines import MAX_TARGETS
 from distreg_dask.report.held_out import HeldOutPredictions, held_out_predictions
+from distreg_dask.report.populations import population_sections, sample_influences
 from distreg_dask.report.projection import project_bags
 from distreg_dask.report.runs import runs_section
 from distreg_dask.upkeep.status import status
@@ -81,6 +83,7 @@ def _environment() -> Environment:
         "png": lambda picture: f"data:image/png;base64,{base64.b64encode(picture).decode()}",
         "number": _format_number,
         "percent": "{:z.0%}".format,
+        "share": formatting.share,
         "counted": counted,
         "estimate": formatting.estimate,
         "score": formatting.score,
@@ -100,10 +103,10 @@ def _page_content(run: Run, model: Model) -> dict[str, Any]:
     store, catalog = run.store, catalogs.load(run.store)
     assert isinstance(store, ZarrStore), "Only a study has a report."
     summary, state = models.summary(store, model.number), status(store, ())
-    diagnostics, entries = (
-        run_diagnostics(run, catalog, model),
-        held_out_predictions(model, catalog),
-    )
+    sample = sample_influences(run, catalog, model)
+    found = find_populations(model, sample) if sample else []
+    diagnostics = run_diagnostics(run, catalog, model, found)
+    entries = held_out_predictions(model, catalog)
     by_name = {entry.target.name: entry for entry in entries}
     history = summary["solver"]["history"]
     over_time = diagnostics.evaluation.over_time if diagnostics.evaluation else {}
@@ -126,6 +129,7 @@ def _page_content(run: Run, model: Model) -> dict[str, Any]:
             else None
             for target in model.targets[:MAX_TARGETS]
         },
+        "populations": population_sections(model, sample, found, diagnostics.populations),
         "n_labelled": diagnostics.n_labelled,
         "skip_reason": diagnostics.skip_reason,
         "evaluation": diagnostics.evaluation and asdict(diagnostics.evaluation),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
@@ -90,9 +91,24 @@ def bag_map(coordinates: Array, values: Array, classes: bool) -> bytes:
         return _to_png(axes)
     low, high = np.quantile(values, [0.01, 0.99])
     dots = axes.scatter(x, y, size, values, cmap="viridis", vmin=low, vmax=high, alpha=0.85, lw=0)
-    scale = axes.figure.colorbar(dots, shrink=0.7)
-    scale.ax.spines[:].set_visible(False)
-    scale.ax.tick_params(colors=MUTED, length=0, labelsize=9)
+    _add_colour_bar(axes, dots, "")
+    return _to_png(axes)
+
+
+def influence_map(points: Array, influences: Array, names: Sequence[str]) -> bytes:
+    """Draw points by one or two named columns, with the most influential on top."""
+    rng, axes = np.random.default_rng(0), _new_axes("", "")
+    order = np.argsort(np.abs(influences), kind="stable")
+    columns = [_spread_out(column, rng) for column in points[order].T]
+    x, y = columns if len(columns) > 1 else (columns[0], influences[order])
+    titles = [*(f"{name:.40}" for name in names), "Influence"]
+    axes.set_xlabel(titles[0], color=MUTED, parse_math=False)
+    axes.set_ylabel(titles[1], color=MUTED, parse_math=False)
+    limit = np.quantile(np.abs(influences), 0.998) or np.abs(influences).max() or 1
+    shades = LinearSegmentedColormap.from_list("signed", [ACCENT, RULE, WARNING])
+    size = _dot_size(len(x)) * 0.7
+    dots = axes.scatter(x, y, size, influences[order], cmap=shades, vmin=-limit, vmax=limit, lw=0)
+    _add_colour_bar(axes, dots, "Influence")
     return _to_png(axes)
 
 
@@ -144,6 +160,20 @@ def backtest(over_time: Mapping[str, Sequence[Mapping[str, Any]]]) -> bytes:
     lines = figure.axes[0].lines[::-1]
     figure.legend(handles=lines, loc="outside upper right", ncols=3, frameon=False, fontsize=9)
     return _to_png(figure.axes[0])
+
+
+def _spread_out(values: Array, rng: np.random.Generator) -> Array:
+    """Jitter a column that has few distinct values, so that its dots do not hide one another."""
+    if 1 < len(distinct := np.unique(values)) <= _FEW_VALUES:
+        return np.asarray(values + rng.uniform(-0.3, 0.3, len(values)) * np.diff(distinct).min())
+    return values
+
+
+def _add_colour_bar(axes: Axes, dots: PathCollection, title: str) -> None:
+    scale = axes.figure.colorbar(dots, shrink=0.7)
+    scale.set_label(title, color=MUTED)
+    scale.ax.spines[:].set_visible(False)
+    scale.ax.tick_params(colors=MUTED, length=0, labelsize=9)
 
 
 def _mark_dates(axes: Axes) -> None:

@@ -9,7 +9,7 @@ after an I/O fault, but not after bad input. Change any of that with ``with_opti
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Unpack
 
@@ -177,7 +177,8 @@ def predict(
     unlabelled: bool = False,
     model: int | None = None,
     interval: float | None = None,
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
+    additive: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     memory: int | str | None = None,
@@ -190,7 +191,7 @@ def predict(
     ----------
     study : str or path
         A study, or a model file.
-    *files, output, unlabelled, model, interval, by, **options
+    *files, output, unlabelled, model, interval, by, additive, **options
         As for `distreg_dask.Study.write_predictions`.
     workers, scheduler, memory, dashboard
         As for `add`.
@@ -210,7 +211,7 @@ def predict(
     20
     """
     asked: dict[str, Any] = {"output": output, "unlabelled": unlabelled, "model": model}
-    asked |= {"interval": interval, "by": by, **options}
+    asked |= {"interval": interval, "by": by, "additive": additive, **options}
     where = _where(workers, scheduler, memory, dashboard)
     with _reporting(study, output) as monitor:
         if is_model_file(study):

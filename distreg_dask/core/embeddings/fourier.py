@@ -69,7 +69,7 @@ def mean_fourier_features(
 def sum_fourier_features(
     bags: Ragged, centre: Array, frequencies: Array, bandwidth: float, factors: Array
 ) -> Array:
-    """Compute K weighted sums of each point's own features, given its bag's (n, K, 2F) `factors`."""
+    """Compute K weighted sums of each point's features, given its bag's (n, K, 2F) `factors`."""
     turns, (count, outputs, _) = frequencies / (2 * np.pi), factors.shape
     groups = pack_lanes(turns)
     scales = np.abs(factors).max(axis=2)  # The sums are in float32, whatever the target's units.
@@ -141,7 +141,7 @@ def _fill_sums(
     factors: Array,
     sums: Array,
 ) -> None:
-    """Fill the (P, K) `sums`. Each bag and group has a row of `factors` for each cosine and sine."""
+    """Fill the (P, K) `sums`. Each bag, group and sum has `factors` of cosines, then of sines."""
     points, offsets, _ = bags
     outputs = sums.shape[1]
     centred, distant = np.empty((_STRIP, len(centre)), np.float32), np.empty(_STRIP, np.int64)
@@ -177,7 +177,7 @@ def _fill_sums(
 
 @compiled
 def _find_distant(centred: Array, count: int, radius: float, distant: Array) -> int:
-    """List in `distant` those of the first `count` points that lie beyond `radius`, and count them."""
+    """List in `distant` those of the first `count` points beyond `radius`, and count them."""
     n_distant = 0
     for i in range(count):
         square = 0.0

@@ -198,7 +198,10 @@ class ColumnSummaries(BaseEmbedding):
         bags, at = _in_components(bags, state), _in_components(at, state)
         each = gradient[:, :, : bags.dim * len(self._summaries)]
         each = each.reshape(*gradient.shape[:2], bags.dim, -1)
-        (mean, deviation, lowest, highest, span), cells = np.moveaxis(each[..., :5], 3, 0), each[..., 5:]
+        (mean, deviation, lowest, highest, span), cells = (
+            np.moveaxis(each[..., :5], 3, 0),
+            each[..., 5:],
+        )
         # The mean is that of the cells.
         cells = cells + mean[..., None] / self.n_quantiles if self.n_quantiles else mean[..., None]
         columns, deviations = Projections.of(bags, at), np.sqrt(moments_by_bag(bags)[1])

@@ -60,21 +60,21 @@ class Projections:
         count, outputs, width, n_cells = gradient.shape
         knots = np.empty((count, width, 0))
         if n_cells > 1:
-            # Where a cell ends on a step, the derivatives to either side differ. This is their mean.
+            # Where a cell ends on a step, the two one-sided derivatives differ. This is their mean.
             levels = np.add.outer(np.arange(1, n_cells) / n_cells, [0, _NUDGE])
             knots = self._quantiles(levels.ravel()).reshape(count, width, -1, 2).mean(axis=3)
         squares = np.zeros(gradient.shape[:3]) if of_variances is None else of_variances
         result = np.zeros((outputs, len(self.at.points)))
         for cut, values in self._centred(self.at.points, self.at.offsets):
-            terms = (knots[:, cut], gradient[:, :, cut], squares[:, :, cut])
-            _add_cells(values, self.at.offsets, *map(np.ascontiguousarray, terms), result)
+            terms = knots[:, cut].copy(), gradient[:, :, cut].copy(), squares[:, :, cut].copy()
+            _add_cells(values, self.at.offsets, *terms, result)
         return result.T
 
     def of_quantiles(self, gradient: Array, levels: Array) -> Array:
-        """Differentiate the quantiles at R `levels` by a finite `STEP`, for an (n, K, L, R) gradient.
+        """Differentiate the quantiles at R `levels` by a finite `STEP`.
 
-        The step takes in all the points whose levels are that near. Its quotient is the gap
-        between the nearest points outside it, over the share of the weight within it.
+        `gradient` is (n, K, L, R). The step takes in all the points whose levels are that near. Its
+        quotient is the gap between the nearest points outside it, over the share within it.
         """
         ends = np.add.outer(levels, [-STEP + _NUDGE, STEP]).clip(0, 1)
         distinct, places = np.unique(ends, return_inverse=True)
@@ -84,7 +84,7 @@ class Projections:
         for (cut, values), (_, at) in zip(
             own, self._centred(self.at.points, self.at.offsets), strict=True
         ):
-            terms = map(np.ascontiguousarray, (windows[:, cut], gradient[:, :, cut]))
+            terms = windows[:, cut].copy(), gradient[:, :, cut].copy()
             _add_windows(self.bags, values, at, self.at.offsets, *terms, result)
         return result.T
 
@@ -159,8 +159,8 @@ def _add_cells(
                 for output in range(outputs):
                     square = squares[bag, output, line]
                     for i in range(len(strip)):
-                        cell = np.uint64(cells[i])
-                        linear = heights[output, cell] + gradient[bag, output, line, cell] * strip[i]
+                        own = np.uint64(cells[i])  # An unsigned index needs no test of its sign.
+                        linear = heights[output, own] + gradient[bag, output, line, own] * strip[i]
                         result[output, start + i] += n_cells * linear + square * strip[i] ** 2
 
 

@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding, total_variance
+from distreg_dask.core.embeddings.k_means import fit_k_means
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.sinkhorn.derivative import potential_derivative
 from distreg_dask.core.sinkhorn.potentials import SOLVERS, compute_potentials
 from distreg_dask.errors import counted
 
 _EPSILON_FRACTION = 0.05  # The default ε is this fraction of the points' total variance.
-_K_MEANS_ITERATIONS = 10
 
 
 @dataclass(eq=False)
@@ -161,7 +161,7 @@ class Sinkhorn(BaseEmbedding):
             self.reference is None
             or self._check_choice("reference", ("fitted", "uniform")) == "fitted"
         ):
-            return _fit_k_means(sample.points, count, rng)
+            return fit_k_means(sample.points, count, rng)
         low, high = sample.points.min(axis=0), sample.points.max(axis=0)
         return rng.uniform(low, high, (count, len(low))), np.ones(count)
 
@@ -177,19 +177,3 @@ class Sinkhorn(BaseEmbedding):
                 "reference_weights", rule, "Give one for each reference point."
             )
         return points, weights
-
-
-def _fit_k_means(points: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Return at most `count` distinct k-means centres, and the sizes of their clusters."""
-    mean = points.mean(axis=0)
-    distinct, repeats = np.unique(points, axis=0, return_counts=True)
-    if len(distinct) <= count:
-        return distinct, repeats.astype(np.float64)
-    distinct = distinct - mean
-    centres = rng.choice(distinct, count, replace=False, p=repeats / repeats.sum())
-    for _ in range(_K_MEANS_ITERATIONS):
-        nearest = np.argmax(distinct @ centres.T - (centres**2).sum(axis=1) / 2, axis=1)
-        sizes, sums = np.bincount(nearest, repeats, len(centres)), np.zeros_like(centres)
-        np.add.at(sums, nearest, repeats[:, None] * distinct)
-        centres = sums[sizes > 0] / sizes[sizes > 0, None]
-    return centres + mean, sizes[sizes > 0]

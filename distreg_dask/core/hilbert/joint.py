@@ -49,7 +49,7 @@ class Joint:
 
     @staticmethod
     def places(parts: Sequence[Embedded]) -> list[tuple[int, slice]]:
-        """Return where `of` puts views of positive weight: each one's part, and its columns there."""
+        """Return where `of` puts views of positive weight: each one's part and columns."""
         kinds = [kind for kind in COORDINATES if any(isinstance(part, kind) for part in parts)]
         widths, places = [0] * len(kinds), []
         for part in parts:

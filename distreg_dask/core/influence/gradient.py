@@ -14,25 +14,29 @@ from distreg_dask.core.kernels import Kernel
 
 # Embeddings are computed in float32, so two that differ by less than this are of the same bag.
 _ROUNDING = 1e-5
-SUMMARY_STEP = 2.0
+# The model is piecewise linear in a marginal view, with a kink at every training bag, and is flat
+# among bags whose labels are alike. So its slope is taken over this many standard deviations of the
+# training bags to either side, which reaches across the gap between two classes of up to 7 to 1.
+SUMMARY_STEP = 3.0
 
 
 class ViewGradients:
     """Sums of the gradients of K weighted sums of squared distances from each of n embedded bags.
 
-    A view that is kept as points has a gradient that is a function of a point. That is evaluated
-    at the encoded points `at`, which name the views of that kind that are wanted.
+    The steps in L¹ coordinates are scaled to some `training` bags. A view that is kept as points
+    has a gradient that is a function of a point. That is evaluated at the encoded points `at`,
+    which name the views of that kind that are wanted.
     """
 
     def __init__(
         self,
-        space: tuple[Encoder, Geometry],
+        encoder: Encoder,
+        geometry: Geometry,
         views: Mapping[str, Embedded],
         training: Joint,
         outputs: int,
         at: Mapping[str, BagArray],
     ) -> None:
-        encoder, geometry = space
         self.bags, self._geometry, self._at = geometry.join(views), geometry, at
         used = [name for name, weight in geometry.weights.items() if weight]
         self._places = dict(zip(used, Joint.places([views[name] for name in used]), strict=True))
@@ -82,7 +86,7 @@ class ViewGradients:
             values[points] += measures.weighted_values(some.points, some.offsets, weights)
 
     def by_view(self) -> dict[str, Array]:
-        """Return each view's (n, K, D) gradient in what it embeds, or (P, K) values at the points."""
+        """Return each view's (n, K, D) gradient, or its gradient's (P, K) values at the points."""
         gradients, learned = {}, self._geometry.learned
         for name, (index, columns) in self._places.items():
             part, weight = self.bags.parts[index], self._geometry.weights[name]
@@ -108,8 +112,7 @@ class ViewGradients:
         mine = self.bags.parts[index][rows]
         if isinstance(mine, L1Coordinates) and isinstance(others, L1Coordinates):
             self._sums[index][rows] += mine.gradient(others, weights, self._steps[index])
-        else:
-            assert isinstance(mine, Vectors) and isinstance(others, Vectors)
+        elif isinstance(mine, Vectors) and isinstance(others, Vectors):
             self._sums[index][rows] += mine.gradient(others, weights)
 
 

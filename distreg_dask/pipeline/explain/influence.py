@@ -57,7 +57,9 @@ def influences(scorer: Scorer, bags: BagArray) -> Influences:
             result.predicted[first:stop] = model.outcomes.calibrated(scores)
             result.values[points] = model.outcomes.derivatives(scores, changes, group.sizes)
 
-    list(raise_unconverged(catch_unconverged(explain, cut) for cut in batches(costs, _POINT_NUMBERS)))
+    list(
+        raise_unconverged(catch_unconverged(explain, cut) for cut in batches(costs, _POINT_NUMBERS))
+    )
     return result
 
 
@@ -67,10 +69,14 @@ def _of_contrasts(
     """Return the bags' scores, and their contrasts' derivatives. `drawn` is what was embedded."""
     model, encoder = scorer.model, scorer.model.space.encoder
     everything, contrasts = replace(bags, weights=None), model.outcomes.contrasts()
-    used = {name: encoder.views[name] for name, weight in model.space.geometry.weights.items() if weight}
+    used = {
+        name: encoder.views[name] for name, weight in model.space.geometry.weights.items() if weight
+    }
     exact = [name for name, view in used.items() if _is_exact(view, views[name])]
     at = dict.fromkeys(exact, encoder.encode(everything)) if exact else {}
-    sums = ViewGradients((encoder, model.space.geometry), views, scorer._cached(0, scorer.support[0]), contrasts.shape[1], at)
+    sums = ViewGradients(
+        encoder, model.space.geometry, views, scorer.first_block(), contrasts.shape[1], at
+    )
     scores = _add_locally(scorer, sums, model.patches) if model.patches else _add(scorer, sums)
     gradients, changes = sums.by_view(), np.zeros((len(bags.points), contrasts.shape[1]))
     sees_all = len(drawn.points) == len(bags.points) and bags.point_weights().all()
@@ -127,7 +133,9 @@ def _add_locally(scorer: Scorer, sums: ViewGradients, patches: Patches) -> Array
     scores = np.zeros((len(distances), len(contrasts)))
     for patch, rows, shares in covering:
         scores[rows] += shares[:, None] * own[patch]
-    slopes = patches.partition.slopes(distances, {p: values @ contrasts for p, values in own.items()})
+    slopes = patches.partition.slopes(
+        distances, {p: values @ contrasts for p, values in own.items()}
+    )
     sums.add(np.arange(len(distances)), pivots, slopes)
     return scores
 
@@ -135,11 +143,14 @@ def _add_locally(scorer: Scorer, sums: ViewGradients, patches: Patches) -> Array
 def _derivative(view: View, bags: BagArray, gradient: Array, at: BagArray) -> Array:
     """Call an embedding's derivative, and check that it has a finite row for each point."""
     result = np.asarray(view.embedding.derivative(bags, view.state, gradient, at))  # type: ignore[attr-defined]
-    if result.shape != (shape := (len(at.points), gradient.shape[1])) or not np.isfinite(result).all():
+    if (
+        result.shape != (shape := (len(at.points), gradient.shape[1]))
+        or not np.isfinite(result).all()
+    ):
         raise InputError(
             f"The derivative of the embedding {view.embedding.name!r} must be a finite array of "
-            f"shape {shape}, with a row for each point. It has shape {result.shape}. Correct it, or "
-            "remove the method so that the embedding is probed."
+            f"shape {shape}, with a row for each point. It has shape {result.shape}. Correct it, "
+            "or remove the method so that the embedding is probed."
         )
     return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,9 +20,10 @@ from distreg_dask.output.files import parquet_bytes, part_name
 from distreg_dask.output.folders import OutputStaging, StagedFile
 from distreg_dask.pipeline.predict.columns import PredictionColumns
 from distreg_dask.pipeline.predict.scorer import ScoredBatch, Scorer
-from distreg_dask.pipeline.predict.subgroups import anchor
+from distreg_dask.pipeline.predict.subgroups import SubgroupScorer
 from distreg_dask.readers import Schema
 from distreg_dask.readers.grouping.blocks import StoredParts
+from distreg_storage import Store
 
 # A task's predictions are one Parquet part, which should not be tiny.
 BATCH_BAGS = 1 << 15
@@ -32,8 +34,19 @@ NAMED_BAGS = 5
 class PredictionBatch(Protocol):
     """Some bags that one task scores."""
 
-    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
-        """Read the bags, and score them or their subgroups in order."""
+    def score(self, scorer: Scorer) -> ScoredBatch:
+        """Read the bags, and score them in order."""
+
+
+class PointBatch(ABC):
+    """A `PredictionBatch` whose points can be read."""
+
+    @abstractmethod
+    def read(self, store: Store) -> BagArray:
+        """Read the bags, in order."""
+
+    def score(self, scorer: Scorer) -> ScoredBatch:
+        return scorer.score_bags(self.read(scorer.store))
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,27 +56,27 @@ class EmbeddedBatch:
     blocks: Sequence[Block]
     about: Table
 
-    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
+    def score(self, scorer: Scorer) -> ScoredBatch:
         scored = Table.stack([scorer.score_block(block) for block in self.blocks])
         return ScoredBatch(Table(scored | self.about))
 
 
 @dataclass(frozen=True, eq=False)
-class StoredBatch:
+class StoredBatch(PointBatch):
     """Bags of the study, to be read from their shards."""
 
     selections: Sequence[Selection]
 
-    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
-        groups = [selection.read(scorer.store) for selection in self.selections]
+    def read(self, store: Store) -> BagArray:
+        groups = [selection.read(store) for selection in self.selections]
         order = np.argsort(np.concatenate([each.catalog_rows for each in self.selections]))
         bags = groups.pop() if len(groups) == 1 else shards.joined(groups)
         groups.clear()
-        return scorer.score_bags(by, bags[order])
+        return bags[order]
 
 
 @dataclass(frozen=True, eq=False)
-class InputBatch:
+class InputBatch(PointBatch):
     """Bags of the input. Their `parts` are in order of bag."""
 
     parts: StoredParts
@@ -71,13 +84,9 @@ class InputBatch:
     sizes: Array
     covariates: dict[str, Array]
 
-    def read(self) -> BagArray:
-        """Read the parts, and join them into bags."""
+    def read(self, store: Store) -> BagArray:
         offsets, ids = offsets_of(self.sizes), self.ids.astype(object)
         return replace(self.parts.read(), offsets=offsets, ids=ids, covariates=self.covariates)
-
-    def score(self, scorer: Scorer, by: str | None) -> ScoredBatch:
-        return scorer.score_bags(by, self.read())
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +113,7 @@ class BatchPredictor:
     """The function of the tasks. It writes a part to any `staging`, and may `return_table`."""
 
     scorer: Scorer
+    subgroups: SubgroupScorer | None
     columns: PredictionColumns
     staging: OutputStaging | None
     return_table: bool
@@ -113,11 +123,11 @@ class BatchPredictor:
         return self.part(task[0], self.score(task))
 
     def score(self, task: tuple[int, PredictionBatch, Table]) -> ScoredBatch:
-        """Score a batch, and add what is known of its bags. Subgroups are anchored to that."""
+        """Score a batch, and add what is known of its bags. For subgroups, that is the labels."""
         _, batch, known = task
-        scored = batch.score(self.scorer, self.columns.by)
-        if self.columns.by:
-            return replace(scored, rows=anchor(scored.rows, self.columns.outcomes.targets, known))
+        if self.subgroups and isinstance(batch, PointBatch):
+            return self.subgroups.score(self.scorer, batch.read(self.scorer.store), known)
+        scored = batch.score(self.scorer)
         return replace(scored, rows=Table(scored.rows | known))
 
     def part(self, number: int, scored: ScoredBatch) -> PredictedPart:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from distreg_dask.core.labels import target_columns
 from distreg_dask.core.metrics.outcomes import OutputCalibration
 from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError
+from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.readers.events.ids import split_ids
 
 
@@ -22,7 +24,7 @@ class PredictionColumns:
     Attributes
     ----------
     bag : the name of the first column
-    level, by : the level of any intervals, and the column that makes any subgroups
+    level, by : the level of any intervals, and the columns that make any subgroups
     per_group : whether a row is a group of bags
     id_parts : the columns that follow a composite id, one for each of its parts
     marks_training : whether a last column says which rows the model was trained on
@@ -32,20 +34,27 @@ class PredictionColumns:
     model: int
     bag: str
     level: float | None
-    by: str | None
+    by: tuple[str, ...]
     per_group: bool = False
     marks_training: bool = False
     id_parts: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, model: Model, level: float | None, by: str | None) -> PredictionColumns:
+    def of(cls, model: Model, request: PredictRequest) -> PredictionColumns:
         """Refuse, before any work, intervals or subgroups that a model cannot give."""
-        bag, parts = model.schema.bag, model.schema.id_parts
-        if by in (bag, *parts, *(target.name for target in model.targets)):
+        bag, parts, level, by = (
+            model.schema.bag,
+            model.schema.id_parts,
+            request.interval,
+            request.by,
+        )
+        require_within_bags(model, by)
+        if request.additive and all(target.classes for target in model.targets):
             raise InputError(
-                f"--by {by} names the bags or a target. Give a column that varies within bags."
+                "--additive splits a bag's mean among its points, and a class is no mean. Fit a "
+                "numeric target, such as a share, or leave out --additive."
             )
-        if level is not None and by is not None:
+        if level is not None and by:
             raise InputError(
                 "There are no intervals for subgroups, since no labelled subgroup exists to "
                 "calibrate them on. Leave out --interval or --by."
@@ -79,12 +88,15 @@ class PredictionColumns:
         about = Table({"n_bags": rows["n_bags"]} if self.per_group else {})
         about |= {"n_points": sizes, "model": np.full(len(unusual), self.model)}
         names = Table({self.bag: rows["id"].astype(object)} | split_ids(rows["id"], self.id_parts))
-        if self.by is None:
+        if not self.by:
             about["unusual"] = unusual
         else:
-            names[self.by] = rows["group"]
+            names |= dict(zip(self.by, rows["values"].T, strict=True))
+            unusual = unusual | rows["outside"]
             for target, columns in target_columns(outcomes.targets):
-                if target.name in outcomes.ranges:
+                if f"additive.{target.name}" in rows:
+                    predicted[target.name] = rows[f"additive.{target.name}"]
+                elif target.name in outcomes.ranges:
                     unclipped = target.in_own_units(rows["scores"][:, columns.start])
                     unusual = unusual | (predicted[target.name] != unclipped)
             about |= {
@@ -102,11 +114,21 @@ class PredictionColumns:
         nothing, width = np.empty(0), sum(target.width for target in self.outcomes.targets)
         return self.table(
             Table(
-                dict.fromkeys(("id", "group"), nothing.astype(object)),
+                id=nothing.astype(object),
+                values=np.empty((0, len(self.by)), object),
                 scores=np.empty((0, width)),
                 nearest=nothing,
                 effective=nothing,
                 **dict.fromkeys(("n_points", "n_bags"), nothing.astype(np.int64)),
-                **dict.fromkeys(("anchored", "in_training"), nothing.astype(bool)),
+                **dict.fromkeys(("anchored", "outside", "in_training"), nothing.astype(bool)),
             )
+        )
+
+
+def require_within_bags(model: Model, by: Sequence[str]) -> None:
+    """Refuse to split bags by a column that names them, or by a target."""
+    whole = (model.schema.bag, *model.schema.id_parts, *(target.name for target in model.targets))
+    for name in (name for name in by if name in whole):
+        raise InputError(
+            f"--by {name} names the bags or a target. Give a column that varies within bags."
         )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from distreg_dask.artifacts import catalogs, models
 from distreg_dask.artifacts.catalogs import Catalog
-from distreg_dask.errors import InputError, counted, listing, without_secrets
+from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.output import PathOrUrl
 from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
@@ -26,26 +24,27 @@ from distreg_dask.runtime.provider import ExecutorProvider
 from distreg_dask.settings import ComputeSettings
 
 
+def study_predictor(
+    run: Run, executor_for: Callable[[int, int], Executor], number: int | None, needs_bags: bool
+) -> Predictor:
+    """Load the model of some `number` or the one in service, and the catalog if `needs_bags`."""
+    model = with_recovery(run, partial(models.load, run.store, number))
+    return Predictor(
+        run, model, catalogs.load(run.store) if needs_bags else Catalog(), executor_for
+    )
+
+
 def predict_with_study(
     run: Run,
     executor_for: Callable[[int, int], Executor],
     number: int | None,
     request: PredictRequest,
 ) -> Predictions:
-    """Predict with the model of some `number` or, if that is None, the one in service."""
-    model = with_recovery(run, partial(models.load, run.store, number))
-    # Files need the catalog only for the labels to which subgroups are anchored.
-    catalog = Catalog() if request.sources and request.by is None else catalogs.load(run.store)
-    predictor = Predictor(run, model, catalog, executor_for)
+    """Predict with one of a study's models."""
+    predictor = study_predictor(run, executor_for, number, bool(request.by or not request.sources))
     if request.sources:
         return predictor.of_files(request)
-    wanted = ~(catalog.labelled & request.unlabelled)
-    if len(waiting := catalog.ids[wanted & catalog.waiting]):
-        run.note(
-            f"Left out {counted(len(waiting), 'bag')} that the study does not use as yet, for an "
-            f"open window or too few points: {listing(waiting)}."
-        )
-    return predictor.of_stored(np.flatnonzero(wanted & ~catalog.waiting), request)
+    return predictor.of_stored(predictor.own_bags(request.unlabelled), request)
 
 
 def predict_with_file(
@@ -66,6 +65,15 @@ def predict_with_file(
             "--unlabelled nor --model."
         )
     compute, request = ComputeSettings.of("compute", computing), PredictRequest.of(files, **asked)
+    with file_predictor(path, monitor, compute) as predictor:
+        return predictor.of_files(request)
+
+
+@contextmanager
+def file_predictor(
+    path: PathOrUrl, monitor: Monitor, compute: ComputeSettings
+) -> Iterator[Predictor]:
+    """Yield the predictor of a model file, which starts any cluster when it meets large input."""
     store, loaded = model_file.load_shared(path)
     with ExitStack() as resources:
         executors = resources.enter_context(ExecutorProvider(compute, monitor=monitor))
@@ -85,4 +93,4 @@ def predict_with_file(
 
         run = Run(store, ThreadExecutor(compute.memory), monitor)
         run.executor_for_input = executor_for_input
-        return Predictor(run, loaded, Catalog()).of_files(request)
+        yield Predictor(run, loaded, Catalog())

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from distreg_dask.artifacts import catalogs, shards
+from distreg_dask.artifacts import catalogs
 from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.embeddings import EmbeddingIndex
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.code_check import is_edited
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
 from distreg_dask.core.table import Table, is_among, positions, slices
@@ -22,37 +21,45 @@ from distreg_dask.errors import InputError, RunError, counted, listing, suggesti
 from distreg_dask.output import output_kind
 from distreg_dask.output.folders import OutputFolder
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
-from distreg_dask.pipeline.ingest.add_remove import read_sources
 from distreg_dask.pipeline.ingest.links.checks import require_unchanged
-from distreg_dask.pipeline.ingest.staging import is_scattered, shuffled
 from distreg_dask.pipeline.outputs import claim_output, refuse_added_file
 from distreg_dask.pipeline.predict.batches import (
     BATCH_BAGS,
     BatchPredictor,
     EmbeddedBatch,
+    PointBatch,
     PredictionBatch,
-    StoredBatch,
-    cut,
 )
 from distreg_dask.pipeline.predict.columns import PredictionColumns
 from distreg_dask.pipeline.predict.groups import by_group, groups_of
-from distreg_dask.pipeline.predict.new_bags import NewBags, complete_bags, roles_to_predict
+from distreg_dask.pipeline.predict.new_bags import roles_to_predict
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.predict.results import Predictions, collect
 from distreg_dask.pipeline.predict.scorer import Scorer, bags_at_once
-from distreg_dask.pipeline.predict.scratch import scratch_store
-from distreg_dask.pipeline.predict.subgroups import known_labels, warn_of_other_points
+from distreg_dask.pipeline.predict.subgroups import (
+    SubgroupScorer,
+    known_labels,
+    outcome_ranges,
+    summarise,
+    warn_of_other_points,
+)
+from distreg_dask.pipeline.predict.workload import (
+    TASKS_PER_SLOT,
+    Workload,
+    input_workload,
+    map_sample,
+    sample_sizes,
+    stored_workload,
+)
 from distreg_dask.pipeline.recovery import with_recovery
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import Schema, Source
-from distreg_dask.readers.grouping.blocks import StoredParts
-from distreg_dask.readers.grouping.tasks import Rereading
-from distreg_dask.runtime.budget import bag_bytes, cache_room, spare_memory
+from distreg_dask.runtime.budget import cache_room, spare_memory
 from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
 from distreg_storage import DamagedError
 
-_TASKS_PER_SLOT = 4
+# The most bags, and encoded numbers, from which a prediction of subgroups learns.
+_SAMPLED_BAGS, _SAMPLED_NUMBERS = 4096, 1 << 23
 
 
 def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
@@ -75,26 +82,6 @@ def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
 
 
 @dataclass(frozen=True, eq=False)
-class _Workload:
-    """Some bags to predict, cut into tasks.
-
-    Attributes
-    ----------
-    sizes, cuts : each bag's number of points, and the bags of each task
-    batches : makes the tasks' batches, one at a time. It is called again after any recovery
-    known : the bags' labels if they are split into subgroups, or else any of their ``group`` and
-        whether they are ``in_training``
-    point_bytes : the memory that a task needs for each point, or 0 if it reads none
-    """
-
-    sizes: Array
-    cuts: Sequence[slice]
-    batches: Callable[[], Iterable[PredictionBatch]]
-    known: Table
-    point_bytes: int
-
-
-@dataclass(frozen=True, eq=False)
 class Predictor:
     """Makes predictions with a model. `catalog` is that of its study, or empty if none is needed.
 
@@ -109,68 +96,66 @@ class Predictor:
 
     def of_stored(self, catalog_rows: Array, request: PredictRequest) -> Predictions:
         """Predict the study's own bags at increasing `catalog_rows`."""
-        columns = PredictionColumns.of(self.model, request.interval, request.by)
-        self._require_stored(catalog_rows, request.by)
-        known = Table()
-        if request.by is None and not request.unlabelled:
+        columns = PredictionColumns.of(self.model, request)
+        catalog, known = self.catalog, Table()
+        self.require_stored(catalog_rows, request)
+        if request.by:
+            numeric = [target.name for target in self.model.targets if not target.classes]
+            known |= {name: catalog.fields[name][catalog_rows] for name in numeric}
+        elif not request.unlabelled:
             columns = replace(columns, marks_training=True)
             known["in_training"] = self._in_training(catalog_rows)
         if request.per_group:
-            columns, catalog = columns.of_groups(self.catalog.roles.group), self.catalog
+            columns = columns.of_groups(catalog.roles.group)
             known["group"] = groups_of(catalog.fields, columns.bag, catalog.ids, catalog_rows)
-        if request.output is not None:
-            refuse_added_file(self.catalog, request.output)
-        sizes = self.catalog.bags["size"][catalog_rows]
-        with self._claim(request) as folder:
-            sized = self
-            if self.executor_for is not None:
-                numbers = int(sizes.sum()) * len(self.model.space.encoder.points.names)
-                executor = self.executor_for(len(sizes), numbers)
-                sized = replace(self, run=replace(self.run, executor=executor))
-            require_unchanged(sized.run, self.catalog)
-            workload = sized._stored_workload(catalog_rows, sizes, request.by)
-            workload = replace(workload, known=Table(workload.known | known))
-            return sized._predict(workload, request, columns, folder)
+        with self.claim(request.output) as folder:
+            sized = self.for_stored(catalog_rows)
+            if not request.by:
+                workload = sized._stored_workload(catalog_rows)
+                return sized._predict(workload, known, None, request, columns, folder)
+            points = stored_workload(sized.run, catalog, catalog_rows, copies=2)
+            subgroups = sized._subgroup_scorer(request, points, catalog.ids[catalog_rows], known)
+            return sized._predict(points, known, subgroups, request, columns, folder)
 
     def of_files(self, request: PredictRequest) -> Predictions:
-        """Predict the bags in a request's sources.
-
-        Tasks first check the input and say which bags lie where. Each bag is then read again where
-        it lies, by the task that embeds and scores it.
-        """
-        run, model, by = self.run, self.model, request.by
-        model = replace(model, schema=roles_to_predict(run, model.schema, request))
-        columns = PredictionColumns.of(model, request.interval, by)
+        """Predict the bags in a request's sources."""
+        run, catalog, known, subgroups = self.run, self.catalog, Table(), None
+        model = replace(self.model, schema=roles_to_predict(run, self.model.schema, request))
+        columns = PredictionColumns.of(model, request)
         columns = columns.of_groups(model.schema.group) if request.per_group else columns
-        scaling = model.space.encoder.covariates
-        covariates = (*scaling.numeric, *scaling.levels)
-        schema, keep = _schema_to_read(model, covariates, request.sources), [by] if by else []
-        here = run.executor
-        with ExitStack() as stack:
-            folder = stack.enter_context(self._claim(request))
-            intake = stack.enter_context(
-                read_sources(
-                    run, request.sources, request.reading, schema, keep=keep, staging=Rereading()
-                )
-            )
-            intake = complete_bags(run, intake)
-            if run.executor.remote and not intake.take.is_shared:
-                run.note("The workers cannot read all of the input, so this process predicts it.")
-                run.executor = here
-            bags, labels = NewBags.of(intake, schema, request.reading, scaling), Table()
-            if by is not None:
-                warn_of_other_points(run, self.catalog, bags.ids, bags.masses)
-                known = [(self.catalog.ids, self.catalog.fields), (bags.ids, bags.fields)]
-                labels = known_labels(bags.ids, model.targets, known)
+        with (
+            self.claim(request.output) as folder,
+            input_workload(run, model, request, folder) as (bags, workload),
+        ):
+            if request.by:
+                warn_of_other_points(run, catalog, bags.ids, bags.masses)
+                fields = [(catalog.ids, catalog.fields), (bags.ids, bags.fields)]
+                known = known_labels(bags.ids, model.targets, fields)
+                subgroups = self._subgroup_scorer(request, workload, bags.ids, known)
             elif request.per_group:
-                labels["group"] = groups_of(bags.fields, columns.bag, bags.ids, slice(None))
-            cuts = cut(bags.sizes, schema, _TASKS_PER_SLOT * run.executor.slots, bags.places())
-            parts = self._regrouped(stack, folder, schema, intake.take, bags.readers(cuts))
-            # A worker holds the points as they were scanned, as a batch, and in any subgroups.
-            point_bytes = (1 + run.executor.remote + bool(by)) * shards.row_bytes(schema)
-            batches = partial(bags.batches, parts, cuts, covariates)
-            workload = _Workload(bags.sizes, cuts, batches, labels, point_bytes)
-            return self._predict(workload, request, columns, folder)
+                known["group"] = groups_of(bags.fields, columns.bag, bags.ids, slice(None))
+            return self._predict(workload, known, subgroups, request, columns, folder)
+
+    def for_stored(self, catalog_rows: Array) -> Predictor:
+        """Check that the study's points are unchanged, and choose the executor for some bags."""
+        sized, sizes = self, self.catalog.bags["size"][catalog_rows]
+        if self.executor_for is not None:
+            numbers = int(sizes.sum()) * len(self.model.space.encoder.points.names)
+            executor = self.executor_for(len(sizes), numbers)
+            sized = replace(self, run=replace(self.run, executor=executor))
+        require_unchanged(sized.run, self.catalog)
+        return sized
+
+    def own_bags(self, unlabelled: bool = False) -> Array:
+        """Return the catalog rows of the bags that are in use, or of those that have no label."""
+        catalog = self.catalog
+        wanted = ~(catalog.labelled & unlabelled)
+        if len(waiting := catalog.ids[wanted & catalog.waiting]):
+            self.run.note(
+                f"Left out {counted(len(waiting), 'bag')} that the study does not use as yet, for "
+                f"an open window or too few points: {listing(waiting)}."
+            )
+        return np.flatnonzero(wanted & ~catalog.waiting)
 
     @contextmanager
     def scorer(self, task_bytes: int = 0) -> Iterator[Scorer]:
@@ -185,37 +170,54 @@ class Predictor:
             yield Scorer.of(run.store, model, index, cache)
 
     @contextmanager
-    def _claim(self, request: PredictRequest) -> Iterator[OutputFolder | None]:
-        """Yield the request's output folder, if it has one, ready for the workers."""
-        if request.output is None or output_kind(request.output) == "file":
+    def claim(self, output: str | None) -> Iterator[OutputFolder | None]:
+        """Yield the folder that an `output` names, if it is one, ready for the workers."""
+        if output is None or output_kind(output) == "file":
             yield None
         else:
-            with claim_output(self.run, request.output) as folder:
+            with claim_output(self.run, output) as folder:
                 folder.begin()
                 yield folder
 
+    def require_stored(self, catalog_rows: Array, request: PredictRequest) -> None:
+        """Refuse a request for the study's own bags that needs what the study does not hold."""
+        catalog, ready = self.catalog, np.zeros(len(self.catalog), bool)
+        ready[embeddable(catalog, self.model.space.encoder)] = True
+        if len(incomplete := catalog_rows[~ready[catalog_rows]]):
+            raise InputError(
+                f"A covariate is missing for {counted(len(incomplete), 'bag')} "
+                f"({listing(catalog.ids[incomplete])}). Add it with --targets."
+            )
+        columns = [*catalog.roles.features, *catalog.roles.extras]
+        for name in (name for name in request.by if name not in columns):
+            raise InputError(
+                f"The study keeps no column {name!r} of the points. {suggestion(name, columns)} Or "
+                "give the files that have it."
+            )
+        if request.output is not None:
+            refuse_added_file(catalog, request.output)
+
     def _predict(
         self,
-        workload: _Workload,
+        workload: Workload[PredictionBatch],
+        known: Table,
+        subgroups: SubgroupScorer | None,
         request: PredictRequest,
         columns: PredictionColumns,
         folder: OutputFolder | None,
     ) -> Predictions:
-        run, width = self.run, len(self.model.space.encoder.points.names)
-        task_bytes = workload.point_bytes and bag_bytes(
-            run.executor, workload.sizes, workload.point_bytes, width
-        )
+        """Run the tasks. `known` has what `BatchPredictor.score` is to know of each bag."""
+        run, costs = self.run, workload.costs
         return_table = request.keep_table or (request.output is not None and folder is None)
         staging = folder.staging if folder else None
 
         def attempt() -> Predictions:
-            with self.scorer(task_bytes) as scorer:
-                work = BatchPredictor(scorer, columns, staging, return_table)
+            with self.scorer(workload.task_bytes(run, self.model)) as scorer:
+                work = BatchPredictor(scorer, subgroups, columns, staging, return_table)
                 tasks = (
-                    (number, batch, workload.known.take(workload.cuts[number]))
+                    (number, batch, known.take(workload.cuts[number]))
                     for number, batch in enumerate(workload.batches())
                 )
-                costs = [workload.sizes[rows].sum() for rows in workload.cuts]
                 if columns.per_group and costs:
                     score = partial(catch_unconverged, work.score)
                     scored = list(raise_unconverged(run.map("Predicting", score, tasks, costs)))
@@ -224,6 +226,33 @@ class Predictor:
                 return collect(run, request, columns, folder, raise_unconverged(parts))
 
         return run.stage("predict", partial(with_recovery, run, attempt))
+
+    def _subgroup_scorer(
+        self, request: PredictRequest, workload: Workload[PointBatch], ids: Array, labels: Table
+    ) -> SubgroupScorer | None:
+        """Learn from a sample of the training bags or, if none is at hand, of those to predict."""
+        if not len(ids):
+            return None
+        run, catalog, model = self.run, self.catalog, self.model
+        encoder, weights = model.space.encoder, np.ones(len(ids))
+        labels = asked = labels if request.additive else Table()
+        budget = _SAMPLED_NUMBERS // len(encoder.points.names)
+        usable = embeddable(catalog, encoder) if len(catalog) else np.empty(0, int)
+        if len(rows := usable[is_among(catalog.bag_keys[usable], model.trained)]):
+            require_unchanged(run, catalog)
+            sizes = catalog.bags["size"][rows]
+            limits = sample_sizes(catalog.ids[rows], sizes, budget, _SAMPLED_BAGS)
+            rows, limits = rows[limits > 0], limits[limits > 0]
+            workload = stored_workload(run, catalog, rows)
+            labels = Table({name: catalog.fields[name][rows] for name in labels})
+            name = catalog.roles.bag_weight
+            weights = catalog.fields[name][rows] if name else np.ones(len(rows))
+        else:
+            limits = sample_sizes(ids, workload.sizes, budget, _SAMPLED_BAGS)
+        summaries = map_sample(run, partial(summarise, encoder, request.additive), workload, limits)
+        ranges = outcome_ranges(run, model, Table.stack([labels, asked]))
+        sampled = labels.take(limits > 0), weights[limits > 0]
+        return SubgroupScorer.fit(model, request.by, summaries, *sampled, ranges)
 
     def _in_training(self, catalog_rows: Array) -> Array:
         """Return the mask of the bags that the model was fitted on, and say what that means."""
@@ -235,27 +264,15 @@ class Predictor:
             )
         return trained
 
-    def _require_stored(self, catalog_rows: Array, by: str | None) -> None:
-        catalog, ready = self.catalog, np.zeros(len(self.catalog), bool)
-        ready[embeddable(catalog, self.model.space.encoder)] = True
-        if len(incomplete := catalog_rows[~ready[catalog_rows]]):
-            raise InputError(
-                f"A covariate is missing for {counted(len(incomplete), 'bag')} "
-                f"({listing(catalog.ids[incomplete])}). Add it with --targets."
-            )
-        columns = [*catalog.roles.features, *catalog.roles.extras]
-        if by is not None and by not in columns:
-            raise InputError(
-                f"The study keeps no column {by!r} of the points. {suggestion(by, columns)} Or "
-                "give the files that have it."
-            )
-
-    def _stored_workload(self, catalog_rows: Array, sizes: Array, by: str | None) -> _Workload:
+    def _stored_workload(self, catalog_rows: Array) -> Workload[PredictionBatch]:
         run, catalog, encoder = self.run, self.catalog, self.model.space.encoder
-        tasks, at_once = _TASKS_PER_SLOT * run.executor.slots, bags_at_once(self.model)
-
-        def from_points() -> Iterator[PredictionBatch]:
-            return (StoredBatch(shards.select(catalog, catalog_rows[rows])) for rows in cuts)
+        # Only the points show which categories are new to the model.
+        has_categories = encoder.points.levels or encoder.covariates.levels
+        if has_categories or self._cannot_store_embeddings(catalog_rows):
+            return stored_workload(run, catalog, catalog_rows)
+        tasks, at_once = TASKS_PER_SLOT * run.executor.slots, bags_at_once(self.model)
+        step = int(np.clip(-(-len(catalog_rows) // tasks), at_once, BATCH_BAGS))
+        cuts = list(slices(len(catalog_rows), step))
 
         def from_embeddings() -> Iterator[PredictionBatch]:
             index = embed_in_space(run, catalog, self.model.space, catalog_rows)
@@ -268,17 +285,7 @@ class Predictor:
                 for rows in map(catalog_rows.__getitem__, cuts)
             )
 
-        # Only the points show which categories are new to the model.
-        has_categories = encoder.points.levels or encoder.covariates.levels
-        if not (by or has_categories or self._cannot_store_embeddings(catalog_rows)):
-            step = int(np.clip(-(-len(sizes) // tasks), at_once, BATCH_BAGS))
-            cuts = list(slices(len(sizes), step))
-            return _Workload(sizes, cuts, from_embeddings, Table(), 0)
-        cuts = cut(sizes, catalog.roles, tasks)
-        numeric = [target.name for target in self.model.targets if by and not target.classes]
-        labels = Table({name: catalog.fields[name][catalog_rows] for name in numeric})
-        point_bytes = shards.row_bytes(catalog.roles) * (2 if by else 1)
-        return _Workload(sizes, cuts, from_points, labels, point_bytes)
+        return Workload(catalog.bags["size"][catalog_rows], cuts, from_embeddings, 0)
 
     def _cannot_store_embeddings(self, catalog_rows: Array) -> bool:
         if not self.run.is_read_only:
@@ -287,25 +294,6 @@ class Predictor:
             index = EmbeddingIndex.of(self.run.store, self.model.space.folders)
             return not index.holds(self.catalog.bag_keys[catalog_rows]).all()
         return True
-
-    def _regrouped(
-        self,
-        stack: ExitStack,
-        folder: OutputFolder | None,
-        schema: Schema,
-        parts: StoredParts,
-        readers: Array,
-    ) -> StoredParts:
-        """Return where the parts lie, after a shuffle if their `readers` would read too much."""
-        if not self.run.executor.remote or not is_scattered(parts, readers):
-            return parts
-        if (store := stack.enter_context(scratch_store(self.run, folder))) is None:
-            self.run.warn(
-                "The bags' rows are scattered, and the workers share no folder to regroup them in, "
-                "so each reads most of the input. Give an output folder that they can write."
-            )
-            return parts
-        return stack.enter_context(shuffled(self.run, store, schema, parts, readers))
 
 
 def _warn_of_edited_code(run: Run, model: Model) -> None:
@@ -319,19 +307,3 @@ def _warn_of_edited_code(run: Run, model: Model) -> None:
                 f"The code of the embedding {name!r} has been edited since this model was fitted. "
                 "If it now gives other values for any bag, fit again."
             )
-
-
-def _schema_to_read(model: Model, covariates: tuple[str, ...], files: Sequence[Source]) -> Schema:
-    """Return the model's schema less the columns that it ignores, unless columns go by position."""
-    schema, scaling = model.schema, model.space.encoder.points
-    if schema.width or any(isinstance(source.content, BagArray) for source in files):
-        return schema
-    used = {*scaling.numeric, *scaling.levels, *covariates}
-    unused = [name for name in (*schema.features, *schema.covariates) if name not in used]
-    return replace(
-        schema,
-        numeric=scaling.numeric,
-        categorical=tuple(scaling.levels),
-        covariates=covariates,
-        ignored=(*schema.ignored, *unused),
-    )

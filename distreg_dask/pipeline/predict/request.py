@@ -27,10 +27,11 @@ class PredictRequest:
     reading: ReadOptions = field(default_factory=ReadOptions)
     unlabelled: bool = False
     interval: float | None = None
-    by: str | None = None
+    by: tuple[str, ...] = ()
     output: str | None = None
     keep_table: bool = True
     per_group: bool = False
+    additive: bool = False
 
     @classmethod
     def of(
@@ -38,10 +39,11 @@ class PredictRequest:
         files: Sequence[Any],
         unlabelled: bool = False,
         interval: float | None = None,
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
         output: PathOrUrl | None = None,
         keep_table: bool = True,
         per_group: bool = False,
+        additive: bool = False,
         **options: Any,
     ) -> PredictRequest:
         """List the files, and refuse arguments that conflict."""
@@ -53,16 +55,24 @@ class PredictRequest:
                 "--where and --min-points say how files are read, and the study's own bags are "
                 "predicted as they are. Give the files to predict."
             )
-        if per_group and by is not None:
+        columns = tuple(dict.fromkeys(flatten([by])))
+        if per_group and columns:
             raise InputError("--per-group joins bags, and --by splits them. Give one of them.")
+        if additive and not columns:
+            raise InputError("--additive predicts subgroups. Name their column with --by.")
         if output is not None:
             output_kind(output := os.fspath(output))
-            names, place = [source.name for source in sources], f"{full_name(output)}/"
-            if isinstance(reading.targets, str | os.PathLike):
-                names.append(full_name(os.fspath(reading.targets)))
-            if any(f"{name}/".startswith(place) for name in names):
-                raise InputError(
-                    f"{without_secrets(output)} is one of the files to predict, or holds one. Give "
-                    "the output another name."
-                )
-        return cls(sources, reading, unlabelled, interval, by, output, keep_table, per_group)
+        asked = (unlabelled, interval, columns, output, keep_table, per_group, additive)
+        (request := cls(sources, reading, *asked)).refuse_to_overwrite(output)
+        return request
+
+    def refuse_to_overwrite(self, output: str | None) -> None:
+        """Refuse an `output` that is one of the inputs, or a folder that holds one."""
+        names, targets = [source.name for source in self.sources], self.reading.targets
+        if isinstance(targets, str | os.PathLike):
+            names.append(full_name(os.fspath(targets)))
+        if output is not None and any(f"{n}/".startswith(f"{full_name(output)}/") for n in names):
+            raise InputError(
+                f"{without_secrets(output)} is one of the files to predict, or holds one. Give "
+                "the output another name."
+            )

@@ -16,7 +16,6 @@ from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hilbert import Embedded, Joint
 from distreg_dask.core.local import Patches
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
-from distreg_dask.core.subgroups import split_into_subgroups
 from distreg_dask.core.table import Table, slices
 from distreg_dask.runtime.cache import WorkerCache
 from distreg_storage import Store
@@ -39,8 +38,7 @@ class ScoredBatch:
     """A row per bag or subgroup, and the count of points with each category that was never seen.
 
     The rows have ``id``, ``scores``, ``nearest`` (the squared distance to a training bag),
-    ``n_points`` and ``effective``. A subgroup also has its ``group``, its bag's place in the
-    batch as ``parent``, and that bag's scores as ``whole``.
+    ``n_points`` and ``effective``.
     """
 
     rows: Table
@@ -114,7 +112,7 @@ class Scorer:
     def patch_blocks(
         self, covering: Sequence[Cover], entries: int
     ) -> Iterator[tuple[Cover, Joint, Array]]:
-        """Yield the bags and coefficients of the `covering` patches, for tiles of some `entries`."""
+        """Yield the bags and coefficients of the `covering` patches, in tiles of some `entries`."""
         patches = self.model.patches
         assert patches is not None
         for index, (start, stop) in enumerate(self._bounds()):
@@ -125,6 +123,10 @@ class Scorer:
                 for cut in slices(len(members), max(1, entries // len(cover[1]))):
                     yield cover, block[members[cut] - start], coefficients[cut]
 
+    def first_block(self) -> Joint:
+        """Return some of the support, to stand for all of it."""
+        return self._cached(0, self.support[0])
+
     def pivot_bags(self) -> Joint:
         """Return the embedded pivots."""
         return self._cached("pivots", self.pivots)
@@ -133,16 +135,8 @@ class Scorer:
         """Score bags whose embeddings are stored."""
         return self.score_views(block.read(self.store))
 
-    def score_bags(self, by: str | None, bags: BagArray) -> ScoredBatch:
-        """Embed and score bags, or their subgroups `by` a column."""
-        rows = self._score(bags)
-        if by is not None:
-            groups, parents, names = split_into_subgroups(bags, by)
-            about = {"group": names, "parent": parents, "whole": rows["scores"][parents]}
-            rows = Table(self._score(groups) | about)
-        return ScoredBatch(rows, self.model.space.encoder.unseen(bags))
-
-    def _score(self, bags: BagArray) -> Table:
+    def score_bags(self, bags: BagArray) -> ScoredBatch:
+        """Embed and score bags."""
         embed = self.model.space.encoder.embed_in_groups
 
         def score(rows: slice) -> Table:
@@ -151,7 +145,8 @@ class Scorer:
         cuts = slices(len(bags), bags_at_once(self.model))
         results = (catch_unconverged(score, rows) for rows in cuts)
         scored = Table.stack(list(raise_unconverged(results)))
-        return Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
+        rows = Table(scored, id=bags.ids, n_points=bags.sizes, effective=bags.effective_sizes())
+        return ScoredBatch(rows, self.model.space.encoder.unseen(bags))
 
     def _bounds(self) -> Iterator[tuple[int, int]]:
         return pairwise(offsets_of(np.array([len(block) for block in self.support])).tolist())

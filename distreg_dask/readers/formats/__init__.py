@@ -19,7 +19,7 @@ from distreg_dask.readers.filesystems import is_outage
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.sources import Source, describe_error, split_name
+from distreg_dask.readers.sources import Source, describe_error, is_anndata_object, split_name
 from distreg_dask.readers.table import Portion, RowBatch, SourceTable
 
 # The module that has the function `open_<format>`, and what messages call the format.
@@ -36,6 +36,7 @@ _FORMATS = {
     "zarr": ("arrays.stores", "Zarr"),
     "bags": ("arrays.in_memory", "bags"),
     "h5ad": ("anndata", "AnnData"),
+    "anndata": ("anndata", "AnnData"),
     "frame": ("frames", "a table"),
 }
 _SIGNATURES = {
@@ -83,6 +84,8 @@ def open_table(
 def _detect_format(source: Source, resources: ExitStack) -> tuple[str, IO[bytes] | None]:
     """Return the source's format and, if the source is a single file, that file opened."""
     if source.layout == "memory":
+        if is_anndata_object(source.content):
+            return "anndata", None
         return "bags" if isinstance(source.content, BagArray) else "frame", None
     if source.layout != "file":
         return source.layout, None

@@ -84,6 +84,7 @@ class StoredParts:
     bounds : (k + 1,) part i is made of the fragments ``bounds[i]:bounds[i + 1]``, in that order
     block, row, size : each fragment's index in `blocks`, its place there, and its number of rows
     layout : what the rows are converted to, or None to leave a single block's rows as they are
+    first_row : if rows are numbered, how many the input has before each fragment's scan
     """
 
     blocks: Sequence[RowBlock]
@@ -93,6 +94,7 @@ class StoredParts:
     row: Array
     size: Array
     layout: PointLayout | None = None
+    first_row: Array | None = None
 
     @classmethod
     def of(cls, read: Callable[[Array], BagArray], ids: Array, sizes: Array) -> StoredParts:
@@ -134,6 +136,7 @@ class StoredParts:
             self.row[fragments],
             self.size[fragments],
             self.layout,
+            None if self.first_row is None else self.first_row[fragments],
         )
 
     def read(self) -> BagArray:

@@ -19,6 +19,7 @@ from distreg_dask.readers.grouping.blocks import PointLayout, RowBlock, StoredPa
 from distreg_dask.readers.grouping.codes import Vocabulary
 from distreg_dask.readers.grouping.external_sort import SpillFile
 from distreg_dask.readers.grouping.intake import Intake, SourceRecord
+from distreg_dask.readers.grouping.numbering import NumberedSource
 from distreg_dask.readers.grouping.parts import Parts
 from distreg_dask.readers.grouping.scheduling import (
     CustomTasks,
@@ -147,6 +148,8 @@ class _IntakeBuilder:
         self._parts: list[Parts] = []
         # For each source: its parts' numbers of fragments, and each fragment's block, row and size.
         self._places: list[tuple[Array, Array, Array, Array]] = []
+        self._numbered: list[NumberedSource] = []
+        self._first_rows, self._n_rows = [np.empty(0, np.int64)], 0
         self._levels: dict[str, Vocabulary] = {}
         self._dtypes: set[np.dtype[np.generic]] = set()
         self._is_weighted = False
@@ -236,7 +239,7 @@ class _IntakeBuilder:
             warnings = [] if direct else scan.summary.check(opened.display_name)
             own = SourceScans(item)
             record_result(TaskResult([scan.summary], job.staging.keep([scan])), [own], self._kept)
-            fragments = Fragments(scan.summary.sizes)
+            fragments = Fragments(scan.summary.sizes, np.array([[len(scan.summary), 0]]))
             self._accept(job.schema, own, scan.summary, fragments, notes, warnings)
         if scans.is_unseen:
             self._unseen.append(item.source.display_name)
@@ -309,12 +312,18 @@ class _IntakeBuilder:
             )
         )
         block, row = np.concatenate(scans.blocks), np.concatenate(scans.rows)
+        order: slice | Array = slice(None)
         if (owners := fragments.owners) is None:
             self._places.append((constant(1, len(parts)), block, row, parts.sizes))
         else:
             order = np.argsort(owners, kind="stable")
             sizes = fragments.sizes[order]
             self._places.append((np.bincount(owners), block[order], row[order], sizes))
+        if schema.numbered:
+            counts, starts = fragments.scans.T
+            self._first_rows.append(np.repeat(self._n_rows + starts, counts)[order])
+            self._n_rows += (n_rows := summary.counts.total)
+            self._numbered.append(NumberedSource(source, n_rows, summary.has_row_names))
 
     def _reserve_ids(self, ids: Array, source: Source, are_generated: bool) -> None:
         """Refuse a generated id that another source has, since their rows would be merged."""
@@ -361,7 +370,8 @@ class _IntakeBuilder:
                 "at the same path, or at a URL for which they have credentials."
             )
         notes, take = list(dict.fromkeys(self._notes)), self._stored_parts(parts.ids)
-        return Intake(schema, parts, self._records, self._skipped, notes, dict(self._counts), take)
+        found = (self._records, self._skipped, notes, dict(self._counts))
+        return Intake(schema, parts, *found, take, self._numbered)
 
     def _stored_parts(self, ids: Array) -> StoredParts:
         schema, places = self._schema or Schema(), self._places or [(np.empty(0, np.int32),) * 4]
@@ -375,7 +385,8 @@ class _IntakeBuilder:
             np.result_type(*self._dtypes or [np.float64]),
             self._is_weighted,
         )
-        return StoredParts(self._kept, ids, offsets_of(counts), block, row, size, layout)
+        first = np.concatenate(self._first_rows) if schema.numbered else None
+        return StoredParts(self._kept, ids, offsets_of(counts), block, row, size, layout, first)
 
 
 def _disagreement_error(display_name: str, repeated: Sequence[str]) -> InputError:

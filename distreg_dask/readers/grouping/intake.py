@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import factorize
 from distreg_dask.errors import counted, listing
 from distreg_dask.readers.grouping.blocks import StoredParts
+from distreg_dask.readers.grouping.numbering import NumberedSource
 from distreg_dask.readers.grouping.parts import Parts
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.sources import Source
@@ -72,6 +73,8 @@ class Intake:
     take : StoredParts
         Where the parts' rows lie. Called with indices of parts, it returns a `BagArray` with one
         bag for each. It is thread-safe.
+    numbered : sequence of NumberedSource
+        The sources in the order of their rows' numbers, if the schema asks for those.
 
     Examples
     --------
@@ -88,6 +91,7 @@ class Intake:
     notes: list[str]
     counts: Mapping[str, int]
     take: StoredParts
+    numbered: Sequence[NumberedSource] = ()
 
     def without_small_bags(self) -> Intake:
         """Leave out, with a warning, the bags that have fewer points than the schema asks for."""

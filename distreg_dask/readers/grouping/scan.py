@@ -119,6 +119,7 @@ class TableScan:
             conventions=self._parser.conventions() if self._counts.read else {},
             is_one_bag=self.binding.bag is None,
             has_generated_ids=self.table.has_generated_ids,
+            has_row_names=self.table.row_names is not None,
             notes=(*self.table.notes, *self._notes),
         )
 

@@ -61,6 +61,11 @@ class RowCounts:
     thinned: set[str] = field(default_factory=set)
     imputed: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def total(self) -> int:
+        """The number of rows that the input has."""
+        return self.read + self.filtered
+
     def __iadd__(self, later: RowCounts) -> RowCounts:
         self.read, self.dropped = self.read + later.read, self.dropped + later.dropped
         self.filtered += later.filtered
@@ -87,7 +92,7 @@ class ScanSummary:
     field_names : the fields that the table has a column for
     levels : the categories that the scan added to each column's vocabulary
     conventions : the decimal marks and units that it took the columns to have
-    has_generated_ids : as in `SourceTable`
+    has_generated_ids, has_row_names : as in `SourceTable`
     is_one_bag : whether the table has no ids, and is a bag named after its file or folder
     unknown_columns : the columns that the schema has no role for
     """
@@ -109,6 +114,7 @@ class ScanSummary:
     is_one_bag: bool = False
     unknown_columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    has_row_names: bool = False
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -173,9 +179,13 @@ class ScanSummary:
 
 @dataclass(frozen=True, eq=False)
 class Fragments:
-    """The `sizes` of a source's fragments, and the parts that own them, unless each is a part."""
+    """The `sizes` of a source's fragments, and the parts that own them, unless each is a part.
+
+    `scans` has a row for each scan, with its number of fragments and the rows that came before it.
+    """
 
     sizes: Array
+    scans: Array
     owners: Array | None = None
 
 
@@ -188,8 +198,9 @@ def join_scans(
     list, so that each column's pieces are freed as soon as they are joined.
     """
     kinds, conventions = dict(schema.kinds), dict[tuple[str, str], str | None]()
-    counts = RowCounts()
+    counts, starts = RowCounts(), []
     for scan in scans:
+        starts.append((len(scan), counts.total))
         if (
             any(kinds.get(name) == "text" for name in scan.undecided)
             or any(kinds.setdefault(name, kind) != kind for name, kind in scan.kinds.items())
@@ -236,7 +247,7 @@ def join_scans(
         masses=joined(masses) if masses else None,
         fields={name: joined(each, name == schema.time) for name, each in field_pieces.items()},
     )
-    return summary, Fragments(sizes, owners)
+    return summary, Fragments(sizes, np.array(starts), owners)
 
 
 def _may_repeat(ids: Sequence[Column]) -> bool:

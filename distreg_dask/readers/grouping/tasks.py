@@ -19,6 +19,7 @@ from distreg_dask.readers.grouping.codes import Vocabulary
 from distreg_dask.readers.grouping.digests import MinHash
 from distreg_dask.readers.grouping.external_sort import ExternalSorter, SpillFile
 from distreg_dask.readers.grouping.fast_path import apply_schema, can_use_directly, summarize_bags
+from distreg_dask.readers.grouping.numbering import with_row_numbers
 from distreg_dask.readers.grouping.scan import TableScan
 from distreg_dask.readers.grouping.summaries import ScanSummary
 from distreg_dask.readers.options import ReadOptions
@@ -152,6 +153,7 @@ class ScanJob:
     def points_of(self, source: Source, table: SourceTable) -> SourceTable:
         """Apply the schema's filter, time and composite id to a source's own table."""
         name = id_from_path(source, self.schema.bag_from)
+        table = with_row_numbers(table) if self.schema.numbered else table
         return as_points(table, self.schema, self.options.decimal, name)
 
     def scan(

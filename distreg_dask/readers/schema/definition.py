@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from distreg_dask.readers.events.times import Clock
 
 SECONDS_INTO_WINDOW = " seconds into window"  # No column of a table has an outer space.
+ROW_NUMBER = (" row, high digits", " row, low digits")
 
 # The roles that say how bags were sampled, each with the kind that its column is read as.
 _DESIGN = {"group": "text", "bag_weight": "number", "time": "number"}
@@ -65,6 +66,8 @@ class Schema:
     raw_arrays : bool
         Whether release 0.1.0 fixed these roles. It took arrays' values as they are stored, so the
         same bags would not be recognised if they were now decoded, trimmed or named otherwise.
+    numbered : bool
+        Whether points are read with their rows' numbers, as `grouping.numbering` describes.
 
     Examples
     --------
@@ -100,6 +103,7 @@ class Schema:
     close_after: float = 0.0
     where: str | None = None
     min_points: int | None = None
+    numbered: bool = False
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -108,11 +112,12 @@ class Schema:
 
     @property
     def stored_numeric(self) -> tuple[str, ...]:
-        """The numeric columns of stored points: the features, and any seconds into the window.
+        """The numeric columns of stored points: the features, and then some that no model sees.
 
-        No model sees those seconds. They tell apart events that are alike in all else.
+        The seconds into a window tell apart events that are alike in all else.
         """
-        return (*self.numeric, SECONDS_INTO_WINDOW) if self.window else self.numeric
+        seconds = (SECONDS_INTO_WINDOW,) if self.window else ()
+        return self.numeric + seconds + (ROW_NUMBER if self.numbered else ())
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -217,6 +222,7 @@ class Schema:
             "orders": {},
             "keys": [],
             "close_after": 0.0,
+            "numbered": False,
             **dict.fromkeys([*_DESIGN, *_RULES, "window", "where"]),
         }
         return {

@@ -30,7 +30,7 @@ FIXED = {"kernel": "laplace", "length_scale": 2.0, "ridge": 1e-4, "solver": "loc
 def small_patches(monkeypatch):
     monkeypatch.setattr("distreg_dask.pipeline.fit.solvers.PATCH_BAGS", 200)
     monkeypatch.setattr("distreg_dask.pipeline.predict.scorer._LOCAL_BAGS", 300)
-    monkeypatch.setattr("distreg_dask.pipeline.predict.scorer._TILE_SIDE", 64)
+    monkeypatch.setattr("distreg_dask.pipeline.predict.scorer.TILE_SIDE", 64)
 
 
 def filled(folder, count=1000, **compute):
