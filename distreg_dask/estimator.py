@@ -280,7 +280,10 @@ class _KernelEstimator(BagEstimator):
         outputs = [(target.name, name) for target, name in outputs_of(self._model)]
         columns = dict(zip(outputs, [*table.values()][-len(outputs) :], strict=True))
         values = np.column_stack([columns[key] for key in wanted])
-        owners = factorize(next(iter(table.values())))[1]
+        # Only the first id of each run of equal ones is looked up.
+        ids = next(iter(table.values()))
+        starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]][: len(ids)])
+        owners = factorize(ids[starts])[1].repeat(np.diff(starts, append=len(ids)))
         return [values[rows] for _, rows in grouped(owners)]
 
     def _predictor(self) -> Predictor:

@@ -62,19 +62,20 @@ class Kernel:
             )
         return out
 
-    def slopes(self, squared: Array) -> Array:
-        """Return the kernel's derivative in the positive `squared` distances, at fixed norms."""
+    def to_slopes(self, squared: Array, values: Array, floors: Array) -> None:
+        """Replace (n, m) `squared` distances with the derivative in them of the kernel's `values`.
+
+        The norms are held. The Laplace kernel has a cusp where two bags are the same, and its
+        slopes there cancel, so a distance of at most its row's entry of `floors` gets a slope of 0.
+        """
         scale = self.length_scale**-2
-        if self.name == "linear":
-            return np.full_like(squared, -scale / 2)
-        if self.name == "cauchy":
-            return np.asarray(-scale / (1 + scale * squared) ** 2)
-        if self.name == "gaussian":
-            return np.asarray(-scale * np.exp(-scale * squared))
-        rate, linear, quadratic = _MATERN[self.name]
-        s = np.sqrt(scale * rate**2 * squared)
-        factor = (linear - 1) / s + 2 * quadratic - linear - quadratic * s
-        return np.asarray(scale * rate**2 / 2 * factor * np.exp(-s))
+        if self.name in _MATERN:
+            rate, linear, quadratic = _MATERN[self.name]
+            _matern_slopes(squared, values, floors, scale * rate**2, linear, quadratic)
+        elif self.name == "linear":
+            squared[...] = -scale / 2
+        else:
+            np.multiply(values if self.name == "gaussian" else values**2, -scale, out=squared)
 
     def between(self, rows: Joint, columns: Joint, dtype: DTypeLike) -> Array:
         """Compute the (n, m) kernel matrix between two sets of embedded bags.
@@ -116,6 +117,18 @@ def _matern(entries: Array, shape: tuple[Any, ...]) -> None:
         s = np.sqrt(entries[i] * scale)
         s = s if s < cutoff else cutoff
         entries[i] = _fast_exp(-s) * (one + s * (linear + s * quadratic))
+
+
+@compiled
+def _matern_slopes(
+    squared: Array, values: Array, floors: Array, scale: float, linear: float, quadratic: float
+) -> None:
+    for i in range(len(squared)):
+        for j in range(squared.shape[1]):
+            s = np.sqrt(squared[i, j] * scale)
+            above = linear - 1 + s * (2 * quadratic - linear - quadratic * s)
+            slope = scale / 2 * values[i, j] * above / (s * (1 + s * (linear + s * quadratic)))
+            squared[i, j] = slope if squared[i, j] > floors[i] else 0.0
 
 
 @compiled

@@ -13,7 +13,7 @@ CELLS = 300
 
 
 def simulate_cells(ill: bool, rng: np.random.Generator) -> pd.DataFrame:
-    """Return one patient's intensities, on an instrument's linear scale."""
+    """Return one patient's intensities, on an instrument's linear scale, and the cells' types."""
     kind, share = rng.random(CELLS), rng.uniform(0.05, 0.25)
     bright = {
         "CD34": kind < share,
@@ -21,7 +21,8 @@ def simulate_cells(ill: bool, rng: np.random.Generator) -> pd.DataFrame:
         "CD45": rng.random(CELLS) < rng.uniform(0.5, 0.9),
     }
     levels = {marker: rng.normal(3 * cell, 0.7) for marker, cell in bright.items()}
-    return (150 * np.sinh(pd.DataFrame(levels))).round(1)
+    types = np.array(["other", "CD34+", "CD117+", "blast"])[bright["CD34"] + 2 * bright["CD117"]]
+    return (150 * np.sinh(pd.DataFrame(levels))).round(1).assign(type=types)
 
 
 def write_cohort(folder: Path, count: int, rng: np.random.Generator) -> pd.DataFrame:

@@ -23,6 +23,7 @@ def simulate_people(rng: np.random.Generator) -> pd.DataFrame:
             "district": [f"d{number:03}" for number in district],
             "age": age,
             "education": np.where(degree, "degree", "school"),
+            "generation": np.where(age < 50, "younger", "older"),
             "weight": rng.integers(20, 60, len(district)),
             "library": expit(1.2 * degree - 0.6 + (age - 48) / 30 + mood),
             "stadium": expit(1.2 * educated - 0.6 + mood),

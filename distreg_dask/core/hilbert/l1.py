@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import ClassVar
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert.coordinates import Coordinates, mirror_upper_triangle
-from distreg_dask.core.jit import compiled
+from distreg_dask.core.jit import compiled, inlined
+from distreg_dask.core.table import slices
 
 _PANEL = 64  # This many columns' coordinates stay in cache while a strip of rows passes them.
+_SLOPE_ROWS = 16  # So do this many rows of weights, while all the coordinates pass them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +59,17 @@ class L1Coordinates(Coordinates):
         The distance has a kink wherever two bags tie in a coordinate, so each slope is a central
         difference, with that coordinate's positive entry of `steps`.
         """
-        rows, columns = (np.ascontiguousarray(bags.values / steps) for bags in (self, other))
-        gradient = np.zeros((len(rows), len(weights), rows.shape[1]))
-        _add_weighted_slopes(rows, columns, np.ascontiguousarray(weights), gradient)
-        return gradient
+        rows, columns = self.values / steps, np.divide(other.values.T, steps[:, None], order="C")
+        sums = np.empty((len(weights), *rows.shape))
+        for strip, cut in product(slices(len(rows), _SLOPE_ROWS), slices(len(weights), 3)):
+            own = np.ascontiguousarray(weights[cut, strip])
+            found = np.empty((*own.shape[:2], len(columns)))
+            if len(own) == 1:
+                _sum_slopes(rows[strip], columns, own[0], found[0])
+            else:
+                _sum_slopes_thrice(rows[strip], columns, own, found)
+            sums[cut, strip] = found
+        return sums.transpose(1, 0, 2)
 
     def sum_differences(self, weights: Array) -> Array:
         """Return Σᵢⱼ weightsᵢⱼ·|xᵢₖ − xⱼₖ| for each coordinate k, given (n, n) `weights`."""
@@ -114,27 +124,53 @@ def _sum_weighted_differences(values: Array, weights: Array) -> Array:
 
 
 @compiled
-def _add_weighted_slopes(rows: Array, columns: Array, weights: Array, gradient: Array) -> None:
-    """Add up each row's differences from the columns, clipped to ±1, with four at a time."""
-    last = len(columns) - 1
-    for start in range(0, len(columns), _PANEL):
-        for i in range(len(rows)):
-            for output in range(len(weights)):
-                for j0 in range(start, min(start + _PANEL, len(columns)), 4):
-                    j1, j2, j3 = min(j0 + 1, last), min(j0 + 2, last), min(j0 + 3, last)
-                    w0, w1 = weights[output, i, j0], weights[output, i, j1] * (j1 > j0)
-                    w2, w3 = weights[output, i, j2] * (j2 > j1), weights[output, i, j3] * (j3 > j2)
-                    for k in range(rows.shape[1]):
-                        value = rows[i, k]
-                        gradient[i, output, k] += (
-                            w0 * _clipped(value - columns[j0, k])
-                            + w1 * _clipped(value - columns[j1, k])
-                            + w2 * _clipped(value - columns[j2, k])
-                            + w3 * _clipped(value - columns[j3, k])
-                        )
+def _sum_slopes(rows: Array, columns: Array, weights: Array, sums: Array) -> None:
+    """Fill the (n, D) `sums` of each row's slopes to some (D, m) columns, with (n, m) `weights`.
+
+    Two rows meet four coordinates at a time, so that the eight sums stay in registers.
+    """
+    last_row, last = len(rows) - 1, len(columns) - 1
+    for k0 in range(0, len(columns), 4):
+        k1, k2, k3 = min(k0 + 1, last), min(k0 + 2, last), min(k0 + 3, last)
+        for i0 in range(0, len(rows), 2):
+            i1 = min(i0 + 1, last_row)
+            x0, x1, x2, x3 = rows[i0, k0], rows[i0, k1], rows[i0, k2], rows[i0, k3]
+            y0, y1, y2, y3 = rows[i1, k0], rows[i1, k1], rows[i1, k2], rows[i1, k3]
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = 0.0
+            for j in range(columns.shape[1]):
+                u, v = weights[i0, j], weights[i1, j]
+                c0, c1, c2, c3 = columns[k0, j], columns[k1, j], columns[k2, j], columns[k3, j]
+                a0, b0 = a0 + u * _slope(x0 - c0), b0 + v * _slope(y0 - c0)
+                a1, b1 = a1 + u * _slope(x1 - c1), b1 + v * _slope(y1 - c1)
+                a2, b2 = a2 + u * _slope(x2 - c2), b2 + v * _slope(y2 - c2)
+                a3, b3 = a3 + u * _slope(x3 - c3), b3 + v * _slope(y3 - c3)
+            sums[i0, k0], sums[i0, k1], sums[i0, k2], sums[i0, k3] = a0, a1, a2, a3
+            sums[i1, k0], sums[i1, k1], sums[i1, k2], sums[i1, k3] = b0, b1, b2, b3
 
 
 @compiled
-def _clipped(value: float) -> float:
-    value = value if value > -1.0 else -1.0
-    return value if value < 1.0 else 1.0
+def _sum_slopes_thrice(rows: Array, columns: Array, weights: Array, sums: Array) -> None:
+    """Do as `_sum_slopes` does for two or three sets of weights, which share the slopes."""
+    last, top = len(columns) - 1, len(weights) - 1
+    for k0 in range(0, len(columns), 3):
+        k1, k2 = min(k0 + 1, last), min(k0 + 2, last)
+        for i in range(len(rows)):
+            x0, x1, x2 = rows[i, k0], rows[i, k1], rows[i, k2]
+            a0 = a1 = a2 = b0 = b1 = b2 = c0 = c1 = c2 = 0.0
+            for j in range(columns.shape[1]):
+                u, v, w = weights[0, i, j], weights[1, i, j], weights[top, i, j]
+                s0, s1 = _slope(x0 - columns[k0, j]), _slope(x1 - columns[k1, j])
+                s2 = _slope(x2 - columns[k2, j])
+                a0, b0, c0 = a0 + u * s0, b0 + v * s0, c0 + w * s0
+                a1, b1, c1 = a1 + u * s1, b1 + v * s1, c1 + w * s1
+                a2, b2, c2 = a2 + u * s2, b2 + v * s2, c2 + w * s2
+            sums[0, i, k0], sums[0, i, k1], sums[0, i, k2] = a0, a1, a2
+            sums[1, i, k0], sums[1, i, k1], sums[1, i, k2] = b0, b1, b2
+            sums[top, i, k0], sums[top, i, k1], sums[top, i, k2] = c0, c1, c2
+
+
+@inlined
+def _slope(gap: float) -> float:
+    """Return the central difference of |gap|, with a step of 1."""
+    gap = gap if gap > -1.0 else -1.0
+    return gap if gap < 1.0 else 1.0

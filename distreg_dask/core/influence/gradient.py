@@ -63,16 +63,15 @@ class ViewGradients:
         Returns the kernel between those bags and the m `others`.
         """
         bags = self.bags if len(rows) == len(self.bags) else self.bags[rows]
-        squared = bags.squared_distances(others, np.float64)
-        # The Laplace kernel has a cusp where two bags are the same, and its slopes there cancel.
-        floor = _rounding(bags) + _rounding(others).mean() + np.finfo(float).tiny
-        slopes = kernel.slopes(np.maximum(squared, floor[:, None]))
-        slopes *= (squared > floor[:, None]) * factors[:, None]
+        slopes = bags.squared_distances(others, np.float64)
+        values = kernel.apply(slopes, bags.squared_norms(), others.squared_norms())
+        kernel.to_slopes(slopes, values, _rounding(bags) + _rounding(others).mean())
+        slopes *= factors[:, None]
         self.add(rows, others, slopes * np.ascontiguousarray(coefficients.T)[:, None])
         if kernel.name == "linear":
             totals = coefficients.sum(axis=0) / (2 * kernel.length_scale**2)
             self._add_norms(rows, np.outer(totals, factors))
-        return kernel.apply(squared, bags.squared_norms(), others.squared_norms(), squared)
+        return values
 
     def add(self, rows: Array, others: Joint, weights: Array) -> None:
         """Add the gradients of the squared distances to m `others`, with (K, rows, m) `weights`."""

@@ -122,8 +122,7 @@ def _row_names(
             readers[index] = table.row_names
         read = readers[index]
         assert read is not None
-        return np.array(as_strings(read(int(rows[0]), int(rows[-1]) + 1)), object).take(
-            rows - rows[0]
-        )
+        stretch = np.array(as_strings(read(int(rows[0]), int(rows[-1]) + 1)), object)
+        return np.asarray(stretch[rows - rows[0]])
 
     return names

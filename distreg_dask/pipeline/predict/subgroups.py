@@ -31,7 +31,7 @@ _FEWEST_BAGS = 3
 
 @dataclass(frozen=True, eq=False)
 class BagSummary:
-    """Some bags' `observed` means and effective `sizes`, and any encoded `sample` of their points."""
+    """Some bags' `observed` means and effective `sizes`, and any encoded `sample` of them."""
 
     observed: ObservedMeans
     sizes: Array
@@ -64,7 +64,7 @@ class SubgroupScorer:
         weights: Array,
         ranges: Mapping[str, tuple[float, float]],
     ) -> SubgroupScorer:
-        """Fit an additive model for each of the `labels` of some bags, which have these `weights`."""
+        """Fit an additive model for each of the `labels` of some bags with these `weights`."""
         additive, n_numeric = {}, len(model.space.encoder.points.numeric)
         samples = [each.sample for each in summaries if each.sample is not None]
         sizes = np.concatenate([each.sizes for each in summaries])
