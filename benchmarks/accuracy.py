@@ -147,22 +147,22 @@ def shuffled(bench: Bench) -> Iterator[Figure]:
 
 
 def subgroups(bench: Bench) -> Iterator[Figure]:
-    """Score predictions for subgroups, whose true values follow from the pupils' own scores."""
+    """Score predictions for subgroups, whose true values follow from each person's own outcome."""
     study, pupils = _schools(bench)
     study.fit()
     grade = pupils.gcsescore
-    pupils = pupils.assign(band=np.select([grade < 6, grade >= 7], ["low", "high"], "middle"))
-    errors, naive, schools = [], [], pupils.groupby("school").score.mean()
-    for column in ("gender", "band"):
-        truth = pupils.groupby(["school", column]).score.agg(["mean", "size"]).reset_index()
-        columns = dict.fromkeys(["school", *CHEM97_FEATURES, column])
-        cells = study.predict(pupils[list(columns)], by=column).merge(truth)
-        cells = cells[(cells["size"] >= 20) & (cells[column] != "middle")]
-        errors += list(cells.score - cells["mean"])
-        naive += list(cells.school.map(schools) - cells["mean"])
-    remark = f"{len(errors)} subgroups; the school's label gives {_root_mean_square(naive):.3f}"
-    name = "Chem97, anchored subgroups: RMSE"
-    yield Figure(name, _root_mean_square(errors), remark=remark)
+    band = np.select([grade < 6, grade >= 7], ["low", "high"], "middle")
+    pupils = pupils[["school", *CHEM97_FEATURES, "score"]].assign(band=band, weight=1)
+    yield from _subgroups("Chem97", study, pupils, ("school", "score"), ["gender", "band"], 20)
+
+    voters, columns = (
+        pd.read_csv(bench.data("ces/voters.csv.gz")),
+        ["race", "degree", "sex", "urban"],
+    )
+    for name, ignored in (("CES", []), ("CES without religion", ["relig"])):
+        roles = {"bag": "state", "weight": "weight", "target": "dem", "aggregate": "mean"}
+        (study := bench.study(voters, **roles, ignore=ignored)).fit(range=(0, 1))
+        yield from _subgroups(name, study, voters, ("state", "dem"), columns, 50)
 
     study = _states(bench)
     study.fit()
@@ -170,6 +170,26 @@ def subgroups(bench: Bench) -> Iterator[Figure]:
     sound = sexes.repvote.between(0, 1) | sexes.extrapolation
     remark = f"{_span(sexes.repvote)}; {sexes.extrapolation.mean():.0%} flagged"
     yield Figure("US states by sex: share in [0, 1] or flagged", sound.mean(), remark=remark)
+
+
+def _subgroups(
+    name: str, study: Study, people: Any, roles: tuple[str, str], columns: list[str], least: int
+) -> Iterator[Figure]:
+    """Score the subgroups of at least so many people, given the bag's column and the target."""
+    bag, target = roles
+    people = people.astype({bag: str}).assign(total=people[target] * people.weight)
+    whole = people.groupby(bag)[["total", "weight"]].sum().eval("total / weight")
+    for kind in ("anchored", "additive"):
+        errors, naive = [], []
+        for column in columns:
+            truth = people.groupby([bag, column])[["total", "weight"]].sum().eval("total / weight")
+            cells = study.predict(people, by=column, additive=kind == "additive")
+            cells = cells.join(truth.rename("truth"), on=[bag, column])
+            cells = cells[(cells.n_points >= least) & (cells[column] != "middle")]
+            errors += list(cells[target] - cells.truth)
+            naive += list(cells[bag].map(whole) - cells.truth)
+        remark = f"{len(errors)} subgroups; the {bag}'s label gives {_root_mean_square(naive):.3f}"
+        yield Figure(f"{name}, {kind} subgroups: RMSE", _root_mean_square(errors), remark=remark)
 
 
 def coverage(bench: Bench) -> Iterator[Figure]:

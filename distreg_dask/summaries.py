@@ -125,14 +125,14 @@ def describe_predictions(result: PredictResult, by: Sequence[str]) -> list[str]:
     return lines
 
 
-def describe_explanation(result: ExplainResult) -> list[str]:
+def describe_explanation(result: ExplainResult, by: Sequence[str]) -> list[str]:
     """Say where the influences are, and list the first types or the populations."""
     from distreg_dask.analysis.formatting import share
 
     rows, bags = counted(result.n_rows, "row"), counted(result.n_bags, "bag")
     lines = [f"Wrote {rows} of influences, from {bags}, to {result.output}."]
     if result.types:
-        names = [*result.types[0]][:_LISTED_COLUMNS]
+        names = [*result.types[0]][: len(by) + 4]  # The figures of the first target or class.
         cells = [[_cell(row[name]) for name in names] for row in result.types]
         lines += align_columns([names, *cells])
     for target, populations in groupby(result.populations, lambda each: each.target):

@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    """Runs an example's commands in a copy of it, and gives the result of each by its verb."""
+    """Runs an example's commands in a copy of it, and gives the result of each by verb and line."""
     monkeypatch.chdir(tmp_path)
 
     def run(name):
@@ -35,14 +35,14 @@ def follow(tmp_path, monkeypatch):
                 results["run"] = Study("study").refresh("config.toml")
             else:
                 assert program == "distreg"
-                results[arguments.split()[0]] = distreg(arguments)
+                results[arguments.split()[0]] = results[arguments] = distreg(arguments)
         return results
 
     return run
 
 
-def test_cytometry(follow):
-    result = follow("cytometry")["evaluate"]
+def test_cytometry(follow, capsys):
+    result = (results := follow("cytometry"))["evaluate"]
     scores = result["scores"]["diagnosis"]
     assert scores["model"]["accuracy"] >= 0.9
     assert scores["bag_mean"]["accuracy"] < 0.7
@@ -53,15 +53,28 @@ def test_cytometry(follow):
     predicted, truth = pd.read_csv("diagnoses.csv"), pd.read_csv("truth.csv")
     assert predicted.diagnosis.tolist() == truth.diagnosis.tolist()
 
+    first = results["explain study -o influences.csv"]["populations"][0]
+    assert sorted(first["name"].split(", ")) == ["CD117 high", "CD34 high"]
+    assert (first["of_class"], first["stable"]) == ("ill", True)
+    types = pd.read_csv("types.csv", index_col="type").diagnosis_mean_influence_ill
+    assert types.index[0] == types.idxmax() == "blast"
+    assert re.search(rf"blast +{types.max():.2f}", capsys.readouterr().out)
+    assert Path("influence.png").exists()
+
 
 def test_ecological_inference_works_for_one_vote_and_fails_for_the_other(follow, capsys):
-    scores = follow("ecological")["evaluate"]["scores"]
+    scores = (results := follow("ecological"))["evaluate"]["scores"]
     assert min(scores[vote]["model"]["r2"] for vote in ("library", "stadium")) > 0.75
     gaps = map(float, re.findall(r"[+-]\d\.\d+", capsys.readouterr().out))
-    library, stadium, true_library, true_stadium = gaps
+    library, stadium, additive_library, additive_stadium, true_library, true_stadium = gaps
+    assert additive_library == pytest.approx(true_library, abs=0.02)
     assert library == pytest.approx(true_library, abs=0.06)
     assert true_stadium == 0
-    assert stadium > 0.15
+    assert min(stadium, additive_stadium) > 0.15
+    assert pd.read_csv("additive.csv").extrapolation.all()
+    assert len(pd.read_csv("generations.csv")) > 3 * 120
+    stable = {(p["target"], p["name"]) for p in results["explain"]["populations"] if p["stable"]}
+    assert ("stadium", "education=degree") in stable
 
 
 @pytest.mark.filterwarnings("ignore:Skipped .* of targets with no bag")

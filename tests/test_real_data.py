@@ -1,8 +1,10 @@
 """The commands fit a useful model to each public data set, in the form it was published in."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
+from distreg_dask import Study
 from tests.commands import attempt, distreg
 
 
@@ -35,6 +37,7 @@ def test_freesolv():
     assert result["comparisons"]["hydration_energy"]["bag_mean"]["outcome"] == "better"
 
 
+@pytest.mark.filterwarnings("ignore:These columns are left out")
 def test_chem97():
     features = "--features gender --features age --features gcsescore"
     path = "data/chem97/Chem97.csv"
@@ -42,6 +45,19 @@ def test_chem97():
     result = one_fold(pd.read_csv(path).groupby("school").score.mean())
     assert result["scores"]["score"]["model"]["r2"] > 0.4
     assert result["comparisons"]["score"]["constant"]["outcome"] == "better"
+
+    distreg(
+        "fit study --embedding location"
+    )  # The additive model takes only its scaling from a fit.
+    pupils = pd.read_csv(path).assign(weight=1)
+    bands = [pupils.gcsescore < 6, pupils.gcsescore >= 7]
+    pupils["band"] = np.select(bands, ["low", "high"], "middle")
+    errors, misses = subgroup_errors(
+        Study("study"), pupils, "school", "score", ["gender", "band"], 20
+    )
+    assert len(errors) == 442
+    assert np.sqrt(np.mean(errors**2)) <= 0.40
+    assert misses.max() <= 1e-6
 
 
 def test_us_states():
@@ -75,3 +91,31 @@ def test_images_of_one_lung_are_held_out_together():
     for scores in (fitted["held_out"]["days"], evaluated["scores"]["days"]["model"]):
         assert scores["r2"] == pytest.approx(0, abs=0.1)
     assert evaluated["verdicts"]["days"].startswith("No signal")
+
+
+def subgroup_errors(study, people, bag, target, columns, least):
+    """Return the additive subgroups' errors where they have enough people, and in adding up."""
+    people = people.assign(**{bag: people[bag].astype(str)}, total=people[target] * people.weight)
+    errors, misses, whole = [], [], people.groupby(bag)[["total", "weight"]].sum()
+    for column in columns:
+        sums = people.groupby([bag, column])[["total", "weight"]].sum()
+        cells = study.predict(people, by=column, additive=True).join(sums, on=[bag, column])
+        added = (cells[target] * cells.weight).groupby(cells[bag]).sum()
+        misses += list((added - whole.total) / whole.weight)
+        cells = cells[(cells.n_points >= least) & (cells[column] != "middle")]
+        errors += list(cells[target] - cells.total / cells.weight)
+    return np.array(errors), np.abs(misses)
+
+
+@pytest.mark.filterwarnings("ignore:These columns are left out")
+def test_the_voters_of_each_state_add_up_and_a_split_by_degree_is_flagged():
+    roles = "--bag state --weight weight --target dem --aggregate mean"
+    distreg(f"add study data/ces/voters.csv.gz {roles}")
+    distreg("fit study --set regression.range=[0,1]")
+    study, voters = Study("study"), pd.read_csv("data/ces/voters.csv.gz")
+    columns = ["race", "degree", "sex", "urban"]
+    errors, misses = subgroup_errors(study, voters, "state", "dem", columns, 50)
+    assert len(errors) == 434
+    assert np.sqrt(np.mean(errors**2)) <= 0.095
+    assert misses.max() <= 1e-6
+    assert study.predict(by="degree").extrapolation.all()

@@ -92,7 +92,10 @@ class FoldInfluences:
             output, members = outputs.index(key), [each.members(sample) for sample in samples]
             pairs = list(zip(samples, members, strict=True))
             count = sum(
-                bool(sign * sample.mean_influence(own, output) > sample.threshold(output))
+                bool(
+                    sign * sample.mean_influence(own, output)
+                    > each.clustering.threshold(sample, output)
+                )
                 for sample, own in pairs
             )
             shares = np.concatenate([sample.shares_of(own) for sample, own in pairs])
@@ -123,6 +126,11 @@ def explain_with_populations(
     explanation = explain(predictor, request, sampled=True)
     found = find_populations(model, explanation.sample) if explanation.sample else []
     result = replace(explanation.result, populations=[each.population for each in found])
+    if any(None in (each.share_high, each.share_low) for each in result.populations):
+        run.warn(
+            "These bags are all predicted high, or all low, so their populations say only how the "
+            "model moves close to them. Explain them together with bags of the other kind."
+        )
     if not (found and (count := FOLDS * (not request.sources) if folds is None else folds)):
         return result
     rows = np.arange(len(predictor.catalog))

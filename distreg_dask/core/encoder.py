@@ -112,8 +112,8 @@ class Encoder:
             return bags
         return subsample(bags, self.max_points, self.seed, self._columns)
 
-    def draw(self, bags: BagArray, limits: Array) -> tuple[BagArray, Array]:
-        """Draw up to some `limits` of each bag's points, and return them with their rows."""
+    def draw(self, bags: BagArray, limits: Array) -> BagArray:
+        """Draw up to some `limits` of each bag's points of positive weight."""
         return draw(bags, limits, self.seed, self._columns)
 
     def embed(self, bags: BagArray) -> dict[str, Embedded]:

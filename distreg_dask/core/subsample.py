@@ -50,13 +50,11 @@ def subsample(
         raise InputError(f"max_points is {limits.min()}, but should be at least 1.")
     if (bags.sizes <= limits).all():
         return bags
-    return draw(bags, limits, seed, columns)[0]
+    return draw(bags, limits, seed, columns)
 
 
-def draw(
-    bags: BagArray, limits: Array, seed: int, columns: Collection[str] | None
-) -> tuple[BagArray, Array]:
-    """Do as `subsample` does with (n,) `limits`, and also return the rows that were drawn."""
+def draw(bags: BagArray, limits: Array, seed: int, columns: Collection[str] | None) -> BagArray:
+    """Do as `subsample` does with (n,) `limits`, and always leave out the points of no weight."""
     weights = np.empty(0) if bags.weights is None else np.ascontiguousarray(bags.weights, float)
     counts = count_positive_weights(bags)
     sizes = np.minimum(counts, limits)
@@ -65,7 +63,7 @@ def draw(
     )
     drawn = bags.regroup(rows, sizes, slice(None))
     cut, equal = np.repeat(counts > sizes, sizes), np.repeat(bags.masses() / sizes, sizes)
-    return replace(drawn, weights=np.where(cut, equal, drawn.point_weights())), rows
+    return replace(drawn, weights=np.where(cut, equal, drawn.point_weights()))
 
 
 def count_positive_weights(bags: BagArray) -> Array:

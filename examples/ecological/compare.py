@@ -14,7 +14,7 @@ for name, table in tables.items():
     print(f"{name}.csv: library {gaps.library:+.2f}, stadium {gaps.stadium:+.2f}")
 
 figure = Figure(figsize=(8, 3.8), dpi=100, layout="constrained")
-both = tables["additive"].join(tables["truth"], rsuffix="_true")
+both = tables["additive"].join(tables["truth"].add_suffix("_true"))
 for axes, vote in zip(figure.subplots(1, 2, sharex=True, sharey=True), VOTES, strict=True):
     axes.axline((0.5, 0.5), slope=1, color="grey", linewidth=0.8)
     for education, rows in both.groupby("education"):

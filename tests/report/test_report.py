@@ -89,7 +89,7 @@ def test_in_a_browser_names_are_text_pictures_load_and_nothing_overflows(page, t
     for seen in (narrow, wide):
         assert all(name in seen["text"] for name in (SCRIPT, CLASS, COLUMN))
         assert (seen["foreign"], seen["overflow"]) == (0, 0)
-        assert len(seen["images"]) == 4
+        assert len(seen["images"]) == 6
         assert min(seen["images"]) > 0
 
 

@@ -18,7 +18,7 @@ _CLUSTERS, _DRAWS = 48, 6000
 _COLUMNS = 32  # Clusters are sought in this many of the columns, which say most of the influence.
 _LEAST_SCALE = 0.25
 _FAR = 10.0  # Standard scores are clipped to this, so that one wild value makes no cluster.
-_INFLUENTIAL = 0.5  # The least mean influence of a population, over the points' root mean square.
+_INFLUENTIAL = 0.5  # A population's least mean influence, over the clusters' root mean square.
 _ALIKE = 0.7  # The least cosine between the centres of two clusters of one population.
 
 
@@ -42,13 +42,6 @@ class InfluenceSample:
     shares: Array
     influences: Array
 
-    @classmethod
-    def concatenate(cls, samples: list[InfluenceSample]) -> InfluenceSample:
-        """Join the samples of different bags."""
-        return cls(
-            *map(np.concatenate, zip(*(vars(each).values() for each in samples), strict=True))
-        )
-
     @property
     def weights(self) -> Array:
         """The (P,) weights of the pooled points, which sum to 1. Every bag weighs the same."""
@@ -63,10 +56,6 @@ class InfluenceSample:
         """Return the mean influence of some points, or 0 if there are none."""
         weights = self.weights[members]
         return float(weights @ self.influences[members, output] / (weights.sum() or 1))
-
-    def threshold(self, output: int) -> float:
-        """Return the mean influence beyond which a population counts as influential."""
-        return _INFLUENTIAL * float(np.sqrt(self.weights @ self.influences[:, output] ** 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,12 +101,9 @@ class Clustering:
         standardising = mean[columns], deviation[columns], scales
         found = cls(columns, *standardising, centres, np.arange(len(centres)))
 
-        clusters = found.assign(sample.points)
-        masses = np.bincount(clusters, weights, len(centres))
-        sums = np.bincount(clusters, weights * sample.influences[:, output], len(centres))
-        means = sums / np.where(masses > 0, masses, np.inf)
+        means, threshold = found._means(sample, output)[1], found.threshold(sample, output)
         directions = centres / (np.linalg.norm(centres, axis=1, keepdims=True) + 1e-12)
-        free, populations = np.abs(means) > sample.threshold(output), np.full(len(centres), -1)
+        free, populations = np.abs(means) > threshold, np.full(len(centres), -1)
         for leader in np.argsort(-np.abs(means), kind="stable"):
             if free[leader]:
                 alike = (directions @ directions[leader] > _ALIKE) & (means * means[leader] > 0)
@@ -131,6 +117,20 @@ class Clustering:
 
     def assign(self, points: Array) -> Array:
         """Return the population of each of some (P, d) points, or -1."""
+        return np.asarray(self.populations[self._clusters(points)])
+
+    def threshold(self, sample: InfluenceSample, output: int) -> float:
+        """Return the mean influence beyond which some points of a sample count as influential."""
+        masses, means = self._means(sample, output)
+        return _INFLUENTIAL * float(np.sqrt(masses @ means**2))
+
+    def _clusters(self, points: Array) -> Array:
         scores = ((points[:, self.columns] - self.mean) / self.deviation).clip(-_FAR, _FAR)
-        assigned: Array = self.populations[nearest_centres(scores * self.scales, self.centres)]
-        return assigned
+        return nearest_centres(scores * self.scales, self.centres)
+
+    def _means(self, sample: InfluenceSample, output: int) -> tuple[Array, Array]:
+        """Return each cluster's share of a sample, and its mean influence."""
+        clusters, weights, count = self._clusters(sample.points), sample.weights, len(self.centres)
+        masses = np.bincount(clusters, weights, count)
+        sums = np.bincount(clusters, weights * sample.influences[:, output], count)
+        return masses, sums / np.where(masses > 0, masses, np.inf)

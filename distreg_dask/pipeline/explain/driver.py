@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distreg_dask.artifacts import shards
 from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.influence.populations import InfluenceSample
@@ -26,6 +27,7 @@ from distreg_dask.output.files import parquet_bytes, part_name, write_tables
 from distreg_dask.output.folders import OutputFolder
 from distreg_dask.pipeline.embed.bags import warn_of_unseen
 from distreg_dask.pipeline.explain import cells
+from distreg_dask.pipeline.explain.paths import sample_along_paths
 from distreg_dask.pipeline.explain.populations import Population, average_prediction, outputs_of
 from distreg_dask.pipeline.explain.rows import PointColumns, SortedInfluences
 from distreg_dask.pipeline.explain.tasks import BatchExplainer
@@ -47,8 +49,8 @@ from distreg_dask.readers.sources import is_anndata_object
 if TYPE_CHECKING:
     import pandas as pd
 
-# The most points, numbers and bags in the sample from which populations are found.
-_SAMPLED_POINTS, _SAMPLED_NUMBERS, _SAMPLED_BAGS = 100_000, 1 << 23, 20_000
+# The most points, bytes and bags in the sample from which populations are found.
+_SAMPLED_POINTS, _SAMPLED_BYTES, _SAMPLED_BAGS = 100_000, 64 << 20, 2000
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,8 @@ def explain(
                     f"The embedding {view.embedding.name!r} has no derivative, so each bag is "
                     "embedded twice for each of its points. Give it one if that is too slow."
                 )
-        width = len(sized.model.space.encoder.points.names)
-        budget = min(_SAMPLED_POINTS, _SAMPLED_NUMBERS // width) * (sampled and not request.by)
+        each = max(8 * len(sized.model.space.encoder.points.names), workload.point_bytes)
+        budget = min(_SAMPLED_POINTS, _SAMPLED_BYTES // each) * (sampled and not request.by)
         limits = sample_sizes(columns.ids, workload.sizes, budget, _SAMPLED_BAGS)
         attempt = partial(_attempt, sized, request, workload, columns, limits, folder)
         return sized.run.stage("explain", partial(with_recovery, sized.run, attempt))
@@ -216,6 +218,10 @@ def _attempt(
                     bags = np.arange(rows.start, rows.stop).repeat(workload.sizes[rows])
                     in_order = np.arange(offsets[rows.start], offsets[rows.stop])
                     points.add(in_order if part.rows is None else part.rows, bags, part.values)
+            sample = None
+            if samples:
+                drawn, predicted = zip(*samples, strict=True)
+                sample = sample_along_paths(run, scorer, shards.joined(drawn), np.vstack(predicted))
         tables = [sums.table(model, request.by)] if request.by else columns.tables(points)
         table, n_rows = _deliver(tables, request, width, folder)
     warn_of_unseen(run, unseen)
@@ -224,9 +230,7 @@ def _attempt(
     )
     if request.by:
         result = replace(result, types=_first_rows(table))
-    return Explanation(
-        result, table, width, InfluenceSample.concatenate(samples) if samples else None
-    )
+    return Explanation(result, table, width, sample)
 
 
 def _deliver(

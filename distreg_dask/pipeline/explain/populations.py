@@ -120,7 +120,7 @@ def find_populations(model: Model, sample: InfluenceSample) -> list[FoundPopulat
     """Return the populations of each target in turn, with the most important first."""
     ranked: dict[str, list[tuple[float, FoundPopulation]]] = {}
     for output, (target, _) in islice(enumerate(outputs_of(model)), _MOST_OUTPUTS):
-        if sample.threshold(output) > 0:
+        if sample.influences[:, output].any():
             ranked.setdefault(target.name, []).extend(_of_output(model, sample, output))
     kept = []
     for entries in filter(None, ranked.values()):

@@ -9,8 +9,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.influence.populations import InfluenceSample
-from distreg_dask.pipeline.explain.influence import Influences, influences
+from distreg_dask.pipeline.explain.influence import influences
 from distreg_dask.pipeline.explain.types import TypeSums
 from distreg_dask.pipeline.predict.batches import InputBatch, PointBatch
 from distreg_dask.pipeline.predict.scorer import Scorer
@@ -26,13 +25,14 @@ class ExplainedBatch:
     unseen : as in `ScoredBatch`
     values : the (P, width) influences, bag after bag
     rows : each point's number among all the rows of the input, if those are numbered
+    sample : some points of some of the bags, and those bags' predictions
     """
 
     unseen: Counter[tuple[str, str]]
     values: Array | None = None
     rows: Array | None = None
     sums: TypeSums | None = None
-    sample: InfluenceSample | None = None
+    sample: tuple[BagArray, Array] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,24 +51,26 @@ class BatchExplainer:
     def __call__(self, task: tuple[PointBatch, Array]) -> ExplainedBatch:
         batch, limits = task
         bags = batch.read(self.scorer.store)
-        if not (self.by or self.returns_rows):
-            bags, limits = bags[limits > 0], limits[limits > 0]
-        found = influences(self.scorer, bags)
-        result = ExplainedBatch(self.scorer.model.space.encoder.unseen(bags))
+        model, chosen = self.scorer.model, limits > 0
+        result = ExplainedBatch(model.space.encoder.unseen(bags))
         if self.by:
+            found = influences(self.scorer, bags)
             return replace(result, sums=TypeSums.of(bags, self.by, found, self.average))
-        if limits.any():
-            result = replace(result, sample=self._sample(bags, found, limits))
-        if not self.returns_rows:
-            return result
-        if isinstance(batch, InputBatch) and (first := batch.parts.first_row) is not None:
-            result = replace(result, rows=row_numbers(bags.points) + first.repeat(batch.parts.size))
-        return replace(result, values=found.values)
+        if self.returns_rows:
+            found = influences(self.scorer, bags)
+            result = replace(result, values=found.values, rows=_places(batch, bags))
+            predicted = found.predicted[chosen]
+        else:
+            predicted = model.outcomes.calibrated(
+                self.scorer.score_bags(bags[chosen]).rows["scores"]
+            )
+        if chosen.any():
+            drawn = model.space.encoder.draw(bags[chosen], limits[chosen])
+            result = replace(result, sample=(drawn, predicted))
+        return result
 
-    def _sample(self, bags: BagArray, found: Influences, limits: Array) -> InfluenceSample:
-        encoder, chosen = self.scorer.model.space.encoder, limits > 0
-        drawn, rows = encoder.draw(bags[chosen], limits[chosen])
-        values = found.values[chosen.repeat(bags.sizes)][rows]
-        points = replace(encoder.points, tails=None).encode(drawn).points.astype(np.float32)
-        predicted = found.predicted[chosen]
-        return InfluenceSample(drawn.ids, drawn.sizes, predicted, points, drawn.shares(), values)
+
+def _places(batch: PointBatch, bags: BagArray) -> Array | None:
+    if not isinstance(batch, InputBatch) or (first := batch.parts.first_row) is None:
+        return None
+    return np.asarray(row_numbers(bags.points) + first.repeat(batch.parts.size))

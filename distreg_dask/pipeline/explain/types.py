@@ -82,9 +82,8 @@ class TypeSums:
             low = (share - sums["high"]).clip(min=0) / n_low
         figures = {"influence": sums["influence"] / self.n_bags, "mean_influence": mean}
         figures |= {"share_high": high, "share_low": low}
-        ours = Table()
-        for word, values in figures.items():
-            ours |= output_columns(model, word, values)
+        named = [output_columns(model, word, values).items() for word, values in figures.items()]
+        ours = Table(column for of_output in zip(*named, strict=True) for column in of_output)
         ours |= {
             "share": sums["share"] / self.n_bags,
             **{n: sums[n] for n in ("n_points", "n_bags")},

@@ -42,7 +42,7 @@ def summarise(encoder: Encoder, sampled: bool, bags: BagArray, limits: Array) ->
     """Measure some bags and, if they are to be `sampled`, draw up to some `limits` of points."""
     scaling = encoder.points
     observed = reduce(or_, (ObservedMeans.of(scaling.encode(bags[c])) for c in scaling.cuts(bags)))
-    sample = encoder.encode(encoder.draw(bags, limits)[0]) if sampled else None
+    sample = encoder.encode(encoder.draw(bags, limits)) if sampled else None
     return BagSummary(observed, bags.effective_sizes(), sample)
 
 
