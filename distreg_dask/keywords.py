@@ -42,6 +42,7 @@ class FrameKeywords(TypedDict, total=False):
     ignore: str | Sequence[str]
     categorical: str | Sequence[str]
     missing: Literal["error", "drop", "impute"] | None
+    missing_code: float | str | Sequence[float | str]
     transform: str | Sequence[str]
     no_header: bool
     delimiter: str | None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -83,6 +84,8 @@ class ReadOptions:
         Read the columns that match this pattern as categories, even if they hold numbers.
     missing : {"error", "drop", "impute"}, optional
         What to do with a missing number: stop (the default), drop its row, or use the mean.
+    missing_code : tuple of str
+        A number that stands for a missing one, such as -9999. Repeat it for several.
     transform : tuple of str
         Transform the columns that match a pattern, as in 'CD*=arcsinh:150'. The other functions
         are log, log2, log10, log1p and sqrt.
@@ -152,6 +155,7 @@ class ReadOptions:
     where: str | None = None
     min_points: int | None = None
     layer: str | None = None
+    missing_code: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, **keywords: Any) -> ReadOptions:
@@ -236,6 +240,7 @@ def _build_model() -> type[BaseModel]:
     types = {key: names if hint == tuple[str, ...] else hint for key, hint in hints.items()}
     types |= {
         "transform": Annotated[names, AfterValidator(_check_transforms)],
+        "missing_code": Annotated[names, BeforeValidator(_check_codes)],
         "delimiter": Annotated[str, AfterValidator(_check_delimiter)],
         "encoding": Annotated[str, AfterValidator(_check_encoding)],
         "skip_rows": Annotated[int, Field(ge=0, strict=False)],
@@ -307,6 +312,16 @@ def _check_where(text: str) -> str:
 
     RowFilter(text)
     return text
+
+
+def _check_codes(value: Any) -> tuple[str, ...]:
+    """Spell each code in one way, whether it came as a number or as text."""
+    try:
+        if all(math.isfinite(number) for number in [*map(float, _as_tuple(value))]):
+            return tuple(repr(float(code)).removesuffix(".0") for code in _as_tuple(value))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"--missing-code is {value!r:.60}. Give a number, such as -9999.")
 
 
 def _check_transforms(texts: tuple[str, ...]) -> tuple[str, ...]:

@@ -148,9 +148,13 @@ def _of_files(
 
 def _as_json(options: ReadOptions) -> dict[str, Any]:
     """Leave out the unset options that release 0.1.0 lacked, so that its fingerprints hold."""
+
+    def is_set(key: str, value: object) -> bool:
+        return bool(value != getattr(ReadOptions, key))
+
     items = list(vars(options).items())
     cut = list(vars(options)).index("group")
-    return dict(items[:cut]) | {key: str(value) for key, value in items[cut:] if value is not None}
+    return dict(items[:cut]) | {key: str(value) for key, value in items[cut:] if is_set(key, value)}
 
 
 def _stamps(location: str | None) -> list[str]:

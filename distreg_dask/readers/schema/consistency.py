@@ -44,6 +44,7 @@ def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:
         "weight": schema.weight,
         "missing": schema.missing,
         "no_header": schema.no_header,
+        "missing_code": schema.missing_code,
     }
     return replace(
         options, **{key: getattr(options, key) or old for key, old in remembered.items()}

@@ -63,6 +63,8 @@ class Schema:
         The options that named arrays inside the first file, such as ``obsm``.
     aggregate, missing, bag_from, no_header, window, time_zone, time_format, where, min_points
         As in `ReadOptions`.
+    missing_code : tuple of str
+        The numbers that stand for missing ones.
     raw_arrays : bool
         Whether release 0.1.0 fixed these roles. It took arrays' values as they are stored, so the
         same bags would not be recognised if they were now decoded, trimmed or named otherwise.
@@ -103,6 +105,7 @@ class Schema:
     close_after: float = 0.0
     where: str | None = None
     min_points: int | None = None
+    missing_code: tuple[str, ...] = ()
     numbered: bool = False
 
     @property
@@ -221,6 +224,7 @@ class Schema:
             "raw_arrays": True,
             "orders": {},
             "keys": [],
+            "missing_code": [],
             "close_after": 0.0,
             "numbered": False,
             **dict.fromkeys([*_DESIGN, *_RULES, "window", "where"]),
