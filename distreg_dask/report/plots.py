@@ -104,6 +104,9 @@ def influence_map(points: Array, influences: Array, names: Sequence[str]) -> byt
     titles = [*(f"{name:.40}" for name in names), "Influence"]
     axes.set_xlabel(titles[0], color=MUTED, parse_math=False)
     axes.set_ylabel(titles[1], color=MUTED, parse_math=False)
+    for axis, column in zip((axes.xaxis, axes.yaxis), points.T, strict=False):
+        if len(distinct := np.unique(column)) == 2:
+            axis.set_ticks(distinct)
     limit = np.quantile(np.abs(influences), 0.998) or np.abs(influences).max() or 1
     shades = LinearSegmentedColormap.from_list("signed", [ACCENT, RULE, WARNING])
     size = _dot_size(len(x)) * 0.7
