@@ -31,6 +31,8 @@ class Bags(BagArray):
         The names of the numeric columns, if they have any.
     categories, covariates : mapping
         By name, the text columns of the points, and the columns with one value per bag.
+    read_as : mapping, optional
+        How `from_frame` or `from_anndata` read them. An estimator reads later files in that way.
 
     Examples
     --------

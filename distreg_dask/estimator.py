@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import IO, Any, ClassVar, Self, Unpack
 
 import numpy as np
@@ -46,6 +47,7 @@ from distreg_dask.pipeline.predict import model_file
 from distreg_dask.pipeline.predict.predictor import Predictor
 from distreg_dask.pipeline.predict.request import PredictRequest
 from distreg_dask.pipeline.run import Run
+from distreg_dask.readers import Schema
 from distreg_dask.readers.sources import is_anndata_object
 from distreg_dask.runtime.executor import ThreadExecutor
 from distreg_dask.settings import Settings
@@ -177,9 +179,7 @@ class _KernelEstimator(BagEstimator):
         ['a']
         """
         check_is_fitted(self)
-        request = PredictRequest.of(
-            files, False, interval, by, None, True, False, additive, **options
-        )
+        request = PredictRequest.of(files, interval=interval, by=by, additive=additive, **options)
         return self._predictor().of_files(_with_input(request)).frame()
 
     @lists_read_options
@@ -253,6 +253,8 @@ class _KernelEstimator(BagEstimator):
         if as_column:
             entry = {**models.summary(run.store, model.number), _AS_COLUMN: True}
             run.store.write(Ledger(run.store, MODELS).key(model.number), entry)
+        if bags.read_as is not None:
+            model = replace(model, read_as=Schema.from_json(bags.read_as))
         # Keep the model and its bags' embeddings, but not the points.
         return self._set_model(model_file.detached(run.store, model), model)
 
@@ -272,11 +274,11 @@ class _KernelEstimator(BagEstimator):
     def _predict_columns(self, bags: Any, level: float | None = None) -> Table:
         """Return the predictions by column name, with intervals if a `level` is given."""
         check_is_fitted(self)
-        return self._predictor().of_files(PredictRequest.of(_inputs(bags), interval=level)).table
+        return self._predictor().of_files(replace(_request(bags), interval=level)).table
 
     def _explain(self, bags: Any, wanted: Sequence[tuple[str, str | None]]) -> list[Array]:
         """Return, for each bag, a column of influences for each `wanted` target and class."""
-        table = explain(self._predictor(), explain_request(_inputs(bags), None, None, True)).table
+        table = explain(self._predictor(), _request(bags)).table
         outputs = [(target.name, name) for target, name in outputs_of(self._model)]
         columns = dict(zip(outputs, [*table.values()][-len(outputs) :], strict=True))
         values = np.column_stack([columns[key] for key in wanted])
@@ -296,12 +298,15 @@ def _with_input(request: PredictRequest) -> PredictRequest:
     return request
 
 
-def _inputs(bags: Any) -> list[Any]:
-    """Return files or AnnData as they are, and anything else as bags."""
-    items = bags if isinstance(bags, list | tuple) and len(bags) else [bags]
-    if all(isinstance(item, str | os.PathLike) or is_anndata_object(item) for item in items):
-        return list(items)
-    return [with_distinct_ids(bags)]
+def _request(bags: Any) -> PredictRequest:
+    """Ask for every one of some bags, or of those in files or AnnData, since no id comes back."""
+    items = list(bags) if isinstance(bags, list | tuple | pd.Series) and len(bags) else [bags]
+    if not all(isinstance(item, str | os.PathLike) or is_anndata_object(item) for item in items):
+        return PredictRequest.of([with_distinct_ids(bags)])
+    request = PredictRequest.of(items, min_points=1)
+    if len(request.sources) < len(items):
+        raise InputError("A file is given twice, and would be read only once. Give each once.")
+    return request
 
 
 class DistributionRegressor(RegressorMixin, _KernelEstimator):  # type: ignore[misc]

@@ -127,21 +127,22 @@ def describe_predictions(result: PredictResult, by: Sequence[str]) -> list[str]:
 
 def describe_explanation(result: ExplainResult, by: Sequence[str]) -> list[str]:
     """Say where the influences are, and list the first types or the populations."""
-    from distreg_dask.analysis.formatting import share
+    from distreg_dask.analysis.formatting import share, stability
 
     rows, bags = counted(result.n_rows, "row"), counted(result.n_bags, "bag")
     lines = [f"Wrote {rows} of influences, from {bags}, to {result.output}."]
     if result.types:
-        names = [*result.types[0]][: len(by) + 4]  # The figures of the first target or class.
+        names = [*result.types[0]][: len(set(by)) + 4]  # The figures of the first target or class.
         cells = [[_cell(row[name]) for name in names] for row in result.types]
         lines += align_columns([names, *cells])
     for target, populations in groupby(result.populations, lambda each: each.target):
         table = [["points", "effect", "influence", "in high bags", "in low bags", "folds"]]
         for each in populations:
             effect = "raises" if each.influence > 0 else "lowers"
-            stability = "stable" if each.stable else "not stable"
             folds = (
-                f"{each.folds_found} of {each.folds}, {stability}" if each.folds else "not tested"
+                f"{each.folds_found} of {each.folds}, {stability(each.stable)}"
+                if each.folds
+                else "not tested"
             )
             shares = share(each.share_high), share(each.share_low)
             effect = f"{effect} {'it' if each.of_class is None else each.of_class}"

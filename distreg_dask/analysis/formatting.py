@@ -49,3 +49,8 @@ def decimals_for(size: float | None) -> int:
 def share(value: float | None) -> str:
     """Format a share as a percentage that shows a rare population, or give a dash for none."""
     return "–" if value is None else f"{value:.{0 if value >= 0.1 else 1 if value >= 0.01 else 2}%}"
+
+
+def stability(stable: bool | None) -> str:
+    """Put in words what the folds say of a population."""
+    return {True: "stable", False: "not stable", None: "too few bags to tell"}[stable]

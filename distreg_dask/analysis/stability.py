@@ -36,9 +36,9 @@ FOLDS = 5
 _MAX_BAGS = 1000
 _MAX_POINTS = 10_000_000
 _MIN_BAGS = 100  # This many bags are used even if they exceed the limit on points.
-_LEVEL = (
-    0.001  # Of the one-sided test of a share against the labels, for a population that was chosen.
-)
+# The one-sided test of a share against the labels is strict, since its population was chosen.
+_LEVEL = 0.001
+_FEWEST_UNITS = 20  # With fewer independent bags, no share can be sure to pass that test.
 
 ONLY_A_SAMPLE = PredictRequest(keep_table=False)
 
@@ -83,7 +83,7 @@ class FoldInfluences:
         ]
         ids = np.concatenate([sample.ids for sample in samples])
         labels = validation.labels[positions(ids, validation.catalog.ids)]
-        judged = []
+        units, judged = labels.design.units(len(ids)), []
         for each in found:
             population, sign = each.population, np.sign(each.population.influence)
             if (key := (population.target, population.of_class)) not in outputs:
@@ -99,12 +99,12 @@ class FoldInfluences:
                 for sample, own in pairs
             )
             shares = np.concatenate([sample.shares_of(own) for sample, own in pairs])
-            follows = _rises_with(
-                sign * shares, labels.matrix[:, output], labels.design.units(len(ids))
-            )
+            given = ~np.isnan(labels.matrix[:, output])
+            follows = _rises_with(sign * shares[given], labels.matrix[given, output], units[given])
             against = evaluation.comparisons.get(population.target, {}).get("constant")
             has_skill = against is not None and against.outcome == "better"
-            stable = count == len(samples) and follows and has_skill
+            can_tell = len(samples) > 1 and len(np.unique(units[given])) >= _FEWEST_UNITS
+            stable = (count == len(samples) and follows and has_skill) if can_tell else None
             judged.append(replace(population, folds=len(samples), folds_found=count, stable=stable))
         return judged
 
@@ -131,12 +131,14 @@ def explain_with_populations(
             "These bags are all predicted high, or all low, so their populations say only how the "
             "model moves close to them. Explain them together with bags of the other kind."
         )
-    if not (found and (count := FOLDS * (not request.sources) if folds is None else folds)):
+    if folds is None:
+        folds = 0 if request.sources else FOLDS
+    if not (found and folds):
         return result
     rows = np.arange(len(predictor.catalog))
     run = predictor.for_stored(rows).run
     try:
-        validation = cross_validation_of(run, predictor.catalog, model, count)
+        validation = cross_validation_of(run, predictor.catalog, model, folds)
     except InputError as error:
         run.warn(f"The populations' stability cannot be tested. {error}")
         return result
@@ -149,10 +151,6 @@ def _rises_with(shares: Array, labels: Array, units: Array) -> bool:
     """Test a rank correlation, counting the bags of one unit as one observation."""
     from scipy.stats import norm, rankdata  # They are slow to import.
 
-    if (given := ~np.isnan(labels)).sum() < 3:
-        return False
-    first, second = (
-        ranks - ranks.mean() for ranks in map(rankdata, (shares[given], labels[given]))
-    )
-    products = np.bincount(units[given], first * second)
+    first, second = (rankdata(values) - (len(values) + 1) / 2 for values in (shares, labels))
+    products = np.bincount(units, first * second)
     return bool(products.sum() > norm.isf(_LEVEL) * np.linalg.norm(products))

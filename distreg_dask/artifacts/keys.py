@@ -9,6 +9,7 @@ and readers follow those, so that it outlives any change to this module.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -163,7 +164,7 @@ def view_folders(encoder: Encoder, versioned: bool = True) -> dict[str, str]:
 
     Records that store no folders were all written at the first versions, and are not `versioned`.
     """
-    folders = {}
+    folders, encoder = {}, replace(encoder, observed=None)
     for view_name in encoder.views:
         name = fingerprint(1, *records.describe_encoder(encoder.subset([view_name])))
         folders[view_name] = f"{EMBEDDINGS}/{_versioned('embed', name) if versioned else name}"
@@ -188,7 +189,7 @@ def spaces_folder(recipe: str) -> str:
 
 def space_name(encoder: Encoder, geometry: Geometry, versioned: bool = True) -> str:
     """Fingerprint a space. `versioned` is as for `view_folders`."""
-    name = fingerprint(*records.describe_space(encoder, geometry))
+    name = fingerprint(*records.describe_space(replace(encoder, observed=None), geometry))
     return _versioned("search", name) if versioned else name
 
 

@@ -45,6 +45,7 @@ class Model:
         the ``coefficients`` of the fit without them.
     trained : the keys of all the training bags, which are more than the support with landmarks
     number : the model's number in its study, or 0 until it has one
+    read_as : if it was fitted to bags that were made from a table, the schema of that table
     """
 
     schema: Schema
@@ -58,6 +59,7 @@ class Model:
     trained: Array
     patches: Patches | None = None
     number: int = 0
+    read_as: Schema | None = None
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -85,6 +87,7 @@ class Model:
             "targets": [{"name": t.name, "classes": list(t.classes)} for t in self.targets],
             "transforms": transforms_of(self.targets),
             "ranges": {name: list(limits) for name, limits in self.outcomes.ranges.items()},
+            **({"read_as": self.read_as.to_json()} if self.read_as else {}),
         }
 
     @classmethod
@@ -118,6 +121,7 @@ class Model:
             {**records.under("held_out", arrays), "bag_keys": held_out},
             trained,
             Patches.from_arrays(patches) if patches else None,
+            read_as=Schema.from_json(about["read_as"]) if "read_as" in about else None,
         )
 
 

@@ -16,6 +16,7 @@ from distreg_dask.core.embeddings import (
 from distreg_dask.core.embeddings.code_check import Probe, code_digest
 from distreg_dask.core.encoder import Encoder, Geometry, LearnedWeights, View
 from distreg_dask.core.scaling import Scaling
+from distreg_dask.core.subgroups import ObservedMeans
 from distreg_dask.core.tails import TailTransform
 from distreg_dask.errors import InputError
 from distreg_storage import Document
@@ -91,6 +92,7 @@ def describe_encoder(encoder: Encoder) -> Record:
             arrays |= nested(f"tails.{name}", vars(scaling.tails))
         levels = {column: list(values) for column, values in scaling.levels.items()}
         document[name] = {"numeric": list(scaling.numeric), "levels": levels}
+    arrays |= nested("observed", vars(encoder.observed) if encoder.observed else {})
     for name, view in encoder.views.items():
         arguments, about = describe_embedding(view.embedding)
         about.pop("code", None)  # A view keeps the digest of the code that it was fitted with.
@@ -118,8 +120,14 @@ def restore_encoder(arrays: Mapping[str, Array], document: Document) -> Encoder:
         return View(embedding, state, *checks, raw=about.get("raw", False))
 
     views = {name: view(name, about) for name, about in document["views"].items()}
+    observed = ObservedMeans(**stored) if (stored := under("observed", arrays)) else None
     return Encoder(
-        scaling("points"), scaling("covariates"), views, document["max_points"], document["seed"]
+        scaling("points"),
+        scaling("covariates"),
+        views,
+        document["max_points"],
+        document["seed"],
+        observed,
     )
 
 

@@ -66,4 +66,4 @@ def explain(
         settings = ComputeSettings.of("compute", vars(compute))
         with file_predictor(study_or_model, ConsoleMonitor(), settings) as predictor:
             result = explain_with_populations(predictor, request, folds)
-    show(result, describe_explanation(result, tuple(set(by))), json)
+    show(result, describe_explanation(result, by), json)

@@ -51,6 +51,8 @@ class BagArray:
         The text columns, each with a value per point.
     covariates : mapping of str to (n,) array
         The columns with a value per bag, as float64 or str objects.
+    read_as : mapping, optional
+        If the bags were made from a table, the roles and rules by which it was read, as JSON.
     """
 
     points: Array
@@ -60,6 +62,7 @@ class BagArray:
     columns: tuple[str, ...] = ()
     categories: Mapping[str, Categorical] = field(default_factory=dict)
     covariates: Mapping[str, Array] = field(default_factory=dict)
+    read_as: Mapping[str, Any] | None = None
 
     @classmethod
     def concatenate(cls, groups: Sequence[Self]) -> Self:
@@ -82,6 +85,7 @@ class BagArray:
                 name: np.concatenate([group.covariates[name] for group in groups])
                 for name in first.covariates
             },
+            first.read_as,
         )
 
     @property

@@ -18,6 +18,7 @@ from distreg_dask.core.hilbert import Coordinates, Embedded, Joint, Vectors
 from distreg_dask.core.labels import as_text
 from distreg_dask.core.scaling import Scaling, covariates_as_points
 from distreg_dask.core.sinkhorn.failures import catch_unconverged, raise_unconverged
+from distreg_dask.core.subgroups import ObservedMeans
 from distreg_dask.core.subsample import draw, subsample
 from distreg_dask.errors import InputError, listing
 
@@ -67,6 +68,8 @@ class Encoder:
     """The scaling of points and of covariates, and the views of a bag by name.
 
     A bag of more than `max_points` points is subsampled to that many, which are drawn by `seed`.
+    The range of the training bags' means is `observed`, unless an earlier release fitted it. That
+    plays no part in an embedding.
     """
 
     points: Scaling
@@ -74,6 +77,7 @@ class Encoder:
     views: Mapping[str, View]
     max_points: int | None = None
     seed: int = 0
+    observed: ObservedMeans | None = None
 
     def subset(self, view_names: Iterable[str]) -> Encoder:
         """Return the same encoder with only some of its views."""

@@ -93,7 +93,7 @@ def bags_from_frame(frame: Any, **keywords: Any) -> BagArray:
     bags = replace(
         bags, points=points, columns=schema.numeric, categories=categories, covariates=covariates
     )
-    return _validate_weights(bags)
+    return _validate_weights(replace(bags, read_as=schema.to_json()))
 
 
 def bags_from_images(stack: Any, ids: Iterable[Any] | None = None) -> BagArray:
@@ -200,7 +200,7 @@ def _from_frames(frames: Any, ids: Array) -> BagArray:
         raise InputError(f"A column has different types in different bags: {error}") from None
     bag_indices = np.repeat(np.arange(len(ids)), [len(table) for table in tables])
     joined = joined.append_column("(bag)", pa.array(ids).take(bag_indices))
-    return replace(bags_from_frame(joined, bag="(bag)"), ids=ids)
+    return replace(bags_from_frame(joined, bag="(bag)"), ids=ids, read_as=None)
 
 
 def _concatenate_weights(weights: list[Any], bags: BagArray) -> Array:

@@ -84,6 +84,7 @@ def _environment() -> Environment:
         "number": _format_number,
         "percent": "{:z.0%}".format,
         "share": formatting.share,
+        "stability": formatting.stability,
         "counted": counted,
         "estimate": formatting.estimate,
         "score": formatting.score,

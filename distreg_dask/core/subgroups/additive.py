@@ -76,7 +76,7 @@ class AdditiveModel:
         coefficients = np.zeros(len(deviation) + kinked * len(_KINKS) + 1)
         if limits:
             labels = ((labels - limits[0]) / (limits[1] - limits[0])).clip(0, 1)
-            coefficients[-1] = logit(np.average(labels, weights=weights).clip(1e-6, 1 - 1e-6))
+            coefficients[-1] = logit(np.average(labels, weights=weights).clip(1e-12, 1 - 1e-12))
         model = cls(means.mean(axis=0), deviation, kinked, limits, coefficients)
         return model._refined(bags, labels, weights, sizes)
 

@@ -18,6 +18,7 @@ from distreg_dask.core.embeddings import ColumnSummaries, Covariates, Embedding,
 from distreg_dask.core.encoder import Encoder, View
 from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
 from distreg_dask.core.search import Profile, candidate_views, raw_views, sample_size
+from distreg_dask.core.subgroups import MeanRanges, ObservedMeans
 from distreg_dask.core.subsample import quantile_points
 from distreg_dask.core.tails import TailTransform
 from distreg_dask.errors import InputError, suggestion
@@ -141,8 +142,8 @@ def compute_encoder(
     """Fit an encoder to some bags of a study of `n_bags`, without storing it, and measure them."""
     numeric, categorical, covariates = used_columns(catalog.roles, settings.ignore)
     work = partial(_moments, run.store, numeric, categorical)
-    moments, statistics = reduce(
-        lambda total, part: (total[0] + part[0], total[1] + part[1]),
+    moments, statistics, ranges = reduce(
+        lambda total, part: (total[0] + part[0], total[1] + part[1], total[2] + part[2]),
         _measure(run, catalog, catalog_rows, work),
     )
     scaling = Scaling.of(moments, catalog.roles.numeric, numeric, settings.standardize)
@@ -182,7 +183,8 @@ def compute_encoder(
     for view_name, embedding in raw_views(len(scaling.tamed), len(covariate_scaling.tamed)).items():
         views[view_name] = View(embedding, {}, raw=True)
     limit = settings.max_points if isinstance(settings.max_points, int) else None
-    encoder = Encoder(scaling, covariate_scaling, views, limit, settings.random_state)
+    observed = ObservedMeans.of(ranges, scaling)
+    encoder = Encoder(scaling, covariate_scaling, views, limit, settings.random_state, observed)
     weighted = catalog.roles.weight is not None
     return encoder.with_code_checks(sample.points, weighted), statistics
 
@@ -248,11 +250,12 @@ def _measure(
 
 def _moments(
     store: Store, numeric: Sequence[str], categorical: Sequence[str], task: _Task
-) -> tuple[Moments, BagStatistics]:
+) -> tuple[Moments, BagStatistics, MeanRanges]:
     bags = task[0].read(store)
     moments = Moments.of(bags, categorical)
     levels = {name: tuple(masses) for name, masses in moments.levels.items()}
-    return moments, BagStatistics.of(bags, task[1], numeric, levels)
+    statistics = BagStatistics.of(bags, task[1], numeric, levels)
+    return moments, statistics, MeanRanges.of(bags, numeric, statistics.means, categorical)
 
 
 def _statistics(store: Store, scaling: Scaling, task: _Task) -> BagStatistics:

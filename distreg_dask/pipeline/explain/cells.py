@@ -13,14 +13,15 @@ from distreg_dask.core.table import Table
 from distreg_dask.errors import InputError, without_secrets
 from distreg_dask.output import atomic_write
 from distreg_dask.readers import Source
-from distreg_dask.readers.sources import is_anndata_object, split_name
+from distreg_dask.readers.grouping.numbering import NumberedSource
+from distreg_dask.readers.sources import is_anndata_object
 
 _PLAIN_ARRAY = {"encoding-type": "array", "encoding-version": "0.2.0"}
 
 
 def is_h5ad(name: str | None) -> bool:
     """Return whether a file's name is that of AnnData in HDF5."""
-    return split_name(name or "")[1] == "h5ad"
+    return (name or "").lower().endswith(".h5ad")
 
 
 def require_one_object(sources: Sequence[Source], by: Sequence[str]) -> None:
@@ -46,19 +47,19 @@ def add_to_obs(adata: Any, table: Table, names: Sequence[str]) -> None:
         adata.obs[name] = values
 
 
-def write_h5ad(source: Source, tables: Iterable[Table], names: Sequence[str], output: str) -> None:
+def write_h5ad(
+    cells: NumberedSource, tables: Iterable[Table], names: Sequence[str], output: str
+) -> None:
     """Do as `add_to_obs` does to a copy of a file, a table at a time."""
     import h5py
 
     # HDF5 takes a slash for the start of a group.
     stored = {name: name.replace("/", "_") for name in names}
     with atomic_write(output) as file:
-        with source.open() as original:
+        with cells.source.open() as original:
             shutil.copyfileobj(original, file)
         with h5py.File(file, "r+") as root:
-            obs = root["obs"]
-            index = obs[obs.attrs["_index"]]
-            shape = (index if hasattr(index, "shape") else index["values"]).shape
+            obs, shape = root["obs"], (cells.n_rows,)
             for name in stored.values():
                 obs.pop(name, None)
                 obs.create_dataset(name, shape, np.float64, fillvalue=np.nan).attrs.update(

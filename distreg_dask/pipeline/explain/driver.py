@@ -44,6 +44,8 @@ from distreg_dask.pipeline.predict.workload import (
     stored_workload,
 )
 from distreg_dask.pipeline.recovery import with_recovery
+from distreg_dask.readers import ReadOptions
+from distreg_dask.readers.grouping.numbering import NumberedSource
 from distreg_dask.readers.sources import is_anndata_object
 
 if TYPE_CHECKING:
@@ -100,9 +102,10 @@ def explain_request(
     **options: Any,
 ) -> PredictRequest:
     """List the files, and refuse arguments that conflict."""
+    ReadOptions.of(**options)  # This refuses the keywords that only a prediction has.
     name = None if output is None else os.fspath(output)
     if name is None or not cells.is_h5ad(name):
-        return PredictRequest.of(files, False, None, by, name, keep_table, False, False, **options)
+        return PredictRequest.of(files, by=by, output=name, keep_table=keep_table, **options)
     request = replace(explain_request(files, by, None, keep_table, **options), output=name)
     cells.require_one_file(request.sources, request.by, name)
     request.refuse_to_overwrite(name)
@@ -130,7 +133,7 @@ def explain(
                     "embedded twice for each of its points. Give it one if that is too slow."
                 )
         each = max(8 * len(sized.model.space.encoder.points.names), workload.point_bytes)
-        budget = min(_SAMPLED_POINTS, _SAMPLED_BYTES // each) * (sampled and not request.by)
+        budget = min(_SAMPLED_POINTS, _SAMPLED_BYTES // each) if sampled and not request.by else 0
         limits = sample_sizes(columns.ids, workload.sizes, budget, _SAMPLED_BAGS)
         attempt = partial(_attempt, sized, request, workload, columns, limits, folder)
         return sized.run.stage("explain", partial(with_recovery, sized.run, attempt))
@@ -175,14 +178,15 @@ def _planned(
         workload = stored_workload(sized.run, catalog, rows)
         yield sized, workload, PointColumns(model, catalog.ids[rows], workload.sizes)
         return
-    roles = roles_to_predict(run, model.schema, request)
-    # Bags in memory stay as they are, and so need no numbers, unless rows can be left out.
-    is_kept = len(sources) == 1 and isinstance(sources[0].content, BagArray) and not roles.where
-    is_kept &= (request.reading.missing or roles.missing) != "drop" and not roles.min_points
-    model = replace(model, schema=replace(roles, numbered=not (is_kept or request.by)))
+    roles = roles_to_predict(run, model, request)
+    # Bags in memory are in order, and so need no numbers, unless rows may be left out.
+    drops_rows = (request.reading.missing or roles.missing) == "drop"
+    is_whole = not (drops_rows or roles.where or roles.min_points)
+    is_in_order = is_whole and len(sources) == 1 and isinstance(sources[0].content, BagArray)
+    model = replace(model, schema=replace(roles, numbered=not (is_in_order or request.by)))
     require_within_bags(model, request.by)
     with input_workload(run, model, request, folder) as (bags, workload):
-        numbered = bags.intake.numbered
+        numbered = bags.intake.numbered or [NumberedSource(sources[0], bags.sizes.sum(), False)]
         yield (
             predictor,
             workload,
@@ -223,7 +227,7 @@ def _attempt(
                 drawn, predicted = zip(*samples, strict=True)
                 sample = sample_along_paths(run, scorer, shards.joined(drawn), np.vstack(predicted))
         tables = [sums.table(model, request.by)] if request.by else columns.tables(points)
-        table, n_rows = _deliver(tables, request, width, folder)
+        table, n_rows = _deliver(tables, request, columns, folder)
     warn_of_unseen(run, unseen)
     result = ExplainResult(
         without_secrets(request.output or ""), model.number, len(workload.sizes), n_rows
@@ -234,7 +238,10 @@ def _attempt(
 
 
 def _deliver(
-    tables: Iterable[Table], request: PredictRequest, width: int, folder: OutputFolder | None
+    tables: Iterable[Table],
+    request: PredictRequest,
+    columns: PointColumns,
+    folder: OutputFolder | None,
 ) -> tuple[Table, int]:
     """Write any output, and return the rows that are to be kept and the number of all the rows."""
     tables, n_rows = iter(tables), 0
@@ -244,7 +251,8 @@ def _deliver(
         nonlocal n_rows
         for table in chain([first], tables):
             n_rows += table.height
-            kept.extend([table] * (request.keep_table and table is not first))
+            if request.keep_table and table is not first:
+                kept.append(table)
             yield table
 
     if folder is not None:
@@ -256,7 +264,8 @@ def _deliver(
     elif request.output is None:
         deque(passing(), maxlen=0)
     elif cells.is_h5ad(request.output):
-        cells.write_h5ad(request.sources[0], passing(), [*first][-width:], request.output)
+        names = [*first][-len(outputs_of(columns.model)) :]
+        cells.write_h5ad(columns.sources[0], passing(), names, request.output)
     else:
         write_tables(passing(), request.output)
     return Table.stack(kept, copy=False), n_rows

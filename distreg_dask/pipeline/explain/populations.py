@@ -68,7 +68,7 @@ class Population:
         The folds of a cross-validation, and how many of their models also find it influential.
     stable : bool or None
         Whether every fold finds it, its share follows the labels, and the folds' models beat a
-        constant. It is None if that was not tested.
+        constant. It is None if that was not tested, or if there are too few bags to tell.
     """
 
     target: str

@@ -74,7 +74,7 @@ class PointColumns:
     Attributes
     ----------
     ids, sizes : those of the bags
-    sources : the input, if its rows are numbered. Otherwise a row is a place in a bag
+    sources : the input. The study's own bags have none, and their rows are places in a bag
     """
 
     model: Model
@@ -88,6 +88,8 @@ class PointColumns:
         starts = offsets_of(np.array([s.n_rows for s in self.sources] or self.sizes, np.int64))
         ids, nothing = self.ids.astype(object), np.empty(0, np.int64)
         files = np.array([each.source.display_name for each in self.sources], object)
+        for index, each in enumerate(self.sources):
+            files[index] += "" if each.source.name else f" {index + 1}"
         with ExitStack() as resources:
             names_of = _row_names(resources, self.sources, self.reading, self.model.schema)
 

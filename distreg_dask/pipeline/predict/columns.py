@@ -128,7 +128,7 @@ class PredictionColumns:
 def require_within_bags(model: Model, by: Sequence[str]) -> None:
     """Refuse to split bags by a column that names them, or by a target."""
     whole = (model.schema.bag, *model.schema.id_parts, *(target.name for target in model.targets))
-    for name in (name for name in by if name in whole):
+    if named := [name for name in by if name in whole]:
         raise InputError(
-            f"--by {name} names the bags or a target. Give a column that varies within bags."
+            f"--by {named[0]} names the bags or a target. Give a column that varies within bags."
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.labels import is_given
@@ -99,13 +100,20 @@ class NewBags:
             yield InputBatch(parts, self.ids[rows], self.sizes[rows], given)
 
 
-def roles_to_predict(run: Run, trained: Schema, request: PredictRequest) -> Schema:
-    """Return the roles by which a request's input is read, given those of the model's study.
+def roles_to_predict(run: Run, model: Model, request: PredictRequest) -> Schema:
+    """Return the roles by which a request's input is read, given those of the model.
 
     The input may have other names for the ids, weights and times, and another filter.
     """
+    are_bags = [isinstance(source.content, BagArray) for source in request.sources]
+    if model.read_as and any(are_bags) and not all(are_bags):
+        raise InputError(
+            "This model takes Bags as they are, and reads tables as its own Bags were read. Give "
+            "it one kind at a time."
+        )
+    trained = model.read_as if model.read_as and not any(are_bags) else model.schema
     options, roles = request.reading, trained
-    if all(isinstance(source.content, BagArray) for source in request.sources):
+    if all(are_bags):
         if trained.where and not options.where:
             run.warn(
                 f"The model was fitted to the rows that pass {trained.where!r}, and bags in memory "

@@ -23,6 +23,7 @@ from distreg_dask.output.folders import OutputFolder
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.outputs import claim_output, refuse_added_file
+from distreg_dask.pipeline.predict.additive import fit_additive
 from distreg_dask.pipeline.predict.batches import (
     BATCH_BAGS,
     BatchPredictor,
@@ -39,16 +40,12 @@ from distreg_dask.pipeline.predict.scorer import Scorer, bags_at_once
 from distreg_dask.pipeline.predict.subgroups import (
     SubgroupScorer,
     known_labels,
-    outcome_ranges,
-    summarise,
     warn_of_other_points,
 )
 from distreg_dask.pipeline.predict.workload import (
     TASKS_PER_SLOT,
     Workload,
     input_workload,
-    map_sample,
-    sample_sizes,
     stored_workload,
 )
 from distreg_dask.pipeline.recovery import with_recovery
@@ -57,9 +54,6 @@ from distreg_dask.runtime.budget import cache_room, spare_memory
 from distreg_dask.runtime.cache import WorkerCache, cache_scope
 from distreg_dask.runtime.executor import Executor
 from distreg_storage import DamagedError
-
-# The most bags, and encoded numbers, from which a prediction of subgroups learns.
-_SAMPLED_BAGS, _SAMPLED_NUMBERS = 4096, 1 << 23
 
 
 def support(run: Run, model: Model, catalog: Catalog) -> EmbeddingIndex:
@@ -120,7 +114,7 @@ class Predictor:
     def of_files(self, request: PredictRequest) -> Predictions:
         """Predict the bags in a request's sources."""
         run, catalog, known, subgroups = self.run, self.catalog, Table(), None
-        model = replace(self.model, schema=roles_to_predict(run, self.model.schema, request))
+        model = replace(self.model, schema=roles_to_predict(run, self.model, request))
         columns = PredictionColumns.of(model, request)
         columns = columns.of_groups(model.schema.group) if request.per_group else columns
         with (
@@ -189,10 +183,10 @@ class Predictor:
                 f"({listing(catalog.ids[incomplete])}). Add it with --targets."
             )
         columns = [*catalog.roles.features, *catalog.roles.extras]
-        for name in (name for name in request.by if name not in columns):
+        if absent := [name for name in request.by if name not in columns]:
             raise InputError(
-                f"The study keeps no column {name!r} of the points. {suggestion(name, columns)} Or "
-                "give the files that have it."
+                f"The study keeps no column {absent[0]!r} of the points. "
+                f"{suggestion(absent[0], columns)} Or give the files that have it."
             )
         if request.output is not None:
             refuse_added_file(catalog, request.output)
@@ -229,30 +223,11 @@ class Predictor:
 
     def _subgroup_scorer(
         self, request: PredictRequest, workload: Workload[PointBatch], ids: Array, labels: Table
-    ) -> SubgroupScorer | None:
-        """Learn from a sample of the training bags or, if none is at hand, of those to predict."""
-        if not len(ids):
-            return None
-        run, catalog, model = self.run, self.catalog, self.model
-        encoder, weights = model.space.encoder, np.ones(len(ids))
-        labels = asked = labels if request.additive else Table()
-        budget = _SAMPLED_NUMBERS // len(encoder.points.names)
-        usable = embeddable(catalog, encoder) if len(catalog) else np.empty(0, int)
-        if len(rows := usable[is_among(catalog.bag_keys[usable], model.trained)]):
-            require_unchanged(run, catalog)
-            sizes = catalog.bags["size"][rows]
-            limits = sample_sizes(catalog.ids[rows], sizes, budget, _SAMPLED_BAGS)
-            rows, limits = rows[limits > 0], limits[limits > 0]
-            workload = stored_workload(run, catalog, rows)
-            labels = Table({name: catalog.fields[name][rows] for name in labels})
-            name = catalog.roles.bag_weight
-            weights = catalog.fields[name][rows] if name else np.ones(len(rows))
-        else:
-            limits = sample_sizes(ids, workload.sizes, budget, _SAMPLED_BAGS)
-        summaries = map_sample(run, partial(summarise, encoder, request.additive), workload, limits)
-        ranges = outcome_ranges(run, model, Table.stack([labels, asked]))
-        sampled = labels.take(limits > 0), weights[limits > 0]
-        return SubgroupScorer.fit(model, request.by, summaries, *sampled, ranges)
+    ) -> SubgroupScorer:
+        if not (request.additive and len(ids)):
+            return SubgroupScorer(request.by, {})
+        fitted = fit_additive(self.run, self.model, self.catalog, workload, ids, labels)
+        return SubgroupScorer(request.by, fitted)
 
     def _in_training(self, catalog_rows: Array) -> Array:
         """Return the mask of the bags that the model was fitted on, and say what that means."""

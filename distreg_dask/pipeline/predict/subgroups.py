@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 
 import numpy as np
 
@@ -13,37 +11,16 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.artifacts.models import Model
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
-from distreg_dask.core.encoder import Encoder
 from distreg_dask.core.labels import Target, target_columns
 from distreg_dask.core.subgroups import (
     AdditiveModel,
-    ObservedMeans,
     Subgroups,
     split_into_subgroups,
 )
 from distreg_dask.core.table import Table, positions
-from distreg_dask.errors import InputError, counted, listing
+from distreg_dask.errors import InputError, listing
 from distreg_dask.pipeline.predict.scorer import ScoredBatch, Scorer
 from distreg_dask.pipeline.run import Run
-
-_FEWEST_BAGS = 3
-
-
-@dataclass(frozen=True, eq=False)
-class BagSummary:
-    """Some bags' `observed` means and effective `sizes`, and any encoded `sample` of them."""
-
-    observed: ObservedMeans
-    sizes: Array
-    sample: BagArray | None
-
-
-def summarise(encoder: Encoder, sampled: bool, bags: BagArray, limits: Array) -> BagSummary:
-    """Measure some bags and, if they are to be `sampled`, draw up to some `limits` of points."""
-    scaling = encoder.points
-    observed = reduce(or_, (ObservedMeans.of(scaling.encode(bags[c])) for c in scaling.cuts(bags)))
-    sample = encoder.encode(encoder.draw(bags, limits)) if sampled else None
-    return BagSummary(observed, bags.effective_sizes(), sample)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,35 +28,7 @@ class SubgroupScorer:
     """Scores the subgroups `by` some columns. A target that has an `additive` model uses it."""
 
     by: tuple[str, ...]
-    observed: ObservedMeans
     additive: Mapping[str, AdditiveModel]
-
-    @classmethod
-    def fit(
-        cls,
-        model: Model,
-        by: tuple[str, ...],
-        summaries: Sequence[BagSummary],
-        labels: Table,
-        weights: Array,
-        ranges: Mapping[str, tuple[float, float]],
-    ) -> SubgroupScorer:
-        """Fit an additive model for each of the `labels` of some bags with these `weights`."""
-        additive, n_numeric = {}, len(model.space.encoder.points.numeric)
-        samples = [each.sample for each in summaries if each.sample is not None]
-        sizes = np.concatenate([each.sizes for each in summaries])
-        for name, values in labels.items():
-            if len(rows := np.flatnonzero(~np.isnan(values) & (weights > 0))) < _FEWEST_BAGS:
-                raise InputError(
-                    f"--additive is fitted to the points of labelled bags, and finds "
-                    f"{counted(len(rows), 'bag')} with a {name}. Use the model's study, or give at "
-                    f"least {_FEWEST_BAGS} bags with their labels."
-                )
-            given = values[rows], weights[rows], sizes[rows], ranges.get(name)
-            additive[name] = AdditiveModel.fit(
-                BagArray.concatenate(samples)[rows], n_numeric, *given
-            )
-        return cls(by, reduce(or_, (each.observed for each in summaries)), additive)
 
     def score(self, scorer: Scorer, bags: BagArray, labels: Table) -> ScoredBatch:
         """Score the subgroups of bags that have these numeric `labels`, with NaN for none.
@@ -89,36 +38,44 @@ class SubgroupScorer:
         """
         model, whole = scorer.model, scorer.score_bags(bags)
         groups = split_into_subgroups(bags, self.by)
-        rows, scaling = scorer.score_bags(groups.bags).rows, model.space.encoder.points
+        rows, encoder = scorer.score_bags(groups.bags).rows, model.space.encoder
         offsets = rows["scores"] - whole.rows["scores"][groups.parents]
         anchored, predicted = np.zeros(len(offsets), bool), model.outcomes.columns(whole.rows)
         for target, columns in target_columns(model.targets):
             if target.name in self.additive:
-                given, limits = ~np.isnan(labels[target.name]), self.additive[target.name].limits
-                limits = limits or (-np.inf, np.inf)
-                means = np.where(given, labels[target.name], predicted[target.name].clip(*limits))
-                rows[f"additive.{target.name}"] = self._add_up(model, target, bags, groups, means)
-                anchored |= given[groups.parents]
+                own = labels[target.name], predicted[target.name]
+                rows[f"additive.{target.name}"] = self._add_up(model, target, bags, groups, *own)
+                anchored |= ~np.isnan(own[0][groups.parents])
             elif target.name in labels:
                 label = target.transformed(labels[target.name][groups.parents])
                 given, column = ~np.isnan(label), columns.start
                 rows["scores"][given, column] = label[given] + offsets[given, column]
                 anchored |= given
-        encoded = (scaling.encode(groups.bags[cut]) for cut in scaling.cuts(groups.bags))
-        outside = np.concatenate([self.observed.are_exceeded_by(each) for each in encoded])
+        outside = np.zeros(len(offsets), bool)
+        if encoder.observed:
+            outside = encoder.observed.are_exceeded_by(groups.bags, encoder.points)
         rows |= {"values": groups.values, "anchored": anchored, "outside": outside}
         return ScoredBatch(rows, whole.unseen)
 
     def _add_up(
-        self, model: Model, target: Target, bags: BagArray, groups: Subgroups, means: Array
+        self,
+        model: Model,
+        target: Target,
+        bags: BagArray,
+        groups: Subgroups,
+        labels: Array,
+        predicted: Array,
     ) -> Array:
-        """Return each subgroup's mean outcome, if its bag's is to be among the `means`."""
+        """Return the subgroups' mean outcomes, which meet their bags' labels or predictions."""
         additive, encoder = self.additive[target.name], model.space.encoder
-        if additive.limits and (outside := means != means.clip(*additive.limits)).any():
+        low, high = additive.limits or (-np.inf, np.inf)
+        if (outside := (labels < low) | (labels > high)).any():
             raise InputError(
-                f"The {target.name} of {listing(bags.ids[outside])} lies outside regression.range, "
-                "so no subgroups within the range add up to it. Correct the label or the range."
+                f"The {target.name} of {listing(bags.ids[outside])} lies outside {low:g} to "
+                f"{high:g}, so no subgroups in that range add up to it. Correct the label, or fit "
+                "with another regression.range."
             )
+        means = np.where(np.isnan(labels), predicted.clip(low, high), labels)
         outcomes = np.zeros(len(bags.points))
         outcomes[bags.point_weights() > 0] = np.concatenate(
             [
@@ -127,20 +84,7 @@ class SubgroupScorer:
             ]
         )
         weighted = outcomes[groups.rows] * groups.bags.shares()
-        return np.add.reduceat(weighted, groups.bags.offsets[:-1])
-
-
-def outcome_ranges(run: Run, model: Model, labels: Table) -> dict[str, tuple[float, float]]:
-    """Return the range of each target that has one, or whose `labels` all look like shares."""
-    ranges = dict(model.outcomes.ranges)
-    for name, values in labels.items():
-        if name not in ranges and not ((values < 0) | (values > 1)).any():
-            ranges[name] = (0.0, 1.0)
-            run.note(
-                f"Every {name} lies between 0 and 1, so its subgroups are kept there too. If it is "
-                "not a share, fit with its own regression.range."
-            )
-    return ranges
+        return np.add.reduceat(weighted, groups.bags.offsets[:-1]).clip(low, high)
 
 
 def known_labels(

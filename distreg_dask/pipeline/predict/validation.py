@@ -56,6 +56,8 @@ def validate_model(store: Store, model: Model) -> None:
     )
 
     dim = len(encoder.points.names)
+    if encoder.observed:
+        _require("scaling", all(_is_real(ends, dim) for ends in vars(encoder.observed).values()))
     for view_name, (columns, _) in encoder.marginal_views.items():
         learned = model.space.geometry.learned
         scales = learned.scales.get(view_name) if learned else None

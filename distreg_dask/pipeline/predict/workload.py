@@ -22,8 +22,8 @@ from distreg_dask.pipeline.ingest.staging import is_scattered, shuffled
 from distreg_dask.pipeline.predict.batches import PointBatch, PredictionBatch, StoredBatch, cut
 from distreg_dask.pipeline.predict.new_bags import NewBags, complete_bags
 from distreg_dask.pipeline.predict.request import PredictRequest
-from distreg_dask.pipeline.predict.scratch import scratch_store
 from distreg_dask.pipeline.run import Result, Run
+from distreg_dask.pipeline.scratch import scratch_store
 from distreg_dask.readers import Schema, Source
 from distreg_dask.readers.grouping.blocks import StoredParts
 from distreg_dask.readers.grouping.digests import hash_texts

@@ -119,3 +119,20 @@ def test_refusals():
         Bags.from_anndata(cells(), bag="donor", layer="counts", obsm="X_pca")
     with pytest.raises(InputError, match=r"Bags\.from_anndata"):
         DistributionClassifier().fit(cells(), Y > 1)
+
+
+def test_an_estimator_reads_files_as_its_bags_were_read():
+    (adata := cells()).write_h5ad("cells.h5ad")
+    options = {"bag": "donor", "layer": "counts", "transform": "x1=arcsinh:0.1", "min_points": 12}
+    with pytest.warns(match="fewer than 12 points"):
+        bags = Bags.from_anndata(adata, **options)
+    labels = TABLE.groupby("donor").disease.first()[bags.ids]
+    DistributionClassifier("sliced").fit(bags[::-1], labels[::-1]).save("model.zip")
+    model = DistributionClassifier.load("model.zip")
+    every = Bags.from_anndata(adata, **options | {"min_points": None})
+    for data in (adata, "cells.h5ad"):
+        assert model.predict_proba(data) == pytest.approx(model.predict_proba(every))
+    with pytest.raises(InputError, match="given twice"):
+        model.predict(["cells.h5ad"] * 2)
+    with pytest.raises(InputError, match="one kind at a time"):
+        model.predict_table(adata, bags)

@@ -59,6 +59,11 @@ def test_files_are_tested_only_on_request_and_one_sided_ones_are_warned_of(tmp_p
     assert "all predicted high" in " ".join(err.split())
 
 
+def test_too_few_bags_leave_stability_open(tmp_path):
+    study = fitted(tmp_path, patients(14), **SMOOTH)
+    assert "too few bags to tell" in attempt(f"explain {study.location} -o {tmp_path}/out.csv")[1]
+
+
 def test_a_category_and_a_study_too_small_to_test(tmp_path):
     kinds = ["odd"] * 3 + ["even"] * 7 + ["even"] * 10
     table = pd.DataFrame({"bag": np.arange(20) // 10, "kind": kinds, "y": [1.0] * 10 + [0.0] * 10})

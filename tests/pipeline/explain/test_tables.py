@@ -85,6 +85,14 @@ def test_a_frame_keeps_its_index():
     assert found.y_influence.to_numpy() == pytest.approx(expected(TABLE), abs=1e-5)
 
 
+def test_bags_in_memory_are_numbered_alike_with_any_options_and_in_any_company():
+    study, count = Study("study", workers=0), BAGS.offsets[10]
+    for options in ({}, {"missing": "drop"}):
+        assert study.explain(BAGS[:10], **options).row.tolist() == [*range(count)]
+    both = study.explain(BAGS[:10], BAGS[10:]).groupby("file").row.max()
+    assert both.to_dict() == {"the Bags 1": count - 1, "the Bags 2": len(TABLE) - count - 1}
+
+
 def test_the_studys_own_points_are_numbered_within_their_bags():
     found = Study("study", workers=0).explain().set_index(["bag", "row"]).y_influence
     places = pd.MultiIndex.from_arrays([TABLE.bag, TABLE.groupby("bag").cumcount()])

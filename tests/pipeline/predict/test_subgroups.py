@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from distreg_dask import InputError, Study
+from distreg_dask import DistributionRegressor, InputError, Study
 from distreg_dask.config import Config
 from tests.commands import distreg, refusal
 
@@ -77,7 +77,7 @@ def test_labels_at_the_ends_of_the_range_add_up_and_others_are_refused(study):
     people["vote"] = np.where(people.bag == "d1-0", 0.0, 100.0)
     found = study.predict(people, by="degree", additive=True)
     assert found.vote.tolist() == pytest.approx([0, 0, 100, 100], abs=1e-9)
-    with pytest.raises(InputError, match=r"vote of 'd1-1' lies outside regression\.range"):
+    with pytest.raises(InputError, match=r"vote of 'd1-1' lies outside 0 to 100"):
         study.predict(people.assign(vote=1.01 * people.vote), by="degree", additive=True)
 
 
@@ -108,6 +108,27 @@ def test_a_scheduled_run_writes_additive_subgroups(tmp_path):
 def test_a_mix_that_no_bag_has_is_flagged_and_a_random_half_is_not(study):
     assert study.predict(by="degree").extrapolation.all()
     assert study.predict(by="coin").extrapolation.mean() < 0.15
+
+
+def test_the_flag_of_a_model_file_does_not_depend_on_the_rest_of_the_input(study, tmp_path):
+    study.export(tmp_path / "model.zip")
+    model, one = DistributionRegressor.load(tmp_path / "model.zip"), PEOPLE[PEOPLE.bag == "d0-3"]
+    assert model.predict_table(one, by="degree").extrapolation.all()
+    assert not model.predict_table(one, by="coin").extrapolation.any()
+
+
+@pytest.mark.parametrize(
+    ("outcome", "settings"),
+    [(PEOPLE.vote / 100, {}), (np.exp(PEOPLE.age / 10), {"target_transform": "log"})],
+    ids=["a share", "a positive target"],
+)
+def test_the_labels_choose_the_link_where_there_is_no_range(tmp_path, outcome, settings):
+    people = PEOPLE.assign(vote=outcome, old=np.where(PEOPLE.age > 45, "yes", "no"))
+    study = Study(tmp_path, workers=0)
+    study.add(people, target="vote", aggregate="mean", weight="w", features=["age", "degree"])
+    study.fit("location", **settings)
+    found = study.predict(by="old", additive=True).set_index(["bag", "old"]).vote
+    assert found.to_dict() == pytest.approx(means(people, ["bag", "old"]).vote.to_dict(), rel=0.02)
 
 
 def test_classes_cannot_add_up(tmp_path):
