@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -38,10 +39,18 @@ def numbered_columns(dim: int) -> tuple[str, ...]:
 
 
 def to_column(values: Any) -> Column:
-    """Convert a one-dimensional array of any byte order or string type to Arrow."""
+    """Convert an array of any byte order or string type to Arrow. A matrix gives a list a row."""
     array = np.asarray(values)
-    if array.dtype.kind in "OSTU":
+    if array.ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(to_column(array.ravel()), array.shape[1])
+    if array.dtype.kind in "OTU":
         return decode_column(pa.array(array.tolist()))
+    if array.dtype.kind == "S":
+        with suppress(pa.ArrowInvalid):
+            return pa.array(array.tolist(), pa.binary()).cast(pa.large_string())
+    if array.dtype.kind in "SV":  # Bytes that are no text matter only if they are used.
+        content = pa.py_buffer(array.tobytes())
+        return pa.Array.from_buffers(pa.binary(array.itemsize), len(array), [None, content])
     return pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 

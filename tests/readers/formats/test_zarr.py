@@ -180,6 +180,60 @@ def test_lost_shards_are_counted_as_files(read, tmp_path):
         read(path)
 
 
+def test_stale_consolidated_metadata_hides_no_array_of_a_bag(read, tmp_path, zarr_format):
+    path = tmp_path / "bags.zarr"
+    write_arrays(path, dict(list(BAGS.items())[:3]), zarr_format=zarr_format)
+    zarr.consolidate_metadata(path)
+    for bag, points in list(BAGS.items())[3:]:
+        zarr.create_array(path / bag, data=points, zarr_format=zarr_format)
+    assert len(zarr.open_group(path, mode="r")) == 3
+    assert read(path).rows == ROWS
+
+
+@pytest.mark.parametrize("shards", [None, (500, 2)])
+def test_one_lost_file_of_two_that_held_most_points_is_refused(read, tmp_path, shards):
+    path, chunks = tmp_path / "bags.zarr", (10, 2) if shards else (500, 2)
+    write_arrays(path, {"offsets": np.arange(0, 601, 100)})
+    zarr.create_array(path, name="points", data=np.ones((600, 2)), chunks=chunks, shards=shards)
+    (path / "points/c/0/0").unlink()
+    with pytest.raises(InputError, match="no chunk for 500 of its 600 points"):
+        read(path)
+
+
+@pytest.mark.parametrize("index", ["start", "end"])
+def test_chunks_that_are_absent_from_a_shard_are_reported(read, tmp_path, index):
+    path, shards = tmp_path / "bags.zarr", {"shape": (600, 2), "index_location": index}
+    root = write_arrays(path, {"offsets": np.arange(0, 601, 100)})
+    points = root.create_array("points", shape=(600, 2), dtype="f4", chunks=(10, 1), shards=shards)
+    points[:100] = 1
+    with pytest.raises(InputError, match="no chunk for 500 of its 600 points"):
+        read(path)
+    points[100:590] = 1
+    assert "no chunk for 10 of its 600 points" in read(path).warnings
+    points[:] = np.tile([1, 0], (600, 1))
+    assert not read(path).notes
+
+
+@pytest.mark.parametrize("array", ["points", "cuts", "ids", "y"])
+def test_a_chunk_over_the_limit_is_refused_before_it_is_read(read, tmp_path, array):
+    arrays = {"points": np.ones(4), "cuts": np.array([0, 1, 4]), "ids": np.arange(2)}
+    arrays["y"] = np.ones(2)
+    root, values = write_arrays(tmp_path / "a.zarr", arrays), arrays[array]
+    root.create_array(
+        array, shape=values.shape, dtype=values.dtype, chunks=(2**40,), overwrite=True
+    )
+    with pytest.raises(InputError, match=f"a.zarr: a chunk of '{array}' .* limit"):
+        read(tmp_path / "a.zarr", offsets="cuts", target="y")
+
+
+def test_columns_whose_numbers_are_out_of_order_get_a_warning(read, tmp_path):
+    points = xr.DataArray(np.ones((2, 3, 2)), {"nm": [450, 650]}, ("bag", "obs", "nm"), "points")
+    points.to_dataset().to_zarr(tmp_path / "a.zarr")
+    points.isel(nm=[1, 0]).to_dataset().to_zarr(tmp_path / "b.zarr")
+    assert not (first := read(tmp_path / "a.zarr")).notes
+    assert "'nm' are not in rising order" in read(tmp_path / "b.zarr", first.schema).warnings
+
+
 @pytest.mark.parametrize(
     ("layout", "chunk", "message"),
     [("members", "b01/c/0/0", "'b01' lacks 1 "), ("lengths", "points/c/0/1/0", "lacks 1 chunk")],

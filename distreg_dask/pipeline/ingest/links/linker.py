@@ -137,7 +137,7 @@ def _open(job: ScanJob, item: ScanItem) -> tuple[LinkReader, tuple[str, ...]]:
     """Work out how a store is read. Also return its columns that have no role."""
     source, options, schema = item.source, job.options, job.schema
     store, name = ForeignZarr(source.filesystem, source.path), source.display_name
-    if is_anndata(store):
+    if is_anndata(store, options.points):
         raise InputError(f"{name} cannot be linked, because it is AnnData. {_COPY}")
     context = ReadContext(
         source, options, None if item.is_first else schema, False, ExitStack(), None

@@ -1,4 +1,4 @@
-"""Bags that are held as named arrays: in a Zarr store, a NumPy archive or a `BagArray`.
+"""Bags that are held as named arrays: in Zarr, HDF5, a NumPy archive or a `BagArray`.
 
 variables
     One array, decoded as xarray would, and the files that its rows lie in.
@@ -8,6 +8,8 @@ collection
     Reading any of those bags, without reading the others.
 tables
     Presenting them as a table that tasks can read a portion each of.
-stores, in_memory
-    The readers of Zarr and of `BagArray`.
+stores, hdf5, in_memory
+    The readers of Zarr, of HDF5 and of `BagArray`.
+elements, cells
+    The matrices and frames of stored AnnData, and the table that they make.
 """

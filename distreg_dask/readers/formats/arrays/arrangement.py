@@ -11,7 +11,8 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from distreg_dask.errors import InputError, counted, listing
-from distreg_dask.readers.formats.arrays.variables import Variable
+from distreg_dask.readers import limits
+from distreg_dask.readers.formats.arrays.variables import Variable, check_storage
 from distreg_dask.readers.formats.context import ReadContext
 
 Division: TypeAlias = Literal["offsets", "counts", "padded", "members", "rows"]
@@ -67,8 +68,23 @@ def detect_arrangement(
     if raw := _raw_arrangement(context, paths, open_node):
         notes += _warn_of_raw_reading(context, paths, open_node, raw)
         return raw
+    require_named_points(context, paths, open_node)
     detector = _Detector(context, paths, open_node, notes)
     return detector.members() or detector.shared_arrays()
+
+
+def require_named_points(context: ReadContext, paths: Sequence[str], open_node: OpenNode) -> None:
+    """Refuse to guess between a slide's features and its tiles' places, which are not two bags."""
+    if context.options.points or "points" in paths or not {"coords", "coordinates"} & {*paths}:
+        return
+    shapes = {path: getattr(open_node(path), "shape", ()) for path in children(paths, "")}
+    places = shapes.get("coords") or shapes.get("coordinates") or ()
+    alike = [path for path, shape in shapes.items() if len(shape) == 2 and shape[:1] == places[:1]]
+    if len(places) == 2 and len(alike) > 1:
+        raise InputError(
+            f"{context.display_name} has no array 'points'. Choose from {listing(alike)} with "
+            "--points."
+        )
 
 
 def _raw_arrangement(
@@ -274,7 +290,8 @@ class _Detector:
         )
         if is_ragged and len(flat) == 1:
             return flat[0]
-        if flat and (is_ragged or not (bounds or len(flat) > 1 or data[flat[0]].dims)):
+        are_alike = len(flat) > 1 and len({data[path].shape for path in flat}) == 1
+        if flat and (is_ragged or not (bounds or are_alike or data[flat[0]].dims)):
             raise self._no_array_error(name, "points")
         return None
 
@@ -332,6 +349,7 @@ class _Detector:
         array = self._arrays[bounds]
         if bounds == "offsets" or "sample_dimension" in array.attrs or bounds in _COUNT_NAMES:
             return "offsets" if bounds == "offsets" else "counts"
+        check_storage(self._name, bounds, self._open(bounds))
         return "counts" if array.stored(0, 1).any() else "offsets"  # No bag is empty.
 
     def _count_bags(self, division: str, shape: tuple[int, ...], bounds: str | None) -> int | None:
@@ -361,6 +379,15 @@ class _Detector:
                 f"{self._name}: the points run along {matrix.dims[1]!r} and the columns along "
                 f"{matrix.dims[2]!r}. If it is the other way round, transpose the array."
             )
+        axis = self._coordinate(matrix.dims[-1:]) if len(matrix.shape) > 1 else None
+        if axis and (labels := self._arrays[axis]).is_numeric and len(labels) <= limits.COLUMNS:
+            check_storage(self._name, axis, self._open(axis))
+            values = labels.read(0, len(labels))
+            if (values[1:] < values[:-1]).any():
+                self._notes.append(
+                    f"{self._name}: the numbers in {axis!r} are not in rising order, and columns "
+                    "without names are matched by position. Sort them, or make them text."
+                )
         schema = self._context.schema
         return None if schema and schema.width else text_coordinate(-1)
 

@@ -19,7 +19,7 @@ from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import as_strings, is_text
 from distreg_dask.readers.formats.arrays.arrangement import Arrangement, OpenNode, bounds_error
-from distreg_dask.readers.formats.arrays.variables import Variable
+from distreg_dask.readers.formats.arrays.variables import Variable, check_storage
 from distreg_dask.readers.formats.matrix import numbered_columns, to_column
 from distreg_dask.readers.table import Column, RowBatch, SourceTable, column_names
 
@@ -99,11 +99,7 @@ class ArrayCollection:
 
     def _checked(self, path: str, node: Any, fill_is_missing: bool = False) -> Variable:
         variable = Variable(node, self.arrangement.lead, fill_is_missing, self.arrangement.is_raw)
-        if math.prod(variable.chunks) * variable.dtype.itemsize > limits.CHUNK_BYTES:
-            raise InputError(
-                f"{self.display_name}: a chunk of {path or 'points'!r} is larger than the limit of "
-                f"{limits.CHUNK_BYTES >> 30} GiB. Save it in smaller chunks."
-            )
+        check_storage(self.display_name, path, node)
         is_index = path in (self.arrangement.ids, self.arrangement.bounds)
         if 0 in variable.missing and variable.fill_value == 0 and not is_index:
             self.notes.append(

@@ -13,10 +13,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from distreg_dask.core.arrays import offsets_of
+from distreg_dask.errors import InputError, counted
 from distreg_dask.readers.filesystems import files_under, is_local
-from distreg_dask.readers.formats.anndata import anndata_table, matrix_node
 from distreg_dask.readers.formats.arrays.arrangement import Arrangement, children
+from distreg_dask.readers.formats.arrays.cells import anndata_table, matrix_node
 from distreg_dask.readers.formats.arrays.collection import ArrayCollection, BagRange
+from distreg_dask.readers.formats.arrays.elements import has_cells
 from distreg_dask.readers.formats.arrays.tables import all_rows, collection_table, open_collection
 from distreg_dask.readers.formats.arrays.variables import Variable
 from distreg_dask.readers.formats.context import ReadContext
@@ -107,6 +109,49 @@ class ForeignZarr:
             stored = len(keys & self.stamps.keys())
             of_points = path == roles.points or (is_column and bool(stored))
             collection.report_absent(path, variable, stored, len(keys), of_points)
+            if path == roles.points and (variable.shards or stored < len(keys)):
+                self._check_rows(collection, bags, variable, stored == len(keys))
+
+    def _check_rows(
+        self, collection: ArrayCollection, bags: BagRange, points: Variable, has_files: bool
+    ) -> None:
+        """Report the points that lie in no stored chunk, which a count of files does not tell.
+
+        The last chunk may be short, and a shard lacks the chunks that its writer never reached.
+        """
+        bounds = (bags.first, bags.first + len(bags))
+        start, stop = bounds if collection.is_padded else bags.offsets[[0, -1]].tolist()
+        files = [file for file in points.files(start, stop) if file.key in self.stamps]
+        step = points.chunks[0]
+        places = [np.array([file.start // step]) for file in files]
+        if points.shards:
+            size, is_at_end = points.shard_index()
+            sizes = [int(self.stamps[file.key].partition(":")[0]) for file in files]
+            begins = [max(0, each - size) if is_at_end else 0 for each in sizes]
+            paths = [f"{self._root}/{file.key}" for file in files]
+            ends = [begin + size for begin in begins]
+            indices = self._filesystem.cat_ranges(paths, begins, ends, on_error="raise")
+            places = [
+                place + np.flatnonzero(points.listed_chunks(index))
+                for place, index in zip(places, indices, strict=True)
+            ]
+        firsts = np.unique(np.concatenate([np.empty(0, np.int64), *places])) * step
+        held = np.clip(firsts + step, start, stop) - np.clip(firsts, start, stop)
+        absent, unit = stop - start - int(held.sum()), "bag" if collection.is_padded else "point"
+        lack = (
+            f"{collection.display_name}: {collection.arrangement.points or 'points'!r} has no "
+            f"chunk for {absent:,} of its {counted(stop - start, unit)}"
+        )
+        if 2 * absent > stop - start:
+            raise InputError(
+                f"{lack}. Copy it again or, if they are all zeros, save it with "
+                "write_empty_chunks=True."
+            )
+        if absent and has_files:
+            collection.notes.append(
+                f"{lack}, read as {points.fill_value}. Unless that is all they held, the store is "
+                "incomplete."
+            )
 
 
 def bag_files(collection: ArrayCollection, bags: BagRange) -> Iterator[BagFile]:
@@ -137,7 +182,7 @@ def bag_files(collection: ArrayCollection, bags: BagRange) -> Iterator[BagFile]:
 def open_zarr(context: ReadContext) -> SourceTable:
     """Open a group of arrays, a single array of points, or AnnData."""
     store = ForeignZarr(context.source.filesystem, context.source.path)
-    if not isinstance(context.portion, BagRange) and is_anndata(store):
+    if not isinstance(context.portion, BagRange) and is_anndata(store, context.options.points):
         return _open_anndata(context, store)
     collection = open_collection(context, lambda: store.paths, store.node)
     roles = collection.arrangement
@@ -152,14 +197,20 @@ def open_zarr(context: ReadContext) -> SourceTable:
     return collection_table(context, collection, all_bags)
 
 
-def is_anndata(store: ForeignZarr) -> bool:
-    """Return whether a store was written by anndata."""
-    return bool(store.node("").attrs.get("encoding-type") == "anndata")
+def is_anndata(store: ForeignZarr, points: str | None) -> bool:
+    """Return whether a store was written by anndata, which did not say so before its release 0.8.
+
+    Such an older store is read as plain arrays if the user has named its `points`.
+    """
+    root = store.node("")
+    if root.attrs.get("encoding-type") == "anndata":
+        return True
+    return not points and "obs" in store.paths and has_cells(root)
 
 
 def _open_anndata(context: ReadContext, store: ForeignZarr) -> SourceTable:
     root = store.node("")
-    table, matrix = anndata_table(context, root), matrix_node(context, root).path
+    table, matrix = anndata_table(context, root), matrix_node(context, root).name.lstrip("/")
     checker = ArrayCollection(context.display_name, Arrangement("rows", context.bag), store.node)
     for path in _nodes_under(store, (matrix, f"obs/{context.bag}")) if not context.portion else ():
         if hasattr(store.node(path), "shape"):

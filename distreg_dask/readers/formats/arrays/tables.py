@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -13,8 +14,10 @@ import pyarrow as pa
 from distreg_dask.core.arrays import offsets_of
 from distreg_dask.readers.formats.arrays.arrangement import (
     Arrangement,
+    OpenNode,
     children,
     detect_arrangement,
+    require_named_points,
 )
 from distreg_dask.readers.formats.arrays.collection import (
     ArrayCollection,
@@ -27,21 +30,53 @@ from distreg_dask.readers.table import RowBatch, SourceTable
 
 def group_table(context: ReadContext, arrays: Mapping[str, Any]) -> SourceTable:
     """Present the arrays of a file as a table with a row per point, slicing them as it is read."""
+    paths = list(arrays)
+    require_named_points(context, paths, arrays.get)
     if roles := _array_per_bag(context, arrays):
         collection = ArrayCollection(context.display_name, roles, arrays.__getitem__)
     else:
-        collection = open_collection(context, lambda: list(arrays), arrays.__getitem__)
-        roles = collection.arrangement
+        collection = open_collection(context, lambda: paths, arrays.__getitem__)
+    group = collection.arrangement.bounds
+    members = children(paths, group) if group else paths
+    return _file_table(context, collection, members, arrays.get, len(paths) == 1)
+
+
+def hierarchy_table(
+    context: ReadContext, paths: Sequence[str], open_node: OpenNode, notes: list[str]
+) -> SourceTable:
+    """Do as `group_table` does for a file that has groups. Reading may add to its `notes`."""
+    collection = open_collection(context, lambda: paths, open_node)
+    notes += collection.notes
+    collection.notes, roles = notes, collection.arrangement
+    members = [path for path in children(paths, roles.bounds or "") if path != roles.names]
+    table = _file_table(context, collection, members, open_node, len(paths) == 1)
+    is_by_file = context.options.bag_from or (context.schema and context.schema.bag_from)
+    is_stack_of_one = collection.is_padded and collection.length == collection.width
+    is_lone = is_stack_of_one or (roles.division == "members" and len(members) == 1)
+    if is_by_file and is_lone and table.has_generated_ids:  # "0" or "features" is no slide's name.
+        columns = tuple(name for name in table.columns if name != table.bag)
+        return replace(table, columns=columns, bag=None, has_generated_ids=False)
+    return table
+
+
+def _file_table(
+    context: ReadContext,
+    collection: ArrayCollection,
+    members: Sequence[str],
+    open_node: OpenNode,
+    has_one_array: bool,
+) -> SourceTable:
+    roles = collection.arrangement
 
     def all_bags() -> BagRange:
         if roles.division != "members":
             return all_rows(collection)
-        members = children(list(arrays), roles.bounds) if roles.bounds else list(arrays)
-        sizes = np.array([arrays[member].shape[0] for member in members])
+        nodes = (open_node(posixpath.join(m, roles.points or "").rstrip("/")) for m in members)
+        sizes = np.array([(getattr(node, "shape", None) or (1,))[0] for node in nodes])
         return BagRange(roles, 0, offsets_of(sizes), members)
 
     table = collection_table(context, collection, all_bags)
-    return replace(table, is_one_bag=len(arrays) == 1 and roles.division != "members")
+    return replace(table, is_one_bag=has_one_array and roles.division != "members")
 
 
 def _array_per_bag(context: ReadContext, arrays: Mapping[str, Any]) -> Arrangement | None:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.errors import InputError
+from distreg_dask.readers import limits
 
 _ENCODING_KEYS = ("scale_factor", "add_offset", "_Unsigned", "dtype", "units", "calendar")
 # Units such as "days since diagnosis" name no date, so their values are plain numbers.
@@ -106,6 +108,8 @@ class Variable:
         if values.dtype.kind in "iu" and "_Unsigned" in attrs:
             kind = "u" if str(attrs["_Unsigned"]).lower() == "true" else "i"
             values = values.astype(f"{kind}{values.itemsize}")
+            if absent is not None:  # Writers give the marker with either sign.
+                absent |= np.isin(values, self.missing)
         if "scale_factor" in attrs or "add_offset" in attrs:
             scale = np.array(attrs.get("scale_factor", 1), np.float64).squeeze()
             offset = np.array(attrs.get("add_offset", 0), np.float64).squeeze()
@@ -114,6 +118,26 @@ class Variable:
             values = np.where(absent, np.nan, values.astype(np.result_type(values, np.float32)))
         values = self._as_times(values)
         return _format_times(values) if as_ids and values.dtype.kind == "M" else values
+
+    @property
+    def shards(self) -> tuple[int, ...] | None:
+        """The shape of its shards, if it has any."""
+        return self._array.shards and self._lead_first(self._array.shards)
+
+    def shard_index(self) -> tuple[int, bool]:
+        """Return the bytes of each shard's index, and whether it is at the end of the file."""
+        codec = self._array.metadata.codecs[0].to_dict()["configuration"]
+        n_chunks = math.prod(self._array.shards) // math.prod(self.chunks)
+        checksums = len(codec["index_codecs"]) - 1
+        return 16 * n_chunks + 4 * checksums, codec["index_location"] == "end"
+
+    def listed_chunks(self, index: bytes) -> Array:
+        """Return whether a shard's index lists any chunk, for each chunk along the first axis."""
+        grid = np.floor_divide(self._array.shards, self._array.chunks)
+        # An entry is an offset and a length, with every bit set if the chunk is absent.
+        is_listed = np.frombuffer(index, np.int64, 2 * grid.prod())[::2].reshape(grid) != -1
+        by_row = np.moveaxis(is_listed, self._axis, 0).reshape(grid[self._axis], -1)
+        return np.asarray(by_row.any(axis=1))
 
     def files(self, start: int, stop: int) -> Iterator[ChunkFile]:
         """Yield the files that some rows lie in, stored or not. A file may be a shard of chunks."""
@@ -162,6 +186,30 @@ class Variable:
 
         times = pd.Timestamp(match[2]).tz_localize(None) + pd.to_timedelta(values.ravel(), match[1])
         return np.asarray(times, "datetime64[ns]").reshape(values.shape)
+
+
+def check_storage(display_name: str, path: str, array: Any) -> None:
+    """Refuse an array whose chunks are too large to hold, or whose values are in other files."""
+    name = f"{path or 'points'!r}"
+    if math.prod(getattr(array, "chunks", None) or ()) * array.dtype.itemsize > limits.CHUNK_BYTES:
+        raise InputError(
+            f"{display_name}: a chunk of {name} is larger than the limit of "
+            f"{limits.CHUNK_BYTES >> 30} GiB. Save it in smaller chunks."
+        )
+    # HDF5 reads a virtual dataset as zeros wherever it cannot find the other file.
+    if getattr(array, "is_virtual", False) or getattr(array, "external", None):
+        raise InputError(
+            f"{display_name}: {name} is a virtual or external dataset, whose values are stored "
+            "elsewhere. Give the files that hold them, or copy them into this one."
+        )
+
+
+def plain_attribute(value: Any) -> Any:
+    """Return an attribute of HDF5 as JSON would hold it. A list of one item is that item."""
+    if isinstance(value, np.ndarray | np.generic):
+        items = [plain_attribute(item) for item in value.ravel().tolist()]
+        return items[0] if len(items) == 1 else items
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _format_times(times: Array) -> Array:
