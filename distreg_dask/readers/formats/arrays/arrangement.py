@@ -423,6 +423,11 @@ class _Detector:
             )
 
     def _no_array_error(self, name: str, key: str) -> InputError:
+        if not self._arrays:
+            return InputError(
+                f"{self._name} has no arrays in its root or its groups. Name a deeper one by its "
+                "path with --points."
+            )
         return InputError(
             f"{self._name} has no array {name!r}. Choose from {listing(self._arrays)} with --{key}."
         )
