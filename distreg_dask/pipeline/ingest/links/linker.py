@@ -205,7 +205,8 @@ class _Planner:
             break
         tail = collection.whole(first + len(known) - 1, int(known[-1]))
         rest = replace(tail, first=first, offsets=np.concatenate([known[:-1], tail.offsets]))
-        self._zarr.check_chunks(collection, rest)
+        stamps = (each for link in self._earlier for each in link.stamps.items())
+        self._zarr.check_chunks(collection, rest, {k for k, t in stamps if t == self._stamp(k)})
         starts = sorted(start - first for start in by_first if first < start < first + len(rest))
         for start, stop in pairwise([0, *starts, len(rest)]):
             for bags in rest.slice(start, stop).cut(max(self._rows, collection.chunk_rows)):

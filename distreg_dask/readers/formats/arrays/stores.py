@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from distreg_dask.core.arrays import offsets_of
+from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.errors import InputError, counted
 from distreg_dask.readers.filesystems import files_under, is_local
 from distreg_dask.readers.formats.arrays.arrangement import Arrangement, children
@@ -90,8 +90,13 @@ class ForeignZarr:
         sizes = np.array(n_bytes, np.int64) // (4 * arrangement.dim) + 1
         return BagRange(arrangement, 0, offsets_of(sizes), list(files), n_files)
 
-    def check_chunks(self, collection: ArrayCollection, bags: BagRange) -> None:
-        """Report the chunks of some bags that are not stored, unless they can be padding."""
+    def check_chunks(
+        self, collection: ArrayCollection, bags: BagRange, seen: Container[str] = ()
+    ) -> None:
+        """Report the chunks of some bags that are not stored, unless they can be padding.
+
+        The files whose keys are in `seen` have not changed since they were last checked.
+        """
         by_path, sizes = defaultdict(list), np.diff(bags.offsets)
         for file in bag_files(collection, bags):
             by_path[file.path].append(file)
@@ -110,10 +115,15 @@ class ForeignZarr:
             of_points = path == roles.points or (is_column and bool(stored))
             collection.report_absent(path, variable, stored, len(keys), of_points)
             if path == roles.points and (variable.shards or stored < len(keys)):
-                self._check_rows(collection, bags, variable, stored == len(keys))
+                self._check_rows(collection, bags, variable, seen, stored == len(keys))
 
     def _check_rows(
-        self, collection: ArrayCollection, bags: BagRange, points: Variable, has_files: bool
+        self,
+        collection: ArrayCollection,
+        bags: BagRange,
+        points: Variable,
+        seen: Container[str],
+        has_files: bool,
     ) -> None:
         """Report the points that lie in no stored chunk, which a count of files does not tell.
 
@@ -123,18 +133,11 @@ class ForeignZarr:
         start, stop = bounds if collection.is_padded else bags.offsets[[0, -1]].tolist()
         files = [file for file in points.files(start, stop) if file.key in self.stamps]
         step = points.chunks[0]
-        places = [np.array([file.start // step]) for file in files]
-        if points.shards:
-            size, is_at_end = points.shard_index()
-            sizes = [int(self.stamps[file.key].partition(":")[0]) for file in files]
-            begins = [max(0, each - size) if is_at_end else 0 for each in sizes]
-            paths = [f"{self._root}/{file.key}" for file in files]
-            ends = [begin + size for begin in begins]
-            indices = self._filesystem.cat_ranges(paths, begins, ends, on_error="raise")
-            places = [
-                place + np.flatnonzero(points.listed_chunks(index))
-                for place, index in zip(places, indices, strict=True)
-            ]
+        listed = self._listed_chunks(points, [f.key for f in files if f.key not in seen])
+        places = [
+            np.arange(file.start // step, file.stop // step)[listed.get(file.key, slice(None))]
+            for file in files
+        ]
         firsts = np.unique(np.concatenate([np.empty(0, np.int64), *places])) * step
         held = np.clip(firsts + step, start, stop) - np.clip(firsts, start, stop)
         absent, unit = stop - start - int(held.sum()), "bag" if collection.is_padded else "point"
@@ -152,6 +155,20 @@ class ForeignZarr:
                 f"{lack}, read as {points.fill_value}. Unless that is all they held, the store is "
                 "incomplete."
             )
+
+    def _listed_chunks(self, variable: Variable, keys: list[str]) -> dict[str, Array]:
+        """Read the indices of some files, if they are shards. See `Variable.listed_chunks`."""
+        if not (variable.shards and keys):
+            return {}
+        size, is_at_end = variable.shard_index()
+        lengths = [int(self.stamps[key].partition(":")[0]) for key in keys]
+        starts = [max(0, length - size) if is_at_end else 0 for length in lengths]
+        paths, stops = [f"{self._root}/{key}" for key in keys], [at + size for at in starts]
+        indices = self._filesystem.cat_ranges(paths, starts, stops)
+        for index in indices:
+            if isinstance(index, Exception):  # Some file systems return it, whatever they are told.
+                raise index
+        return dict(zip(keys, map(variable.listed_chunks, indices), strict=True))
 
 
 def bag_files(collection: ArrayCollection, bags: BagRange) -> Iterator[BagFile]:
