@@ -31,7 +31,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 class FrameKeywords(TypedDict, total=False):
     """The fields of `ReadOptions` other than the two that `Bags.from_frame` takes by position."""
 
-    bag_from: Literal["file", "folder"] | None
+    bag_from: Literal["file", "folder", "path"] | None
     target: str | Sequence[str]
     covariate: str | Sequence[str]
     targets: Any
@@ -65,6 +65,8 @@ class FrameKeywords(TypedDict, total=False):
     close_after: str | timedelta | None
     where: str | None
     min_points: int | None
+    compensate: bool
+    channels: Literal["marker", "detector"] | None
 
 
 class ReadKeywords(FrameKeywords, total=False):

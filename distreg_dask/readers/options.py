@@ -39,8 +39,8 @@ class ReadOptions:
     bag : str or tuple of str, optional
         The column that says which bag a row belongs to. By default, the column named "bag". Repeat
         it for an id that is made of several.
-    bag_from : {"file", "folder"}, optional
-        Make each file one bag, named after the file or after its folder.
+    bag_from : {"file", "folder", "path"}, optional
+        Make each file one bag, named after the file, its folder or its path, as in plate1/A01.
     target : tuple of str
         A column to predict, in the points or the --targets table. Repeat it for several.
     weight : str, optional
@@ -113,6 +113,10 @@ class ReadOptions:
         Take AnnData's points from this obsm key instead of X.
     layer : str, optional
         Take AnnData's points from this layer instead of X.
+    compensate : bool
+        Apply each FCS file's own spillover matrix, before any --transform.
+    channels : {"marker", "detector"}, optional
+        Match FCS files' channels by their marker (the default) or by their detector.
 
     Examples
     --------
@@ -121,7 +125,7 @@ class ReadOptions:
     """
 
     bag: tuple[str, ...] | str | None = None
-    bag_from: Literal["file", "folder"] | None = None
+    bag_from: Literal["file", "folder", "path"] | None = None
     target: tuple[str, ...] = ()
     weight: str | None = None
     covariate: tuple[str, ...] = ()
@@ -156,6 +160,8 @@ class ReadOptions:
     min_points: int | None = None
     layer: str | None = None
     missing_code: tuple[str, ...] = ()
+    compensate: bool = False
+    channels: Literal["marker", "detector"] | None = None
 
     @classmethod
     def of(cls, **keywords: Any) -> ReadOptions:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from functools import cache
+from itertools import accumulate, compress
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +22,11 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import columns_of_dates, with_composite_ids
 from distreg_dask.readers.schema.input_warnings import FEW_ROWS, is_split, target_warnings
-from distreg_dask.readers.sources import Source, as_partitioned, expand, split_name
+from distreg_dask.readers.schema.paths import ids_in_path, leads_to
+from distreg_dask.readers.sources import Source, as_partitioned, expand
 from distreg_dask.readers.table import RowBatch, SourceTable
+
+FilesByBag: TypeAlias = Callable[[], Mapping[str, Sequence[str]]]
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ def read_targets(
     schema: Schema | None,
     bag_ids: Iterable[str],
     was_bag: Callable[[Array], Array] | None = None,
+    files_by_bag: FilesByBag = dict,
 ) -> TargetTable:
     """Read the table of targets, and match its rows to bags.
 
@@ -94,6 +100,8 @@ def read_targets(
         The ids of the bags that rows may refer to.
     was_bag : callable, optional
         Returns the mask of those among some ids that were once bags. Their rows are left out.
+    files_by_bag : callable, optional
+        Returns the names of the bags' files. A row whose id is a path must lead to one of them.
 
     Returns
     -------
@@ -113,7 +121,7 @@ def read_targets(
         first, batch = _read_whole_table(table)
     # --decimal describes the points, and this table may have been saved by someone else.
     parser = CellParser(table, batch, fallback_mark=options.decimal)
-    matcher = _IdMatcher(bag_ids, schema)
+    matcher = _IdMatcher(bag_ids, schema, files_by_bag)
     id_column = made_ids or _find_id_column(table, parser, batch, options, schema, matcher)
     written = parser.ids(batch, id_column)
     resolved = [matcher.resolve(text) for text in written]
@@ -142,16 +150,17 @@ def read_targets(
     names |= {column: name for name, column in (targets | covariates).items()}
     forced = table.lookup.matching(*options.categorical)
     fields, kinds = dict[str, Array](), dict[str, str]()
+    codes = [float(code) for code in options.missing_code or schema.missing_code]
     for column in table.columns:
         if name := names.get(column):
             kind = schema.kinds.get(name) or (
                 "text" if column in forced else parser.kind(batch, column)
             )
-            fields[name] = _parse_field(table, parser, batch, column, kind)[matched]
+            fields[name] = _parse_field(table, parser, batch, column, kind, codes)[matched]
             kinds |= {name: kind} if kind else {}
         elif (
             column != id_column
-            and (values := _parse_other_column(table, parser, batch, column)) is not None
+            and (values := _parse_other_column(table, parser, batch, column, codes)) is not None
         ):
             fields[column] = values[matched]
     if (options.missing or schema.missing) != "impute":
@@ -194,6 +203,21 @@ def read_target_names(options: ReadOptions) -> tuple[str, ...]:
         return tuple(name for name in table.columns if name not in (*others, *table.non_features))
 
 
+def options_for_points(options: ReadOptions, points: SourceTable) -> ReadOptions:
+    """Leave out the patterns of --ignore and --categorical that only the table of targets fits."""
+    patterns = (*options.ignore, *options.categorical)
+    foreign = [pattern for pattern in patterns if not points.lookup.matching(pattern)]
+    if options.targets is None or not foreign:
+        return options
+    with _open_targets(options, _schema_of(options)) as table:
+        theirs = {pattern for pattern in foreign if table.lookup.matching(pattern)}
+    return replace(
+        options,
+        ignore=tuple(pattern for pattern in options.ignore if pattern not in theirs),
+        categorical=tuple(pattern for pattern in options.categorical if pattern not in theirs),
+    )
+
+
 def _schema_of(options: ReadOptions) -> Schema:
     """Return what the options alone say of the bags' ids."""
     return Schema(bag=(*options.bag_columns, "bag")[0])
@@ -202,20 +226,29 @@ def _schema_of(options: ReadOptions) -> Schema:
 class _IdMatcher:
     """Finds the bag that an id stands for. A bag made from a file also matches the file's path."""
 
-    def __init__(self, bag_ids: Iterable[str], schema: Schema) -> None:
-        self._ids = dict.fromkeys(bag_ids)
-        self._by_folder = schema.bag_from == "folder"
-        self._by_path = schema.bag_from is not None and not schema.id_parts
+    def __init__(self, bag_ids: Iterable[str], schema: Schema, files_by_bag: FilesByBag) -> None:
+        self._ids, self._schema = dict.fromkeys(bag_ids), schema
+        self._files_by_bag = cache(files_by_bag)
 
     def resolve(self, text: str) -> str | None:
         """Return the id of the bag that `text` stands for, or None."""
+        bag = self.namesake(text)
+        if bag is None or bag == text or not ("/" in text or "\\" in text):
+            return bag
+        files = self._files(bag)
+        is_there = not files or any(leads_to(text, file, bag, self._schema) for file in files)
+        return bag if is_there else None
+
+    def namesake(self, text: str) -> str | None:
+        """Return the bag that `text` names, even if it is a path into another folder."""
         if text in self._ids:
             return text
-        if not self._by_path:
+        if self._schema.id_parts or not (self._schema.bag_from or self._schema.path_depth):
             return None
-        folders = text.replace("\\", "/").rstrip("/").split("/")
-        spellings = folders[:-3:-1] if self._by_folder else [split_name(text)[0]]
-        return next((spelling for spelling in spellings if spelling in self._ids), None)
+        return next((bag for bag in ids_in_path(text, self._schema) if bag in self._ids), None)
+
+    def _files(self, bag: str) -> list[str]:
+        return [name for name in self._files_by_bag().get(bag, ()) if name]
 
     def hint(self, text: str) -> str:
         """Return a sentence that suggests which bag an unknown id was meant to be."""
@@ -223,6 +256,8 @@ class _IdMatcher:
         def simplify(spelling: str) -> str:
             return spelling.casefold().removesuffix(".0").lstrip("0")
 
+        if namesake := self.namesake(text):
+            return f"The bag {namesake!r} is from another folder: {self._files(namesake)[0]}."
         if similar := [bag for bag in self._ids if simplify(bag) == simplify(text)]:
             return f"Ids are text, and must be written as in the points: {listing(similar)}."
         return f"The bags are {listing(self._ids, 3)}." if self._ids else "Add the points first."
@@ -247,16 +282,18 @@ def _open_targets(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]
 
 def _read_whole_table(table: SourceTable) -> tuple[RowBatch, RowBatch]:
     """Return the first batch, whose columns have their own types, and all the batches as one."""
-    batches, cells = [], 0
-    for batch in table.read(table.columns):
-        batches.append(batch)
-        cells += len(batch) * len(table.columns)
-        if cells > limits.TARGET_CELLS:
-            raise InputError(
-                f"{table.display_name} has more than the limit of {limits.TARGET_CELLS:,} cells "
-                "for a table of targets. Give a row per bag, and only the columns that are needed."
-            )
-    if not cells:
+    batches = _read_batches(table, limits.TARGET_CELLS // 16)
+    if batches is None:
+        # A large table is measured by one column, so that one over the limit is never held.
+        for rows in accumulate(map(len, table.read(table.columns[:1]))):
+            if rows * len(table.columns) > limits.TARGET_CELLS:
+                raise InputError(
+                    f"{table.display_name} has more than the limit of {limits.TARGET_CELLS:,} "
+                    "cells for a table of targets. Give a row per bag, and only the columns that "
+                    "are needed."
+                )
+        batches = list(table.read(table.columns))
+    if not any(map(len, batches)):
         raise InputError(f"{table.display_name} has no rows. Give a row per bag.")
     if len(batches) == 1:
         return batches[0], batches[0]
@@ -268,6 +305,16 @@ def _read_whole_table(table: SourceTable) -> tuple[RowBatch, RowBatch]:
         columns[name] = pa.concat_arrays(pieces)
     stored = frozenset(name for batch in batches for name in batch.native_numbers)
     return batches[0], RowBatch(columns, np.concatenate([batch.rows for batch in batches]), stored)
+
+
+def _read_batches(table: SourceTable, most_cells: int) -> list[RowBatch] | None:
+    """Return all the batches, or None if they have too many cells."""
+    batches, cells = [], 0
+    for batch in table.read(table.columns):
+        batches.append(batch)
+        if (cells := cells + len(batch) * len(table.columns)) > most_cells:
+            return None
+    return batches
 
 
 def _find_id_column(
@@ -288,7 +335,7 @@ def _find_id_column(
     for column in table.columns:
         with suppress(InputError):
             texts = [] if column in with_roles else parser.ids(batch, column)
-            if 2 * len(set(texts)) > len(texts) and any(map(matcher.resolve, texts)):
+            if 2 * len(set(texts)) > len(texts) and any(map(matcher.namesake, texts)):
                 candidates.append(column)
     if len(candidates) != 1:
         raise InputError(
@@ -296,7 +343,7 @@ def _find_id_column(
             "of its columns could hold the bags' ids. Choose from "
             f"{listing(candidates or table.columns)} with --targets-id."
         )
-    if matcher.resolve(candidates[0]) is not None:
+    if matcher.namesake(candidates[0]) is not None:
         raise InputError(
             f"{table.display_name} seems to have no header: it starts with the bag "
             f"{candidates[0]!r}. Add one, or call the columns c1, c2 and so on, as in --targets-id "
@@ -389,13 +436,21 @@ def _is_split_column(parser: CellParser, batch: RowBatch, column: str) -> bool:
 
 
 def _parse_field(
-    table: SourceTable, parser: CellParser, batch: RowBatch, column: str, kind: str | None
+    table: SourceTable,
+    parser: CellParser,
+    batch: RowBatch,
+    column: str,
+    kind: str | None,
+    missing_codes: Sequence[float],
 ) -> Array:
     if kind == "text":
         codes, texts = parser.categories(batch, column)
         values: Array = np.array(texts, object)[codes]
         return values
-    numbers = parser.numbers(batch, column).astype(np.float64)
+    stored = parser.numbers(batch, column)
+    numbers = stored.astype(np.float64)
+    with np.errstate(over="ignore"):  # A float32 column holds a code only as it rounds.
+        numbers[np.isin(stored, np.array(missing_codes, stored.dtype))] = np.nan
     if np.isinf(numbers).any():
         place = table.locate(batch, int(np.isinf(numbers).argmax()), column)
         raise InputError(f"{place}: the number is infinite. Correct it or empty it.")
@@ -403,13 +458,17 @@ def _parse_field(
 
 
 def _parse_other_column(
-    table: SourceTable, parser: CellParser, batch: RowBatch, column: str
+    table: SourceTable,
+    parser: CellParser,
+    batch: RowBatch,
+    column: str,
+    missing_codes: Sequence[float],
 ) -> Array | None:
     """Parse a column that has no role as numbers, else as text. Return None if both fail."""
     with suppress(InputError):
-        return _parse_field(table, parser, batch, column, parser.kind(batch, column))
+        return _parse_field(table, parser, batch, column, parser.kind(batch, column), missing_codes)
     with suppress(InputError):
-        return _parse_field(table, parser, batch, column, "text")
+        return _parse_field(table, parser, batch, column, "text", ())
     return None
 
 

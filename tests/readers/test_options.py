@@ -30,7 +30,7 @@ def test_validation_keeps_the_fields_in_order_and_the_table_of_targets_as_it_is(
         ({"ignore": ["a", 3]}, r"--ignore must be a name or a list of names, not \['a', 3\]"),
         ({"no_header": "yes"}, "--no-header must be a valid boolean, not 'yes'"),
         ({"skip_rows": -1}, "--skip-rows must be greater than or equal to 0, not -1"),
-        ({"bag_from": "row"}, "--bag-from is 'row'. Choose 'file' or 'folder'"),
+        ({"bag_from": "row"}, "--bag-from is 'row'. Choose 'file', 'folder' or 'path'"),
         ({"delimiter": "::"}, "--delimiter is '::'. Give one character"),
         ({"encoding": "latin-99"}, "--encoding is 'latin-99'. Give a name"),
         ({"bag": "id", "bag_from": "file"}, "--bag and --bag-from both"),

@@ -283,7 +283,8 @@ def _apply(
     if options.targets is not None:
         untouched = np.delete(catalog.ids, change.catalog_rows[change.catalog_rows >= 0])
         ids, was_bag = [*untouched, *change.ids[remains]], partial(rolling.are_expired, head)
-        table = read_targets(options, catalog.schema, ids, was_bag)
+        files_by_bag = partial(known_files.files_by_bag, head, intake)
+        table = read_targets(options, catalog.schema, ids, was_bag, files_by_bag)
         warn_of_tables(run, [table])
         catalog = replace(catalog, schema=table.extend(catalog.roles))
     result = AddResult.of(head, change, catalog.schema)

@@ -51,6 +51,21 @@ def sketches(catalog: Catalog) -> dict[str, Array]:
     return {name: sketch[sketch != _PADDING] for name, sketch in pairs if name}
 
 
+def files_by_bag(catalog: Catalog, intake: Intake) -> dict[str, list[str]]:
+    """Return the names of each bag's files: those that were just read, or else the known ones."""
+    added, parts, names = taken_in(catalog), catalog.parts, dict[int, list[str]]()
+    for name, content in zip(added["name"], added["content"].tolist(), strict=True):
+        names.setdefault(content, []).append(name)
+    followed = dict(zip(catalog.files["number"].tolist(), catalog.files["name"], strict=True))
+    owners = catalog.ids[np.searchsorted(catalog.ordinals, parts["ordinal"])].tolist()
+    files: dict[str, list[str]] = {}
+    rows = zip(owners, parts["origin"].tolist(), parts["content"].tolist(), strict=True)
+    for bag, origin, content in rows:
+        own = [followed[origin]] if origin in followed else names.get(content, [])
+        files.setdefault(bag, []).extend(own)
+    return files | intake.files_by_bag()
+
+
 def any_unknown(catalog: Catalog, files: Table) -> bool:
     """Return whether some file has a name or a content that is not recorded yet."""
     return not _pairs(files) <= _pairs(taken_in(catalog))

@@ -56,7 +56,8 @@ class NewBags:
         for name in schema.targets if schema.aggregate else ():
             columns[name] = fields.weighted_means(parts.fields[name], parts.masses, owners, count)
         if options.targets is not None:
-            table = read_targets(replace(options, unmatched="skip"), schema, ids)
+            lenient = replace(options, unmatched="skip")
+            table = read_targets(lenient, intake.schema or schema, ids, None, intake.files_by_bag)
             for name, values in table.fields.items():
                 if name in schema.fields:
                     columns.setdefault(name, blank(values, count))[positions(table.ids, ids)] = (

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -14,7 +15,10 @@ from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.table import constant
 from distreg_dask.errors import InputError, counted, listing
 from distreg_dask.readers import limits
+from distreg_dask.readers.cell_parser import CellParser
 from distreg_dask.readers.formats import open_table
+from distreg_dask.readers.formats.fcs import ChannelTable
+from distreg_dask.readers.formats.fcs.spillover import no_matrix_error
 from distreg_dask.readers.grouping.blocks import PointLayout, RowBlock, StoredParts
 from distreg_dask.readers.grouping.codes import Vocabulary
 from distreg_dask.readers.grouping.external_sort import SpillFile
@@ -41,9 +45,10 @@ from distreg_dask.readers.schema.consistency import inherit_options, update_sche
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.inference import infer_schema
 from distreg_dask.readers.schema.input_warnings import category_warnings, target_warnings
+from distreg_dask.readers.schema.paths import with_path_root
 from distreg_dask.readers.sources import Source
 from distreg_dask.readers.table import SourceTable
-from distreg_dask.readers.targets import find_targets_source, read_target_names
+from distreg_dask.readers.targets import find_targets_source, options_for_points, read_target_names
 
 
 @contextmanager
@@ -137,7 +142,8 @@ class _IntakeBuilder:
         kept: list[RowBlock],
     ) -> None:
         self._initial_schema = schema or Schema()
-        self._schema = schema and update_schema(schema, job.options)
+        self._by_path = sources if job.options.bag_from == "path" else ()
+        self._schema = schema and with_path_root(update_schema(schema, job.options), self._by_path)
         self._options = inherit_options(job.options, self._schema)
         self._job = replace(job, options=self._options)
         self._external_targets = read_target_names(job.options) if not schema and sources else ()
@@ -153,7 +159,7 @@ class _IntakeBuilder:
         self._levels: dict[str, Vocabulary] = {}
         self._dtypes: set[np.dtype[np.generic]] = set()
         self._is_weighted = False
-        self._source_of_id: dict[str, str] = {}
+        self._source_of_id: dict[str, Source] = {}
         self._fields_seen: set[str] = set()
         self._notes: list[str] = []
         self._unseen: list[str] = []
@@ -201,7 +207,9 @@ class _IntakeBuilder:
         table = resources.enter_context(open_table(source, self._options, None))
         is_one_of_many = source.layout != "memory" and (source.listed or self._has_several_sources)
         self._levels.clear()
-        schema, notes = infer_schema(table, self._options, is_one_of_many, self._external_targets)
+        options = options_for_points(self._options, table)
+        schema, notes = infer_schema(table, options, is_one_of_many, self._external_targets)
+        schema = with_path_root(_with_channels(schema, table, options), self._by_path)
         return replace(self._job, schema=schema).points_of(source, table), schema, notes
 
     def _skip(self, source: Source, error: InputError) -> None:
@@ -217,6 +225,8 @@ class _IntakeBuilder:
         required = [] if self.waiting or self._skip_bad else self._unseen_targets(job.schema)
         if scans.error is not None:
             raise scans.error
+        if scans.is_custom and job.schema.compensate:
+            raise no_matrix_error(scans.item.source.display_name)
         repeated: Sequence[str] = ()
         if scans.is_complete:
             try:
@@ -284,6 +294,7 @@ class _IntakeBuilder:
         parts = summary.parts(len(self._records))
         if (summary.is_one_bag or summary.has_generated_ids) and self._has_several_sources:
             self._reserve_ids(parts.ids, source, summary.has_generated_ids)
+        schema = self._with_orders(schema, scans.item, summary)
         self._schema = replace(schema, kinds=dict(summary.kinds))
         self._fields_seen.update(summary.field_names)
         self._dtypes.add(summary.dtype)
@@ -293,6 +304,11 @@ class _IntakeBuilder:
         )
         self._filtered += summary.counts.filtered
         self._notes += notes
+        if schema.compensate and source.layout == "memory":
+            self._notes.append(
+                f"The study's points are compensated, and {source.display_name} has no spillover "
+                "matrix. Its values are taken as compensated already."
+            )
         if summary.unknown_columns:
             self._notes.append(
                 "These columns are left out, because the study has no role for them: "
@@ -325,20 +341,38 @@ class _IntakeBuilder:
             self._n_rows += (n_rows := summary.counts.total)
             self._numbered.append(NumberedSource(source, n_rows, summary.has_row_names))
 
+    def _with_orders(self, schema: Schema, item: ScanItem, summary: ScanSummary) -> Schema:
+        """Add the order of the classes of any target whose first values a later source brings."""
+        known = (self._schema or schema).kinds
+        new = [n for n in schema.targets if n not in known and summary.kinds.get(n) == "text"]
+        if item.is_first or not new:
+            return schema
+        with suppress(InputError), replace(self._job, schema=schema).open(item) as table:
+            columns = {name: table.lookup.find(name) for name in new}
+            for batch in filter(len, table.read([*filter(None, columns.values())])):
+                orders = CellParser(table, batch).orders(batch, columns)
+                return replace(schema, orders={**orders, **schema.orders})
+        return schema
+
     def _reserve_ids(self, ids: Array, source: Source, are_generated: bool) -> None:
         """Refuse a generated id that another source has, since their rows would be merged."""
+        bag_from = self._options.bag_from or self._initial_schema.bag_from
         if (bag := next((bag for bag in ids if bag in self._source_of_id), None)) is not None:
-            remedy = (
-                "Give their bags ids, or give --bag-from file if each file is one bag"
-                if are_generated and not self._options.bag_from
-                else "Rename one of the files, or give --bag-from folder"
-            )
+            other, remedy = self._source_of_id[bag], "Rename one of the files"
+            in_one_folder = posixpath.dirname(other.name) == posixpath.dirname(source.name)
+            if are_generated and not self._options.bag_from:
+                remedy = "Give their bags ids, or give --bag-from file if each file is one bag"
+            elif bag_from != "path" and not in_one_folder:
+                remedy = (
+                    "Give --bag-from path to keep the folders in the ids, or --bag-from folder if "
+                    "each folder is one bag"
+                )
             raise InputError(
-                f"{self._source_of_id[bag]} and {source.display_name} would both be bag {bag!r}. "
+                f"{other.display_name} and {source.display_name} would both be bag {bag!r}. "
                 f"{remedy}."
             )
-        if (self._options.bag_from or self._initial_schema.bag_from) != "folder":
-            self._source_of_id.update(dict.fromkeys(ids, source.display_name))
+        if bag_from != "folder":
+            self._source_of_id.update(dict.fromkeys(ids, source))
 
     def _unseen_targets(self, schema: Schema) -> list[str]:
         seen = {*self._initial_schema.targets, *self._fields_seen}
@@ -387,6 +421,21 @@ class _IntakeBuilder:
         )
         first = np.concatenate(self._first_rows) if schema.numbered else None
         return StoredParts(self._kept, ids, offsets_of(counts), block, row, size, layout, first)
+
+
+def _with_channels(schema: Schema, table: SourceTable, options: ReadOptions) -> Schema:
+    """Record how the first source was read, if it is an FCS file."""
+    if not isinstance(table, ChannelTable):
+        if options.compensate:
+            raise no_matrix_error(table.display_name)
+        return schema
+    return replace(
+        schema,
+        compensate=options.compensate,
+        channels=options.channels or "marker",
+        detectors=table.detectors,
+        divides_gains=True,
+    )
 
 
 def _disagreement_error(display_name: str, repeated: Sequence[str]) -> InputError:

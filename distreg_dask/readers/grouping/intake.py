@@ -93,6 +93,13 @@ class Intake:
     take: StoredParts
     numbered: Sequence[NumberedSource] = ()
 
+    def files_by_bag(self) -> dict[str, list[str]]:
+        """Return the names of the files that each bag has rows in."""
+        files: dict[str, list[str]] = {}
+        for bag, source in zip(self.parts.ids.tolist(), self.parts.source.tolist(), strict=True):
+            files.setdefault(bag, []).append(self.sources[source].name)
+        return files
+
     def without_small_bags(self) -> Intake:
         """Leave out, with a warning, the bags that have fewer points than the schema asks for."""
         if self.schema is None or not (least := self.schema.min_points):

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
 from typing import Protocol
 
 from distreg_dask.core.arrays import Array
@@ -14,6 +13,8 @@ from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import InputError, RunError
 from distreg_dask.readers.filesystems import is_local
 from distreg_dask.readers.formats import open_table
+from distreg_dask.readers.formats.fcs import ChannelTable
+from distreg_dask.readers.formats.fcs.spillover import no_matrix_error
 from distreg_dask.readers.grouping.blocks import LocalBlock, PointLayout, RowBlock, SortedRows
 from distreg_dask.readers.grouping.codes import Vocabulary
 from distreg_dask.readers.grouping.digests import MinHash
@@ -26,7 +27,8 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import bind_columns, unknown_columns
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import as_points
-from distreg_dask.readers.sources import Source, split_name
+from distreg_dask.readers.schema.paths import id_from_path as id_from_path
+from distreg_dask.readers.sources import Source
 from distreg_dask.readers.table import Portion, SourceTable
 
 
@@ -152,7 +154,9 @@ class ScanJob:
 
     def points_of(self, source: Source, table: SourceTable) -> SourceTable:
         """Apply the schema's filter, time and composite id to a source's own table."""
-        name = id_from_path(source, self.schema.bag_from)
+        if self.schema.compensate and not isinstance(table, ChannelTable) and source.name:
+            raise no_matrix_error(source.display_name)
+        name = id_from_path(source, self.schema.bag_from, self.schema)
         table = with_row_numbers(table) if self.schema.numbered else table
         return as_points(table, self.schema, self.options.decimal, name)
 
@@ -168,7 +172,7 @@ class ScanJob:
             schema,
             self.options,
             binding,
-            id_from_path(item.source, self.options.bag_from or schema.bag_from),
+            id_from_path(item.source, self.options.bag_from or schema.bag_from, schema),
             {name: levels.setdefault(name, Vocabulary()) for name in binding.categories},
             MinHash(item.known_sketch),
         )
@@ -255,9 +259,3 @@ def current_stamp(source: Source) -> str:
     except OSError:
         return "absent"
     return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def id_from_path(source: Source, bag_from: str | None) -> str:
-    """Return the bag id for a source that is one bag: its file's or its folder's name."""
-    path = PurePosixPath(source.name or "0")
-    return path.parent.name if bag_from == "folder" else split_name(path.name)[0]

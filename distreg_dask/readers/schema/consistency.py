@@ -14,6 +14,7 @@ def update_schema(schema: Schema, options: ReadOptions) -> Schema:
     """Check that the options do not contradict the schema, and add any new targets to it."""
     _check_named_roles(schema, options)
     _check_features(schema, options)
+    _check_values(schema, options)
     new: tuple[str, ...] = ()
     if options.targets is None:
         known = ColumnLookup(schema.targets, "the study")
@@ -45,6 +46,8 @@ def inherit_options(options: ReadOptions, schema: Schema | None) -> ReadOptions:
         "missing": schema.missing,
         "no_header": schema.no_header,
         "missing_code": schema.missing_code,
+        "compensate": schema.compensate,
+        "channels": schema.channels,
     }
     return replace(
         options, **{key: getattr(options, key) or old for key, old in remembered.items()}
@@ -91,6 +94,18 @@ def _check_features(schema: Schema, options: ReadOptions) -> None:
     if options.transform and resolve_transforms(options, schema.numeric) != schema.transforms:
         fixed = listing(f"{name}={rule}" for name, rule in schema.transforms.items())
         raise _contradiction_error("--transform", f"its transforms are {fixed or 'none'}")
+
+
+def _check_values(schema: Schema, options: ReadOptions) -> None:
+    """Refuse options under which the same file would give other values than it did at first."""
+    if options.missing_code and set(options.missing_code) != set(schema.missing_code):
+        fixed = ", ".join(schema.missing_code)
+        reason = f"its codes for missing values are {fixed}" if fixed else "it has no such code"
+        raise _contradiction_error(f"--missing-code {', '.join(options.missing_code)}", reason)
+    if options.compensate and not schema.compensate:
+        raise _contradiction_error("--compensate", "its points are not compensated")
+    if options.channels == "marker" and schema.channels == "detector":
+        raise _contradiction_error("--channels marker", "its channels are named by detector")
 
 
 def _contradiction_error(option: str, reason: str) -> InputError:

@@ -70,6 +70,15 @@ class Schema:
         same bags would not be recognised if they were now decoded, trimmed or named otherwise.
     numbered : bool
         Whether points are read with their rows' numbers, as `grouping.numbering` describes.
+    compensate, channels
+        As in `ReadOptions`.
+    detectors : mapping
+        The detector of each channel, if the first file was an FCS file.
+    divides_gains : bool
+        Whether FCS values are divided by their gains, as those of the first file were.
+    path_root, path_depth : str, int
+        For ids that are paths: the name of the folder below which they start, and the most parts
+        that the first ones had.
 
     Examples
     --------
@@ -107,6 +116,12 @@ class Schema:
     min_points: int | None = None
     missing_code: tuple[str, ...] = ()
     numbered: bool = False
+    compensate: bool = False
+    channels: str = "marker"
+    detectors: Mapping[str, str] = field(default_factory=dict)
+    divides_gains: bool = False
+    path_root: str = ""
+    path_depth: int = 0
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -195,6 +210,7 @@ class Schema:
             return [name + " (text)" * (self.kinds.get(name) == "text") for name in names]
 
         bag = f"one per {self.bag_from}, named after it" if self.bag_from else self.bag
+        bag = "one per file, named after its path" if self.bag_from == "path" else bag
         windows = f"in windows of {self.window}, " if self.window else ""
         with_roles = (*self.design, *self.keys)
         roles = {
@@ -205,6 +221,8 @@ class Schema:
             "weight": [self.weight] if self.weight else [],
             "numeric": list(self.numeric),
             "categorical": list(self.categorical),
+            "channels": ["by detector"] * (self.channels == "detector")
+            + ["compensated"] * self.compensate,
             "transformed": [f"{name} ({rule})" for name, rule in self.transforms.items()],
             "targets": with_kinds(self.targets),
             "covariates": with_kinds(self.covariates),
@@ -227,6 +245,12 @@ class Schema:
             "missing_code": [],
             "close_after": 0.0,
             "numbered": False,
+            "compensate": False,
+            "channels": "marker",
+            "detectors": {},
+            "divides_gains": False,
+            "path_root": "",
+            "path_depth": 0,
             **dict.fromkeys([*_DESIGN, *_RULES, "window", "where"]),
         }
         return {
@@ -245,7 +269,8 @@ class Schema:
             raise InputError(f"The stored roles of the columns are damaged{place}.") from None
         for rule in schema.transforms.values():
             Transform.parse(rule)
-        ReadOptions.of(**{key: getattr(schema, key) for key in (*_RULES, "window", "where")})
+        checked = (*_RULES, "window", "where", "missing_code", "channels")
+        ReadOptions.of(**{key: getattr(schema, key) for key in checked})
         return schema if "raw_arrays" in record else replace(schema, raw_arrays=True)
 
 
