@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from flowutils import compensate
 
-from distreg_dask import DistregWarning, SlicedWasserstein, Study, load_model
+from distreg_dask import DistregWarning, DistributionRegressor, SlicedWasserstein, Study
 from distreg_dask.errors import InputError
 from distreg_dask.readers import Schema
 
@@ -215,10 +215,10 @@ def test_a_model_file_compensates_what_it_predicts_and_explains(save, tmp_path):
     study.add(paths[:5], compensate=True, targets={"bag": [*"abcde"], "y": [1.0, 4, 2, 8, 5]})
     settings = {"kernel": "laplace", "length_scale": 3.0, "ridge": 0.01}
     study.fit(SlicedWasserstein(n_directions=4, n_quantiles=4), **settings)
-    study.export(tmp_path / "model.npz")
-    model = load_model(tmp_path / "model.npz")
+    study.export(tmp_path / "model.zip")
+    model = DistributionRegressor.load(tmp_path / "model.zip")
     right = pd.DataFrame(compensated_by_flowutils(paths[5]), columns=["FSC-A", "CD3", "CD4", "CD8"])
-    for method, column in ((model.predict, "y"), (model.explain, "y_influence")):
+    for method, column in ((model.predict_table, "y"), (model.explain_table, "y_influence")):
         with pytest.warns(DistregWarning, match="taken as compensated"):
             wanted = method(right.assign(bag="f"))[column]
         np.testing.assert_allclose(method(paths[5])[column], wanted, atol=1e-3)
