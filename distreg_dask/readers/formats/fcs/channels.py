@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -117,5 +118,6 @@ def _parse_gain(text: str) -> float:
     return gain if 0 < gain < math.inf else math.nan
 
 
+@lru_cache(maxsize=2**10)
 def _is_time(name: str) -> bool:
     return re.match(r"time([-_ ]|$)|hdr-t$", name.casefold()) is not None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import count
 
 from distreg_dask.errors import InputError, listing
@@ -17,7 +18,7 @@ from distreg_dask.readers.table import column_names
 
 def detector_names(channels: Sequence[Channel]) -> tuple[str, ...]:
     """Return a distinct name for each channel's detector."""
-    return _distinct(channel.detector for channel in channels)
+    return _distinct(*(channel.detector for channel in channels))
 
 
 def name_channels(
@@ -31,7 +32,7 @@ def name_channels(
         return names
     if by_detector:
         known = {fold_name(detector): name for name, detector in schema.detectors.items()}
-        names = _distinct(known.get(fold_name(name), name) for name in names)
+        names = _distinct(*(known.get(fold_name(name), name) for name in names))
     else:
         renamed = _match_markers(context.display_name, schema, names, detectors)
         names = tuple(renamed.get(name, name) for name in names)
@@ -77,10 +78,11 @@ def _marker_names(channels: Sequence[Channel]) -> tuple[str, ...]:
     uses = Counter(markers)
     pairs = [(marker, channel.detector) for marker, channel in zip(markers, channels, strict=True)]
     twins = {pair[0] for pair, n in Counter(pairs).items() if n == uses[pair[0]]}
-    return _distinct(name if name in twins else f"{name} ({detector})" for name, detector in pairs)
+    return _distinct(*(name if name in twins else f"{name} ({place})" for name, place in pairs))
 
 
-def _distinct(names: Iterable[str]) -> tuple[str, ...]:
+@lru_cache(maxsize=16)  # A cohort's files mostly have one panel.
+def _distinct(*names: str) -> tuple[str, ...]:
     """Give the second of two equal names the suffix "-1", as repeated genes get."""
     given, distinct = column_names(names), dict[str, None]()
     taken, suffixes = set(given), {name: count(1) for name in given}

@@ -101,13 +101,14 @@ def _read_keywords(file: IO[bytes], start: int, end: int) -> dict[str, str]:
     except UnicodeDecodeError:
         text = raw.decode("latin-1")
     delimiter, body = text[0], text[1:].rstrip(" \0")
-    escaped = body.replace(2 * delimiter, "\0").split(delimiter)
-    # Some instruments write empty values, against the standard, and these look like escapes.
-    readings = [[word.replace("\0", delimiter) for word in escaped], body.split(delimiter)]
-    words = max(
-        readings,
-        key=lambda words: sum(key[:1] == "$" and delimiter not in key for key in words[::2]),
-    )
+    words = body.split(delimiter)
+    if 2 * delimiter in body:
+        escaped = body.replace(2 * delimiter, "\0").split(delimiter)
+        # Some instruments write empty values, against the standard, and these look like escapes.
+        words = max(
+            [[word.replace("\0", delimiter) for word in escaped], words],
+            key=lambda words: sum(key[:1] == "$" and delimiter not in key for key in words[::2]),
+        )
     return {
         key.strip().upper(): value.strip()
         for key, value in zip(words[::2], words[1::2], strict=False)
