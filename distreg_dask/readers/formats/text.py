@@ -7,8 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-
-import charset_normalizer
+from functools import cache
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
@@ -16,7 +15,9 @@ from distreg_dask.readers.formats.context import ReadContext
 
 BLOCK_CHARACTERS = limits.LINE_CHARACTERS
 
-_NON_ASCII = re.compile(r"([\x80-\xff]+)")
+# The decoder hands on each byte that is not UTF-8 as one of these characters.
+_ESCAPED = re.compile(r"[\udc80-\udcff]")
+_NON_ASCII = re.compile(r"[^\0-\x7f]+")
 
 
 def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, str]]:
@@ -29,9 +30,8 @@ def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, s
     # mark: it tells UTF-16 and UTF-32 by the mark, or by where the zero bytes are.
     encoding = context.options.encoding or json.detect_encoding(stream.read(4))
     stream.seek(0)
-    # Latin-1 passes each byte on unchanged, to be decoded once the block has been cut.
-    is_8_bit = context.options.encoding is None and encoding.startswith("utf-8")
-    reader = io.TextIOWrapper(stream, "latin-1" if is_8_bit else encoding)
+    may_be_mixed = context.options.encoding is None and encoding.startswith("utf-8")
+    reader = io.TextIOWrapper(stream, encoding, "surrogateescape" if may_be_mixed else "strict")
     try:
         line, unpacked = 1, 0
         while text := reader.read(BLOCK_CHARACTERS):
@@ -44,8 +44,8 @@ def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, s
                     f"{context.display_name} is not text, or is damaged: it holds zero bytes. Save "
                     "it as CSV or Parquet, or give --encoding."
                 )
-            if is_8_bit and not text.isascii():
-                text = _decode_8_bit(text, context.display_name, line, notes)
+            if not text.isascii() and _ESCAPED.search(text):
+                text = _as_windows_1252(text, context.display_name, line, notes)
             text = text.removeprefix("\ufeff").rstrip("\x1a")
             yield line, text if text.endswith("\n") else text + "\n"
             line += text.count("\n")
@@ -58,39 +58,30 @@ def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, s
             reader.detach()
 
 
-def _decode_8_bit(block: str, display_name: str, first_line: int, notes: list[str]) -> str:
-    """Decode a block that holds one byte per character, as UTF-8 or as Windows-1252.
+def _as_windows_1252(block: str, display_name: str, first_line: int, notes: list[str]) -> str:
+    """Read as Windows-1252 each stretch of non-ASCII bytes that is not UTF-8.
 
-    Each stretch of non-ASCII bytes is decoded on its own, so that rows which two programs have
-    appended to one file, each in its own encoding, are all read correctly.
+    Libraries choose one encoding for a file, and so misread rows that two programs have appended.
     """
-    pieces = _NON_ASCII.split(block)
-    stretches, decoded, encodings = pieces[1::2], {}, set()
-    for stretch in dict.fromkeys(stretches):
-        # With no sample to score, the library takes the first encoding in which the bytes are
-        # valid. Its scores are made for prose, and on tables they reject or misread good UTF-8.
-        match = charset_normalizer.from_bytes(
-            stretch.encode("latin-1"),
-            cp_isolation=["utf_8", "cp1252"],
-            steps=1,
-            chunk_size=0,
-            preemptive_behaviour=False,
-        ).best()
-        if match is None:
-            row = first_line + "".join(pieces[: pieces.index(stretch)]).count("\n")
-            raise InputError(
-                f"{display_name}, row {row} is neither UTF-8 nor Windows-1252 text. Save the file "
-                "as UTF-8, or name its encoding with --encoding."
-            )
-        decoded[stretch] = str(match)
-        encodings.add(match.encoding)
-    if "cp1252" in encodings:
-        notes.append(
-            f"{display_name} is not UTF-8, and was read as Windows-1252. "
-            "If it is something else, give --encoding."
+
+    @cache
+    def decode(stretch: str) -> str:
+        if not _ESCAPED.search(stretch):
+            return stretch
+        return stretch.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
+
+    text = _NON_ASCII.sub(lambda match: decode(match[0]), block)
+    if invalid := _ESCAPED.search(text):
+        row = first_line + text.count("\n", 0, invalid.start())
+        raise InputError(
+            f"{display_name}, row {row} is neither UTF-8 nor Windows-1252 text. Save the file "
+            "as UTF-8, or name its encoding with --encoding."
         )
-    pieces[1::2] = map(decoded.__getitem__, stretches)
-    return "".join(pieces)
+    notes.append(
+        f"{display_name} is not UTF-8, and was read as Windows-1252. "
+        "If it is something else, give --encoding."
+    )
+    return text
 
 
 def _read_rest_of_line(reader: io.TextIOWrapper, text: str, display_name: str, line: int) -> str:
