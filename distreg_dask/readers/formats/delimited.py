@@ -56,7 +56,8 @@ def open_delimited(context: ReadContext) -> SourceTable:
     preview = _take_preview(
         _parse_rows("".join(lines), skipped + 1, delimiter, context.display_name, strict=False)
     )
-    header = find_header(preview, context, notes)
+    has_bare_commas = delimiter == "," and not any(line.startswith('"') for line in lines[:2])
+    header = find_header(preview, context, notes, has_bare_commas)
 
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         for line, text in read_blocks(context, notes):

@@ -44,10 +44,13 @@ def is_comment(cells: Sequence[str]) -> bool:
     return first.startswith("#") and (filled_width(cells) == 1 or first[1:2] in (" ", "#", "\t"))
 
 
-def find_header(rows: list[TextRow], context: ReadContext, notes: list[str]) -> Header:
+def find_header(
+    rows: list[TextRow], context: ReadContext, notes: list[str], has_bare_commas: bool = False
+) -> Header:
     """Find the header among the first rows of a file, below any titles and comments.
 
     A warning is appended to `notes` for any title or row of units that is skipped.
+    `has_bare_commas` says that the delimiter is a comma, and that names are not quoted.
     """
     options = context.options
     rows = [row for row in rows if filled_width(row[1])]
@@ -68,9 +71,18 @@ def find_header(rows: list[TextRow], context: ReadContext, notes: list[str]) -> 
     else:
         line, cells = rows[0] if is_header_given else _find_header_row(rows, body, width, context)
         cells = [re.sub(r"^#+\s+", "", cells[0]), *cells[1:]]
-        header = Header(column_names(cells[: filled_width(cells)]), line + 1)
         below = [row for row in body if row[0] > line]
-        if _starts_with_units([cells for _, cells in below], header.names, context):
+        data = [cells for _, cells in below]
+        # One cell too many in each row may also come from numbers such as 8,5.
+        are_numbered = not context.is_target_table and all(row[0].isdigit() for row in data)
+        if _lacks_cell_for_row_names(cells, data) and (are_numbered or not has_bare_commas):
+            cells = ["", *cells]
+            notes.append(
+                f"{context.display_name}: the header is one cell short, so the first column is "
+                "read as row names, as R writes them."
+            )
+        header = Header(column_names(cells[: filled_width(cells)]), line + 1)
+        if _starts_with_units(data, header.names, context):
             notes.append(f"{context.display_name}: skipped row {below[0][0]} as a row of units.")
             header = Header(header.names, below[1][0])
     if titles := [cells for number, cells in body if number < line]:
@@ -125,9 +137,24 @@ def _find_header_row(
             return line, cells
         if line > first[0] and any(map(is_number, cells)):
             break
-    counts_from_zero = len(numbers) > 3 and numbers == [str(n) for n in range(len(numbers))]
     known = context.schema is not None and set(numbers) <= set(context.schema.features)
-    if not numbers or counts_from_zero or known:  # pandas numbers the columns of an array.
+    position = body.index(first)
+    data = [cells for _, cells in body[position:]]
+    # pandas numbers the columns of an array.
+    counts_from_zero = numbers == [str(n) for n in range(len(numbers))] and (
+        len(numbers) > 3 or _leaves_index_unnamed(first[1], data[1:])
+    )
+    if numbers and (counts_from_zero or known):
+        return first
+    if position:
+        # A header with no name for the index is no fuller than a title, but has data right below.
+        above = body[position - 1][1]
+        is_data = numbers or any(cells[1:] == data[0][1:] for cells in data[1:])
+        if (is_data or expected & set(map(fold_name, above))) and (
+            _leaves_index_unnamed(above, data) or _lacks_cell_for_row_names(above, data)
+        ):
+            return body[position - 1]
+    if not numbers:
         return first
     comments = [row for row in rows if row[0] < first[0] and is_comment(row[1])]
     if comments and len(comments[-1][1]) == width > 1:  # As numpy.savetxt writes a header.
@@ -140,6 +167,30 @@ def _find_header_row(
     raise InputError(
         f"{context.display_name} seems to have no header: row {first[0]} holds "
         f"{listing(numbers, 3)}. " + remedy
+    )
+
+
+def _starts_with_row_names(rows: list[list[str]]) -> bool:
+    """Return whether the rows' first cells are all filled, and all differ."""
+    return len({cells[0].strip() for cells in rows} - {""}) == len(rows) > 0
+
+
+def _leaves_index_unnamed(header: list[str], rows: list[list[str]]) -> bool:
+    """Return whether a row names every column but a first of row names, as pandas does."""
+    first, *names = (cell.strip() for cell in header[: filled_width(header)])
+    is_counted = names == [str(n) for n in range(len(names))]
+    are_names = all(names) and (is_counted or not any(map(is_number, names)))
+    return not first and are_names and _starts_with_row_names(rows)
+
+
+def _lacks_cell_for_row_names(header: list[str], rows: list[list[str]]) -> bool:
+    """Return whether a header has a cell for every column but a first of row names, as R's has."""
+    width = len(header) + 1
+    return (
+        all(cell.strip() for cell in header)
+        and 2 * sum(len(cells) == width for cells in rows) > len(rows)
+        and max(map(filled_width, rows)) == width
+        and _starts_with_row_names(rows)
     )
 
 
