@@ -21,7 +21,7 @@ def can_use_directly(content: object, schema: Schema, binding: ColumnBinding) ->
     """
     if not isinstance(content, BagArray) or schema.transforms or binding.bag is None:
         return False
-    if schema.where or schema.id_parts or schema.time in binding.fields:
+    if schema.where or schema.id_parts or schema.missing_code or schema.time in binding.fields:
         return False
     bags = content
     covariates = [bags.covariates.get(column) for column in binding.fields.values()]

@@ -22,6 +22,7 @@ from distreg_dask.readers.grouping.parts import (
     PartAccumulator,
 )
 from distreg_dask.readers.grouping.summaries import RowCounts, ScanSummary
+from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
@@ -62,6 +63,7 @@ class TableScan:
         self._known_levels = {name: len(levels) for name, levels in self.levels.items()}
         self._counts, self._notes = RowCounts(), list[str]()
         self._dtype = np.dtype(np.float32)
+        self._missing_codes = (*self.schema.missing_code, *self.options.missing_code)
         self._batches = self._read_batches()
         first = next(self._batches, RowBatch({}, []))
         self._parser = CellParser(self.table, first, self.options.decimal)
@@ -135,7 +137,14 @@ class TableScan:
         for name in self.schema.covariates:
             if name in self.binding.fields and self._field_kind(batch, name) != "text":
                 columns.append(self.binding.fields[name])
-        return {column: self._parser.numbers(batch, column) for column in columns}
+        # The columns that the schema adds, such as the rows' numbers, hold no codes.
+        added = self.schema.stored_numeric[len(self.schema.numeric) :]
+        return {
+            column: blank_codes(
+                self._parser.numbers(batch, column), () if column in added else self._missing_codes
+            )
+            for column in columns
+        }
 
     def _handle_missing(self, batch: RowBatch) -> tuple[RowBatch, dict[str, Array]]:
         """Apply the --missing rule, and return the remaining rows and their numeric columns."""
@@ -253,14 +262,16 @@ class TableScan:
         column, kind = self.binding.fields[name], self._field_kind(batch, name)
         if kind is None:
             return
+        missing_codes = () if name in (self.schema.group, self.schema.time) else self._missing_codes
         if kind == "text":
             indices, texts = self._parser.categories(batch, column)
+            texts = blank_coded_texts(texts, missing_codes)
             values = np.where(
                 [bool(text) for text in texts], self._field_texts.encode(texts), np.nan
             )
             values = values[indices]
         else:
-            values = self._parser.numbers(batch, column)
+            values = blank_codes(self._parser.numbers(batch, column), missing_codes)
             self._refuse_cells(
                 np.isinf(values), batch, column, "is infinite. Correct it or empty it."
             )

@@ -15,7 +15,7 @@ from distreg_dask.readers.events.times import holds_dates
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import as_points
-from distreg_dask.readers.schema.input_warnings import FEW_ROWS, feature_warnings
+from distreg_dask.readers.schema.input_warnings import FEW_ROWS, sample_warnings
 from distreg_dask.readers.table import RowBatch, SourceTable, index_columns
 from distreg_dask.readers.transforms import Transform
 
@@ -83,8 +83,7 @@ def infer_schema(
             f"These columns hold dates or times, so they are not features: {listing(dates)}. "
             f"{role}To use one as a category, name it with --categorical."
         )
-    if not table.self_describing:
-        notes += feature_warnings(parser, head, schema, requested=options.features)
+    notes += sample_warnings(table, parser, head, schema, options)
     return schema, notes
 
 
@@ -128,6 +127,7 @@ def _assign_named_roles(table: SourceTable, options: ReadOptions, is_one_of_many
         arrays={key: name for key in ARRAY_OPTIONS if (name := getattr(options, key))},
         aggregate=options.aggregate,
         missing=options.missing or "error",
+        missing_code=options.missing_code,
         bag_from=bag_from,
         no_header=options.no_header,
     ).with_options(options)
