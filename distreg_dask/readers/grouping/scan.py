@@ -63,7 +63,6 @@ class TableScan:
         self._known_levels = {name: len(levels) for name, levels in self.levels.items()}
         self._counts, self._notes = RowCounts(), list[str]()
         self._dtype = np.dtype(np.float32)
-        self._missing_codes = (*self.schema.missing_code, *self.options.missing_code)
         self._batches = self._read_batches()
         first = next(self._batches, RowBatch({}, []))
         self._parser = CellParser(self.table, first, self.options.decimal)
@@ -141,7 +140,8 @@ class TableScan:
         added = self.schema.stored_numeric[len(self.schema.numeric) :]
         return {
             column: blank_codes(
-                self._parser.numbers(batch, column), () if column in added else self._missing_codes
+                self._parser.numbers(batch, column),
+                () if column in added else self.schema.missing_code,
             )
             for column in columns
         }
@@ -262,7 +262,8 @@ class TableScan:
         column, kind = self.binding.fields[name], self._field_kind(batch, name)
         if kind is None:
             return
-        missing_codes = () if name in (self.schema.group, self.schema.time) else self._missing_codes
+        may_hold_codes = name not in (self.schema.group, self.schema.time)
+        missing_codes = self.schema.missing_code if may_hold_codes else ()
         if kind == "text":
             indices, texts = self._parser.categories(batch, column)
             texts = blank_coded_texts(texts, missing_codes)

@@ -205,19 +205,23 @@ def target_warnings(name: str, values: Array) -> Iterator[str]:
 
 def id_case_warnings(ids: Array) -> Iterator[str]:
     """Warn of ids that differ only in letter case. They may repeat, and may be millions."""
-    folded, exact = np.empty((2, len(ids)), np.int64)
+    hashes = np.empty(len(ids), np.int64)
     for rows in slices(len(ids)):
-        texts = ids[rows].tolist()
-        folded[rows], exact[rows] = list(map(hash, map(str.lower, texts))), list(map(hash, texts))
-    if (folded == exact).all():
-        return
-    order = np.argsort(folded)
-    folded, exact = folded[order], exact[order]
-    clashes = folded[1:][(folded[1:] == folded[:-1]) & (exact[1:] != exact[:-1])]
-    if len(clashes):
-        alike = sorted(set(ids[order[np.isin(folded, clashes)]]), key=lambda id: (id.lower(), id))
+        hashes[rows] = list(map(hash, map(str.lower, ids[rows].tolist())))
+    ordered = np.sort(hashes)
+    suspects = ids[np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])]
+    spellings: dict[str, str] = {}
+    alike = {
+        spelling
+        for rows in slices(len(suspects))
+        for bag in set(suspects[rows].tolist())
+        if (first := spellings.setdefault(bag.lower(), bag)) != bag
+        for spelling in (first, bag)
+    }
+    if alike:
+        examples = listing(sorted(alike, key=lambda bag: (bag.lower(), bag)), 4)
         yield (
-            f"Ids that differ only in letter case are separate bags: {listing(alike, 4)}. If they "
+            f"Ids that differ only in letter case are separate bags: {examples}. If they "
             "mean the same bag, spell them alike."
         )
 

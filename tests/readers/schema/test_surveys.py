@@ -104,7 +104,6 @@ def test_later_files_and_bags_in_memory_keep_the_codes(read, save):
     schema = read(save("bag,x1\na,1\n"), missing_code=-9999, missing="drop").schema
     later = save("bag,x1\nb,-9999\nb,-8\nb,2\n")
     assert read(later, schema).rows == [("b", -8), ("b", 2)]
-    assert read(later, schema, missing_code=-8).rows == [("b", 2)]
     assert read(Bags.from_arrays([[-9999.0, 3.0]], ids=["c"]), schema).rows == [("c", 3)]
 
 
