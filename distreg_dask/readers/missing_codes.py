@@ -72,4 +72,4 @@ def _spell(number: np.floating) -> str:
 
 
 def _is_usual(number: np.floating) -> bool:
-    return _USUAL_CODE.fullmatch(_spell(number)) is not None
+    return not -7 < number < 7 and _USUAL_CODE.fullmatch(_spell(number)) is not None

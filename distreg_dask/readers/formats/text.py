@@ -17,7 +17,7 @@ BLOCK_CHARACTERS = limits.LINE_CHARACTERS
 
 # The decoder hands on each byte that is not UTF-8 as one of these characters.
 _ESCAPED = re.compile(r"[\udc80-\udcff]")
-_NON_ASCII = re.compile(r"[^\0-\x7f]+")
+_NON_ASCII = re.compile(r"([^\0-\x7f]+)")
 
 
 def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, str]]:
@@ -70,7 +70,9 @@ def _as_windows_1252(block: str, display_name: str, first_line: int, notes: list
             return stretch
         return stretch.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
 
-    text = _NON_ASCII.sub(lambda match: decode(match[0]), block)
+    pieces = _NON_ASCII.split(block)
+    pieces[1::2] = map(decode, pieces[1::2])
+    text = "".join(pieces)
     if invalid := _ESCAPED.search(text):
         row = first_line + text.count("\n", 0, invalid.start())
         raise InputError(
