@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -64,11 +66,24 @@ def is_text(column: Column) -> bool:
 
 
 def decode_column(column: Column) -> Column:
-    """Undo dictionary encoding, and convert bytes and string views to plain strings."""
+    """Undo dictionary encoding, and convert bytes, UUIDs and the like to plain strings."""
     if pa.types.is_dictionary(column.type):
         return decode_column(column.dictionary).take(column.indices)
     if column.type in (pa.binary(), pa.large_binary(), pa.string_view(), pa.binary_view()):
         return column.cast(pa.large_string())
+    if pa.types.is_fixed_size_binary(column.type):
+        return _spell_bytes(column, lambda value: _as_text(value) or value.hex())
+    if pa.types.is_decimal(column.type) and column.type.bit_width < 128:  # Few kernels take these.
+        return column.cast(pa.decimal128(column.type.precision, column.type.scale))
+    if pa.types.is_run_end_encoded(column.type):
+        return decode_column(pc.run_end_decode(column))
+    match getattr(column.type, "extension_name", None):
+        case "arrow.uuid":
+            return _spell_bytes(column.storage, lambda value: str(UUID(bytes=value)))
+        case "arrow.bool8":
+            return column.storage.cast(pa.bool_())
+        case "pandas.period" | "pandas.interval":
+            return pa.array(column.to_pandas().astype("str"), pa.large_string())
     return column
 
 
@@ -77,15 +92,28 @@ def as_strings(column: Column) -> list[str]:
     if pa.types.is_floating(column.type):
         numbers = column.to_numpy(zero_copy_only=False)
         return ["" if np.isnan(number) else str(number).removesuffix(".0") for number in numbers]
+    if pa.types.is_decimal(column.type):
+        plain = ("" if number is None else f"{number:f}" for number in column.to_pylist())
+        return [text.rstrip("0").rstrip(".") if "." in text else text for text in plain]
     return [normalize_text(text or "") for text in column.cast(pa.large_string()).to_pylist()]
 
 
-def as_codes(column: Column) -> tuple[Array, list[str]]:
+def as_ids(column: Column) -> list[str]:
+    """Do as `as_strings` does, but write a typed time without its final zeros."""
+    texts = as_strings(column)
+    if pa.types.is_timestamp(column.type):
+        return [re.sub(r"( 00:00:00)?(\.0+)?$", "", text, count=1) for text in texts]
+    return texts
+
+
+def as_codes(
+    column: Column, spell: Callable[[Column], list[str]] = as_strings
+) -> tuple[Array, list[str]]:
     """Return a plain column as integer codes, and the texts that they index."""
     if column.type == pa.null():
         return np.zeros(len(column), np.int32), [""]
     encoded = column.dictionary_encode(null_encoding="encode")
-    return encoded.indices.to_numpy(), as_strings(encoded.dictionary)
+    return encoded.indices.to_numpy(), spell(encoded.dictionary)
 
 
 class CellParser:
@@ -132,6 +160,10 @@ class CellParser:
             return None
         if pa.types.is_dictionary(batch.columns[name].type):
             return "text"
+        if pa.types.is_fixed_size_binary(batch.columns[name].type):
+            if not all(map(_as_text, batch.columns[name].drop_null().unique().to_pylist())):
+                raise self._unusable_column_error(name, "bytes")
+            return "text"
         if not is_text(column):
             return "number" if _is_numeric(column) or _is_duration(column) else "text"
         if _parse_plain_numbers(column) is not None:
@@ -152,6 +184,8 @@ class CellParser:
         A duration, or a time of day, is its number of seconds.
         """
         column = self.column(batch, name)
+        if pa.types.is_fixed_size_binary(batch.columns[name].type):
+            raise self._unusable_column_error(name, "bytes")  # Hexadecimal can look like a number.
         if is_text(column):
             column = self._parse_numbers(batch, name, column)
         elif _is_duration(column):
@@ -188,7 +222,7 @@ class CellParser:
 
     def ids(self, batch: RowBatch, name: str) -> list[str]:
         """Return a column as it is written. Unlike in `categories`, "NA" is not missing."""
-        return as_strings(self.column(batch, name))
+        return as_ids(self.column(batch, name))
 
     def conventions(self) -> dict[tuple[str, str], str | None]:
         """Return the marks and units that it has settled on, to compare with another parser's."""
@@ -316,6 +350,20 @@ class CellParser:
             f"{self._table.display_name}: column {name!r} holds {content}. Give one number or "
             "category per cell, or leave it out with --ignore."
         )
+
+
+def _spell_bytes(column: Column, spell: Callable[[bytes], str]) -> Column:
+    encoded = column.dictionary_encode()
+    texts = pa.array(map(spell, encoded.dictionary.to_pylist()), pa.large_string())
+    return texts.take(encoded.indices)
+
+
+def _as_text(value: bytes) -> str | None:
+    """Return bytes of a fixed width as the text that they hold, if they hold one."""
+    with suppress(UnicodeDecodeError):
+        if (text := value.rstrip(b"\0").decode()).isprintable():
+            return text
+    return None
 
 
 def _is_numeric(column: Column) -> bool:

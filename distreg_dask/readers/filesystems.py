@@ -109,8 +109,10 @@ def fixed_folder(pattern: str) -> str:
     return posixpath.dirname(re.split(r"[*?[]", pattern)[0])
 
 
-def find_matches(filesystem: Any, pattern: str, on_error: ErrorHandler) -> dict[str, Details]:
-    """Return the details of the files and folders that match a pattern, sorted by path.
+def find_matches(
+    filesystem: Any, pattern: str, on_error: ErrorHandler
+) -> tuple[dict[str, Details], list[str]]:
+    """Return the details of what matches a pattern, by sorted path, and all the paths it saw.
 
     `on_error` is called for each folder that might hold a match and cannot be listed.
     """
@@ -127,8 +129,8 @@ def find_matches(filesystem: Any, pattern: str, on_error: ErrorHandler) -> dict[
     matches = re.compile(glob_translate(pattern)).match
     top = fixed_folder(pattern)
     everything = "**" in parts and has_buckets(filesystem)
-    found = _walk(filesystem, top, on_error, None if everything else may_hold_matches)
-    return {path: entry for path, entry in sorted(dict(found).items()) if matches(path)}
+    found = dict(_walk(filesystem, top, on_error, None if everything else may_hold_matches))
+    return {path: entry for path, entry in sorted(found.items()) if matches(path)}, list(found)
 
 
 def _walk(

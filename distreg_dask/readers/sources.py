@@ -9,15 +9,16 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import IO, Any, Literal, TypeAlias, cast
+from zipfile import BadZipFile, ZipFile
 
-from distreg_dask.errors import InputError, without_secrets
+from distreg_dask.errors import InputError, counted, listing, without_secrets
 from distreg_dask.readers.filesystems import (
     Details,
     files_under,
@@ -30,26 +31,40 @@ from distreg_dask.readers.filesystems import (
     list_folder,
     require_bucket,
 )
-from distreg_storage.remote import download
+from distreg_dask.readers.lakes import DELTA, find_lake_tables, lake_table_above, refusal
+from distreg_dask.readers.zipped import ZARR_MARKERS, zarr_prefix
+from distreg_storage.remote import concurrently, download
 
-Layout: TypeAlias = Literal["file", "zarr", "partitioned", "memory"]
+Layout: TypeAlias = Literal["file", "zarr", "partitioned", "delta", "memory"]
 
 COMPRESSIONS = {".gz", ".bz2", ".xz"}
 FORMATS = {
     **dict.fromkeys([".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data"], "delimited"),
     **dict.fromkeys([".jsonl", ".ndjson"], "json_lines"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".feather", ".arrow"], "feather"),
+    **dict.fromkeys([".feather", ".arrow", ".arrows", ".ipc"], "feather"),
     **dict.fromkeys([".xlsx", ".xlsm"], "workbook"),
     **dict.fromkeys([".fcs", ".lmd"], "fcs"),
     ".npy": "npy",
     ".npz": "npz",
-    ".h5ad": "h5ad",
+    **dict.fromkeys([".h5ad", ".h5", ".hdf5"], "h5ad"),
     ".zarr": "zarr",
 }
+_SIGNATURES = {
+    b"PAR1\x15": "parquet",
+    b"ARROW1\0": "feather",
+    b"\xff\xff\xff\xff": "feather",
+    b"\x93NUMPY": "npy",
+    b"\x89HDF": "h5ad",
+    b"PK\x03\x04": "workbook",
+    b"FCS2.0  ": "fcs",
+    b"FCS3.": "fcs",
+}
+# Hive, Trino and BigQuery give their shards no extension, and Spark may end them with ".c000". Any
+# other unknown extension may mark a copy or an unfinished download, whose rows would count twice.
+_SHARD_NAME = re.compile(r"[^.]+(\.c\d{3})?")
 # A file of an object store is fetched whole up to this size, since its client reads as far ahead.
 _DOWNLOAD_BYTES = 32 << 20
-_ZARR_MARKERS = {"zarr.json", ".zgroup", ".zarray"}
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
 _STAMP_KEYS = ("size", "ETag", "etag", *_TIME_KEYS)
 
@@ -66,8 +81,9 @@ class Source:
     stamp : str
         A token, made from sizes and modification times or ETags, that changes whenever the content
         does. Making it reads no content.
-    layout : {"file", "zarr", "partitioned", "memory"}
-        Whether it is a file, a Zarr store, a partitioned Parquet folder or an object in memory.
+    layout : {"file", "zarr", "partitioned", "delta", "memory"}
+        Whether it is a file, a Zarr store, a partitioned Parquet folder, a Delta table or an
+        object in memory.
     listed : bool
         Whether it was found in a folder or by a pattern, rather than named by the user.
     filesystem, path
@@ -78,6 +94,9 @@ class Source:
         The files of a folder of ``key=value`` partitions, if each can also be read on its own.
     size : int
         The bytes of its files, or 0 if that is not known.
+    passed_over : tuple of str
+        The names of the files in the same folders that were not taken for data. `expand` gives
+        them to its first source.
 
     Examples
     --------
@@ -97,6 +116,7 @@ class Source:
     members: tuple[Source, ...] = field(default=(), repr=False, compare=False)
     size: int = field(default=0, repr=False, compare=False)
     _display_name: str = field(default="", repr=False, compare=False)
+    passed_over: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def display_name(self) -> str:
@@ -109,11 +129,11 @@ class Source:
     def may_have_portions(self) -> bool:
         """Whether its name and layout suggest a format that several tasks can read at once."""
         is_folder = self.layout in ("zarr", "partitioned")
-        return is_folder or split_name(self.name)[1] in ("parquet", "npy", "h5ad")
+        return is_folder or _is_parquet(self.name) or split_name(self.name)[1] in ("npy", "h5ad")
 
     def for_worker(self) -> Source:
         """Return a small copy that has the same `display_name` in any working folder."""
-        return replace(self, members=(), _display_name=self.display_name)
+        return replace(self, members=(), passed_over=(), _display_name=self.display_name)
 
     def open(self) -> IO[bytes]:
         """Open the file for reading bytes."""
@@ -148,6 +168,8 @@ class Listing:
     root : str
         The deepest folder that holds the fixed part of every pattern, spelled as the sources' names
         are. It is empty if there is no such folder, as for patterns in two buckets.
+    passed_over : tuple of str
+        The names of the files in the folders that were not taken for data, except hidden ones.
 
     Examples
     --------
@@ -158,6 +180,7 @@ class Listing:
     sources: list[Source]
     faults: dict[str, str]
     root: str
+    passed_over: tuple[str, ...] = field(default=(), repr=False)
 
 
 def list_sources(patterns: Any) -> Listing:
@@ -190,7 +213,9 @@ def list_sources(patterns: Any) -> Listing:
     for source in (source for search in searches for source in search.sources):
         sources.setdefault(source.name, source)
     faults = {name: text for search in searches for name, text in search.faults.items()}
-    return Listing(list(sources.values()), faults, _common_folder([s.root for s in searches]))
+    others = tuple(name for search in searches for name in search.unread if name not in sources)
+    root = _common_folder([search.root for search in searches])
+    return Listing(list(sources.values()), faults, root, others)
 
 
 def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
@@ -219,6 +244,7 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
     []
     """
     sources: dict[object, Source] = {}
+    unread: list[str] = []
     for pattern in _as_list(patterns):
         if not isinstance(pattern, str | os.PathLike):
             listed = isinstance(pattern, Source)
@@ -229,13 +255,37 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
             first, *others = found.faults.values()
             raise InputError(first + (f" {len(others):,} more cannot be read." if others else ""))
         if not found.sources and not allow_empty:
+            if found.unread:
+                raise InputError(
+                    f"{without_secrets(os.fspath(pattern))} has no data file. "
+                    f"{passed_over_warnings(found.unread)[0]}"
+                )
             raise InputError(
                 f"{without_secrets(os.fspath(pattern))}: there is no such file, or no data file in "
                 "that folder or matching that pattern. Check the path."
             )
         for source in found.sources:
             sources.setdefault(source.name, source)
-    return list(sources.values())
+        unread += found.unread
+    result = list(sources.values())
+    if result and (passed_over := tuple(name for name in unread if name not in sources)):
+        result[0] = replace(result[0], passed_over=passed_over)
+    return result
+
+
+def passed_over_warnings(names: Iterable[str]) -> list[str]:
+    """Return a warning that names the files of a folder that are not read, if there are any."""
+    if not (short := [name.removeprefix(os.getcwd() + os.sep) for name in dict.fromkeys(names)]):
+        return []
+    return [
+        f"Passed over {counted(len(short), 'file')} with an unknown extension, or beside FCS or "
+        f".npy files: {listing(short)}. To read such files, give their names or a pattern."
+    ]
+
+
+def format_of(start: bytes) -> str | None:
+    """Return the format that a file's first eight bytes show, if they show one."""
+    return next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
 
 
 def is_anndata_object(data: object) -> bool:
@@ -245,7 +295,7 @@ def is_anndata_object(data: object) -> bool:
 
 def as_partitioned(sources: list[Source]) -> Source | None:
     """Return the sources' folder as one table if they are all its files and are Parquet."""
-    if any(split_name(source.name)[1] != "parquet" for source in sources):
+    if not all(source.layout == "file" and _is_parquet(source.name) for source in sources):
         return None
     first = sources[0]
     folder = posixpath.commonpath([source.path for source in sources])
@@ -273,7 +323,7 @@ def describe_error(error: Exception, address: str) -> str:
 def split_name(path: str) -> tuple[str, str | None]:
     """Split a path into its stem and format: ``a/b.csv.gz`` gives ``("b", "delimited")``."""
     file = PurePosixPath(path.replace("\\", "/"))
-    if file.suffix.lower() in COMPRESSIONS:
+    if file.suffix.lower() in COMPRESSIONS or file.name.lower().endswith(".zarr.zip"):
         file = PurePosixPath(file.stem)
     kind = FORMATS.get(file.suffix.lower())
     return (file.stem if kind else file.name), kind
@@ -283,9 +333,16 @@ def is_hidden(relative_path: str) -> bool:
     """Return whether a path holds no data, but a lock, a marker or a download in progress."""
     return any(
         part.startswith((".", "~$"))
+        or part.endswith("_$folder$")
         or (part.startswith("_") and not split_name(part)[1] and "=" not in part)
         for part in relative_path.split("/")
     )
+
+
+def _is_parquet(path: str) -> bool:
+    """Return whether a file is named as Parquet is, with its extension or as a bare shard."""
+    name = posixpath.basename(path)
+    return split_name(name)[1] == "parquet" or bool(_SHARD_NAME.fullmatch(name))
 
 
 def _as_list(patterns: Any) -> list[Any]:
@@ -316,7 +373,7 @@ def _search(pattern: str) -> _PatternSearch:
 
 
 class _PatternSearch:
-    """The `sources`, `faults` and `root` of one pattern, as `Listing` describes them."""
+    """The `sources`, `faults`, `root` and `unread` files of one pattern, as in `Listing`."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
@@ -326,15 +383,16 @@ class _PatternSearch:
         self.sources: list[Source] = []
         self.faults: dict[str, str] = {}
         self.root = ""
+        self.unread: list[str] = []
 
     def run(self) -> None:
         path, details = self._path, None
         is_pattern = glob.has_magic(path) and not self._web
         # A name that looks like a pattern stands for itself if it exists. If its only wildcard is
         # *, it is among its own matches, which saves an object store two requests.
-        matches = None
+        matches, seen = None, list[str]()
         if is_pattern and has_buckets(self._filesystem) and not re.search(r"[?[]", path):
-            matches = find_matches(self._filesystem, path, self._record_fault)
+            matches, seen = find_matches(self._filesystem, path, self._record_fault)
             details = matches.get(path)
         else:
             try:
@@ -345,8 +403,10 @@ class _PatternSearch:
         if details is None and is_pattern:
             self.root = self._name(fixed_folder(path))
             if matches is None:
-                matches = find_matches(self._filesystem, path, self._record_fault)
-            for match, entry in matches.items():
+                matches, seen = find_matches(self._filesystem, path, self._record_fault)
+            tables = find_lake_tables(self._filesystem, seen)
+            tables |= lake_table_above(self._filesystem, fixed_folder(path))
+            for match, entry in self._outside(tables, matches).items():
                 if not is_hidden(PurePosixPath(match).name):
                     self._visit(match, entry, listed=True)
         else:
@@ -355,9 +415,22 @@ class _PatternSearch:
             name = self._name(path)
             self.root = posixpath.dirname(name) if is_file else name
             if details is not None:
-                self._visit(path, details, listed=False)
+                above = lake_table_above(self._filesystem, path) if self._is_folder(details) else {}
+                if self._outside(above, {path: details}):
+                    self._visit(path, details, listed=False)
         if not self.sources and not self.faults:
             require_bucket(self._filesystem, path)
+
+    def _outside(self, tables: dict[str, str], paths: dict[str, Details]) -> dict[str, Details]:
+        """Leave out what lies inside a lake's `tables`. That is a fault, unless they are read."""
+        outside = {}
+        for path, details in paths.items():
+            table = next((top for top in tables if path.startswith(f"{top}/")), None)
+            if table is None:
+                outside[path] = details
+            elif table not in paths:
+                self.faults[self._name(table)] = refusal(self._name(table), tables[table])
+        return outside
 
     def _as_folder(self, path: str) -> Details | None:
         """Return the details and ``entries`` of a likely folder of an object store, if it is one.
@@ -379,14 +452,56 @@ class _PatternSearch:
                 self.sources.append(self._file(path, details, listed))
                 return
             entries = details.get("entries") or list_folder(self._filesystem, path)
-            if layout := _detect_layout(path, [PurePosixPath(child).name for child in entries]):
+            if (title := find_lake_tables(self._filesystem, entries).get(path)) not in (
+                None,
+                DELTA,
+            ):
+                self.faults[self._name(path)] = refusal(self._name(path), title)
+                return
+            children = [PurePosixPath(child).name for child in entries]
+            if layout := "delta" if title else _detect_layout(path, children):
                 self._add_data_set(path, layout, listed)
                 return
         except OSError as error:
             self._record_fault(path, error)
             return
-        for child in _select_data_entries(entries):
+        for child in self._select_data_entries(entries):
             self._visit(child, entries[child], listed=True)
+
+    def _select_data_entries(self, entries: Mapping[str, Details]) -> list[str]:
+        """Return a folder's data files and subfolders, and add its other files to `unread`.
+
+        Tables beside FCS or .npy files are left out, because they describe those files.
+        """
+        kinds = {}
+        for path, details in sorted(entries.items()):
+            name, (stem, kind) = PurePosixPath(path).name, split_name(path)
+            title = stem if kind else PurePosixPath(name).stem
+            if not is_hidden(name) and title.lower() not in ("readme", "license"):
+                kinds[path] = "folder" if details["type"] == "directory" else kind
+        unknown = [path for path, kind in kinds.items() if kind is None]
+        found = (map if self._local else concurrently)(self._format_by_content, unknown)
+        kinds.update(zip(unknown, found, strict=True))
+        samples = {"fcs", "npy"}
+        wanted = {*samples, "folder"} if samples & {*kinds.values()} else {*kinds.values()} - {None}
+        self.unread += [self._name(path) for path, kind in kinds.items() if kind not in wanted]
+        return [path for path, kind in kinds.items() if kind in wanted]
+
+    def _format_by_content(self, path: str) -> str | None:
+        """Return the format of a warehouse's shard or of a zipped store, or None for any other."""
+        if self._local and not os.path.isfile(path):  # Reading a pipe would wait for ever.
+            return None
+        try:
+            if path.lower().endswith(".zip"):
+                with self._filesystem.open(path, "rb") as file, ZipFile(file) as archive:
+                    return None if zarr_prefix(archive) is None else "zarr"
+            if _SHARD_NAME.fullmatch(posixpath.basename(path)):
+                kind = format_of(self._filesystem.cat_file(path, start=0, end=8))
+                return kind if kind in ("parquet", "feather") else None
+        except (OSError, BadZipFile) as error:
+            if not self._local and is_outage(error):
+                raise
+        return None
 
     def _add_data_set(self, folder: str, layout: Layout, listed: bool) -> None:
         """Add a folder that is one source.
@@ -464,29 +579,13 @@ def _dangling_link(path: str) -> OSError | None:
 
 
 def _detect_layout(folder: str, children: list[str]) -> Layout | None:
-    if _ZARR_MARKERS.intersection(children):
+    if ZARR_MARKERS.intersection(children):
         return "zarr"
     visible = [child for child in children if not is_hidden(child)]
     by_key = all("=" in child and split_name(child)[1] is None for child in visible)
     if visible and (by_key or split_name(folder)[1] == "parquet"):
         return "partitioned"
     return None
-
-
-def _select_data_entries(entries: Mapping[str, Details]) -> list[str]:
-    """Return a folder's data files and subfolders.
-
-    Tables beside FCS or .npy files are left out, because they describe those files.
-    """
-    kinds = {}
-    for path, details in sorted(entries.items()):
-        stem, kind = split_name(path)
-        if not is_hidden(PurePosixPath(path).name) and stem.lower() not in ("readme", "license"):
-            kinds[path] = "folder" if details["type"] == "directory" else kind
-    samples = {"fcs", "npy"}
-    if samples.intersection(kinds.values()):
-        return [path for path, kind in kinds.items() if kind in (*samples, "folder")]
-    return [path for path, kind in kinds.items() if kind]
 
 
 def make_stamp(details: Details) -> str:

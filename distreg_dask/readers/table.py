@@ -18,6 +18,10 @@ from distreg_dask.readers.column_lookup import ColumnLookup, normalize_text
 Column: TypeAlias = Any  # A pyarrow.Array.
 
 
+class EmptyPart(InputError):
+    """A source with no rows that is not itself a bag. Among other sources it does no harm."""
+
+
 class NativeNumber(str):
     """The text of a value that its format stores as a number, so that "." is its decimal mark."""
 
@@ -86,6 +90,8 @@ class SourceTable:
     split : cuts the table, in order, into portions of at most about so many rows, if its format
         can read one without the others
     row_names : reads the names of the rows from one place up to another, if the format has names
+    lists : the columns that may hold lists of single values
+    vectors : for each of those that is read as a vector, the columns that stand in its place
     """
 
     display_name: str
@@ -104,6 +110,8 @@ class SourceTable:
     notes: list[str] = field(default_factory=list)
     split: Callable[[int], Sequence[Portion]] | None = None
     row_names: Callable[[int, int], Column] | None = None
+    lists: tuple[str, ...] = ()
+    vectors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         limits.check_columns(self.display_name, len(self.columns))
@@ -117,11 +125,25 @@ class SourceTable:
     @cached_property
     def lookup(self) -> ColumnLookup:
         """The table's columns, to be searched by name or pattern."""
+        if self.vectors:
+            return _VectorLookup(self)
         return ColumnLookup(self.columns, self.display_name)
 
     def locate(self, batch: RowBatch, row: int, column: str) -> str:
         """Describe a cell by its file, row and column, for the start of a message."""
         return f"{self.display_name}, row {batch.rows[row]}, column {column!r}"
+
+
+class _VectorLookup(ColumnLookup):
+    """A lookup in which a pattern that matches a vector's name matches all its columns."""
+
+    def __init__(self, table: SourceTable) -> None:
+        super().__init__(table.columns, table.display_name)
+        self._vectors, self._whole = table.vectors, ColumnLookup(table.vectors, table.display_name)
+
+    def matching(self, *patterns: str) -> list[str]:
+        vectors = (self._vectors[name] for name in self._whole.matching(*patterns))
+        return super().matching(*patterns, *(name for vector in vectors for name in vector))
 
 
 def column_names(header: Iterable[object]) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from distreg_dask.errors import InputError, counted, listing, without_secrets
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Source
-from distreg_dask.readers.sources import Listing, list_sources
+from distreg_dask.readers.sources import Listing, list_sources, passed_over_warnings
 from distreg_dask.refresh.deliveries.sync import Inbox, synchronise
 from distreg_dask.workspace import Workspace
 
@@ -65,6 +65,7 @@ def list_inputs(patterns: Sequence[str], config: Config, others: Sequence[Source
         found,
         sources=[source for source in found.sources if is_input(source.name)],
         faults={name: text for name, text in found.faults.items() if is_input(name)},
+        passed_over=tuple(filter(is_input, found.passed_over)),
     )
 
 
@@ -73,6 +74,8 @@ def _list_inbox(run: Run, config: Config, head: Catalog) -> tuple[Inbox | None, 
     options, absent = config.reading, []
     labels = _list_tables(config)
     points = list_inputs(config.data.files, config, labels.sources)
+    for warning in passed_over_warnings([*points.passed_over, *labels.passed_over]):
+        run.warn(warning)
     if (options.bag_from or head.roles.bag_from) is None:
         points = replace(points, sources=[f for s in points.sources for f in s.members or [s]])
     if options.targets is not None and not labels.sources:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
-from distreg_dask.readers.cell_parser import CellParser, as_codes
+from distreg_dask.readers.cell_parser import CellParser, as_codes, as_ids
 from distreg_dask.readers.column_lookup import normalize_text
 from distreg_dask.readers.events.filters import UNKNOWN
 from distreg_dask.readers.events.times import Clock, holds_dates
@@ -76,9 +74,7 @@ class BatchCells:
 
     def id_part(self, name: str) -> tuple[Array, list[str]]:
         """Return a column as codes into its texts. A typed time is written as a date would be."""
-        codes, texts = as_codes(column := self.parser.column(self.batch, name))
-        if pa.types.is_timestamp(column.type):
-            texts = [re.sub(r"( 00:00:00)?(\.0+)?$", "", text, count=1) for text in texts]
+        codes, texts = as_codes(self.parser.column(self.batch, name), as_ids)
         if "" in texts:
             raise InputError(
                 f"{self.locate(int(np.argmax(codes == texts.index(''))), name)}: a part of the "

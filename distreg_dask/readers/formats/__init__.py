@@ -12,15 +12,25 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import import_module
 from typing import IO
+from zipfile import ZipFile
 
 from distreg_dask.core.bags import BagArray
 from distreg_dask.errors import DistregError, InputError
+from distreg_dask.readers import limits
 from distreg_dask.readers.filesystems import is_outage
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.sources import Source, describe_error, is_anndata_object, split_name
-from distreg_dask.readers.table import Portion, RowBatch, SourceTable
+from distreg_dask.readers.sources import (
+    Source,
+    describe_error,
+    format_of,
+    is_anndata_object,
+    split_name,
+)
+from distreg_dask.readers.table import EmptyPart, Portion, RowBatch, SourceTable
+from distreg_dask.readers.vectors import VectorPortion, vector_widths, with_vectors
+from distreg_dask.readers.zipped import ZippedStore, zarr_prefix
 
 # The module that has the function `open_<format>`, and what messages call the format.
 _FORMATS = {
@@ -28,25 +38,17 @@ _FORMATS = {
     "json_lines": ("json_lines", "JSON Lines"),
     "parquet": ("parquet", "Parquet"),
     "partitioned": ("parquet", "partitioned Parquet"),
-    "feather": ("parquet", "Arrow"),
+    "delta": ("delta", "a Delta table"),
+    "feather": ("ipc", "Arrow"),
     "workbook": ("workbook", "a workbook"),
     "fcs": ("fcs", "FCS"),
     "npy": ("npy", "a NumPy array"),
     "npz": ("npy", "a NumPy archive"),
     "zarr": ("arrays.stores", "Zarr"),
     "bags": ("arrays.in_memory", "bags"),
-    "h5ad": ("anndata", "AnnData"),
+    "h5ad": ("anndata", "AnnData or HDF5"),
     "anndata": ("anndata", "AnnData"),
     "frame": ("frames", "a table"),
-}
-_SIGNATURES = {
-    b"PAR1\x15": "parquet",
-    b"ARROW1\0": "feather",
-    b"\x93NUMPY": "npy",
-    b"\x89HDF": "h5ad",
-    b"PK\x03\x04": "workbook",
-    b"FCS2.0  ": "fcs",
-    b"FCS3.": "fcs",
 }
 
 
@@ -60,19 +62,29 @@ def open_table(
     portion: Portion | None = None,
 ) -> Iterator[SourceTable]:
     """Open any source, or a portion of it. A fault in its content is raised as `InputError`."""
+    widths = None
+    if isinstance(portion, VectorPortion):
+        widths, portion = portion.widths, portion.own
     with ExitStack() as resources:
         with translate_errors(source, "a file"):
             kind, file = _detect_format(source, resources)
+            kind, opened = _look_into_zip(source, kind, file, resources)
         module, title = _FORMATS[kind]
+        context = ReadContext(opened, options, schema, is_target_table, resources, file, portion)
         with translate_errors(source, title):
             opener = getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")
-            table: SourceTable = opener(
-                ReadContext(source, options, schema, is_target_table, resources, file, portion)
-            )
+            table: SourceTable = opener(context)
+            if not is_target_table:
+                table = with_vectors(table, widths or vector_widths(table, options, schema))
 
         def read(columns: Sequence[str]) -> Iterator[RowBatch]:
+            rows = 0
             with translate_errors(source, title):
-                yield from table.read(columns)
+                for batch in table.read(columns):
+                    rows += len(batch)
+                    yield batch
+            if not (rows or portion or is_target_table) and _holds_bags(table, context):
+                raise EmptyPart(f"{table.display_name} has no rows. Give a row per point.")
 
         def split(rows: int) -> Sequence[Portion]:
             with translate_errors(source, title):
@@ -92,14 +104,36 @@ def _detect_format(source: Source, resources: ExitStack) -> tuple[str, IO[bytes]
     file = resources.enter_context(source.open())
     start = file.read(8)
     file.seek(0)
+    stem, named = split_name(source.name)
     if not start:
-        raise InputError(f"{source.display_name} is empty.")
-    named = split_name(source.name)[1]
+        # With no header to write, Spark leaves a part that has no rows without a byte.
+        error = EmptyPart if stem.startswith("part-") else InputError
+        raise error(f"{source.display_name} is empty.")
     if named in (None, "delimited", "zarr"):
-        named = next(
-            (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None
-        )
+        named = format_of(start)
     return named or "delimited", file
+
+
+def _look_into_zip(
+    source: Source, kind: str, file: IO[bytes] | None, resources: ExitStack
+) -> tuple[str, Source]:
+    """Return the Zarr store in a zip archive, or else the format and the source as they are."""
+    if kind != "workbook" or file is None or split_name(source.name)[1] == "workbook":
+        return kind, source
+    archive = resources.enter_context(ZipFile(file))
+    if (prefix := zarr_prefix(archive)) is None:
+        return kind, source
+    limits.check_archive(source.display_name, archive)
+    store = ZippedStore(archive, prefix)
+    return "zarr", replace(source, layout="zarr", filesystem=store, path=store.root)
+
+
+def _holds_bags(table: SourceTable, context: ReadContext) -> bool:
+    """Return whether a table's rows say which bags they belong to, so that it is not one itself."""
+    options, schema = context.options, context.schema or Schema()
+    if options.bag_from or schema.bag_from:
+        return False
+    return bool(options.window or schema.window or table.lookup.find(context.bag))
 
 
 @contextmanager

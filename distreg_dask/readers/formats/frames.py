@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
+from distreg_dask.readers.vectors import list_columns
 
 
 def open_frame(context: ReadContext) -> SourceTable:
@@ -37,7 +39,15 @@ def open_frame(context: ReadContext) -> SourceTable:
             first=0,
         )
 
-    return SourceTable(context.display_name, names, read, non_features=index_columns(names))
+    # Without rows, a Dask frame's column of objects has no type.
+    untyped = [n for n, kind in zip(names, first.schema.types, strict=True) if kind == pa.null()]
+    return SourceTable(
+        context.display_name,
+        names,
+        read,
+        non_features=index_columns(names),
+        lists=(*list_columns(first.schema), *(untyped if lazy else ())),
+    )
 
 
 def number_rows(batches: Iterable[Any], first: int = 1) -> Iterator[RowBatch]:
@@ -92,4 +102,16 @@ def _to_arrow_array(values: Any) -> Any:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
+        if any(isinstance(value, list | tuple | np.ndarray) for value in values):
+            return _to_lists(values)
         return pa.array([None if value is None else str(value) for value in values], pa.string())
+
+
+def _to_lists(values: Any) -> Any:
+    """Convert the rows of a matrix, or lists that are not all of one type."""
+    rows = [None if v is None or (np.isscalar(v) and v != v) else np.atleast_1d(v) for v in values]
+    try:
+        return pa.array(rows, from_pandas=True)
+    except pa.ArrowException:
+        texts = [None if row is None else np.asarray(row, str).tolist() for row in rows]
+        return pa.array(texts)

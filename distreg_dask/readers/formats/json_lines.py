@@ -28,6 +28,11 @@ def open_json_lines(context: ReadContext) -> SourceTable:
     if not keys:
         raise InputError(f"{display_name} has no rows of data.")
     names = column_names(keys)
+    lists = tuple(
+        name
+        for key, name in zip(keys, names, strict=True)
+        if any(isinstance(record.get(key), list) for record in first.values())
+    )
 
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         for line, text in read_blocks(context, notes):
@@ -44,7 +49,9 @@ def open_json_lines(context: ReadContext) -> SourceTable:
                 if name in columns
             }
             native_numbers = frozenset(
-                name for name in values if NativeNumber in map(type, values[name])
+                name
+                for name, cells in values.items()
+                if NativeNumber in map(type, _flatten(cells) if name in lists else cells)
             )
             yield RowBatch(
                 {name: _to_text_column(values[name]) for name in values},
@@ -52,7 +59,7 @@ def open_json_lines(context: ReadContext) -> SourceTable:
                 native_numbers,
             )
 
-    return SourceTable(display_name, names, read, notes=notes)
+    return SourceTable(display_name, names, read, notes=notes, lists=lists)
 
 
 def _parse_records(first: int, text: str, display_name: str) -> dict[int, dict[str, Any]]:
@@ -73,8 +80,20 @@ def _parse_records(first: int, text: str, display_name: str) -> dict[int, dict[s
     return records
 
 
+def _flatten(cells: list[Any]) -> list[Any]:
+    return [value for cell in cells if isinstance(cell, list) for value in cell]
+
+
 def _to_text_column(values: list[Any]) -> Column:
-    if any(isinstance(value, list | dict) for value in values):
-        # A column of lists is refused later, and only if it is used.
-        return pa.nulls(len(values), pa.list_(pa.null()))
-    return pa.array([None if value is None else str(value) for value in values], pa.string())
+    kinds = set(map(type, values))
+    if dict in kinds or (list in kinds and {list, dict} & set(map(type, _flatten(values)))):
+        # Nested values are refused later, and only if their column is used.
+        return pa.array([None if value is None else {} for value in values], pa.struct([]))
+    if list in kinds:
+        rows = (row if row is None or isinstance(row, list) else [row] for row in values)
+        return pa.array([row and _as_texts(row) for row in rows], pa.list_(pa.string()))
+    return pa.array(_as_texts(values), pa.string())
+
+
+def _as_texts(values: list[Any]) -> list[str | None]:
+    return [None if value is None else str(value) for value in values]

@@ -1,4 +1,4 @@
-"""Parquet files, partitioned folders of them, and Arrow (Feather) files."""
+"""Parquet files, and partitioned folders of them."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from distreg_dask.readers.formats.frames import number_rows
 from distreg_dask.readers.formats.strips import column_strips, side_by_side
 from distreg_dask.readers.sources import is_hidden
 from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
+from distreg_dask.readers.vectors import list_columns
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _CALENDAR = ("year", "quarter", "month", "week", "day", "date", "dt", "ds", "hour", "minute")
@@ -59,6 +60,7 @@ def open_parquet(context: ReadContext) -> SourceTable:
         read,
         non_features=index_columns(names) + names[len(own) :],
         split=lambda rows: _split_file(file.metadata, rows),
+        lists=list_columns(file.schema_arrow),
     )
 
 
@@ -81,7 +83,8 @@ def open_partitioned(context: ReadContext) -> SourceTable:
         return column_names(dict.fromkeys([*file.schema_arrow.names, *keys_of(path)]))
 
     with filesystem.open(paths[0], "rb") as handle:
-        names = names_in(_open_file(handle), paths[0])
+        first = _open_file(handle)
+        names, lists = names_in(first, paths[0]), list_columns(first.schema_arrow)
 
     def read_files(columns: Sequence[str]) -> Iterator[Any]:
         for path in to_read:
@@ -123,46 +126,15 @@ def open_partitioned(context: ReadContext) -> SourceTable:
         context.display_name,
         names,
         lambda columns: number_rows(read_files(columns)),
-        non_features=(
-            *index_columns(names),
-            *(key for key in column_names(keys_of(paths[0])) if fold_name(key) in _CALENDAR),
-        ),
+        non_features=index_columns(names) + calendar_keys(keys_of(paths[0])),
         split=split,
+        lists=lists,
     )
 
 
-def open_feather(context: ReadContext) -> SourceTable:
-    """Open an Arrow IPC (Feather) file."""
-    size, file = context.size, pa.ipc.open_file(context.file)
-    names = column_names(file.schema.names)
-
-    def open_fields(fields: Sequence[int]) -> Any:
-        options = pa.ipc.IpcReadOptions(included_fields=list(fields))
-        return pa.ipc.open_file(context.file, options=options)
-
-    def read_all() -> Iterator[Any]:
-        unpacked, step, count = 0, limits.batch_rows(len(names)), file.num_record_batches
-
-        def slices(reader: Any, index: int) -> Iterator[Any]:
-            nonlocal unpacked
-            batch = reader.get_batch(index)
-            shared = sum(dictionary.nbytes for dictionary in _dictionaries(batch))
-            unpacked += batch.nbytes - shared  # Every batch refers to the same dictionaries.
-            limits.check_expansion(context.display_name, size, unpacked + shared)
-            yield from (batch[start : start + step] for start in range(0, len(batch), step))
-
-        # Arrow holds a record batch whole, as stored and as unpacked. The first is the longest.
-        rows = len(open_fields([0]).get_batch(0)) if count and names else 0
-        readers = list(map(open_fields, column_strips(range(len(names)), 2 * 8 * rows)))
-        for index in range(count):
-            yield from side_by_side([slices(reader, index) for reader in readers])
-
-    return SourceTable(
-        context.display_name,
-        names,
-        lambda columns: number_rows(read_all()),
-        non_features=index_columns(names),
-    )
+def calendar_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    """Return the keys of partitions that say when rows were written, and so are not features."""
+    return tuple(key for key in column_names(keys) if fold_name(key) in _CALENDAR)
 
 
 def _open_file(handle: IO[bytes], columns: int = 1, **options: Any) -> Any:
@@ -206,13 +178,26 @@ def _read_batches(
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
     absent = {key: value for key, value in keys.items() if key not in stored}
+    has_lists = any(list_columns(file.schema_arrow))
+    cells = _values_per_row(metadata, groups, set(chosen)) if has_lists else len(chosen)
     rows = limits.batch_rows(
-        len(chosen), _max_dictionary_bytes_per_row(handle, metadata, groups, set(chosen))
+        cells, _max_dictionary_bytes_per_row(handle, metadata, groups, set(chosen))
     )
     for batch in _row_group_batches(handle, metadata, groups, chosen, rows):
         for key, value in absent.items():
             batch = batch.append_column(key, pa.repeat(value, len(batch)))
         yield batch
+
+
+def _values_per_row(metadata: Any, groups: range, columns: set[str]) -> int:
+    """Return how many values some columns have in a row, counting each one of a list."""
+    most = len(columns)
+    for group in map(metadata.row_group, groups):
+        chunks = map(group.column, range(group.num_columns))
+        # The path of a list's values is its name and two more parts, as in emb.list.element.
+        values = sum(c.num_values for c in chunks if c.path_in_schema.rsplit(".", 2)[0] in columns)
+        most = max(most, values // max(group.num_rows, 1))
+    return most
 
 
 def _row_group_batches(

@@ -8,7 +8,7 @@ import pyarrow as pa
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import Categorical
 from distreg_dask.core.jit import compiled
-from distreg_dask.readers.cell_parser import as_strings, is_text
+from distreg_dask.readers.cell_parser import as_ids, is_text
 from distreg_dask.readers.grouping.digests import hash_strings, hash_texts
 from distreg_dask.readers.table import Column
 
@@ -82,7 +82,7 @@ class IdCodes:
         if len(new):
             start, self._count = self._count, self._count + len(new)
             self._codes = grow(self._codes, self._count)
-            self._codes[start : self._count] = self.vocabulary.encode(as_strings(column.take(new)))
+            self._codes[start : self._count] = self.vocabulary.encode(as_ids(column.take(new)))
         codes: Array = self._codes[entries]
         return codes
 

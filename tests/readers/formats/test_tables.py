@@ -93,8 +93,8 @@ def test_a_word_among_a_frames_numbers_is_reported(read):
 
 
 def test_nested_columns_must_be_left_out(read, save):
-    for source in ({"bag": ["a"], "x": [1], "v": [[1, 2]]}, save('{"bag":"a","x":1,"v":[1]}')):
-        with pytest.raises(InputError, match=r"column 'v' holds list.*--ignore"):
+    for source in ({"bag": ["a"], "x": [1], "v": [[[1]]]}, save('{"bag":"a","x":1,"v":[[1]]}')):
+        with pytest.raises(InputError, match=r"column 'v' holds (list|struct).*--ignore"):
             read(source)
         assert read(source, ignore="v").rows == [("a", 1)]
 

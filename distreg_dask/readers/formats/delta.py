@@ -1,0 +1,58 @@
+"""Delta tables, whose log says which rows of which Parquet files are live."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from distreg_dask.readers import limits
+from distreg_dask.readers.formats.context import ReadContext
+from distreg_dask.readers.formats.frames import number_rows
+from distreg_dask.readers.formats.parquet import calendar_keys
+from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
+from distreg_dask.readers.vectors import list_columns
+
+_NESTED_CELLS = 1024  # A guess at the values in a list, whose length the log does not give.
+
+
+def open_delta(context: ReadContext) -> SourceTable:
+    """Open the latest version of a Delta table."""
+    deltalake = context.import_extra("deltalake", "delta")
+    table = deltalake.DeltaTable(context.source.name)
+    schema = pa.schema(table.schema().to_arrow())
+    names = column_names(schema.names)
+
+    def read(columns: Sequence[str]) -> Iterator[RowBatch]:
+        wanted = set(columns)
+        fields = [field for field, name in zip(schema, names, strict=True) if name in wanted]
+        cells = sum(_NESTED_CELLS if pa.types.is_nested(field.type) else 1 for field in fields)
+        # With several partitions, as in DeltaTable.scan, the order of the rows varies between runs.
+        settings = {"target_partitions": 1, "batch_size": (step := limits.batch_rows(cells))}
+        engine = deltalake.QueryBuilder(
+            {f"datafusion.execution.{key}": str(value) for key, value in settings.items()}
+        )
+        quoted = ", ".join('"' + field.name.replace('"', '""') + '"' for field in fields)
+        rows = engine.register("points", table).execute(f"select {quoted} from points")
+        return number_rows(_joined(pa.RecordBatchReader.from_stream(rows), step // 2))
+
+    return SourceTable(
+        context.display_name,
+        names,
+        read,
+        non_features=index_columns(names) + calendar_keys(table.metadata().partition_columns),
+        lists=list_columns(schema),
+    )
+
+
+def _joined(batches: Iterable[Any], least: int) -> Iterator[Any]:
+    """Join the batches of small files, since the columns' kinds are inferred from the first."""
+    waiting, rows = [], 0
+    for batch in batches:
+        waiting.append(batch)
+        if (rows := rows + len(batch)) >= least:
+            yield pa.concat_batches(waiting)
+            waiting, rows = [], 0
+    if waiting:
+        yield pa.concat_batches(waiting)
