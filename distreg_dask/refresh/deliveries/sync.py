@@ -76,6 +76,11 @@ class _Update:
         sources, options = self._to_read(), self._options()
         with read_sources(run, sources, options, head.schema, True, linker=linker) as intake:
             self.errors |= {source.name: reason for source, reason in intake.skipped}
+            # An empty part is passed over, but a file that has lost its rows may be half written.
+            unread = {s.name for s in sources} - {record.name for record in intake.sources}
+            for source, file in self.points.changed:
+                if file is not None and source.name in unread:
+                    self.errors.setdefault(source.name, f"{source.display_name} has no rows.")
             catalog = with_times_read(
                 replace(head, schema=intake.schema or head.schema), head.roles
             )
