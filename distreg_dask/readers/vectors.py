@@ -47,8 +47,9 @@ class VectorPortion:
 
 def list_columns(schema: Any) -> tuple[str, ...]:
     """Return the names of the columns of an Arrow schema that hold lists of single values."""
-    pairs = zip(column_names(schema.names), schema.types, strict=True)
-    return tuple(name for name, kind in pairs if _is_flat_list(kind))
+    places = [place for place, kind in enumerate(schema.types) if _is_flat_list(kind)]
+    names = column_names(schema.names) if places else ()
+    return tuple(names[place] for place in places)
 
 
 def vector_widths(

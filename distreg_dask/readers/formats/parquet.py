@@ -46,7 +46,7 @@ def open_parquet(context: ReadContext) -> SourceTable:
     file = _open_file(context.file)
     folders = reversed(context.source.path.split("/")[:-1])
     keys = _parse_partition_keys(takewhile(lambda folder: "=" in folder, folders))
-    own = file.schema_arrow.names
+    own = (schema := file.schema_arrow).names
     names = column_names([*own, *(key for key in keys if key not in own)])
 
     groups = context.portion.groups if isinstance(context.portion, RowGroups) else None
@@ -60,7 +60,7 @@ def open_parquet(context: ReadContext) -> SourceTable:
         read,
         non_features=index_columns(names) + names[len(own) :],
         split=lambda rows: _split_file(file.metadata, rows),
-        lists=list_columns(file.schema_arrow),
+        lists=list_columns(schema),
     )
 
 
@@ -174,11 +174,11 @@ def _read_batches(
             group.column(index).total_compressed_size for index in range(group.num_columns)
         )
         limits.check_expansion(display_name, packed, group.total_byte_size)
-    stored = file.schema_arrow.names
+    stored = (schema := file.schema_arrow).names
     wanted = set(columns)
     chosen = [raw for raw, name in zip(stored, column_names(stored), strict=True) if name in wanted]
     absent = {key: value for key, value in keys.items() if key not in stored}
-    has_lists = any(list_columns(file.schema_arrow))
+    has_lists = any(list_columns(schema))
     cells = _values_per_row(metadata, groups, set(chosen)) if has_lists else len(chosen)
     rows = limits.batch_rows(
         cells, _max_dictionary_bytes_per_row(handle, metadata, groups, set(chosen))
