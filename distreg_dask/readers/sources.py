@@ -97,6 +97,8 @@ class Source:
     passed_over : tuple of str
         The names of the files in the same folders that were not taken for data. `expand` gives
         them to its first source.
+    root : str
+        The folder that it was searched for in, spelled as `name` is.
 
     Examples
     --------
@@ -117,6 +119,7 @@ class Source:
     size: int = field(default=0, repr=False, compare=False)
     _display_name: str = field(default="", repr=False, compare=False)
     passed_over: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    root: str = field(default="", repr=False, compare=False)
 
     @property
     def display_name(self) -> str:
@@ -538,7 +541,8 @@ class _PatternSearch:
         return replace(source, size=details.get("size") or 0)
 
     def _source(self, path: str, stamp: str, layout: Layout, listed: bool, time: float) -> Source:
-        return Source(self._name(path), stamp, layout, listed, self._filesystem, path, None, time)
+        place = (self._filesystem, path)
+        return Source(self._name(path), stamp, layout, listed, *place, None, time, root=self.root)
 
     def _examine(self, path: str, listed: Details | None) -> Details:
         """Return the details of a file or folder, given any that its folder's listing has."""

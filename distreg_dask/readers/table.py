@@ -90,6 +90,8 @@ class SourceTable:
     split : cuts the table, in order, into portions of at most about so many rows, if its format
         can read one without the others
     row_names : reads the names of the rows from one place up to another, if the format has names
+    empty_rows : if the schema numbers rows, reading adds the `RowBatch.rows` of those that it passes
+        over because all their cells are empty. Other programs count them
     lists : the columns that may hold lists of single values
     vectors : for each of those that is read as a vector, the columns that stand in its place
     """
@@ -110,6 +112,7 @@ class SourceTable:
     notes: list[str] = field(default_factory=list)
     split: Callable[[int], Sequence[Portion]] | None = None
     row_names: Callable[[int, int], Column] | None = None
+    empty_rows: list[int] = field(default_factory=list)
     lists: tuple[str, ...] = ()
     vectors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 

@@ -18,10 +18,16 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import CellParser, decode_column
 from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.formats import open_table
+from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import columns_of_dates, with_composite_ids
-from distreg_dask.readers.schema.input_warnings import FEW_ROWS, is_split, target_warnings
+from distreg_dask.readers.schema.input_warnings import (
+    FEW_ROWS,
+    field_warnings,
+    is_split,
+    target_warnings,
+)
 from distreg_dask.readers.schema.paths import ids_in_path, leads_to
 from distreg_dask.readers.sources import Source, as_partitioned, expand
 from distreg_dask.readers.table import RowBatch, SourceTable
@@ -150,13 +156,14 @@ def read_targets(
     names |= {column: name for name, column in (targets | covariates).items()}
     forced = table.lookup.matching(*options.categorical)
     fields, kinds = dict[str, Array](), dict[str, str]()
-    codes = [float(code) for code in options.missing_code or schema.missing_code]
+    codes = options.missing_code or schema.missing_code
     for column in table.columns:
         if name := names.get(column):
             kind = schema.kinds.get(name) or (
                 "text" if column in forced else parser.kind(batch, column)
             )
-            fields[name] = _parse_field(table, parser, batch, column, kind, codes)[matched]
+            own_codes = () if name in (schema.group, schema.time) else codes
+            fields[name] = _parse_field(table, parser, batch, column, kind, own_codes)[matched]
             kinds |= {name: kind} if kind else {}
         elif (
             column != id_column
@@ -168,6 +175,7 @@ def read_targets(
             _check_covariate(table, batch.where(matched), column, fields[name])
     ids = np.array([bag for bag in resolved if bag is not None], object)
     warnings = [note for name in targets for note in target_warnings(name, fields[name])]
+    warnings += [note for name in covariates for note in field_warnings(name, fields[name])]
     if leaked_targets := ColumnLookup(schema.features, "the study").matching(*targets):
         warnings.append(
             f"The points have a feature named like a target: {listing(leaked_targets)}. If it is "
@@ -441,16 +449,13 @@ def _parse_field(
     batch: RowBatch,
     column: str,
     kind: str | None,
-    missing_codes: Sequence[float],
+    missing_codes: Sequence[str],
 ) -> Array:
     if kind == "text":
         codes, texts = parser.categories(batch, column)
-        values: Array = np.array(texts, object)[codes]
+        values: Array = np.array(blank_coded_texts(texts, missing_codes), object)[codes]
         return values
-    stored = parser.numbers(batch, column)
-    numbers = stored.astype(np.float64)
-    with np.errstate(over="ignore"):  # A float32 column holds a code only as it rounds.
-        numbers[np.isin(stored, np.array(missing_codes, stored.dtype))] = np.nan
+    numbers = blank_codes(parser.numbers(batch, column), missing_codes).astype(np.float64)
     if np.isinf(numbers).any():
         place = table.locate(batch, int(np.isinf(numbers).argmax()), column)
         raise InputError(f"{place}: the number is infinite. Correct it or empty it.")
@@ -462,7 +467,7 @@ def _parse_other_column(
     parser: CellParser,
     batch: RowBatch,
     column: str,
-    missing_codes: Sequence[float],
+    missing_codes: Sequence[str],
 ) -> Array | None:
     """Parse a column that has no role as numbers, else as text. Return None if both fail."""
     with suppress(InputError):

@@ -69,6 +69,11 @@ class ReadContext:
         return (*self.options.bag_columns, *schema.keys, schema.bag)[0]
 
     @property
+    def numbers_rows(self) -> bool:
+        """Whether each row's place in the source is wanted."""
+        return self.schema is not None and self.schema.numbered
+
+    @property
     def expected_names(self) -> list[str]:
         """Names that the header is likely to hold."""
         options, schema = self.options, self.schema or Schema()

@@ -59,11 +59,16 @@ def open_delimited(context: ReadContext) -> SourceTable:
     has_bare_commas = delimiter == "," and not any(line.startswith('"') for line in lines[:2])
     header = find_header(preview, context, notes, has_bare_commas)
 
+    empty_rows: list[int] = []
+
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
+        empty_rows.clear()
         for line, text in read_blocks(context, notes):
             if line < header.start:
                 above = header.start - line
                 line, text = header.start, "".join(text.split("\n", above)[above:])
+            if context.numbers_rows:
+                empty_rows.extend(_find_empty_rows(text, line, delimiter))
             is_large = len(text) >= ARROW_CHARACTERS
             batch = _parse_with_arrow(text, line, delimiter, header) if is_large else None
             if batch is None:
@@ -80,7 +85,16 @@ def open_delimited(context: ReadContext) -> SourceTable:
         # Semicolons are usual in countries where 1.234 means 1234, so no mark is assumed.
         decimal=None if delimiter == ";" else ".",
         notes=notes,
+        empty_rows=empty_rows,
     )
+
+
+def _find_empty_rows(text: str, line: int, delimiter: str) -> Iterator[int]:
+    """Yield the lines that have cells, all of which are empty. A line with nothing is no row."""
+    marks, start = re.escape(delimiter.strip(" ")), 0
+    for match in re.finditer(rf'\n *(?:""|[{marks}\0])[{marks} "]*(?=\n)', f"\n{text}"):
+        line, start = line + text.count("\n", start, match.start()), match.start()
+        yield line
 
 
 def _take_preview(rows: Iterator[TextRow]) -> list[TextRow]:

@@ -24,7 +24,7 @@ def open_npy(context: ReadContext) -> SourceTable:
         table = group_table(context, {context.options.points or "points": points})
         return replace(table, split=None) if points.is_read_whole else table
     fields = {name: _record_field_reader(points, name) for name in points.dtype.names}
-    return matrix_table(
+    table = matrix_table(
         context.display_name,
         points.shape[0],
         (),
@@ -33,6 +33,7 @@ def open_npy(context: ReadContext) -> SourceTable:
         portion=context.portion,
         chunk_rows=1,
     )
+    return replace(table, lists=tuple(name for name in fields if points.dtype[name].ndim == 1))
 
 
 def open_npz(context: ReadContext) -> SourceTable:

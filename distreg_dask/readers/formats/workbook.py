@@ -69,10 +69,16 @@ def open_workbook(context: ReadContext) -> SourceTable:
         if row >= header.start
     }
 
+    empty_rows: list[int] = []
+
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
+        empty_rows.clear()
+        last = header.start - 1
         filled = _read_rows(sheet, display_name, merged)
         rows = (_pad_row(row, len(names)) for row in filled if row[0] >= header.start)
         while block := list(islice(rows, limits.batch_rows(8 * len(names)))):
+            for line, _ in block if context.numbers_rows else ():
+                empty_rows.extend(range(last + 1, last := line))
             native_numbers = frozenset(
                 name
                 for _, cells in block
@@ -90,6 +96,7 @@ def open_workbook(context: ReadContext) -> SourceTable:
         non_features=index_columns(names),
         unnamed=names if context.options.no_header else (),
         notes=notes,
+        empty_rows=empty_rows,
     )
 
 

@@ -44,10 +44,15 @@ from distreg_dask.readers.schema.binding import bind_columns
 from distreg_dask.readers.schema.consistency import inherit_options, update_schema
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.inference import infer_schema
-from distreg_dask.readers.schema.input_warnings import category_warnings, target_warnings
+from distreg_dask.readers.schema.input_warnings import (
+    category_warnings,
+    field_warnings,
+    id_case_warnings,
+    target_warnings,
+)
 from distreg_dask.readers.schema.paths import with_path_root
-from distreg_dask.readers.sources import Source
-from distreg_dask.readers.table import SourceTable
+from distreg_dask.readers.sources import Source, passed_over_warnings
+from distreg_dask.readers.table import EmptyPart, SourceTable
 from distreg_dask.readers.targets import find_targets_source, options_for_points, read_target_names
 
 
@@ -108,6 +113,8 @@ def gather(
     (('x',), ['a', 'b'])
     """
     target_table = find_targets_source(options)
+    given = [*sources, *filter(None, [target_table])]
+    unread = [name for source in given for name in source.passed_over if name != given[-1].name]
     if target_table is not None and target_table.name:
         sources = [
             source
@@ -126,7 +133,7 @@ def gather(
             builder.read(workers, custom_tasks)
         intake = builder.finish()
         del builder  # Its share of the summaries is not needed while the rows are used.
-        yield intake
+        yield replace(intake, notes=[*passed_over_warnings(unread), *intake.notes])
 
 
 class _IntakeBuilder:
@@ -150,6 +157,7 @@ class _IntakeBuilder:
         self.waiting = deque(ScanItem(s, known_sketch=known_sketches.get(s.name)) for s in sources)
         self._has_several_sources, self._skip_bad, self._kept = len(sources) > 1, skip_bad, kept
         self._skipped: list[tuple[Source, str]] = []
+        self._empty: list[tuple[Source, InputError]] = []
         self._records: list[SourceRecord] = []
         self._parts: list[Parts] = []
         # For each source: its parts' numbers of fragments, and each fragment's block, row and size.
@@ -174,7 +182,7 @@ class _IntakeBuilder:
                 try:
                     table, schema, notes = self._infer_schema(first)
                 except InputError as error:
-                    self._skip(self.waiting.popleft().source, error)
+                    self._leave_out(self.waiting.popleft(), error)
                     return
 
             def current_job() -> ScanJob:
@@ -191,7 +199,7 @@ class _IntakeBuilder:
                         try:
                             self._add(current_job(), scans, table, notes)
                         except InputError as error:
-                            self._skip(scans.item.source, error)
+                            self._leave_out(scans.item, error)
                         if self._schema is None:
                             break
                         table, notes = None, []
@@ -374,6 +382,13 @@ class _IntakeBuilder:
         if bag_from != "folder":
             self._source_of_id.update(dict.fromkeys(ids, source))
 
+    def _leave_out(self, item: ScanItem, error: InputError) -> None:
+        """Set an empty part aside. One that had rows before may be caught half written."""
+        if isinstance(error, EmptyPart) and item.known_sketch is None:
+            self._empty.append((item.source, error))
+        else:
+            self._skip(item.source, error)
+
     def _unseen_targets(self, schema: Schema) -> list[str]:
         seen = {*self._initial_schema.targets, *self._fields_seen}
         return [name for name in schema.targets if name not in seen]
@@ -381,6 +396,13 @@ class _IntakeBuilder:
     def finish(self) -> Intake:
         """Return the result, once every source has been read or skipped."""
         schema = self._schema
+        if not (self._records or (self._skip_bad and schema)):
+            for source, error in self._empty:
+                self._skip(source, error)
+        elif names := [source.display_name for source, _ in self._empty]:
+            self._notes.append(
+                f"Passed over {counted(len(names), 'file')} with no rows: {listing(names)}."
+            )
         if schema is not None and (unseen := self._unseen_targets(schema)):
             if self._records or not self._skipped:
                 raise InputError(f"No file has the column {listing(unseen)}. Check --target.")
@@ -392,6 +414,9 @@ class _IntakeBuilder:
             self._notes += category_warnings(name, self._levels.get(name, Vocabulary()).texts)
         for name in schema.targets if schema else ():
             self._notes += target_warnings(name, parts.fields[name])
+        for name in schema.covariates if schema else ():
+            self._notes += field_warnings(name, parts.fields[name])
+        self._notes += id_case_warnings(parts.ids)
         if schema and self._filtered and not len(parts):
             self._notes.append(
                 f"None of the {counted(self._filtered, 'row')} passes --where {schema.where!r}."

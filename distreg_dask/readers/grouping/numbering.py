@@ -35,7 +35,10 @@ def with_row_numbers(table: SourceTable) -> SourceTable:
     def read(columns: Sequence[str]) -> Iterator[RowBatch]:
         start = 0
         for batch in table.read([name for name in columns if name not in ROW_NUMBER]):
-            digits = np.divmod(np.arange(start, start := start + len(batch)), _BASE)
+            places = np.arange(start, start := start + len(batch))
+            if table.empty_rows:
+                places += np.searchsorted(table.empty_rows, batch.rows)
+            digits = np.divmod(places, _BASE)
             numbers = zip(ROW_NUMBER, (pa.array(d.astype(np.float32)) for d in digits), strict=True)
             yield replace(batch, columns={**batch.columns, **dict(numbers)})
 

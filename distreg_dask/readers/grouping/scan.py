@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -112,7 +112,7 @@ class TableScan:
             fields={name: self._field_values(name, count) for name in self._fields},
             dtype=self._dtype,
             sketch=self.sketch,
-            counts=self._counts,
+            counts=replace(self._counts, empty=len(self.table.empty_rows)),
             kinds=self._kinds,
             undecided=frozenset(self._undecided),
             field_names=tuple(self.binding.fields),

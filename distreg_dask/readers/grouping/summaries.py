@@ -49,6 +49,7 @@ class RowCounts:
     ----------
     read, dropped : the numbers of rows
     filtered : the number of further rows, which ``--where`` left out
+    empty : the number of the table's `empty_rows`
     last : the number of the last row that was kept, as the user would see it
     thinned : the bags that had a row dropped
     imputed : the number of imputed values in each column
@@ -57,6 +58,7 @@ class RowCounts:
     read: int = 0
     dropped: int = 0
     filtered: int = 0
+    empty: int = 0
     last: int = 0
     thinned: set[str] = field(default_factory=set)
     imputed: Counter[str] = field(default_factory=Counter)
@@ -64,11 +66,11 @@ class RowCounts:
     @property
     def total(self) -> int:
         """The number of rows that the input has."""
-        return self.read + self.filtered
+        return self.read + self.filtered + self.empty
 
     def __iadd__(self, later: RowCounts) -> RowCounts:
         self.read, self.dropped = self.read + later.read, self.dropped + later.dropped
-        self.filtered += later.filtered
+        self.filtered, self.empty = self.filtered + later.filtered, self.empty + later.empty
         self.last = later.last or self.last
         self.thinned |= later.thinned
         self.imputed += later.imputed

@@ -27,7 +27,7 @@ from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import bind_columns, unknown_columns
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import as_points
-from distreg_dask.readers.schema.paths import id_from_path as id_from_path
+from distreg_dask.readers.schema.paths import id_from_path
 from distreg_dask.readers.sources import Source
 from distreg_dask.readers.table import Portion, SourceTable
 

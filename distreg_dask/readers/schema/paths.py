@@ -27,7 +27,7 @@ def id_from_path(source: Source, bag_from: str | None, schema: Schema | None = N
 
 
 def with_path_root(schema: Schema, sources: Sequence[Source]) -> Schema:
-    """Fix where the paths in ids start, unless that is done: in the folder that holds `sources`.
+    """Fix where the paths in ids start, unless that is done: where `sources` were searched for.
 
     If they lie side by side, it is the folder above, so that its other folders can be added later.
     """
@@ -35,7 +35,8 @@ def with_path_root(schema: Schema, sources: Sequence[Source]) -> Schema:
     if schema.path_depth or not folders:
         return schema
     deepest = max(map(len, folders))
-    common = posixpath.commonpath(["/".join(folder) for folder in folders])
+    searched = [_split(source.root) for source in sources if source.root]
+    common = posixpath.commonpath(["/".join(folder) for folder in (*folders, *searched)])
     root = [*filter(None, common.split("/"))][: max(0, deepest - 1)]
     return replace(schema, path_root="".join(root[-1:]), path_depth=deepest - len(root) + 1)
 

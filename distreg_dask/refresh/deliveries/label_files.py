@@ -21,6 +21,7 @@ from distreg_dask.readers import ReadOptions, Schema, Source, TargetTable, read_
 from distreg_dask.readers.events.ids import window_starts
 from distreg_dask.readers.filesystems import is_outage
 from distreg_dask.readers.sources import describe_error
+from distreg_dask.readers.targets import FilesByBag
 from distreg_dask.refresh.deliveries.labels import StatedFields
 from distreg_dask.refresh.deliveries.tracking import (
     Differences,
@@ -57,6 +58,7 @@ def read_label_files(
     options: ReadOptions,
     tracker: FileTracker,
     differences: Differences,
+    files_by_bag: FilesByBag,
 ) -> LabelTables:
     """Read the tables for the bags `ids`, and record in the `tracker` those that can be used."""
     settled = _settled_tables(head, schema, ids, differences)
@@ -78,7 +80,7 @@ def read_label_files(
         unmatched = "skip" if digest in known else options.unmatched
         try:
             its_options = replace(options, targets=source, unmatched=unmatched)
-            table = read_targets(its_options, tables.schema, ids, was_bag)
+            table = read_targets(its_options, tables.schema, ids, was_bag, files_by_bag)
         except InputError as error:
             tables.errors[source.name] = str(error)
             continue

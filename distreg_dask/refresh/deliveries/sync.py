@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from distreg_dask.config import Config
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import positions
 from distreg_dask.errors import InputError, counted
-from distreg_dask.pipeline.ingest import displaced, rolling
+from distreg_dask.pipeline.ingest import displaced, known_files, rolling
 from distreg_dask.pipeline.ingest.add_remove import AddResult, commit, finish_fields, read_sources
 from distreg_dask.pipeline.ingest.bag_columns import with_design_columns, with_times_read
 from distreg_dask.pipeline.ingest.links.linker import Linker
@@ -22,7 +23,7 @@ from distreg_dask.pipeline.ingest.statements import in_force
 from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, ReadOptions, Source
 from distreg_dask.readers.sources import Listing
-from distreg_dask.readers.targets import read_target_names
+from distreg_dask.readers.targets import FilesByBag, read_target_names
 from distreg_dask.refresh.deliveries import labels
 from distreg_dask.refresh.deliveries.label_files import LabelTables, read_label_files
 from distreg_dask.refresh.deliveries.labels import StatedFields
@@ -91,7 +92,8 @@ class _Update:
             change = plan.change
             untouched = np.delete(head.ids, change.catalog_rows[change.catalog_rows >= 0])
             ids = np.concatenate([untouched, change.ids[change.total("size") > 0]])
-            tables = self._read_labels(catalog, ids, bool((change.catalog_rows < 0).any()))
+            files = cache(partial(known_files.files_by_bag, head, intake))
+            tables = self._read_labels(catalog, ids, bool((change.catalog_rows < 0).any()), files)
             if not head.version and not len(ids):
                 return AddResult(skipped_files=self._skipped()), None
             prepare()
@@ -179,7 +181,9 @@ class _Update:
                     raise
         return options
 
-    def _read_labels(self, catalog: Catalog, ids: Array, has_new_bags: bool) -> LabelTables:
+    def _read_labels(
+        self, catalog: Catalog, ids: Array, has_new_bags: bool, files: FilesByBag
+    ) -> LabelTables:
         differences, options = self.labels, self.inbox.options
         is_stale = (
             has_new_bags
@@ -195,7 +199,7 @@ class _Update:
         ):
             options = replace(options, unmatched="skip")  # Their bags may be in those files.
         tables = read_label_files(
-            self.run, self.head, catalog.roles, ids, options, self.tracker, differences
+            self.run, self.head, catalog.roles, ids, options, self.tracker, differences, files
         )
         if tables.errors and not tables.schema.targets:  # The fault is likely to be in the config.
             raise InputError(next(iter(tables.errors.values())))

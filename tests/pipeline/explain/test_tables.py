@@ -69,6 +69,17 @@ def test_rows_that_are_left_out_keep_their_numbers_in_each_file(tmp_path):
     assert found.y_influence.to_numpy() == pytest.approx(expected(kept), abs=1e-5)
 
 
+@pytest.mark.parametrize("count", [30, 1500])
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+def test_empty_rows_are_counted_as_pandas_counts_them(tmp_path, kind, count):
+    table = TABLE[:count].mask(TABLE.index[:count].to_series().isin([0, 3, 4, 20]), axis=0)
+    write = table.to_csv if kind == "csv" else table.to_excel
+    write(first := tmp_path / f"first.{kind}", index=False)
+    found = Study("study", workers=0).explain(first, "points.csv")
+    assert found.row.tolist() == [*table.dropna().index, *range(len(TABLE))]
+    assert found.bag.tolist() == [*table.bag.dropna(), *TABLE.bag]
+
+
 def test_workers_number_the_portions_of_a_file_as_one_process_does(client, tmp_path, monkeypatch):
     monkeypatch.setattr("distreg_dask.readers.limits.PORTION_BYTES", 5000)
     TABLE.to_parquet(tmp_path / "points.parquet", row_group_size=100)

@@ -86,3 +86,11 @@ def test_a_later_file_of_a_known_name_can_be_added_under_its_path(study, wells):
     both = {"bag": ["plate1/A01.csv", "plate2/A01.csv"], "y": [1.0, 2.0]}
     study.add(second, bag_from="path", targets=both)
     assert labels(study) == {"A01": 1, "plate2/A01": 2}
+
+
+def test_paths_start_in_the_folder_that_was_given(read, wells, tmp_path):
+    wells("in/site1/plate1/A01.csv")
+    schema = read(tmp_path / "in", bag_from="path").schema
+    wells("in/site2/plate1/A01.csv")
+    ids = read(tmp_path / "in", schema).parts.ids.tolist()
+    assert ids == ["site1/plate1/A01", "site2/plate1/A01"]

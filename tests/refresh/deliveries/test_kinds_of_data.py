@@ -182,3 +182,14 @@ def test_files_that_no_run_has_followed_are_found_under_a_moved_root(either):
     either.put("1.csv", days[1])
     either.run()
     either.assert_holds(*(days[1:] if either.config.data.sync == "mirror" else days))
+
+
+def test_a_label_never_attaches_to_a_file_of_another_folder(inbox):
+    labels = inbox.folder / "labels.csv"
+    inbox.set("data", bag_from="file", targets="labels.csv", unmatched="skip")
+    for bag in ids(0, 2):
+        inbox.put(f"{bag}.csv", inbox.draw([bag]).drop(columns=["bag", "y"]))
+    for label in (1, 20):  # The second run reads no points.
+        labels.write_text(f"bag,y\ninbox/b0.csv,{label}\nother/b1.csv,2\n")
+        inbox.run()
+        assert inbox.labels() == {"b0": label}

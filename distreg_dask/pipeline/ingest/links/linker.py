@@ -27,10 +27,11 @@ from distreg_dask.readers.formats.arrays.collection import ArrayCollection, BagR
 from distreg_dask.readers.formats.arrays.stores import ForeignZarr, bag_files, is_anndata
 from distreg_dask.readers.formats.arrays.tables import open_collection
 from distreg_dask.readers.formats.context import ReadContext
-from distreg_dask.readers.grouping.tasks import ScanItem, ScanJob, TaskResult, id_from_path
+from distreg_dask.readers.grouping.tasks import ScanItem, ScanJob, TaskResult
 from distreg_dask.readers.linking.reader import LinkReader, LinkRecipe, source_at
 from distreg_dask.readers.linking.summary import Revision
 from distreg_dask.readers.schema.binding import bind_columns, unknown_columns
+from distreg_dask.readers.schema.paths import id_from_path
 from distreg_storage import DamagedError, Store
 
 _COPY = "Leave out --link to copy its points into the study."
@@ -48,7 +49,9 @@ class Linker:
         """Return a task for each range of a source's bags, or raise `InputError`."""
         name = item.source.display_name
         if item.source.layout != "zarr":
-            raise InputError(f"{name} cannot be linked, because it is not a Zarr store. {_COPY}")
+            raise InputError(
+                f"{name} cannot be linked, because it is not a Zarr store in a folder. {_COPY}"
+            )
         # It is opened by its name alone, as every later command will have to.
         source = replace(source_at(item.source.name), _display_name=name)
         with translate_errors(source, "Zarr"):
@@ -155,7 +158,8 @@ def _open(job: ScanJob, item: ScanItem) -> tuple[LinkReader, tuple[str, ...]]:
             f"{name} cannot be linked as one bag, because its arrays hold several. {_COPY}"
         )
     categorical = tuple(table.lookup.matching(*options.categorical))
-    bag_id = None if binding.bag else id_from_path(source, options.bag_from or schema.bag_from)
+    bag_from = options.bag_from or schema.bag_from
+    bag_id = None if binding.bag else id_from_path(source, bag_from, schema)
     recipe = LinkRecipe(
         roles, binding, schema, options.missing or "error", options.decimal, categorical, bag_id
     )
