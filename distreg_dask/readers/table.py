@@ -90,8 +90,8 @@ class SourceTable:
     split : cuts the table, in order, into portions of at most about so many rows, if its format
         can read one without the others
     row_names : reads the names of the rows from one place up to another, if the format has names
-    empty_rows : if the schema numbers rows, reading adds the `RowBatch.rows` of those that it passes
-        over because all their cells are empty. Other programs count them
+    empty_rows : if the schema numbers rows, reading adds the `RowBatch.rows` of those that it
+        passes over because all their cells are empty. Other programs count them
     lists : the columns that may hold lists of single values
     vectors : for each of those that is read as a vector, the columns that stand in its place
     """
