@@ -102,8 +102,13 @@ def as_ids(column: Column) -> list[str]:
     """Do as `as_strings` does, but write a typed time without its final zeros."""
     texts = as_strings(column)
     if pa.types.is_timestamp(column.type):
-        return [re.sub(r"( 00:00:00)?(\.0+)?$", "", text, count=1) for text in texts]
+        return [*map(short_time, texts)]
     return texts
+
+
+def short_time(text: str) -> str:
+    """Leave out a timestamp's fraction of a second if it is 0, and any midnight."""
+    return re.sub(r"( 00:00:00)?(\.0+)?$", "", text, count=1)
 
 
 def as_codes(

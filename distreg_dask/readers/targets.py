@@ -29,6 +29,7 @@ from distreg_dask.readers.schema.input_warnings import (
     target_warnings,
 )
 from distreg_dask.readers.schema.paths import ids_in_path, leads_to
+from distreg_dask.readers.schema.spelling import as_arrow_prints, without_padding
 from distreg_dask.readers.sources import Source, as_partitioned, expand
 from distreg_dask.readers.table import RowBatch, SourceTable
 
@@ -131,6 +132,13 @@ def read_targets(
     id_column = made_ids or _find_id_column(table, parser, batch, options, schema, matcher)
     written = parser.ids(batch, id_column)
     resolved = [matcher.resolve(text) for text in written]
+    if None in resolved and (short := without_padding(written)):
+        pairs = zip(resolved, short, strict=True)
+        if (matches := [bag or matcher.resolve(text) for bag, text in pairs]) != resolved:
+            resolved = matches
+            table.notes.append(
+                f"The ids of {table.display_name} are matched without their final zeros."
+            )
     _check_ids(table, batch, id_column, written, resolved)
     absent = [text for text, bag in zip(written, resolved, strict=True) if bag is None]
     is_former = (
@@ -285,7 +293,8 @@ def _open_targets(options: ReadOptions, schema: Schema) -> Iterator[SourceTable]
         sheet=options.targets_sheet,
     )
     with open_table(source, table_options, None, is_target_table=True) as table:
-        yield table
+        others = {*table.columns} - {*table.lookup.matching(*filter(None, [schema.time]))}
+        yield as_arrow_prints(table, others) if schema.raw_arrays else table
 
 
 def _read_whole_table(table: SourceTable) -> tuple[RowBatch, RowBatch]:

@@ -28,6 +28,7 @@ from distreg_dask.readers.schema.binding import bind_columns, unknown_columns
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import as_points
 from distreg_dask.readers.schema.paths import id_from_path
+from distreg_dask.readers.schema.spelling import as_arrow_prints
 from distreg_dask.readers.sources import Source
 from distreg_dask.readers.table import Portion, SourceTable
 
@@ -157,6 +158,9 @@ class ScanJob:
         if self.schema.compensate and not isinstance(table, ChannelTable) and source.name:
             raise no_matrix_error(source.display_name)
         name = id_from_path(source, self.schema.bag_from, self.schema)
+        if self.schema.raw_arrays:
+            names = filter(None, map(table.lookup.find, self.schema.text_columns))
+            table = as_arrow_prints(table, {*names})
         table = with_row_numbers(table) if self.schema.numbered else table
         return as_points(table, self.schema, self.options.decimal, name)
 

@@ -68,6 +68,7 @@ class Schema:
     raw_arrays : bool
         Whether release 0.1.0 fixed these roles. It took arrays' values as they are stored, so the
         same bags would not be recognised if they were now decoded, trimmed or named otherwise.
+        It also spelled typed ids and categories as `schema.spelling` describes.
     numbered : bool
         Whether points are read with their rows' numbers, as `grouping.numbering` describes.
     compensate, channels
@@ -141,6 +142,12 @@ class Schema:
     def fields(self) -> tuple[str, ...]:
         """The columns that have a role and one value per bag, with the targets first."""
         return tuple(dict.fromkeys(self.targets + self.covariates + self.design))
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        """The columns whose values are kept as text: the id, the categories and some fields."""
+        fields = (name for name, kind in self.kinds.items() if kind == "text")
+        return (self.bag, *self.categorical, *self.extras, *fields)
 
     @property
     def design(self) -> tuple[str, ...]:

@@ -72,7 +72,8 @@ def test_rows_that_are_left_out_keep_their_numbers_in_each_file(tmp_path):
 @pytest.mark.parametrize("count", [30, 1500])
 @pytest.mark.parametrize("kind", ["csv", "xlsx"])
 def test_empty_rows_are_counted_as_pandas_counts_them(tmp_path, kind, count):
-    table = TABLE[:count].mask(TABLE.index[:count].to_series().isin([0, 3, 4, 20]), axis=0)
+    table = TABLE[["bag", "x1", "x2"]][:count]
+    table = table.mask(TABLE.index[:count].to_series().isin([0, 3, 4, 20]), axis=0)
     write = table.to_csv if kind == "csv" else table.to_excel
     write(first := tmp_path / f"first.{kind}", index=False)
     found = Study("study", workers=0).explain(first, "points.csv")
