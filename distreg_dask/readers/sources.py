@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -31,11 +32,13 @@ from distreg_dask.readers.filesystems import (
     list_folder,
     require_bucket,
 )
-from distreg_dask.readers.lakes import DELTA, find_lake_tables, lake_table_above, refusal
+from distreg_dask.readers.lakes import DELTA, find_lake_tables, lake_table_around, refusal
 from distreg_dask.readers.zipped import ZARR_MARKERS, zarr_prefix
 from distreg_storage.remote import concurrently, download
 
 Layout: TypeAlias = Literal["file", "zarr", "partitioned", "delta", "memory"]
+# The table of a lake, if any, that each folder has been found to lie in.
+_Lakes: TypeAlias = dict[str, dict[str, str]]
 
 COMPRESSIONS = {".gz", ".bz2", ".xz"}
 FORMATS = {
@@ -60,9 +63,32 @@ _SIGNATURES = {
     b"FCS2.0  ": "fcs",
     b"FCS3.": "fcs",
 }
-# Hive, Trino and BigQuery give their shards no extension, and Spark may end them with ".c000". Any
-# other unknown extension may mark a copy or an unfinished download, whose rows would count twice.
-_SHARD_NAME = re.compile(r"[^.]+(\.c\d{3})?")
+_BARE_NAME = re.compile(r"[^.]+(\.c\d{3})?")
+# The names that warehouses give to shards with no extension. Any other name may be that of a copy
+# or an unfinished download, whose rows would count twice.
+_SHARD_NAME = re.compile(
+    r"""0\d{5}_\d+(_copy_\d+)?                                # Hive
+    | [^.]*0{6}\d{6}                                          # BigQuery
+    | \d{8}_\d{6}_\d{5}_[a-z\d]{5}[_-](bucket-)?[\da-f_-]+    # Trino and Athena
+    | [^.]*\d{4}_part_\d+                                     # Redshift
+    | part-([mr]-)?\d+(-(tid-)?[\da-f-]+)?(\.c\d{3})?         # Spark and Hadoop
+    """,
+    re.VERBOSE,
+)
+_LEFTOVER = re.compile(
+    r".*(~|[._ -](te?mp|bak|backup|old|orig|copy|part|partial|crdownload|inprogress)_?)", re.I
+)
+_NOT_DATA = re.compile(
+    r""".*\.(png|jpe?g|gif|bmp|svg|tiff?|webp|svs|ndpi | md5|sha\d*|crc|sig|asc
+        | toml|ya?ml|ini|cfg|conf|lock|log | md|rst|pdf|docx?|pptx?|html? | py|r|sh|sql|ipynb)
+    | (readme|license)(\..*)? | notes(\.txt)? | (md5|sha\d+)sums?(\.txt)? | thumbs\.db | makefile
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# Beside other data, these are more often a backup, a model or an instrument's raw output.
+_RESERVE_ENDINGS = (".zip", ".h5", ".hdf5", ".arrows", ".ipc")
+_LABELS_NAME = re.compile(r"([a-z]+[_ -])?(labels?|targets?|outcomes?|metadata|manifest)", re.I)
+_LABELS_BYTES = 1 << 20
 # A file of an object store is fetched whole up to this size, since its client reads as far ahead.
 _DOWNLOAD_BYTES = 32 << 20
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
@@ -172,7 +198,8 @@ class Listing:
         The deepest folder that holds the fixed part of every pattern, spelled as the sources' names
         are. It is empty if there is no such folder, as for patterns in two buckets.
     passed_over : tuple of str
-        The names of the files in the folders that were not taken for data, except hidden ones.
+        The names of the files in the folders that were not taken for data, except hidden ones and
+        those that plainly hold none, such as pictures.
 
     Examples
     --------
@@ -211,7 +238,8 @@ def list_sources(patterns: Any) -> Listing:
     >>> list_sources(["/no-such-folder/a", "/no-such-folder/b/c.csv"]).root
     '/no-such-folder'
     """
-    searches = [_search(os.fspath(pattern)) for pattern in _as_list(patterns)]
+    lakes: _Lakes = {}
+    searches = [_search(os.fspath(pattern), lakes) for pattern in _as_list(patterns)]
     sources: dict[str, Source] = {}
     for source in (source for search in searches for source in search.sources):
         sources.setdefault(source.name, source)
@@ -248,12 +276,13 @@ def expand(patterns: Any, *, allow_empty: bool = False) -> list[Source]:
     """
     sources: dict[object, Source] = {}
     unread: list[str] = []
+    lakes: _Lakes = {}
     for pattern in _as_list(patterns):
         if not isinstance(pattern, str | os.PathLike):
             listed = isinstance(pattern, Source)
             sources[id(pattern)] = pattern if listed else Source("", "", "memory", content=pattern)
             continue
-        found = _search(os.fspath(pattern))
+        found = _search(os.fspath(pattern), lakes)
         if found.faults:
             first, *others = found.faults.values()
             raise InputError(first + (f" {len(others):,} more cannot be read." if others else ""))
@@ -281,8 +310,8 @@ def passed_over_warnings(names: Iterable[str]) -> list[str]:
     if not (short := [name.removeprefix(os.getcwd() + os.sep) for name in dict.fromkeys(names)]):
         return []
     return [
-        f"Passed over {counted(len(short), 'file')} with an unknown extension, or beside FCS or "
-        f".npy files: {listing(short)}. To read such files, give their names or a pattern."
+        f"Passed over {counted(len(short), 'file')} with an unknown extension, or beside data "
+        f"of another kind: {listing(short)}. To read such files, give their names or a pattern."
     ]
 
 
@@ -306,12 +335,38 @@ def as_partitioned(sources: list[Source]) -> Source | None:
         files = [folder] if folder == first.path else list(files_under(first.filesystem, folder))
     except PermissionError:
         return None
-    if sum(not is_hidden(path[len(folder) :]) for path in files) != len(sources):
+    if set(table_files(folder, files)) != {source.path for source in sources}:
         return None
     name = first.name.removesuffix(first.path[len(folder) :])
     stamp = " ".join(source.stamp for source in sources)
     modified = max(source.modified() for source in sources)
-    return Source(name, stamp, "partitioned", False, first.filesystem, folder, None, modified)
+    whole = Source(name, stamp, "partitioned", False, first.filesystem, folder, None, modified)
+    return replace(whole, passed_over=first.passed_over)
+
+
+def table_files(root: str, paths: Iterable[str]) -> list[str]:
+    """Return those of the files below a folder of Parquet that hold its rows.
+
+    A file with an unusual name counts only in a partition that has no file with a usual one.
+    """
+    places = {path: posixpath.split(path) for path in paths if not is_hidden(path[len(root) :])}
+    named = {place for place in places.values() if split_name(place[1])[1] == "parquet"}
+    twins = {(folder, name.partition(".")[0]) for folder, name in named}
+    usual = named | (
+        {place for place in places.values() if _SHARD_NAME.fullmatch(place[1])} - twins
+    )
+    filled = {folder for folder, _ in usual}
+    return [
+        path
+        for path, (folder, name) in places.items()
+        if (folder, name) in usual
+        or not (
+            folder in filled
+            or (usual and "=" not in posixpath.basename(folder))
+            or _LEFTOVER.fullmatch(name)
+            or _NOT_DATA.fullmatch(name)
+        )
+    ]
 
 
 def describe_error(error: Exception, address: str) -> str:
@@ -345,7 +400,7 @@ def is_hidden(relative_path: str) -> bool:
 def _is_parquet(path: str) -> bool:
     """Return whether a file is named as Parquet is, with its extension or as a bare shard."""
     name = posixpath.basename(path)
-    return split_name(name)[1] == "parquet" or bool(_SHARD_NAME.fullmatch(name))
+    return split_name(name)[1] == "parquet" or bool(_BARE_NAME.fullmatch(name))
 
 
 def _as_list(patterns: Any) -> list[Any]:
@@ -361,9 +416,9 @@ def _common_folder(folders: list[str]) -> str:
     return common or "/"
 
 
-def _search(pattern: str) -> _PatternSearch:
+def _search(pattern: str, lakes: _Lakes) -> _PatternSearch:
     try:
-        search = _PatternSearch(pattern)
+        search = _PatternSearch(pattern, lakes)
         search.run()
     except InputError:
         raise
@@ -378,8 +433,8 @@ def _search(pattern: str) -> _PatternSearch:
 class _PatternSearch:
     """The `sources`, `faults`, `root` and `unread` files of one pattern, as in `Listing`."""
 
-    def __init__(self, pattern: str) -> None:
-        self._pattern = pattern
+    def __init__(self, pattern: str, lakes: _Lakes) -> None:
+        self._pattern, self._lakes = pattern, lakes
         self._filesystem, self._path = filesystem_of(pattern)
         self._local = is_local(self._filesystem)
         self._web = pattern.startswith(("http://", "https://"))
@@ -387,6 +442,8 @@ class _PatternSearch:
         self.faults: dict[str, str] = {}
         self.root = ""
         self.unread: list[str] = []
+        self._in_folders: set[str] = set()
+        self._reserves: dict[str, Details] = {}
 
     def run(self) -> None:
         path, details = self._path, None
@@ -408,21 +465,38 @@ class _PatternSearch:
             if matches is None:
                 matches, seen = find_matches(self._filesystem, path, self._record_fault)
             tables = find_lake_tables(self._filesystem, seen)
-            tables |= lake_table_above(self._filesystem, fixed_folder(path))
             for match, entry in self._outside(tables, matches).items():
                 if not is_hidden(PurePosixPath(match).name):
                     self._visit(match, entry, listed=True)
+            self._refuse_lake_files(fixed_folder(path), is_listed=True)
         else:
             # The name decides where it can, so that the root stays as files come and go.
             is_file = split_name(path)[1] or (details and not self._is_folder(details))
             name = self._name(path)
             self.root = posixpath.dirname(name) if is_file else name
             if details is not None:
-                above = lake_table_above(self._filesystem, path) if self._is_folder(details) else {}
-                if self._outside(above, {path: details}):
-                    self._visit(path, details, listed=False)
+                self._visit(path, details, listed=False)
+                is_folder = self._is_folder(details)
+                self._refuse_lake_files(path if is_folder else posixpath.dirname(path), is_folder)
+        self._settle_reserves()
         if not self.sources and not self.faults:
             require_bucket(self._filesystem, path)
+
+    def _refuse_lake_files(self, folder: str, is_listed: bool) -> None:
+        """Put a fault in place of the Parquet sources, if their `folder` is in a lake's table."""
+        others = [
+            source
+            for source in self.sources
+            if source.layout != "partitioned"
+            and not (source.layout == "file" and _is_parquet(source.path))
+        ]
+        if self._web or len(others) == len(self.sources):
+            return
+        if (name := self._name(folder)) not in self._lakes:
+            self._lakes[name] = lake_table_around(self._filesystem, folder, is_listed)
+        for table, title in self._lakes[name].items():
+            self.sources = others
+            self.faults[self._name(table)] = refusal(self._name(table), title)
 
     def _outside(self, tables: dict[str, str], paths: dict[str, Details]) -> dict[str, Details]:
         """Leave out what lies inside a lake's `tables`. That is a fault, unless they are read."""
@@ -469,7 +543,31 @@ class _PatternSearch:
             self._record_fault(path, error)
             return
         for child in self._select_data_entries(entries):
-            self._visit(child, entries[child], listed=True)
+            if entries[child]["type"] != "directory" and child.lower().endswith(_RESERVE_ENDINGS):
+                self._reserves[child] = entries[child]
+            else:
+                self._in_folders.add(child)
+                self._visit(child, entries[child], listed=True)
+
+    def _settle_reserves(self) -> None:
+        """Take the files with `_RESERVE_ENDINGS` if the search found no other data but labels."""
+        stems = {path: split_name(re.sub(r"(?i)\.zip$", "", path))[0] for path in self._reserves}
+        taken: dict[tuple[str, str], str] = {}
+        if stems and all(_holds_labels(source, {*stems.values()}) for source in self.sources):
+            for path, kind in self._formats_by_content(stems).items():
+                if kind:
+                    taken.setdefault((posixpath.dirname(path), stems[path]), path)
+        self._pass_over(sorted(stems.keys() - taken.values()))
+        if taken:
+            self._pass_over(s.path for s in self.sources if s.path in self._in_folders)
+            self.sources = [s for s in self.sources if s.path not in self._in_folders]
+        for path in taken.values():
+            self._visit(path, self._reserves[path], listed=True)
+
+    def _pass_over(self, paths: Iterable[str]) -> None:
+        self.unread += [
+            self._name(p) for p in paths if not _NOT_DATA.fullmatch(posixpath.basename(p))
+        ]
 
     def _select_data_entries(self, entries: Mapping[str, Details]) -> list[str]:
         """Return a folder's data files and subfolders, and add its other files to `unread`.
@@ -482,13 +580,25 @@ class _PatternSearch:
             title = stem if kind else PurePosixPath(name).stem
             if not is_hidden(name) and title.lower() not in ("readme", "license"):
                 kinds[path] = "folder" if details["type"] == "directory" else kind
-        unknown = [path for path, kind in kinds.items() if kind is None]
-        found = (map if self._local else concurrently)(self._format_by_content, unknown)
-        kinds.update(zip(unknown, found, strict=True))
+        named = {PurePosixPath(path).name.partition(".")[0] for path in kinds if kinds[path]}
+        shards = []
+        for path in [path for path, kind in kinds.items() if kind is None]:
+            name = PurePosixPath(path).name
+            if name.lower().endswith(".zip"):
+                kinds[path] = "zarr"
+            elif _SHARD_NAME.fullmatch(name) and name not in named:
+                shards.append(path)
+        kinds |= self._formats_by_content(shards)
         samples = {"fcs", "npy"}
         wanted = {*samples, "folder"} if samples & {*kinds.values()} else {*kinds.values()} - {None}
-        self.unread += [self._name(path) for path, kind in kinds.items() if kind not in wanted]
+        self._pass_over(path for path, kind in kinds.items() if kind not in wanted)
         return [path for path, kind in kinds.items() if kind in wanted]
+
+    def _formats_by_content(self, paths: Iterable[str]) -> dict[str, str | None]:
+        kinds = {path: split_name(path)[1] for path in paths}
+        unknown = [path for path, kind in kinds.items() if kind is None]
+        found = (map if self._local else concurrently)(self._format_by_content, unknown)
+        return kinds | dict(zip(unknown, found, strict=True))
 
     def _format_by_content(self, path: str) -> str | None:
         """Return the format of a warehouse's shard or of a zipped store, or None for any other."""
@@ -498,9 +608,8 @@ class _PatternSearch:
             if path.lower().endswith(".zip"):
                 with self._filesystem.open(path, "rb") as file, ZipFile(file) as archive:
                     return None if zarr_prefix(archive) is None else "zarr"
-            if _SHARD_NAME.fullmatch(posixpath.basename(path)):
-                kind = format_of(self._filesystem.cat_file(path, start=0, end=8))
-                return kind if kind in ("parquet", "feather") else None
+            kind = format_of(self._filesystem.cat_file(path, start=0, end=8))
+            return kind if kind in ("parquet", "feather") else None
         except (OSError, BadZipFile) as error:
             if not self._local and is_outage(error):
                 raise
@@ -522,8 +631,11 @@ class _PatternSearch:
         modified = max(map(_modified_at, files.values()), default=0)
         size = sum(details.get("size") or 0 for details in files.values())
         source = replace(self._source(folder, stamp, layout, listed, modified), size=size)
-        data = [path for path in sorted(files) if not is_hidden(path[len(folder) :])]
-        if layout == "partitioned" and all(
+        data = table_files(folder, files) if layout == "partitioned" else []
+        if layout == "partitioned":
+            others = sorted(files.keys() - data)
+            self._pass_over(path for path in others if not is_hidden(path[len(folder) :]))
+        if all(
             "=" in posixpath.dirname(path[len(folder) :]) and split_name(path)[1] == "parquet"
             for path in data
         ):
@@ -572,6 +684,30 @@ class _PatternSearch:
 
     def _name(self, path: str) -> str:
         return path if self._local else without_secrets(self._filesystem.unstrip_protocol(path))
+
+
+def _holds_labels(source: Source, stems: set[str]) -> bool:
+    """Return whether a table is named as labels are, or has a row each for some of the `stems`."""
+    stem, kind = split_name(source.path)
+    if source.layout != "file" or kind not in ("delimited", "workbook", "parquet", "json_lines"):
+        return False
+    if _LABELS_NAME.fullmatch(stem):
+        return True
+    if kind != "delimited" or not source.size:
+        return False
+    try:
+        start = source.filesystem.cat_file(
+            source.path, start=0, end=min(source.size, _LABELS_BYTES)
+        )
+    except OSError as error:
+        if is_outage(error):
+            raise
+        return False
+    rows = Counter[str]()
+    for line in start.decode(errors="replace").splitlines()[1:]:
+        cells = {cell.strip() for cell in re.split(r'[,;|"\t/\\]', line)}
+        rows.update(stems & (cells | {re.sub(r"\.[a-zA-Z]\w*$", "", cell) for cell in cells}))
+    return set(rows.values()) == {1}
 
 
 def _dangling_link(path: str) -> OSError | None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError, listing
@@ -16,6 +17,8 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.column_lookup import ColumnLookup, normalize_text
 
 Column: TypeAlias = Any  # A pyarrow.Array.
+
+_WITHOUT_VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
 
 
 class EmptyPart(InputError):
@@ -53,7 +56,7 @@ class RowBatch:
 
     def where(self, mask: Array) -> RowBatch:
         """Return the rows at which `mask` is true."""
-        columns = {name: column.filter(mask) for name, column in self.columns.items()}
+        columns = {name: _filter(column, mask) for name, column in self.columns.items()}
         return RowBatch(columns, np.asarray(self.rows)[mask], self.native_numbers)
 
 
@@ -118,18 +121,13 @@ class SourceTable:
 
     def __post_init__(self) -> None:
         limits.check_columns(self.display_name, len(self.columns))
-        repeated = [name for name, count in Counter(self.columns).items() if count > 1]
-        if repeated:
-            raise InputError(
-                f"{self.display_name} has more than one column named {listing(repeated)}. "
-                "Rename them."
-            )
+        refuse_repeated(self.display_name, self.columns)
 
     @cached_property
     def lookup(self) -> ColumnLookup:
         """The table's columns, to be searched by name or pattern."""
         if self.vectors:
-            return _VectorLookup(self)
+            return VectorLookup(self.columns, self.display_name, self.vectors)
         return ColumnLookup(self.columns, self.display_name)
 
     def locate(self, batch: RowBatch, row: int, column: str) -> str:
@@ -137,16 +135,37 @@ class SourceTable:
         return f"{self.display_name}, row {batch.rows[row]}, column {column!r}"
 
 
-class _VectorLookup(ColumnLookup):
+class VectorLookup(ColumnLookup):
     """A lookup in which a pattern that matches a vector's name matches all its columns."""
 
-    def __init__(self, table: SourceTable) -> None:
-        super().__init__(table.columns, table.display_name)
-        self._vectors, self._whole = table.vectors, ColumnLookup(table.vectors, table.display_name)
+    def __init__(
+        self, names: Iterable[str], display_name: str, vectors: Mapping[str, Sequence[str]]
+    ) -> None:
+        super().__init__(names, display_name)
+        self._vectors, self._whole = vectors, ColumnLookup(vectors, display_name)
 
     def matching(self, *patterns: str) -> list[str]:
         vectors = (self._vectors[name] for name in self._whole.matching(*patterns))
         return super().matching(*patterns, *(name for vector in vectors for name in vector))
+
+
+def refuse_repeated(display_name: str, names: Iterable[str]) -> None:
+    """Raise `InputError` if two of a table's columns have one name."""
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"{display_name} has more than one column named {listing(repeated)}. Rename them."
+        )
+
+
+def _filter(column: Column, mask: Array) -> Column:
+    """Keep some values of any column. Arrow cannot filter views or runs, even nested ones."""
+    try:
+        return column.filter(mask)
+    except pa.ArrowNotImplementedError:
+        if plain := _WITHOUT_VIEWS.get(str(column.type)):
+            return column.cast(plain).filter(mask)
+        runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+        return pa.concat_arrays([column[start:stop] for start, stop in runs or [(0, 0)]])
 
 
 def column_names(header: Iterable[object]) -> tuple[str, ...]:

@@ -16,7 +16,15 @@ from distreg_dask.readers.cell_parser import decode_column
 from distreg_dask.readers.column_lookup import ColumnLookup, fold_name
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.table import Column, Portion, RowBatch, SourceTable, column_names
+from distreg_dask.readers.table import (
+    Column,
+    Portion,
+    RowBatch,
+    SourceTable,
+    VectorLookup,
+    column_names,
+    refuse_repeated,
+)
 
 _LISTS = (
     pa.ListType,
@@ -52,6 +60,16 @@ def list_columns(schema: Any) -> tuple[str, ...]:
     return tuple(names[place] for place in places)
 
 
+def feature_lookup(schema: Schema) -> ColumnLookup:
+    """Return a lookup of a study's features, in which ``emb`` matches ``emb_1``, ``emb_2``…"""
+    vectors: dict[str, list[str]] = {}
+    for feature in schema.features:
+        name, _, place = feature.rpartition("_")
+        if name and place.isdecimal():
+            vectors.setdefault(name, []).append(feature)
+    return VectorLookup(schema.features, "the study", vectors)
+
+
 def vector_widths(
     table: SourceTable, options: ReadOptions, schema: Schema | None
 ) -> dict[str, int]:
@@ -65,6 +83,12 @@ def vector_widths(
             continue
         if schema is not None:
             widths[name] = _known_width(name, schema)
+            is_ignored = name in table.lookup.matching(*options.ignore)
+            if is_ignored and widths[name] and feature_lookup(schema).matching(name):
+                raise InputError(
+                    f"--ignore contradicts the study: its features include the vector {name!r}. "
+                    "Leave the option out, or start a new study."
+                )
         elif name not in table.lookup.matching(*options.ignore):
             width = _first_width(table, name)
             elements = _element_names(name, min(width, limits.COLUMNS))
@@ -81,6 +105,7 @@ def with_vectors(table: SourceTable, widths: Mapping[str, int]) -> SourceTable:
         return table
     vectors = {name: _element_names(name, width) for name, width in widths.items()}
     owners = {element: name for name, elements in vectors.items() for element in elements}
+    refuse_repeated(table.display_name, [*table.columns, *owners])
     names = tuple(element for name in table.columns for element in vectors.get(name, [name]))
     step = limits.batch_rows(len(names))
 

@@ -130,7 +130,7 @@ def test_a_listing_names_the_files_that_it_passes_over(read, save, tmp_path):
     with pytest.raises(InputError, match=r"2 files with an unknown extension.*0000_part_00"):
         expand(tmp_path)
     assert read(tmp_path / "0*").rows == [("a", 1)]
-    for name in ("slides/a.h5", "slides/b.hdf5"):
+    for name in ("slides/a.h5", "slides/b.hdf5", "Thumbs.db", "a.PNG", "a.csv.md5", "c.toml"):
         save("?", name)
     found = list_sources([tmp_path, tmp_path / "0*"])
     assert [s.name.rpartition("/")[2] for s in found.sources] == ["a.h5", "b.hdf5", "0000_part_00"]

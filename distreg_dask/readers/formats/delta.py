@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
 
+from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
+from distreg_dask.readers.filesystems import is_local
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
 from distreg_dask.readers.formats.parquet import calendar_keys
@@ -20,7 +26,7 @@ _NESTED_CELLS = 1024  # A guess at the values in a list, whose length the log do
 def open_delta(context: ReadContext) -> SourceTable:
     """Open the latest version of a Delta table."""
     deltalake = context.import_extra("deltalake", "delta")
-    table = deltalake.DeltaTable(context.source.name)
+    table = deltalake.DeltaTable(_address(context))
     schema = pa.schema(table.schema().to_arrow())
     names = column_names(schema.names)
 
@@ -44,6 +50,22 @@ def open_delta(context: ReadContext) -> SourceTable:
         non_features=index_columns(names) + calendar_keys(table.metadata().partition_columns),
         lists=list_columns(schema),
     )
+
+
+def _address(context: ReadContext) -> str:
+    """Return where deltalake can find the table. It always takes ``%20`` for a space."""
+    name, is_on_disk = context.source.name, is_local(context.source.filesystem)
+    if not re.search("%[0-9a-fA-F]{2}", os.path.realpath(name) if is_on_disk else name):
+        return name
+    if not is_on_disk:
+        raise InputError(
+            f"{context.display_name} is a Delta table with % in its path, which deltalake cannot "
+            "open. Copy it to a path without one."
+        )
+    links = context.resources.enter_context(TemporaryDirectory())
+    for entry in Path(name).iterdir():  # A link to the folder itself would be resolved.
+        Path(links, entry.name).symlink_to(entry)
+    return links
 
 
 def _joined(batches: Iterable[Any], least: int) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice, takewhile
@@ -19,10 +20,11 @@ from distreg_dask.errors import InputError, listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.filesystems import files_under, is_local
+from distreg_dask.readers.formats import translate_errors
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.frames import number_rows
 from distreg_dask.readers.formats.strips import column_strips, side_by_side
-from distreg_dask.readers.sources import is_hidden
+from distreg_dask.readers.sources import table_files
 from distreg_dask.readers.table import RowBatch, SourceTable, column_names, index_columns
 from distreg_dask.readers.vectors import list_columns
 
@@ -71,7 +73,7 @@ def open_partitioned(context: ReadContext) -> SourceTable:
         # A portion starts with the folder's first file, which gives the columns and is not read.
         paths, to_read, groups = list(portion.files), portion.files[1:], portion.groups
     else:
-        paths = [path for path in files_under(filesystem, root) if not is_hidden(path[len(root) :])]
+        paths = table_files(root, files_under(filesystem, root))
         to_read, groups = tuple(paths), None
     if not paths:
         raise InputError(f"{context.display_name} holds no Parquet files.")
@@ -82,13 +84,21 @@ def open_partitioned(context: ReadContext) -> SourceTable:
     def names_in(file: Any, path: str) -> tuple[str, ...]:
         return column_names(dict.fromkeys([*file.schema_arrow.names, *keys_of(path)]))
 
-    with filesystem.open(paths[0], "rb") as handle:
+    @contextmanager
+    def opened(path: str) -> Iterator[IO[bytes]]:
+        """Open one of the files, so that a fault in it is reported under its own name."""
+        source, rest = context.source.for_worker(), path[len(root) :]
+        file = replace(source, path=path, _display_name=source.display_name + rest)
+        with translate_errors(file, "Parquet"), filesystem.open(path, "rb") as handle:
+            yield handle
+
+    with opened(paths[0]) as handle:
         first = _open_file(handle)
         names, lists = names_in(first, paths[0]), list_columns(first.schema_arrow)
 
     def read_files(columns: Sequence[str]) -> Iterator[Any]:
         for path in to_read:
-            with filesystem.open(path, "rb") as handle:
+            with opened(path) as handle:
                 if lacking := set(columns) - set(names_in(_open_file(handle), path)):
                     raise InputError(
                         f"{context.display_name}{path[len(root) :]} lacks "
@@ -100,7 +110,7 @@ def open_partitioned(context: ReadContext) -> SourceTable:
                 )
 
     def read_metadata(path: str) -> Any:
-        with filesystem.open(path, "rb") as handle:
+        with opened(path) as handle:
             return _open_file(handle).metadata
 
     @cache

@@ -8,13 +8,17 @@ from distreg_dask.readers.column_lookup import ColumnLookup, fold_name
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.inference import resolve_transforms
+from distreg_dask.readers.vectors import feature_lookup
 
 
-def update_schema(schema: Schema, options: ReadOptions) -> Schema:
-    """Check that the options do not contradict the schema, and add any new targets to it."""
+def update_schema(schema: Schema, options: ReadOptions, *, has_points: bool = True) -> Schema:
+    """Check that the options do not contradict the schema, and add any new targets to it.
+
+    A table of targets that comes without points may have codes for missing values of its own.
+    """
     _check_named_roles(schema, options)
     _check_features(schema, options)
-    _check_values(schema, options)
+    _check_values(schema, options, only_targets=options.targets is not None and not has_points)
     new: tuple[str, ...] = ()
     if options.targets is None:
         known = ColumnLookup(schema.targets, "the study")
@@ -76,10 +80,10 @@ def _check_named_roles(schema: Schema, options: ReadOptions) -> None:
 
 
 def _check_features(schema: Schema, options: ReadOptions) -> None:
-    features = ColumnLookup(schema.features, "the study")
-    if dropped := features.matching(*options.ignore):
+    if dropped := ColumnLookup(schema.features, "the study").matching(*options.ignore):
         raise _contradiction_error("--ignore", f"its features include {listing(dropped)}")
     if options.features:
+        features = feature_lookup(schema)
         chosen = set(features.matching(*options.features))
         if left_out := [name for name in schema.features if name not in chosen]:
             raise _contradiction_error("--features", f"its features include {listing(left_out)}")
@@ -96,9 +100,10 @@ def _check_features(schema: Schema, options: ReadOptions) -> None:
         raise _contradiction_error("--transform", f"its transforms are {fixed or 'none'}")
 
 
-def _check_values(schema: Schema, options: ReadOptions) -> None:
+def _check_values(schema: Schema, options: ReadOptions, only_targets: bool) -> None:
     """Refuse options under which the same file would give other values than it did at first."""
-    if options.missing_code and set(options.missing_code) != set(schema.missing_code):
+    given, known = set(options.missing_code), set(schema.missing_code)
+    if given and given != known and not (only_targets and given > known):
         fixed = ", ".join(schema.missing_code)
         reason = f"its codes for missing values are {fixed}" if fixed else "it has no such code"
         raise _contradiction_error(f"--missing-code {', '.join(options.missing_code)}", reason)
