@@ -127,7 +127,7 @@ class SourceTable:
     def lookup(self) -> ColumnLookup:
         """The table's columns, to be searched by name or pattern."""
         if self.vectors:
-            return VectorLookup(self.columns, self.display_name, self.vectors)
+            return _VectorLookup(self.columns, self.display_name, self.vectors)
         return ColumnLookup(self.columns, self.display_name)
 
     def locate(self, batch: RowBatch, row: int, column: str) -> str:
@@ -135,7 +135,7 @@ class SourceTable:
         return f"{self.display_name}, row {batch.rows[row]}, column {column!r}"
 
 
-class VectorLookup(ColumnLookup):
+class _VectorLookup(ColumnLookup):
     """A lookup in which a pattern that matches a vector's name matches all its columns."""
 
     def __init__(
@@ -147,6 +147,16 @@ class VectorLookup(ColumnLookup):
     def matching(self, *patterns: str) -> list[str]:
         vectors = (self._vectors[name] for name in self._whole.matching(*patterns))
         return super().matching(*patterns, *(name for vector in vectors for name in vector))
+
+
+def feature_lookup(features: Sequence[str]) -> ColumnLookup:
+    """Return a lookup of a study's features, in which ``emb`` matches ``emb_1``, ``emb_2``…"""
+    vectors: dict[str, list[str]] = {}
+    for feature in features:
+        name, _, place = feature.rpartition("_")
+        if name and place.isdecimal():
+            vectors.setdefault(name, []).append(feature)
+    return _VectorLookup(features, "the study", vectors)
 
 
 def refuse_repeated(display_name: str, names: Iterable[str]) -> None:
@@ -165,7 +175,7 @@ def _filter(column: Column, mask: Array) -> Column:
         if plain := _WITHOUT_VIEWS.get(str(column.type)):
             return column.cast(plain).filter(mask)
         runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
-        return pa.concat_arrays([column[start:stop] for start, stop in runs or [(0, 0)]])
+        return pa.concat_arrays([column[start:stop] for start, stop in runs or [[0, 0]]])
 
 
 def column_names(header: Iterable[object]) -> tuple[str, ...]:

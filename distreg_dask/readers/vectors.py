@@ -21,8 +21,8 @@ from distreg_dask.readers.table import (
     Portion,
     RowBatch,
     SourceTable,
-    VectorLookup,
     column_names,
+    feature_lookup,
     refuse_repeated,
 )
 
@@ -60,16 +60,6 @@ def list_columns(schema: Any) -> tuple[str, ...]:
     return tuple(names[place] for place in places)
 
 
-def feature_lookup(schema: Schema) -> ColumnLookup:
-    """Return a lookup of a study's features, in which ``emb`` matches ``emb_1``, ``emb_2``…"""
-    vectors: dict[str, list[str]] = {}
-    for feature in schema.features:
-        name, _, place = feature.rpartition("_")
-        if name and place.isdecimal():
-            vectors.setdefault(name, []).append(feature)
-    return VectorLookup(schema.features, "the study", vectors)
-
-
 def vector_widths(
     table: SourceTable, options: ReadOptions, schema: Schema | None
 ) -> dict[str, int]:
@@ -84,7 +74,7 @@ def vector_widths(
         if schema is not None:
             widths[name] = _known_width(name, schema)
             is_ignored = name in table.lookup.matching(*options.ignore)
-            if is_ignored and widths[name] and feature_lookup(schema).matching(name):
+            if is_ignored and widths[name] and feature_lookup(schema.features).matching(name):
                 raise InputError(
                     f"--ignore contradicts the study: its features include the vector {name!r}. "
                     "Leave the option out, or start a new study."

@@ -8,7 +8,7 @@ from distreg_dask.readers.column_lookup import ColumnLookup, fold_name
 from distreg_dask.readers.options import ARRAY_OPTIONS, ReadOptions, flag
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.inference import resolve_transforms
-from distreg_dask.readers.vectors import feature_lookup
+from distreg_dask.readers.table import feature_lookup
 
 
 def update_schema(schema: Schema, options: ReadOptions, *, has_points: bool = True) -> Schema:
@@ -83,7 +83,7 @@ def _check_features(schema: Schema, options: ReadOptions) -> None:
     if dropped := ColumnLookup(schema.features, "the study").matching(*options.ignore):
         raise _contradiction_error("--ignore", f"its features include {listing(dropped)}")
     if options.features:
-        features = feature_lookup(schema)
+        features = feature_lookup(schema.features)
         chosen = set(features.matching(*options.features))
         if left_out := [name for name in schema.features if name not in chosen]:
             raise _contradiction_error("--features", f"its features include {listing(left_out)}")

@@ -95,7 +95,7 @@ def write_file(table, path, compression=None, rows=2):
     pyarrow.feather.write_feather(table, path, compression or "uncompressed", chunksize=rows)
 
 
-@pytest.mark.parametrize("name", ["t.arrows", "t.arrow", "stream"])
+@pytest.mark.parametrize("name", ["t.arrows", "t.arrow", "000000_0"])
 def test_a_stream_is_read(read, tmp_path, name):
     write_stream(TABLE, tmp_path / name, "lz4")
     assert read(tmp_path).rows == ROWS
