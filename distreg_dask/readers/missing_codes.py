@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 import numpy as np
+import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
 
@@ -32,6 +33,15 @@ def blank_codes(values: Array, codes: Sequence[str]) -> Array:
     return values
 
 
+def codes_in(column: pa.Array, codes: Sequence[str]) -> Sequence[str]:
+    """Return the `codes` as a column stores them. In float16, -9999 is -10000."""
+    if column.type != pa.float16():
+        return codes
+    with np.errstate(over="ignore"):
+        halves = [float(np.float16(float(code))) for code in codes]
+    return [*codes, *(repr(half) for half in halves if 0 < abs(half) < np.inf)]
+
+
 def blank_coded_texts(texts: Sequence[str], codes: Sequence[str]) -> list[str]:
     """Return the names of classes, with "" in place of those that spell one of the `codes`."""
     if not codes:
@@ -57,6 +67,10 @@ def likely_codes(values: Array) -> tuple[str, ...]:
     gaps = np.maximum(least - distinct.astype(float), distinct.astype(float) - most)
     # Incomes span more than 9999, but none is negative.
     is_far = (gaps > 2 * (most - least)) | ((distinct <= -99) & (least >= 0))
+    # 99.99 is one more price among 9.99 and 19.99.
+    endings = [_spell(number).partition(".")[2] for number in others[:_MOST_CODES]]
+    for place in np.flatnonzero(is_far & (distinct > 0) & (distinct % 1 > 0)):
+        is_far[place] = 2 * endings.count(_spell(distinct[place]).partition(".")[2]) < len(endings)
     texts = map(_spell, distinct[is_far])
     pairs = zip(texts, counts[is_far], strict=True)
     return tuple(text for text, count in pairs if count > 1 or re.match("-?999", text))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import accumulate, compress
+from itertools import accumulate, chain, compress
 from typing import TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import CellParser, decode_column
 from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.formats import open_table
-from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes
+from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes, codes_in
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import columns_of_dates, with_composite_ids
@@ -28,7 +28,12 @@ from distreg_dask.readers.schema.input_warnings import (
     is_split,
     target_warnings,
 )
-from distreg_dask.readers.schema.paths import ids_in_path, leads_to
+from distreg_dask.readers.schema.paths import (
+    count_shared_folders,
+    ids_in_path,
+    leads_to,
+    may_lead_to,
+)
 from distreg_dask.readers.schema.spelling import as_arrow_prints, without_padding
 from distreg_dask.readers.sources import Source, as_partitioned, expand
 from distreg_dask.readers.table import RowBatch, SourceTable
@@ -131,7 +136,7 @@ def read_targets(
     matcher = _IdMatcher(bag_ids, schema, files_by_bag)
     id_column = made_ids or _find_id_column(table, parser, batch, options, schema, matcher)
     written = parser.ids(batch, id_column)
-    resolved = [matcher.resolve(text) for text in written]
+    resolved = matcher.resolve_all(written)
     if None in resolved and (short := without_padding(written)):
         pairs = zip(resolved, short, strict=True)
         if (matches := [bag or matcher.resolve(text) for bag, text in pairs]) != resolved:
@@ -246,6 +251,17 @@ class _IdMatcher:
         self._ids, self._schema = dict.fromkeys(bag_ids), schema
         self._files_by_bag = cache(files_by_bag)
 
+    def resolve_all(self, texts: Sequence[str]) -> list[str | None]:
+        """Resolve some ids. A bag that none leads to may go to a path that is nearly its file's."""
+        bags = [self.resolve(text) for text in texts]
+        taken = set(bags)
+        shared = cache(lambda: count_shared_folders(chain(*self._files_by_bag().values())))
+        for row, text in enumerate(texts):
+            if bags[row] is None and (bag := self.namesake(text)) and bag not in taken:
+                near = (may_lead_to(text, f, bag, self._schema, shared()) for f in self._files(bag))
+                bags[row] = bag if any(near) else None
+        return bags
+
     def resolve(self, text: str) -> str | None:
         """Return the id of the bag that `text` stands for, or None."""
         bag = self.namesake(text)
@@ -273,7 +289,10 @@ class _IdMatcher:
             return spelling.casefold().removesuffix(".0").lstrip("0")
 
         if namesake := self.namesake(text):
-            return f"The bag {namesake!r} is from another folder: {self._files(namesake)[0]}."
+            return (
+                f"The bag {namesake!r} is from another folder: {self._files(namesake)[0]}. If the "
+                f"row is meant for it, write the bare name, {namesake!r}, in place of the path."
+            )
         if similar := [bag for bag in self._ids if simplify(bag) == simplify(text)]:
             return f"Ids are text, and must be written as in the points: {listing(similar)}."
         return f"The bags are {listing(self._ids, 3)}." if self._ids else "Add the points first."
@@ -464,6 +483,7 @@ def _parse_field(
         codes, texts = parser.categories(batch, column)
         values: Array = np.array(blank_coded_texts(texts, missing_codes), object)[codes]
         return values
+    missing_codes = codes_in(batch.columns[column], missing_codes)
     numbers = blank_codes(parser.numbers(batch, column), missing_codes).astype(np.float64)
     if np.isinf(numbers).any():
         place = table.locate(batch, int(np.isinf(numbers).argmax()), column)

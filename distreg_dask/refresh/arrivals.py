@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from glob import has_magic
 from typing import TypeAlias
@@ -15,7 +16,8 @@ from distreg_dask.config import Config
 from distreg_dask.errors import InputError, counted, listing, without_secrets
 from distreg_dask.pipeline.ingest.add_remove import AddResult
 from distreg_dask.pipeline.run import Run
-from distreg_dask.readers import Source
+from distreg_dask.readers import ReadOptions, Source
+from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.sources import Listing, list_sources, passed_over_warnings
 from distreg_dask.refresh.deliveries.sync import Inbox, synchronise
 from distreg_dask.workspace import Workspace
@@ -78,12 +80,18 @@ def _list_inbox(run: Run, config: Config, head: Catalog) -> tuple[Inbox | None, 
         run.warn(warning)
     if (options.bag_from or head.roles.bag_from) is None:
         points = replace(points, sources=[f for s in points.sources for f in s.members or [s]])
+    if options.bag_from == "path":  # Ids must leave room for the patterns that match nothing yet.
+        rooted = [replace(source, root=points.root or source.root) for source in points.sources]
+        points = replace(points, sources=rooted)
     if options.targets is not None and not labels.sources:
         name = without_secrets(str(options.targets))
         if not head.roles.targets:
-            # The first files fix the roles for good, and only a table shows whose a covariate is.
-            waiting = head.schema is None and bool(options.covariate)
+            # The first files fix the roles for good, and only a table shows whose a column is.
+            absent_columns = [] if head.schema else _absent_columns(points.sources, options)
+            waiting = head.schema is None and bool(options.covariate or absent_columns)
             outcome = "no file is read" if waiting else "no bag has a label"
+            if absent_columns:
+                outcome += f": the points have no column {listing(absent_columns)}"
             run.warn(f"There is no {name} as yet, so {outcome}.")
             if waiting:
                 return None, []
@@ -96,6 +104,15 @@ def _list_inbox(run: Run, config: Config, head: Catalog) -> tuple[Inbox | None, 
         run.warn(f"No file matches data.files ({listing(config.data.files)}) as yet.")
         return None, []
     return Inbox(points, labels, options), absent
+
+
+def _absent_columns(sources: Sequence[Source], options: ReadOptions) -> list[str]:
+    """Return the patterns of `ignore` and `categorical` that the first readable source lacks."""
+    patterns = (*options.ignore, *options.categorical)
+    for source in sources if patterns else ():
+        with suppress(InputError), open_table(source, options, None) as table:
+            return [pattern for pattern in patterns if not table.lookup.matching(pattern)]
+    return []
 
 
 def _list_tables(config: Config) -> Listing:

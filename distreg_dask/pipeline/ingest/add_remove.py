@@ -179,6 +179,7 @@ def read_sources(
     keep: Sequence[str] = (),
     staging: Staging | None = None,
     linker: Linker | None = None,
+    allow_namesakes: bool = False,
 ) -> Iterator[Intake]:
     """Run `gather` within the run's memory, with its progress and warnings reported.
 
@@ -216,6 +217,7 @@ def read_sources(
                 workers=workers,
                 staging=staging,
                 custom_tasks=linker,
+                allow_namesakes=allow_namesakes,
             )
             intake = stack.enter_context(reading)
         for note in intake.notes:

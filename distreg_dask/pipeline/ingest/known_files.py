@@ -51,8 +51,13 @@ def sketches(catalog: Catalog) -> dict[str, Array]:
     return {name: sketch[sketch != _PADDING] for name, sketch in pairs if name}
 
 
-def files_by_bag(catalog: Catalog, intake: Intake) -> dict[str, list[str]]:
-    """Return the names of each bag's files: those that were just read, or else the known ones."""
+def files_by_bag(
+    catalog: Catalog, intake: Intake, left_out: Collection[str] = ()
+) -> dict[str, list[str]]:
+    """Return the names of each bag's files: those that were just read, or else the known ones.
+
+    The files that were read and are `left_out` belong to no bag, and are listed under "".
+    """
     added, parts, names = taken_in(catalog), catalog.parts, dict[int, list[str]]()
     for name, content in zip(added["name"], added["content"].tolist(), strict=True):
         names.setdefault(content, []).append(name)
@@ -63,7 +68,10 @@ def files_by_bag(catalog: Catalog, intake: Intake) -> dict[str, list[str]]:
     for bag, origin, content in rows:
         own = [followed[origin]] if origin in followed else names.get(content, [])
         files.setdefault(bag, []).extend(own)
-    return files | intake.files_by_bag()
+    for bag, read in intake.files_by_bag().items():
+        if taken := [name for name in read if name not in left_out]:
+            files[bag] = taken
+    return files | {"": list(left_out)}
 
 
 def any_unknown(catalog: Catalog, files: Table) -> bool:

@@ -56,8 +56,8 @@ def open_delimited(context: ReadContext) -> SourceTable:
     preview = _take_preview(
         _parse_rows("".join(lines), skipped + 1, delimiter, context.display_name, strict=False)
     )
-    has_bare_commas = delimiter == "," and not any(line.startswith('"') for line in lines[:2])
-    header = find_header(preview, context, notes, has_bare_commas)
+    quoted = {number for number, line in enumerate(lines, skipped + 1) if line.startswith('"')}
+    header = find_header(preview, context, notes, delimiter, quoted)
 
     empty_rows: list[int] = []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,12 +45,16 @@ def is_comment(cells: Sequence[str]) -> bool:
 
 
 def find_header(
-    rows: list[TextRow], context: ReadContext, notes: list[str], has_bare_commas: bool = False
+    rows: list[TextRow],
+    context: ReadContext,
+    notes: list[str],
+    delimiter: str = "",
+    quoted: Collection[int] = (),
 ) -> Header:
     """Find the header among the first rows of a file, below any titles and comments.
 
     A warning is appended to `notes` for any title or row of units that is skipped.
-    `has_bare_commas` says that the delimiter is a comma, and that names are not quoted.
+    `quoted` has the numbers of the rows whose first cell is in quotes.
     """
     options = context.options
     rows = [row for row in rows if filled_width(row[1])]
@@ -73,9 +77,9 @@ def find_header(
         cells = [re.sub(r"^#+\s+", "", cells[0]), *cells[1:]]
         below = [row for row in body if row[0] > line]
         data = [cells for _, cells in below]
-        # One cell too many in each row may also come from numbers such as 8,5.
-        are_numbered = not context.is_target_table and all(row[0].isdigit() for row in data)
-        if _lacks_cell_for_row_names(cells, data) and (are_numbered or not has_bare_commas):
+        if _lacks_cell_for_row_names(cells, data):
+            if not _is_written_by_r((line, cells), below, context, delimiter, quoted):
+                raise _short_header_error((line, cells), below, context, delimiter)
             cells = ["", *cells]
             notes.append(
                 f"{context.display_name}: the header is one cell short, so the first column is "
@@ -191,6 +195,46 @@ def _lacks_cell_for_row_names(header: list[str], rows: list[list[str]]) -> bool:
         and 2 * sum(len(cells) == width for cells in rows) > len(rows)
         and max(map(filled_width, rows)) == width
         and _starts_with_row_names(rows)
+    )
+
+
+def _is_written_by_r(
+    header: TextRow,
+    rows: list[TextRow],
+    context: ReadContext,
+    delimiter: str,
+    quoted: Collection[int],
+) -> bool:
+    """Return whether the rows' first cells are row names, by their quotes or as they count up.
+
+    A cell too many may also be half of a number such as 8,5 or a note, and the header a title.
+    """
+    line, names = header
+    labels = [cells[0].strip() for _, cells in rows]
+    if (line in quoted or is_number(names[0])) and all(number in quoted for number, _ in rows):
+        are_ids = fold_name(names[0]) == fold_name(context.bag) and all(
+            is_number(cell) for _, cells in rows for cell in cells[1:2]
+        )
+        return not are_ids or all(map(str.isdigit, labels))
+    count_up = any(labels == [str(n + start) for n in range(len(rows))] for start in (0, 1))
+    return count_up and delimiter in (" ", "\t") and len(names) > 1
+
+
+def _short_header_error(
+    header: TextRow, rows: list[TextRow], context: ReadContext, delimiter: str
+) -> InputError:
+    line, names = header
+    number = next(number for number, cells in rows if filled_width(cells) > len(names))
+    remedies = []
+    if delimiter == ",":
+        remedy = "give --delimiter ';'" if len(names) == 1 else "put them in quotes"
+        remedies.append(f"If numbers have decimal commas, {remedy}.")
+    remedies.append('If the first column holds row names, start the header with the name "".')
+    if not context.is_target_table:
+        remedies.append(f"If row {line} is a title, give --skip-rows {line} --no-header.")
+    return InputError(
+        f"{context.display_name}, row {number} has {len(names) + 1:,} cells, and the header in row "
+        f"{line} has {len(names):,}. {' '.join(remedies)} Otherwise, name every column."
     )
 
 

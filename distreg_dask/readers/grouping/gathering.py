@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -50,7 +49,7 @@ from distreg_dask.readers.schema.input_warnings import (
     id_case_warnings,
     target_warnings,
 )
-from distreg_dask.readers.schema.paths import with_path_root
+from distreg_dask.readers.schema.paths import namesake_fault, with_path_root
 from distreg_dask.readers.sources import Source, passed_over_warnings
 from distreg_dask.readers.table import EmptyPart, SourceTable
 from distreg_dask.readers.targets import find_targets_source, options_for_points, read_target_names
@@ -70,6 +69,7 @@ def gather(
     workers: Workers | None = None,
     staging: Staging | None = None,
     custom_tasks: CustomTasks | None = None,
+    allow_namesakes: bool = False,
 ) -> Iterator[Intake]:
     """Stream each source, check it, and group its rows by bag.
 
@@ -99,6 +99,8 @@ def gather(
         Where scanned rows wait. By default they stay in this process, which suits only threads.
     custom_tasks : callable, optional
         Given a `ScanJob` and a `ScanItem`, it returns the tasks to run in place of that scan.
+    allow_namesakes : bool
+        Read files whose names give them the same bag, and leave it to the caller to part them.
 
     Yields
     ------
@@ -128,7 +130,9 @@ def gather(
         spill_file = resources.enter_context(closing(SpillFile(memory // 2)))
         resources.callback(staging.release, kept)
         job = ScanJob(options, Schema(), keep, staging, memory // threads, spill_file, progress)
-        builder = _IntakeBuilder(job, schema, sources, known_sketches, skip_bad, kept)
+        builder = _IntakeBuilder(
+            job, schema, sources, known_sketches, skip_bad, kept, allow_namesakes
+        )
         while builder.waiting:
             builder.read(workers, custom_tasks)
         intake = builder.finish()
@@ -147,7 +151,9 @@ class _IntakeBuilder:
         known_sketches: Mapping[str, Array],
         skip_bad: bool,
         kept: list[RowBlock],
+        allow_namesakes: bool,
     ) -> None:
+        self._allow_namesakes = allow_namesakes
         self._initial_schema = schema or Schema()
         self._by_path = sources if job.options.bag_from == "path" else ()
         self._schema = schema and with_path_root(update_schema(schema, job.options), self._by_path)
@@ -300,7 +306,9 @@ class _IntakeBuilder:
         """Record a source, with the `notes` on its schema and the `warnings` on its rows."""
         source = scans.item.source
         parts = summary.parts(len(self._records))
-        if (summary.is_one_bag or summary.has_generated_ids) and self._has_several_sources:
+        bag_from = self._options.bag_from or schema.bag_from
+        is_own = not self._allow_namesakes if summary.is_one_bag else summary.has_generated_ids
+        if is_own and self._has_several_sources:
             self._reserve_ids(parts.ids, source, summary.has_generated_ids)
         schema = self._with_orders(schema, scans.item, summary)
         self._schema = replace(schema, kinds=dict(summary.kinds))
@@ -333,6 +341,7 @@ class _IntakeBuilder:
                 sketch.smallest,
                 sketch.overlap,
                 summary.has_generated_ids,
+                summary.is_one_bag and bag_from != "folder",
             )
         )
         block, row = np.concatenate(scans.blocks), np.concatenate(scans.rows)
@@ -366,19 +375,9 @@ class _IntakeBuilder:
         """Refuse a generated id that another source has, since their rows would be merged."""
         bag_from = self._options.bag_from or self._initial_schema.bag_from
         if (bag := next((bag for bag in ids if bag in self._source_of_id), None)) is not None:
-            other, remedy = self._source_of_id[bag], "Rename one of the files"
-            in_one_folder = posixpath.dirname(other.name) == posixpath.dirname(source.name)
-            if are_generated and not self._options.bag_from:
-                remedy = "Give their bags ids, or give --bag-from file if each file is one bag"
-            elif bag_from != "path" and not in_one_folder:
-                remedy = (
-                    "Give --bag-from path to keep the folders in the ids, or --bag-from folder if "
-                    "each folder is one bag"
-                )
-            raise InputError(
-                f"{other.display_name} and {source.display_name} would both be bag {bag!r}. "
-                f"{remedy}."
-            )
+            names = self._source_of_id[bag].display_name, source.display_name
+            lack_ids = are_generated and not self._options.bag_from
+            raise InputError(namesake_fault(*names, bag, bag_from, lack_ids))
         if bag_from != "folder":
             self._source_of_id.update(dict.fromkeys(ids, source))
 

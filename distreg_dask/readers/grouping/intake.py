@@ -33,6 +33,8 @@ class SourceRecord:
         The fraction of the earlier sketch under the same name that is found among its rows.
     has_generated_ids : bool
         Whether its bags' ids are only their positions or their arrays' names.
+    is_named_bag : bool
+        Whether it is one bag, whose id is the file's name or path.
 
     Examples
     --------
@@ -48,6 +50,7 @@ class SourceRecord:
     sketch: Array
     overlap: float
     has_generated_ids: bool = False
+    is_named_bag: bool = False
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from distreg_dask.readers.grouping.parts import (
     PartAccumulator,
 )
 from distreg_dask.readers.grouping.summaries import RowCounts, ScanSummary
-from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes
+from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes, codes_in
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
@@ -141,7 +141,9 @@ class TableScan:
         return {
             column: blank_codes(
                 self._parser.numbers(batch, column),
-                () if column in added else self.schema.missing_code,
+                ()
+                if column in added
+                else codes_in(batch.columns[column], self.schema.missing_code),
             )
             for column in columns
         }
@@ -272,7 +274,8 @@ class TableScan:
             )
             values = values[indices]
         else:
-            values = blank_codes(self._parser.numbers(batch, column), missing_codes)
+            stored_codes = codes_in(batch.columns[column], missing_codes)
+            values = blank_codes(self._parser.numbers(batch, column), stored_codes)
             self._refuse_cells(
                 np.isinf(values), batch, column, "is infinite. Correct it or empty it."
             )

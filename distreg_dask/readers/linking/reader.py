@@ -95,7 +95,9 @@ class LinkReader:
     ) -> None:
         self.source, self.recipe, self._is_tolerant = source, recipe, is_tolerant
         self.store = store or ForeignZarr(source.filesystem, source.path)
-        self.collection = ArrayCollection(source.display_name, recipe.arrangement, self.store.node)
+        self.collection = ArrayCollection(
+            source.display_name, recipe.arrangement, self.store.node, recipe.schema.missing_code
+        )
 
     def translating_errors(self) -> AbstractContextManager[None]:
         """Raise whatever is wrong with the store as `InputError`, or as `ConnectionError`."""

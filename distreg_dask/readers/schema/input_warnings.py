@@ -13,7 +13,7 @@ from distreg_dask.errors import counted, listing
 from distreg_dask.readers.cell_parser import CellParser, is_text
 from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.events.times import holds_dates
-from distreg_dask.readers.missing_codes import blank_codes, likely_codes
+from distreg_dask.readers.missing_codes import blank_codes, codes_in, likely_codes
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.table import RowBatch, SourceTable
@@ -24,7 +24,13 @@ _ID_NAME = re.compile(r"(^|[ .])(id|index|idx|row|rowid|rownames|serial|key)$")
 _SPLIT_NAME = re.compile(r"((cv|data|train test) )?split|(cv ?|k ?)?fold")
 _SPLIT_VALUE = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|hold.?out|held.?out")
 _WEIGHT = "(wt|wgt|weight)"
-_REPLICATE_NAME = re.compile(rf"(rep|boot|jk|brr).*{_WEIGHT}|{_WEIGHT}.*(rep|boot)|wgtp|^bsw")
+_REPLICATE = (
+    rf"((?<!\bp)rep(l|lic|licates?|lication)?|boot(strap)?|jk[nr]?|brr)(?={_WEIGHT}|[^a-z]|$)"
+)
+_REPLICATE_NAME = re.compile(rf"{_REPLICATE}.*{_WEIGHT}|{_WEIGHT}.*{_REPLICATE}|wgtp|^bsw")
+# Lists as Python, NumPy, PostgreSQL and R print them. "(0, 10]" is an interval.
+_NUMBERS = r"(?=.*\d[.,;\s]*[,;\s]\s*[-+.]*\d)(?:[-+\d.,;\s]|e[-+]?\d|nan|inf)+"
+_VECTOR = re.compile(rf"\[{_NUMBERS}\]|\{{{_NUMBERS}\}}|c?\({_NUMBERS}\)", re.I | re.S)
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 _DURATION_IN_WORDS = re.compile(
     r"-?([\d.]+ ?([mµun]?s|m|h|d|(sec(ond)?|min(ute)?|h(ou)?r|day|week)s?)\b,? ?|\d+[dhm](?=\d))+"
@@ -51,7 +57,10 @@ def sample_warnings(
     named = filter(None, map(table.lookup.find, filter(None, [schema.weight, *averaged])))
     columns = [*schema.numeric, *(name for name in named if parser.kind(sample, name) == "number")]
     numbers = {
-        name: blank_codes(parser.numbers(sample, name), schema.missing_code) for name in columns
+        name: blank_codes(
+            parser.numbers(sample, name), codes_in(sample.columns[name], schema.missing_code)
+        )
+        for name in columns
     }
     yield from _code_warnings(numbers)
     if table.self_describing:
@@ -74,6 +83,11 @@ def sample_warnings(
         yield (
             f"The features {listing(spelled_out)} look like durations, but are read as categories. "
             "Write them as numbers in one unit, or name them with --categorical."
+        )
+    if vectors := [name for name in texts if name not in forced and _are_vectors(texts[name])]:
+        yield (
+            f"The features {listing(vectors)} look like vectors written as text, but are read as "
+            "categories. Give each number a column, or save the table as Parquet or JSON Lines."
         )
     covariates = [name for name in table.lookup.matching(*schema.covariates) if name not in forced]
     if dates := [name for name in covariates if holds_dates(parser, sample, name)]:
@@ -110,6 +124,11 @@ def _are_durations_in_words(texts: Sequence[str]) -> bool:
     """Return whether categories are such as "3 days" or "1h 30m", and too many to be groups."""
     given = [text for text in texts if text]
     return len(given) > 4 and all(len(t) < 40 and _DURATION_IN_WORDS.fullmatch(t) for t in given)
+
+
+def _are_vectors(texts: Sequence[str]) -> bool:
+    given = [text for text in texts[:FEW_ROWS] if text]
+    return bool(given) and all(map(_VECTOR.fullmatch, given))
 
 
 def _replicate_warnings(features: Mapping[str, Array], weights: Array | None) -> Iterator[str]:

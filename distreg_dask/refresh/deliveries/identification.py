@@ -21,6 +21,7 @@ class Arrival:
     predecessor : the tracked file that had its name, or that it is a renaming of
     unchanged : whether it has the points that its predecessor had
     has_generated_ids : whether its bags are known only by their positions or their arrays' names
+    is_named_bag : whether it is one bag, whose id is its name or path
     """
 
     source: Source
@@ -29,6 +30,7 @@ class Arrival:
     predecessor: TrackedFile | None
     unchanged: bool
     has_generated_ids: bool
+    is_named_bag: bool
 
     @property
     def accepted(self) -> bool:
@@ -81,9 +83,8 @@ def identify(
             or contents.get(file.number) == content
             or (rows is not None and totals.get(file.number) == rows)
         )
-        arrivals.append(
-            Arrival(source, -1 - index, record.digest, file, unchanged, record.has_generated_ids)
-        )
+        naming = record.has_generated_ids, record.is_named_bag
+        arrivals.append(Arrival(source, -1 - index, record.digest, file, unchanged, *naming))
     return arrivals
 
 

@@ -18,6 +18,7 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, Source
 from distreg_dask.readers.filesystems import filesystem_of
 from distreg_dask.refresh.deliveries.identification import Arrival, identify
+from distreg_dask.refresh.deliveries.namesakes import find_namesakes
 from distreg_dask.refresh.deliveries.overlap import find_overlap
 from distreg_dask.refresh.deliveries.plans import PointsPlan, excess_removals, returning_rows
 from distreg_dask.refresh.deliveries.pool import PartPool
@@ -54,7 +55,12 @@ class PointsUpdate:
 
 
 class PointsPlanner:
-    """Decides on the files of one `Intake`, and records the decisions in a `FileTracker`."""
+    """Decides on the files of one `Intake`, and records the decisions in a `FileTracker`.
+
+    Attributes
+    ----------
+    skipped : by name, why a file is left for the next run to try again
+    """
 
     def __init__(
         self,
@@ -67,6 +73,7 @@ class PointsPlanner:
     ) -> None:
         self._run, self._catalog, self._intake = run, catalog, intake
         self._tracker, self._differences, self._mirror = tracker, differences, data.sync == "mirror"
+        self.skipped: dict[str, str] = {}
         self._contradicted: dict[TrackedFile, int] = {}  # By refused file, the other's owner.
         self._files, self._is_linking = known_files.describe(intake), data.link
         self._arrivals = identify(catalog, intake, self._files["content"], differences)
@@ -89,7 +96,7 @@ class PointsPlanner:
             self._pool, self._overlap, overruled, names, data.lookalikes == "hold", snapshots
         )
 
-    def plan(self, max_removed: float) -> PointsPlan:
+    def plan(self, max_removed: float, bag_from: str | None) -> PointsPlan:
         """Plan for all the files, leaving out one after another those that cannot be taken in."""
         rejected = {file.subject for file in self._tracker if file.decision == "rejected"}
         for arrival in (arrival for arrival in self._arrivals if arrival.digest in rejected):
@@ -100,6 +107,13 @@ class PointsPlanner:
             # What has gone may live on in a file that is held, so it waits for the decision too.
             waiting = self._resolver.neighbouring_files(held)
             plan = self._plan(arrivals, [file for file in missing if file.number not in waiting])
+            skipped, merged = find_namesakes(
+                plan, self._pool, self._tracker, self._resolver, bag_from
+            )
+            if skipped:
+                self.skipped |= skipped
+                arrivals = [arrival for arrival in arrivals if arrival.source.name not in skipped]
+                continue
             reasons = (
                 plan.resolution.held
                 or returning_rows(self._catalog, plan, self._leaving)
@@ -117,6 +131,8 @@ class PointsPlanner:
             if not reasons:
                 try:
                     self._check(plan)
+                    for warning in merged:
+                        self._run.warn(warning)
                     return plan
                 except FileRefused as error:
                     if error.file < 0:

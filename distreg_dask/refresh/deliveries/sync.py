@@ -31,6 +31,8 @@ from distreg_dask.refresh.deliveries.points import PointsPlanner, PointsUpdate
 from distreg_dask.refresh.deliveries.tracking import FileTracker, TrackedFile
 from distreg_storage import DamagedError
 
+_NO_ROWS = "empty"  # The digest of a file that has never had rows.
+
 
 @dataclass(frozen=True, eq=False)
 class Inbox:
@@ -75,25 +77,32 @@ class _Update:
         head, run = self.head, self.run
         linker = Linker(run, head) if self.config.data.link else None
         sources, options = self._to_read(), self._options()
-        with read_sources(run, sources, options, head.schema, True, linker=linker) as intake:
+        with read_sources(
+            run, sources, options, head.schema, True, linker=linker, allow_namesakes=True
+        ) as intake:
             self.errors |= {source.name: reason for source, reason in intake.skipped}
-            # An empty part is passed over, but a file that has lost its rows may be half written.
-            unread = {s.name for s in sources} - {record.name for record in intake.sources}
-            for source, file in self.points.changed:
-                if file is not None and source.name in unread:
-                    self.errors.setdefault(source.name, f"{source.display_name} has no rows.")
+            read = {record.name for record in intake.sources}
+            self._settle_empty({source.name for source in sources} - read - self.errors.keys())
             catalog = with_times_read(
                 replace(head, schema=intake.schema or head.schema), head.roles
             )
             planner = PointsPlanner(
                 run, catalog, intake, self.tracker, self.points, self.config.data
             )
-            plan = planner.plan(self.config.checks.max_removed)
+            plan = planner.plan(
+                self.config.checks.max_removed, options.bag_from or catalog.roles.bag_from
+            )
             change = plan.change
+            self.errors |= planner.skipped
             untouched = np.delete(head.ids, change.catalog_rows[change.catalog_rows >= 0])
             ids = np.concatenate([untouched, change.ids[change.total("size") > 0]])
-            files = cache(partial(known_files.files_by_bag, head, intake))
-            tables = self._read_labels(catalog, ids, bool((change.catalog_rows < 0).any()), files)
+            left_out = read - {arrival.source.name for arrival in plan.arrivals}
+            files = cache(partial(known_files.files_by_bag, head, intake, left_out))
+            # A file that takes over the name of a bag is another sample, with a label of its own.
+            has_new_bags = bool((change.catalog_rows < 0).any()) or any(
+                arrival.is_named_bag and not arrival.predecessor for arrival in plan.arrivals
+            )
+            tables = self._read_labels(catalog, ids, has_new_bags, files)
             if not head.version and not len(ids):
                 return AddResult(skipped_files=self._skipped()), None
             prepare()
@@ -117,6 +126,17 @@ class _Update:
         if not has_news and not displaced.has_expired(catalog, oldest):
             return result, None
         return result, displaced.expire(catalog, oldest, state.version)
+
+    def _settle_empty(self, names: set[str]) -> None:
+        """Follow the parts with no rows, so as to name them once. One that had rows is an error."""
+        for source, file in self.points.changed:
+            if source.name not in names:
+                continue
+            if file is not None and file.digest != _NO_ROWS:  # It may be half written.
+                self.errors[source.name] = f"{source.display_name} has no rows."
+                continue
+            file = file or self.tracker.new("points", source.name, self.points.path_of(source))
+            file.stamp, file.digest, file.state = source.stamp, _NO_ROWS, "present"
 
     def _as_of_now(self, catalog: Catalog, result: AddResult) -> tuple[Catalog, AddResult]:
         """Close the windows that are over, and remove the bags that are too old."""

@@ -167,3 +167,14 @@ def test_what_is_not_understood_is_refused_by_name(read, tmp_path, fill, message
 def test_obsm_of_a_file_that_is_not_anndata_is_refused(read, tmp_path):
     with pytest.raises(InputError, match=r"not AnnData.*--points"):
         read(write(tmp_path / "a.h5", {"points": POINTS}), obsm="X_pca")
+
+
+def test_a_lone_slide_is_not_taken_for_several_bags_in_silence(read, tmp_path):
+    path = write(tmp_path / "a.h5", {"feats": POINTS, "xy": POINTS})
+    with pytest.raises(InputError, match=r"Choose from 'feats'.*'xy' with --points"):
+        read(path, bag_from="file")
+    assert "choose one with --points" in read(tmp_path).warnings
+    write(path, {"features": POINTS, "ids": np.arange(6)})
+    assert "give --bag-from file" in read(tmp_path, points="features").warnings
+    result = read(tmp_path, points="features", bag_from="file")
+    assert (result.rows, result.notes) == ([("a", *row) for row in POINTS.tolist()], [])

@@ -21,11 +21,11 @@ def labels_in(path, **options):
     "content",
     [
         R_TABLE,
-        R_TABLE.replace(" ", "\t").replace('"', ""),
+        R_TABLE.replace(" ", "\t").replace('"', "").replace("7", "3"),
         R_TABLE.replace(" ", ";").replace(".", ","),
         "Exported from R\n" + R_TABLE,
-        POINTS.to_csv(index_label=False),
-        POINTS.set_axis(["AAC", "AAG", "ACT"]).to_csv(sep="\t", index_label=False),
+        R_TABLE.replace(" ", ","),
+        POINTS.set_axis(["AAC", "AAG", "ACT"]).to_csv(sep="\t", index_label=False, quoting=2),
         POINTS.to_string(),
     ],
 )
@@ -49,6 +49,26 @@ def test_row_names_are_found_without_a_column_of_ids_and_below_skipped_rows(read
 def test_decimal_commas_and_a_forgotten_name_are_not_taken_for_row_names(read, save, content):
     with pytest.raises(InputError, match=r"row 2"):
         read(save(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause", "mended", "options", "points"),
+    [
+        ("x\n1,5\n2,5\n3,25\n", "--delimiter ';'", None, {"delimiter": ";"}, [1.5, 2.5, 3.25]),
+        ("bag,x\n1,8,5\n2,7,5\n", "in quotes", 'bag,x\n1,"8,5"\n2,"7,5"\n', {}, [8.5, 7.5]),
+        ('"bag","x"\n"a",8,5\n"b",7,5\n', "in quotes", 'bag,x\na,"8,5"\n', {}, [8.5]),
+        ("bag\tx\na\t1\tnote\nb\t2\tnote\n", "every column", "bag\tx\tn\na\t1\tnote\n", {}, [1]),
+        ("bag x\nAC a 1\nAG a 2\n", "row names", '"" bag x\nAC a 1\nAG a 2\n', {}, [1, 2]),
+        ("S1\n1.5\t2\n3.5\t4\n", "title", None, {"skip_rows": 1, "no_header": True}, [1.5, 3.5]),
+    ],
+)
+def test_a_short_header_in_doubt_is_refused_with_advice_that_works(
+    read, save, content, cause, mended, options, points
+):
+    by_file = {} if "bag" in content else {"bag_from": "file"}
+    with pytest.raises(InputError, match=f"row 2 has . cells.*{cause}"):
+        read(save(content), **by_file)
+    assert read(save(mended or content), **by_file, **options).bags.points[:, 0].tolist() == points
 
 
 def test_decimal_commas_beside_numbered_bags_are_not_taken_for_row_names(save):

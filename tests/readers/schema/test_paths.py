@@ -46,11 +46,12 @@ def test_ids_stay_as_files_are_added_and_moved(read, wells, tmp_path, first):
     assert [read(path, schema).parts.ids[0] for path in wells(*later)] == [*later.values()]
 
 
-def test_labels_match_paths_however_they_are_written(study, wells, tmp_path):
+def test_labels_match_paths_however_they_are_written(study, wells, save, tmp_path):
     paths = wells(*(f"in/plate{n}/A01.csv" for n in range(5)))
     ids = ["plate0/A01", "./in/plate1/A01.csv", str(paths[2]), "D:\\runs\\plate3\\A01.csv"]
     study.add(tmp_path / "in", bag_from="path", targets={"file": ids, "y": [0.0, 1, 2, 3]})
     assert labels(study) == {f"plate{n}/A01": n for n in range(4)}
+    save("x\n8\n9\n", "out/plate4/A01.csv")
     for other in ("A01.csv", "out/plate4/A01.csv", str(tmp_path / "out/plate4/A01.csv")):
         with pytest.raises(InputError, match="there is no bag"):
             study.add(targets={"bag": [other], "y": [9.0]})
@@ -94,3 +95,23 @@ def test_paths_start_in_the_folder_that_was_given(read, wells, tmp_path):
     wells("in/site2/plate1/A01.csv")
     ids = read(tmp_path / "in", schema).parts.ids.tolist()
     assert ids == ["site1/plate1/A01", "site2/plate1/A01"]
+
+
+def test_labels_may_spell_the_folders_that_all_files_share_otherwise(study, wells, tmp_path):
+    study.add(wells(*(f"data/tubes/p{n}.csv" for n in range(4))))
+    (tmp_path / "data").rename(tmp_path / "done")
+    with pytest.raises(InputError, match="write the bare name, 'p0'"):
+        study.add(targets={"file": ["raw/p0.csv"], "y": [9.0]})
+    ids = ["Tubes/p0.csv", str(tmp_path / "x/tubes/p1.csv"), str(tmp_path / "done/tubes/p2.csv")]
+    ids += ["/elsewhere/tubes/p3.csv", "data/tubes/p3.csv"]
+    with pytest.warns(DistregWarning):
+        study.add(targets={"file": ids, "y": [0.0, 1, 2, 9, 3]}, unmatched="skip")
+    assert labels(study) == {f"p{n}": n for n in range(4)}
+
+
+def test_the_folders_that_tell_files_apart_must_agree(study, wells):
+    study.add(wells("site1/tubes/a.csv", "site2/tubes/b.csv"))
+    with pytest.raises(InputError, match="another folder"):
+        study.add(targets={"file": ["D:/site2/tubes/a.csv"], "y": [9.0]})
+    study.add(targets={"file": ["D:/site1/tubes/a.csv", "D:/site2/tubes/b.csv"], "y": [1.0, 2.0]})
+    assert labels(study) == {"a": 1, "b": 2}

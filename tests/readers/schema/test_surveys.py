@@ -1,5 +1,6 @@
 """Codes for missing values, replicate weights, and other columns that deserve a warning."""
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -178,3 +179,36 @@ def test_ids_that_differ_in_case_are_separate_bags_with_a_warning(read, save):
     assert "separate bags: 'Ashby', 'ashby'." in read(together).warnings
     assert "separate bags: 'ÉZE', 'Éze'." in read(apart).warnings
     assert read([apart[0], together], where="x < 3").notes == []
+
+
+def test_a_code_is_matched_as_it_is_stored(read, save, fcs, tmp_path):
+    stored = np.array([[-9999, 2], [4, 6]], "<f4")
+    options = {"missing_code": -9999, "missing": "drop"}
+    amplified = save(fcs(stored.tobytes(), [("A", {"G": 2}), ("B", {})]), "a.fcs")
+    assert read(amplified, **options).rows == [("a", 2, 6)]
+    spilled = fcs(stored.tobytes(), [("A", {}), ("B", {})], SPILLOVER="2,A,B,1,0,0.5,1")
+    assert read(save(spilled, "a.fcs"), compensate=True, **options).rows == [("a", 1, 6)]
+    np.save(tmp_path / "a.npy", stored.astype(np.float16))
+    assert read(tmp_path / "a.npy", **options).rows == [("a", 4, 6)]
+    with h5py.File(tmp_path / "a.h5", "w") as root:
+        root.create_dataset("points", data=stored.astype("i2")).attrs["scale_factor"] = 0.5
+    first = read(tmp_path / "a.h5", **options)
+    assert first.rows == read(tmp_path / "a.h5", first.schema).rows == [("a", 2, 3)]
+
+
+def test_prices_and_reported_weights_raise_no_alarm(read, people):
+    rng = np.random.default_rng(1)
+    people["price"] = rng.choice([9.99, 19.99, 29.99, 99.99], COUNT)
+    for number in range(4):
+        people[f"reported_weight_{number}"] = rng.normal(60, 5, COUNT)
+    assert read(people).notes == []
+    people["rain"] = rng.choice([0.1, 0.25, 1.3, 99.99], COUNT)
+    assert "In 'rain', far" in read(people).warnings
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_vector"),
+    [("[0.1, 0.2, 0.3]", True), ("[ 1.  -2.e-3]", True), ("{1,2}", True), ("(0, 10]", False)],
+)
+def test_a_vector_written_as_text_gets_a_warning(read, save, cell, is_vector):
+    assert ("vectors" in read(save(f'bag,x,v\na,1,"{cell}"\n')).warnings) == is_vector

@@ -86,7 +86,14 @@ class ArrayCollection:
     appending to them, which does no harm to the bags that they had.
     """
 
-    def __init__(self, display_name: str, arrangement: Arrangement, open_node: OpenNode) -> None:
+    def __init__(
+        self,
+        display_name: str,
+        arrangement: Arrangement,
+        open_node: OpenNode,
+        missing_codes: Sequence[str] = (),
+    ) -> None:
+        self._missing_codes = missing_codes
         self.display_name, self.arrangement, self._open = display_name, arrangement, open_node
         self.notes: list[str] = []
         self.is_padded = arrangement.division == "padded"
@@ -98,9 +105,10 @@ class ArrayCollection:
         return self._checked(path, self._open(path), of_points and self.is_trimmed)
 
     def _checked(self, path: str, node: Any, fill_is_missing: bool = False) -> Variable:
-        variable = Variable(node, self.arrangement.lead, fill_is_missing, self.arrangement.is_raw)
+        roles = self.arrangement
+        variable = Variable(node, roles.lead, fill_is_missing, roles.is_raw, self._missing_codes)
         check_storage(self.display_name, path, node)
-        is_index = path in (self.arrangement.ids, self.arrangement.bounds)
+        is_index = path in (roles.ids, roles.bounds)
         if 0 in variable.missing and variable.fill_value == 0 and not is_index:
             self.notes.append(
                 f"{self.display_name}: the fill value of {path or 'points'!r} is 0, so its zeros "

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from distreg_dask.core.arrays import offsets_of
+from distreg_dask.errors import InputError, listing
+from distreg_dask.readers import limits
 from distreg_dask.readers.formats.arrays.arrangement import (
     Arrangement,
     OpenNode,
@@ -51,12 +53,46 @@ def hierarchy_table(
     members = [path for path in children(paths, roles.bounds or "") if path != roles.names]
     table = _file_table(context, collection, members, open_node, len(paths) == 1)
     is_by_file = context.options.bag_from or (context.schema and context.schema.bag_from)
+    if context.portion is None:
+        notes += _slide_warnings(context, collection, members, open_node, bool(is_by_file))
     is_stack_of_one = collection.is_padded and collection.length == collection.width
     is_lone = is_stack_of_one or (roles.division == "members" and len(members) == 1)
     if is_by_file and is_lone and table.has_generated_ids:  # "0" or "features" is no slide's name.
         columns = tuple(name for name in table.columns if name != table.bag)
         return replace(table, columns=columns, bag=None, has_generated_ids=False)
     return table
+
+
+def _slide_warnings(
+    context: ReadContext,
+    collection: ArrayCollection,
+    members: Sequence[str],
+    open_node: OpenNode,
+    is_by_file: bool,
+) -> Iterator[str]:
+    """Warn of a file that seems to be one bag, and would be several. Refuse it if it is one."""
+    roles, options = collection.arrangement, context.options
+    if roles.division == "members" and not (roles.bounds or roles.points):
+        shapes = {path: getattr(open_node(path), "shape", ()) for path in members[:16]}
+        matrices = [path for path, shape in shapes.items() if len(shape) == 2]
+        if len(matrices) > 1 and len({shapes[path] for path in matrices}) == 1:
+            if is_by_file:
+                raise InputError(
+                    f"{context.display_name} has no array 'points'. Choose from "
+                    f"{listing(matrices)} with --points."
+                )
+            yield (
+                f"{context.display_name}: {listing(matrices, 3)} are read as a bag each, but have "
+                "the same shape. If they describe the same points, choose one with --points. If "
+                "they are bags, put them in a group named 'bags'."
+            )
+    elif roles.division == "rows" and roles.ids and not (options.ids or options.bag_from):
+        ids = collection.variable(roles.ids).stored(0, limits.BATCH_ROWS)
+        if len(np.unique(ids)) == len(ids) > 1:
+            yield (
+                f"The array {roles.ids!r} is read as the bags' ids, but has another id for each "
+                "point. If each file is one bag, give --bag-from file."
+            )
 
 
 def _file_table(
@@ -97,7 +133,8 @@ def open_collection(
         if isinstance(context.portion, BagRange)
         else detect_arrangement(context, paths(), open_node, notes)
     )
-    collection = ArrayCollection(context.display_name, arrangement, open_node)
+    codes = context.options.missing_code
+    collection = ArrayCollection(context.display_name, arrangement, open_node, codes)
     collection.notes += notes
     return collection
 

@@ -15,6 +15,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
+from distreg_dask.readers.missing_codes import blank_codes
 
 _ENCODING_KEYS = ("scale_factor", "add_offset", "_Unsigned", "dtype", "units", "calendar")
 # Units such as "days since diagnosis" name no date, so their values are plain numbers.
@@ -41,6 +42,7 @@ class Variable:
     fill_is_missing : whether a fill value other than zero marks missing cells even in an array
         that xarray did not write
     is_raw : whether to disregard its attributes and its dimensions' names
+    missing_codes : stored numbers that are missing, which unpacking would hide
     """
 
     def __init__(
@@ -49,7 +51,9 @@ class Variable:
         lead: str | None = None,
         fill_is_missing: bool = False,
         is_raw: bool = False,
+        missing_codes: Sequence[str] = (),
     ) -> None:
+        self._missing_codes = missing_codes
         self._array, annotated = array, None if is_raw else array
         attrs = getattr(annotated, "attrs", {})
         self.attrs: Mapping[str, Any] = {k: v for k, v in attrs.items() if v is not None}
@@ -113,7 +117,8 @@ class Variable:
         if "scale_factor" in attrs or "add_offset" in attrs:
             scale = np.array(attrs.get("scale_factor", 1), np.float64).squeeze()
             offset = np.array(attrs.get("add_offset", 0), np.float64).squeeze()
-            values = values.astype(np.float64) * scale + offset
+            codes = () if as_ids else self._missing_codes
+            values = blank_codes(values.astype(np.float64), codes) * scale + offset
         if absent is not None:
             values = np.where(absent, np.nan, values.astype(np.result_type(values, np.float32)))
         values = self._as_times(values)

@@ -50,7 +50,8 @@ def open_fcs(context: ReadContext) -> ChannelTable:
     def points(first: int, stop: int) -> Array:
         file.seek(start + first * width)
         events = np.frombuffer(file.read((stop - first) * width), np.uint8).reshape(-1, width)
-        values = np.column_stack([channel.values(events) for channel in channels])
+        codes = context.options.missing_code
+        values = np.column_stack([channel.values(events, codes) for channel in channels])
         if compensation is not None:
             compensation.apply(values)
         return values

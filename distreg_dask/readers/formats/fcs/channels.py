@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +14,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.fcs.segments import DataSet
+from distreg_dask.readers.missing_codes import blank_codes
 
 _FLOAT_BITS = {"F": 32, "D": 64}
 
@@ -44,12 +45,15 @@ class Channel:
     lowest: float
     gain: float
 
-    def values(self, events: Array) -> Array:
+    def values(self, events: Array, missing_codes: Sequence[str] = ()) -> Array:
         """Decode this channel from an (events, bytes per event) array of bytes."""
-        values = self._linear_values(events[:, self.start : self.start + self.size])
+        values = self._stored_values(events[:, self.start : self.start + self.size])
+        values = blank_codes(values, () if self.is_clock else missing_codes)
+        if self.decades and not self.is_float:
+            values = self.lowest * 10 ** (self.decades * values / self.range)
         return values if self.gain == 1 else values / self.gain
 
-    def _linear_values(self, raw: Array) -> Array:
+    def _stored_values(self, raw: Array) -> Array:
         if self.is_float:
             return np.ascontiguousarray(raw).view(f"{self.order}f{self.size}")[:, 0]
         padded = np.zeros((len(raw), 8), np.uint8)
@@ -57,7 +61,7 @@ class Channel:
         # Bits above the range are the instrument's own flags.
         mask = (1 << min(64, (int(np.ceil(self.range)) - 1).bit_length())) - 1
         counts: Array = (padded.view("<u8")[:, 0] & np.uint64(mask)).astype(np.float64)
-        return self.lowest * 10 ** (self.decades * counts / self.range) if self.decades else counts
+        return counts
 
 
 def parse_channels(data_set: DataSet) -> Iterator[Channel]:
