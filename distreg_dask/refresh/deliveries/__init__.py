@@ -15,8 +15,7 @@ module            job
 `lookalikes`      which files of common values seem to repeat one another
 `edits`           whether rows that differ are the same rows, corrected
 `resolution`      which parts stay, which leave, and which files must be held
-`namesakes`       which files would share a bag only because of their names
-`plans`           whether that removes too much, or undoes a person's removal
+`plans`           whether that removes too much, undoes a removal or joins namesakes
 `points`          applying it to the catalog
 `label_files`     reading each table of targets on its own
 `labels`          applying the labels and covariates that files have changed

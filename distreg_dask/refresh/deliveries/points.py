@@ -18,9 +18,13 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.readers import Intake, Source
 from distreg_dask.readers.filesystems import filesystem_of
 from distreg_dask.refresh.deliveries.identification import Arrival, identify
-from distreg_dask.refresh.deliveries.namesakes import find_namesakes
 from distreg_dask.refresh.deliveries.overlap import find_overlap
-from distreg_dask.refresh.deliveries.plans import PointsPlan, excess_removals, returning_rows
+from distreg_dask.refresh.deliveries.plans import (
+    PointsPlan,
+    excess_removals,
+    find_namesakes,
+    returning_rows,
+)
 from distreg_dask.refresh.deliveries.pool import PartPool
 from distreg_dask.refresh.deliveries.resolution import Resolution, Resolver
 from distreg_dask.refresh.deliveries.tracking import (
