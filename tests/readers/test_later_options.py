@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from distreg_dask.errors import InputError
+from distreg_dask.errors import InputError, Study
 from distreg_dask.readers import ReadOptions, read_targets
 from distreg_dask.readers.schema.consistency import update_schema
 from distreg_dask.readers.table import RowBatch
@@ -77,3 +77,11 @@ def test_later_labels_may_add_a_code_for_missing_values(read, save):
         options = ReadOptions.of(targets=labels, missing_code=codes)
         with pytest.raises(InputError, match="contradicts the study"):
             update_schema(schema, options, has_points=has_points)
+
+
+def test_a_study_takes_later_labels_with_a_code_of_their_own(tmp_path, save):
+    study = Study(tmp_path / "study", workers=0)
+    study.add(VECTORS)
+    with pytest.warns(match="marked as missing"):
+        study.add(targets=save("bag,y\na,-9999\nb,2\n"), missing_code=-9999)
+    assert study.bags().set_index("bag").y.dropna().to_dict() == {"b": 2}

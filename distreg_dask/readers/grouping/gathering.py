@@ -156,7 +156,8 @@ class _IntakeBuilder:
         self._allow_namesakes = allow_namesakes
         self._initial_schema = schema or Schema()
         self._by_path = sources if job.options.bag_from == "path" else ()
-        self._schema = schema and with_path_root(update_schema(schema, job.options, has_points=bool(sources)), self._by_path)
+        updated = schema and update_schema(schema, job.options, has_points=bool(sources))
+        self._schema = updated and with_path_root(updated, self._by_path)
         self._options = inherit_options(job.options, self._schema)
         self._job = replace(job, options=self._options)
         self._external_targets = read_target_names(job.options) if not schema and sources else ()
