@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from distreg_dask.errors import InputError, Study
+from distreg_dask import InputError, Study
 from distreg_dask.readers import ReadOptions, read_targets
 from distreg_dask.readers.schema.consistency import update_schema
 from distreg_dask.readers.table import RowBatch
