@@ -81,7 +81,7 @@ def test_later_labels_may_add_a_code_for_missing_values(read, save):
 
 def test_a_study_takes_later_labels_with_a_code_of_their_own(tmp_path, save):
     study = Study(tmp_path / "study", workers=0)
-    study.add(VECTORS)
+    study.add({"bag": ["a", "b"], "x": [1.5, 2.5]})
     with pytest.warns(match="marked as missing"):
         study.add(targets=save("bag,y\na,-9999\nb,2\n"), missing_code=-9999)
     assert study.bags().set_index("bag").y.dropna().to_dict() == {"b": 2}

@@ -224,6 +224,9 @@ def target_warnings(name: str, values: Array) -> Iterator[str]:
 
 def id_case_warnings(ids: Array) -> Iterator[str]:
     """Warn of ids that differ only in letter case. They may repeat, and may be millions."""
+    texts = ("".join(ids[rows].tolist()) for rows in slices(len(ids)))
+    if all(text == text.lower() for text in texts):
+        return
     hashes = np.empty(len(ids), np.int64)
     for rows in slices(len(ids)):
         hashes[rows] = list(map(hash, map(str.lower, ids[rows].tolist())))
