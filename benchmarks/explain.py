@@ -80,11 +80,11 @@ def cost(folder: Path) -> Iterator[str]:
     cells = read_cells(os.environ["DISTREG_DATA"])
     train, new = (cohort(cells, "MAST", n, 1000, seed) for seed, n in enumerate([100, 600]))
     yield _ratios("600 bags of 1,000 cells, default", folder, fitted(folder, train, _CELLS), new)
-    for name in ("sliced", "marginal", "mean", "sinkhorn"):
+    for name in ("sliced", "marginal", "mean"):
         study = fitted(folder, train, _CELLS, embedding=name)
-        yield _ratios(
-            f"the same, `{name}`", folder, study, new[: 100_000 * (6 - 5 * (name == "sinkhorn"))]
-        )
+        yield _ratios(f"the same, `{name}`", folder, study, new)
+    study = fitted(folder, train, _CELLS, embedding="sinkhorn")
+    yield _ratios("100 bags of 1,000 cells, `sinkhorn`", folder, study, new[:100_000])
     study = fitted(folder, train[::5], _CELLS, embedding="exact")
     yield _ratios("100 bags of 200 cells, `exact`", folder, study, new[:100_000:5])
     study = fitted(folder, train.assign(y=(train.bag % 5).map("c{}".format)), _CELLS)
