@@ -279,7 +279,7 @@ class _KernelEstimator(BagEstimator):
     def _explain(self, bags: Any, wanted: Sequence[tuple[str, str | None]]) -> list[Array]:
         """Return, for each bag, a column of influences for each `wanted` target and class."""
         table = explain(self._predictor(), _request(bags)).table
-        outputs = [(target.name, name) for target, name in outputs_of(self._model)]
+        outputs = [(target.name, name) for target, name in outputs_of(self._model.targets)]
         columns = dict(zip(outputs, [*table.values()][-len(outputs) :], strict=True))
         values = np.column_stack([columns[key] for key in wanted])
         # Only the first id of each run of equal ones is looked up.

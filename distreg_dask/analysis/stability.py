@@ -26,6 +26,7 @@ from distreg_dask.pipeline.explain.populations import (
     FoundPopulation,
     Population,
     find_populations,
+    outputs_of,
 )
 from distreg_dask.pipeline.fit.inputs import labels_of, settings_of
 from distreg_dask.pipeline.predict.predictor import Predictor
@@ -78,9 +79,7 @@ class FoldInfluences:
     def judge(self, found: Sequence[FoundPopulation], evaluation: Evaluation) -> list[Population]:
         """Return a model's populations, each with its stability."""
         validation, samples = self.validation, [*self.samples.values()]
-        outputs = [
-            (t.name, name) for t in validation.labels.targets for name in t.classes or [None]
-        ]
+        outputs = [(target.name, name) for target, name in outputs_of(validation.labels.targets)]
         ids = np.concatenate([sample.ids for sample in samples])
         labels = validation.labels[positions(ids, validation.catalog.ids)]
         units, judged = labels.design.units(len(ids)), []

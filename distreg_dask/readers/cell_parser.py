@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from uuid import UUID
@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from distreg_dask.core.arrays import Array
 from distreg_dask.errors import InputError
 from distreg_dask.readers.column_lookup import normalize_text
+from distreg_dask.readers.missing_codes import blank_codes, codes_in
 from distreg_dask.readers.table import Column, RowBatch, SourceTable
 
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "."})
@@ -183,10 +184,10 @@ class CellParser:
         mostly_numbers = numbers.sum() > words.sum() or counts[numbers].sum() >= counts[words].sum()
         return "number" if mostly_numbers else "text"
 
-    def numbers(self, batch: RowBatch, name: str) -> Array:
+    def numbers(self, batch: RowBatch, name: str, missing_codes: Sequence[str] = ()) -> Array:
         """Return a column as float64, or as float32 if it is stored so. Missing is NaN.
 
-        A duration, or a time of day, is its number of seconds.
+        A duration, or a time of day, is its number of seconds. The `missing_codes` become NaN too.
         """
         column = self.column(batch, name)
         if pa.types.is_fixed_size_binary(batch.columns[name].type):
@@ -203,8 +204,8 @@ class CellParser:
             column = column.cast(pa.float64(), safe=False)
         else:
             raise self._unusable_column_error(name, f"{column.type} values, not numbers")
-        values: Array = column.to_numpy(zero_copy_only=False)
-        return values
+        codes = codes_in(batch.columns[name], missing_codes)
+        return blank_codes(column.to_numpy(zero_copy_only=False), codes)
 
     def categories(self, batch: RowBatch, name: str) -> tuple[Array, list[str]]:
         """Return a column as integer codes, and the list of texts that they index.

@@ -529,10 +529,8 @@ class _PatternSearch:
                 self.sources.append(self._file(path, details, listed))
                 return
             entries = details.get("entries") or list_folder(self._filesystem, path)
-            if (title := find_lake_tables(self._filesystem, entries).get(path)) not in (
-                None,
-                DELTA,
-            ):
+            title = find_lake_tables(self._filesystem, entries).get(path)
+            if title not in (None, DELTA):
                 self.faults[self._name(path)] = refusal(self._name(path), title)
                 return
             children = [PurePosixPath(child).name for child in entries]

@@ -18,7 +18,7 @@ from distreg_dask.readers import limits
 from distreg_dask.readers.cell_parser import CellParser, decode_column
 from distreg_dask.readers.column_lookup import ColumnLookup
 from distreg_dask.readers.formats import open_table
-from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes, codes_in
+from distreg_dask.readers.missing_codes import blank_coded_texts
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.schema.event_tables import columns_of_dates, with_composite_ids
@@ -483,8 +483,7 @@ def _parse_field(
         codes, texts = parser.categories(batch, column)
         values: Array = np.array(blank_coded_texts(texts, missing_codes), object)[codes]
         return values
-    missing_codes = codes_in(batch.columns[column], missing_codes)
-    numbers = blank_codes(parser.numbers(batch, column), missing_codes).astype(np.float64)
+    numbers = parser.numbers(batch, column, missing_codes).astype(np.float64)
     if np.isinf(numbers).any():
         place = table.locate(batch, int(np.isinf(numbers).argmax()), column)
         raise InputError(f"{place}: the number is infinite. Correct it or empty it.")

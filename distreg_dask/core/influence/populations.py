@@ -101,7 +101,7 @@ class Clustering:
         standardising = mean[columns], deviation[columns], scales
         found = cls(columns, *standardising, centres, np.arange(len(centres)))
 
-        means, threshold = found._means(sample, output)[1], found.threshold(sample, output)
+        means, threshold = found._means_and_threshold(sample, output)
         directions = centres / (np.linalg.norm(centres, axis=1, keepdims=True) + 1e-12)
         free, populations = np.abs(means) > threshold, np.full(len(centres), -1)
         for leader in np.argsort(-np.abs(means), kind="stable"):
@@ -121,16 +121,16 @@ class Clustering:
 
     def threshold(self, sample: InfluenceSample, output: int) -> float:
         """Return the mean influence beyond which some points of a sample count as influential."""
-        masses, means = self._means(sample, output)
-        return _INFLUENTIAL * float(np.sqrt(masses @ means**2))
+        return self._means_and_threshold(sample, output)[1]
 
     def _clusters(self, points: Array) -> Array:
         scores = ((points[:, self.columns] - self.mean) / self.deviation).clip(-_FAR, _FAR)
         return nearest_centres(scores * self.scales, self.centres)
 
-    def _means(self, sample: InfluenceSample, output: int) -> tuple[Array, Array]:
-        """Return each cluster's share of a sample, and its mean influence."""
+    def _means_and_threshold(self, sample: InfluenceSample, output: int) -> tuple[Array, float]:
+        """Return each cluster's mean influence in a sample, and the `threshold`."""
         clusters, weights, count = self._clusters(sample.points), sample.weights, len(self.centres)
         masses = np.bincount(clusters, weights, count)
         sums = np.bincount(clusters, weights * sample.influences[:, output], count)
-        return masses, sums / np.where(masses > 0, masses, np.inf)
+        means = sums / np.where(masses > 0, masses, np.inf)
+        return means, _INFLUENTIAL * float(np.sqrt(masses @ means**2))

@@ -56,10 +56,8 @@ def split_into_subgroups(bags: BagArray, columns: Sequence[str]) -> Subgroups:
     rows = np.flatnonzero(bags.point_weights() > 0)
     cells = np.repeat(np.arange(len(bags)), bags.sizes)[rows] * len(values) + codes[rows]
     distinct, sizes = np.unique(cells, return_counts=True)
-    (parents, codes), rows = (
-        np.divmod(distinct, len(values)),
-        rows[np.argsort(cells, kind="stable")],
-    )
+    parents, codes = np.divmod(distinct, len(values))
+    rows = rows[np.argsort(cells, kind="stable")]
     groups = bags.regroup(rows, sizes, parents)
     rescaled = groups.shares() * np.repeat(bags.masses()[parents], sizes)
     return Subgroups(replace(groups, weights=rescaled), parents, values[codes], rows)

@@ -202,7 +202,7 @@ def _attempt(
     limits: Array,
     folder: OutputFolder | None,
 ) -> Explanation:
-    run, model, width = predictor.run, predictor.model, len(outputs_of(predictor.model))
+    run, model, width = predictor.run, predictor.model, len(outputs_of(predictor.model.targets))
     returns_rows = not request.by and (request.keep_table or request.output is not None)
     is_needed = [bool(request.by or returns_rows or limits[rows].any()) for rows in workload.cuts]
     cuts, offsets = [*compress(workload.cuts, is_needed)], offsets_of(workload.sizes)
@@ -264,7 +264,7 @@ def _deliver(
     elif request.output is None:
         deque(passing(), maxlen=0)
     elif cells.is_h5ad(request.output):
-        names = [*first][-len(outputs_of(columns.model)) :]
+        names = [*first][-len(outputs_of(columns.model.targets)) :]
         cells.write_h5ad(columns.sources[0], passing(), names, request.output)
     else:
         write_tables(passing(), request.output)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -98,9 +98,9 @@ class FoundPopulation:
         return np.asarray(self.clustering.assign(sample.points) == self.number)
 
 
-def outputs_of(model: Model) -> list[tuple[Target, str | None]]:
+def outputs_of(targets: Sequence[Target]) -> list[tuple[Target, str | None]]:
     """Return the target, and any class, of each column of the predictions."""
-    return [(target, name) for target in model.targets for name in target.classes or [None]]
+    return [(target, name) for target in targets for name in target.classes or [None]]
 
 
 def average_prediction(model: Model) -> Array:
@@ -119,7 +119,7 @@ def importance(influence: Array, share: Array, high: Array, low: Array) -> Array
 def find_populations(model: Model, sample: InfluenceSample) -> list[FoundPopulation]:
     """Return the populations of each target in turn, with the most important first."""
     ranked: dict[str, list[tuple[float, FoundPopulation]]] = {}
-    for output, (target, _) in islice(enumerate(outputs_of(model)), _MOST_OUTPUTS):
+    for output, (target, _) in islice(enumerate(outputs_of(model.targets)), _MOST_OUTPUTS):
         if sample.influences[:, output].any():
             ranked.setdefault(target.name, []).extend(_of_output(model, sample, output))
     kept = []
@@ -142,7 +142,10 @@ def in_own_units(scaling: Scaling, points: Array, columns: Array) -> Array:
 def _of_output(
     model: Model, sample: InfluenceSample, output: int
 ) -> Iterator[tuple[float, FoundPopulation]]:
-    (target, of_class), clustering = outputs_of(model)[output], Clustering.fit(sample, output)
+    (target, of_class), clustering = (
+        outputs_of(model.targets)[output],
+        Clustering.fit(sample, output),
+    )
     is_high = sample.predicted[:, output] > average_prediction(model)[output]
     assigned = clustering.assign(sample.points)
     for number in range(len(clustering)):

@@ -27,7 +27,7 @@ _SORTED_BYTES = 32 << 20
 
 def output_columns(model: Model, word: str, values: Array) -> Table:
     """Name the columns of an (any, width) array as ``<target>_<word>``, and then any class."""
-    names = ("_".join(filter(None, [t.name, word, name])) for t, name in outputs_of(model))
+    names = ("_".join(filter(None, [t.name, word, name])) for t, name in outputs_of(model.targets))
     return Table(zip(names, values.T, strict=True))
 
 
@@ -104,7 +104,7 @@ class PointColumns:
                 ours |= output_columns(self.model, "influence", values)
                 return with_own_names(Table({self.model.schema.bag: ids[bags]}), ours)
 
-            yield table(nothing, nothing, np.empty((0, len(outputs_of(self.model)))))
+            yield table(nothing, nothing, np.empty((0, len(outputs_of(self.model.targets)))))
             yield from (table(*stretch) for stretch in points)
 
 

@@ -155,14 +155,14 @@ def plan(catalog: Catalog, parts: Parts, files: Table, mode: Mode, outdated: Arr
     del change
     change = Change.of(catalog, new, dropped)
     change.require_weight(files["name"])
-    namesakes = " If it is another sample of the same name, give --bag-from path."
+    namesakes = ""
+    if catalog.roles.bag_from == "file":
+        namesakes = " If it is another sample of the same name, give --bag-from path."
     change.refuse(
         (change.catalog_rows >= 0) & ~change.same & (mode == "add"),
         files["name"],
         "the study has other points for {}. Use --replace to take the new points in their "
-        "place, or --append to add these rows to them."
-        + namesakes
-        * (catalog.roles.bag_from == "file"),
+        "place, or --append to add these rows to them." + namesakes,
     )
     return change
 

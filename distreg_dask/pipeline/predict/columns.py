@@ -42,12 +42,8 @@ class PredictionColumns:
     @classmethod
     def of(cls, model: Model, request: PredictRequest) -> PredictionColumns:
         """Refuse, before any work, intervals or subgroups that a model cannot give."""
-        bag, parts, level, by = (
-            model.schema.bag,
-            model.schema.id_parts,
-            request.interval,
-            request.by,
-        )
+        bag, parts = model.schema.bag, model.schema.id_parts
+        level, by = request.interval, request.by
         require_within_bags(model, by)
         if request.additive and all(target.classes for target in model.targets):
             raise InputError(

@@ -22,7 +22,7 @@ from distreg_dask.readers.grouping.parts import (
     PartAccumulator,
 )
 from distreg_dask.readers.grouping.summaries import RowCounts, ScanSummary
-from distreg_dask.readers.missing_codes import blank_coded_texts, blank_codes, codes_in
+from distreg_dask.readers.missing_codes import blank_coded_texts
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.binding import ColumnBinding
 from distreg_dask.readers.schema.definition import Schema
@@ -138,13 +138,9 @@ class TableScan:
                 columns.append(self.binding.fields[name])
         # The columns that the schema adds, such as the rows' numbers, hold no codes.
         added = self.schema.stored_numeric[len(self.schema.numeric) :]
+        codes = self.schema.missing_code
         return {
-            column: blank_codes(
-                self._parser.numbers(batch, column),
-                ()
-                if column in added
-                else codes_in(batch.columns[column], self.schema.missing_code),
-            )
+            column: self._parser.numbers(batch, column, () if column in added else codes)
             for column in columns
         }
 
@@ -274,8 +270,7 @@ class TableScan:
             )
             values = values[indices]
         else:
-            stored_codes = codes_in(batch.columns[column], missing_codes)
-            values = blank_codes(self._parser.numbers(batch, column), stored_codes)
+            values = self._parser.numbers(batch, column, missing_codes)
             self._refuse_cells(
                 np.isinf(values), batch, column, "is infinite. Correct it or empty it."
             )

@@ -13,7 +13,7 @@ from distreg_dask.errors import counted, listing
 from distreg_dask.readers.cell_parser import CellParser, is_text
 from distreg_dask.readers.column_lookup import fold_name
 from distreg_dask.readers.events.times import holds_dates
-from distreg_dask.readers.missing_codes import blank_codes, codes_in, likely_codes
+from distreg_dask.readers.missing_codes import likely_codes
 from distreg_dask.readers.options import ReadOptions
 from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.table import RowBatch, SourceTable
@@ -56,12 +56,7 @@ def sample_warnings(
     averaged = (*schema.targets, *schema.covariates) if schema.aggregate else ()
     named = filter(None, map(table.lookup.find, filter(None, [schema.weight, *averaged])))
     columns = [*schema.numeric, *(name for name in named if parser.kind(sample, name) == "number")]
-    numbers = {
-        name: blank_codes(
-            parser.numbers(sample, name), codes_in(sample.columns[name], schema.missing_code)
-        )
-        for name in columns
-    }
+    numbers = {name: parser.numbers(sample, name, schema.missing_code) for name in columns}
     yield from _code_warnings(numbers)
     if table.self_describing:
         return

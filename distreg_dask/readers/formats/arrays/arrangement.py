@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -81,10 +81,14 @@ def require_named_points(context: ReadContext, paths: Sequence[str], open_node: 
     places = shapes.get("coords") or shapes.get("coordinates") or ()
     alike = [path for path, shape in shapes.items() if len(shape) == 2 and shape[:1] == places[:1]]
     if len(places) == 2 and len(alike) > 1:
-        raise InputError(
-            f"{context.display_name} has no array 'points'. Choose from {listing(alike)} with "
-            "--points."
-        )
+        raise no_array_error(context.display_name, "points", alike, "points")
+
+
+def no_array_error(display_name: str, name: str, choices: Iterable[str], option: str) -> InputError:
+    """Return the error for an array that is absent, with the `choices` for its `option`."""
+    return InputError(
+        f"{display_name} has no array {name!r}. Choose from {listing(choices)} with --{option}."
+    )
 
 
 def _raw_arrangement(
@@ -428,9 +432,7 @@ class _Detector:
                 f"{self._name} has no arrays in its root or its groups. Name a deeper one by its "
                 "path with --points."
             )
-        return InputError(
-            f"{self._name} has no array {name!r}. Choose from {listing(self._arrays)} with --{key}."
-        )
+        return no_array_error(self._name, name, self._arrays, key)
 
 
 def bounds_error(display_name: str, division: str, path: str, rows: int) -> InputError:

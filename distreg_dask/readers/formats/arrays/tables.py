@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from distreg_dask.core.arrays import offsets_of
-from distreg_dask.errors import InputError, listing
+from distreg_dask.errors import listing
 from distreg_dask.readers import limits
 from distreg_dask.readers.formats.arrays.arrangement import (
     Arrangement,
     OpenNode,
     children,
     detect_arrangement,
+    no_array_error,
     require_named_points,
 )
 from distreg_dask.readers.formats.arrays.collection import (
@@ -77,10 +78,7 @@ def _slide_warnings(
         matrices = [path for path, shape in shapes.items() if len(shape) == 2]
         if len(matrices) > 1 and len({shapes[path] for path in matrices}) == 1:
             if is_by_file:
-                raise InputError(
-                    f"{context.display_name} has no array 'points'. Choose from "
-                    f"{listing(matrices)} with --points."
-                )
+                raise no_array_error(context.display_name, "points", matrices, "points")
             yield (
                 f"{context.display_name}: {listing(matrices, 3)} are read as a bag each, but have "
                 "the same shape. If they describe the same points, choose one with --points. If "
