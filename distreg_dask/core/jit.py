@@ -2,25 +2,34 @@
 
 A compiled function contains the helpers, constants and intrinsics that it takes from other
 modules, but Numba's own cache notices changes only in the function's file. The cache here is
-stamped with the content of every module that the function could have taken them from.
+stamped with the content of every module that the function could have taken them from. Processes
+that share the cache take turns, so that one compiles a function and the others load it.
 """
 
 import hashlib
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+
+from distreg_dask.core.compiler import Helper, LoopCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # These fast-math flags let loops vectorise. The flags that assume finite values are left out, so
 # that NaN and infinity can still be detected and reported.
 _REORDER = {"reassoc", "contract", "arcp", "nsz"}
+
+# A process waits this many seconds for another that is compiling, which may have been suspended.
+_PATIENCE = 60.0
 
 _PACKAGE_FOLDER = Path(__file__).parents[1]
 # This finds the package's imports of itself, which are all absolute. Parsing the modules would
@@ -105,6 +114,26 @@ class _StampedCache(FunctionCache):  # type: ignore[misc]
 
     _impl_class = _StampedCacheImpl
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from compiling the function meanwhile, if the system has locks."""
+        with ExitStack() as stack:
+            with suppress(ImportError, OSError):
+                import fcntl  # Windows has none.
+
+                self._impl.locator.ensure_cache_path()
+                file = Path(self.cache_path, f"{self._impl.filename_base}.nbl")
+                lock = stack.enter_context(file.open("ab"))
+                deadline = time.monotonic() + _PATIENCE
+                while time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        # Closing would not release it while a forked child has the file open.
+                        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+                        break
+                    time.sleep(0.02)
+            yield
+
     def save_overload(self, signature: Any, result: Any) -> None:
         """Save machine code if the disk allows it, and delete that of earlier sources."""
         current = self._impl.filename_base  # "<module>.<function>-<line>.<python>.<stamp>"
@@ -112,13 +141,34 @@ class _StampedCache(FunctionCache):  # type: ignore[misc]
         python = rest.split(".")[1]
         with suppress(OSError):
             super().save_overload(signature, result)
-            for file in Path(self.cache_path).glob(f"{function}-*.{python}.*nb[ic]"):
+            for file in Path(self.cache_path).glob(f"{function}-*.{python}.*nb[icl]"):
                 if not file.name.startswith(current):
                     file.unlink(missing_ok=True)
 
 
+class _Loop(CPUDispatcher):  # type: ignore[misc]
+    """A compiled function as Python calls it. Other compiled functions get a `Helper` instead."""
+
+    @cached_property
+    def _helper(self) -> Helper:
+        return Helper(self.py_func, self.targetoptions)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self._helper._numba_type_
+
+    def compile(self, signature: Any) -> Any:
+        """Load the machine code for a signature, or else compile and save it."""
+        is_shared = isinstance(self._cache, _StampedCache)
+        with global_compiler_lock, self._cache.locked() if is_shared else nullcontext():
+            return super().compile(signature)
+
+
 def _compile_with_cache(function: Function, **options: Any) -> Function:
-    dispatcher = numba.njit(nogil=True, **options)(function)
+    if numba.config.DISABLE_JIT:
+        return function
+    options |= {"nopython": True, "nogil": True, "no_cfunc_wrapper": True}
+    dispatcher = _Loop(function, targetoptions=options, pipeline_class=LoopCompiler)
     # Numba's ``cache=True`` sets this same attribute. Making a cache fails if no folder for it is
     # writable, or if the source cannot be read. Each process then compiles the function itself.
     with suppress(RuntimeError, OSError):

@@ -1,18 +1,22 @@
 """The cache of compiled code, tested in fresh processes on a copy of part of the package."""
 
 import ast
+import gc
 import json
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
+import numba
+import numpy as np
 import pytest
 
 import distreg_dask
-from distreg_dask.core.jit import find_dependencies
+from distreg_dask.core.jit import compiled, find_dependencies
 
 PACKAGE = Path(distreg_dask.__file__).parent
 
@@ -50,7 +54,7 @@ def package(tmp_path):
     (copy / "core/simd").mkdir(parents=True)
     for folder in (".", "core", "core/simd"):
         shutil.copy(PACKAGE / folder / "__init__.py", copy / folder)
-    for name in ("errors.py", "core/jit.py", "core/simd/exponential.py"):
+    for name in ("errors.py", "core/jit.py", "core/compiler.py", "core/simd/exponential.py"):
         shutil.copy(PACKAGE / name, copy / name)
     (copy / "middle.py").write_text(MIDDLE)
     (copy / "probe.py").write_text(PROBE)
@@ -93,7 +97,8 @@ def test_an_edit_in_another_file_is_compiled_again(package):
     edit(exponential, "UNDERFLOW = -690.0", "UNDERFLOW = -0.5")
     assert run(package) == [0, COMPILED]
     assert run(package) == [0, CACHED]
-    assert sorted(file.suffix for file in package.glob("__pycache__/probe.*")) == [".nbc", ".nbi"]
+    suffixes = sorted(file.suffix for file in package.glob("__pycache__/probe.*"))
+    assert suffixes == [".nbc", ".nbi", ".nbl"]
 
 
 def test_unchanged_sources_load_from_the_cache_even_in_another_checkout(package, tmp_path):
@@ -135,6 +140,52 @@ def test_a_failure_to_save_is_not_an_error(package):
     full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)); value ="
     assert run(package, REPORT.replace("value =", full_disk)) == [0.3679, COMPILED]
     assert not list(package.rglob("*.nb[ic]"))
+
+
+def test_of_two_processes_that_start_together_only_one_compiles(package):
+    # Each waits until the other is ready, so both ask before either could have saved any code.
+    meet = """
+import os, pathlib, time
+pathlib.Path(f"{os.getpid()}.ready").touch()
+while len(list(pathlib.Path().glob("*.ready"))) < 2:
+    time.sleep(0.001)
+value ="""
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(run, [package] * 2, [REPORT.replace("value =", meet)] * 2)
+    assert sorted(results) == [[0.3679, COMPILED], [0.3679, CACHED]]
+
+
+def test_a_lock_that_is_never_released_is_given_up(package):
+    hold = """
+from distreg_dask.core import jit
+jit._PATIENCE = 0.05
+with caller._cache.locked():
+    value ="""
+    assert run(package, REPORT.replace("value =", hold)) == [0.3679, COMPILED]
+
+
+def test_a_helper_gets_no_machine_code_until_python_calls_it():
+    @compiled
+    def ramp(count):
+        if count < 0:
+            raise ValueError("negative")
+        return np.arange(count)
+
+    @compiled
+    def total(count):
+        return ramp(count)[-1] + ramp(3)[-1]
+
+    ramp._cache.disable(), total._cache.disable()
+    assert total(5) == 4 + 2
+    with pytest.raises(ValueError, match="negative"):
+        total(-1)
+    [helper] = ramp._helper.overloads.values()  # The constant 3 has no copy of its own.
+    assert not helper.library.get_pointer_to_function(helper.fndesc.mangled_name)
+    assert ramp(2).tolist() == [0, 1]
+
+    # The process is left as it was, and the user's own code may use the same parts of NumPy.
+    assert gc.isenabled()
+    assert numba.cfunc("int64(int64)")(lambda count: np.arange(count)[-1]).ctypes(5) == 4
 
 
 def imported_files(file):

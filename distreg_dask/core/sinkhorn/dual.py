@@ -51,22 +51,20 @@ def solve_dual(
         return True
     tolerance = _choose_tolerance(scale, epsilon)
     problem32 = float32.subsample_problem(problem)
-    # These are typed as variables, since Numba would compile a copy of the solver per constant.
-    in_float32, in_float64, never = np.bool_(True), np.bool_(False), np.float64(0.0)
     if scale < _MAX_FLOAT32_RATIO * epsilon:
         budget = min(max_iterations, _MAX_FLOAT32_ITERATIONS)
         iterations, _ = epsilon_scaling(
-            problem, problem32, in_float32, scale, epsilon, _FLOAT32_TOLERANCE, budget, potential
+            problem, problem32, True, scale, epsilon, _FLOAT32_TOLERANCE, budget, potential
         )
         budget = min(max_iterations - iterations, _MAX_REFINEMENT_ITERATIONS)
         refinements, converged = _maximise_dual(
-            problem, problem32, in_float64, epsilon, never, tolerance, budget, potential
+            problem, problem32, False, epsilon, 0.0, tolerance, budget, potential
         )
         if converged:
             return True
         max_iterations -= iterations + refinements
     return epsilon_scaling(
-        problem, problem32, in_float64, scale, epsilon, tolerance, max_iterations, potential
+        problem, problem32, False, scale, epsilon, tolerance, max_iterations, potential
     )[1]
 
 
@@ -81,9 +79,8 @@ def refine_potential(
         return True
     tolerance = _choose_tolerance(scale, epsilon)
     problem32 = float32.subsample_problem(problem)
-    in_float64, never = np.bool_(False), np.float64(0.0)
     return _maximise_dual(
-        problem, problem32, in_float64, epsilon, never, tolerance, max_iterations, potential
+        problem, problem32, False, epsilon, 0.0, tolerance, max_iterations, potential
     )[1]
 
 
@@ -100,7 +97,7 @@ def check_potential(problem: TransportProblem, epsilon: float, potential: Array)
 def epsilon_scaling(
     problem: TransportProblem,
     problem32: Float32Problem,
-    use_float32: np.bool_,
+    use_float32: bool,
     scale: float,
     epsilon: float,
     tolerance: float,
@@ -145,7 +142,7 @@ def epsilon_scaling(
 def _maximise_dual(
     problem: TransportProblem,
     problem32: Float32Problem,
-    use_float32: np.bool_,
+    use_float32: bool,
     epsilon: float,
     marginal_tolerance: float,
     step_tolerance: float,
