@@ -1,6 +1,7 @@
 """Helpers that the benchmarks share, for timing commands and printing comparisons."""
 
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -42,6 +43,12 @@ def print_comparisons(rows: Iterable[Row]) -> None:
     for row in rows:
         cells = [row["work"], duration(row["seconds"]), row["peer"], duration(row["peer_seconds"])]
         print("|", " | ".join([*cells, f"{row['ratio']:.3g}×", row["note"]]), "|", flush=True)
+
+
+def cpu_seconds_of_children() -> float:
+    """Return the CPU time of all the commands that have finished, and of their own processes."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def distreg(*arguments: object) -> tuple[Row, float, int]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.jit import compiled
+from distreg_dask.core.jit import compiled_in_loops
 
 GAMMA = np.uint64(0x9E3779B97F4A7C15)  # What SplitMix64 adds to its state at each step.
 
@@ -30,7 +30,7 @@ def order_by_hash(digests: Array, ids: Array, seed: int) -> Array:
     return permutation
 
 
-@compiled
+@compiled_in_loops
 def scramble(bits: Any) -> Any:
     """Apply SplitMix64's finaliser to a uint64 or an array, so that each bit affects all others.
 

@@ -19,6 +19,7 @@ import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
+from numba.extending import register_jitable
 
 from distreg_dask.core.compiler import Helper, LoopCompiler
 
@@ -57,6 +58,11 @@ def inlined(function: Function) -> Function:
     """
     jit = numba.njit(inline="always", fastmath=_REORDER, error_model="numpy")
     return cast(Function, jit(function))
+
+
+def compiled_in_loops(function: Function) -> Function:
+    """Let compiled functions call a function, which stays plain Python for other callers."""
+    return cast(Function, register_jitable(function))
 
 
 def find_dependencies(file: Path) -> set[Path]:

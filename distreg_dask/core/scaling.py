@@ -47,8 +47,8 @@ class Moments:
             column = bags.categories[name]
             masses = np.bincount(column.codes, shares, len(column.levels))
             levels[name] = +Counter(dict(zip(column.levels, masses, strict=True)))
-        mass, mean, variance = _moments(bags.points, shares, np.array([0, len(shares)]))[:, 0]
-        return cls(mass, mean, variance, levels)
+        mass, mean, variance = _moments(bags.points, shares, np.array([0, len(shares)]))
+        return cls(mass[0], mean[0], variance[0], levels)
 
     def __add__(self, other: Moments) -> Moments:
         mass = self.mass + other.mass
@@ -74,41 +74,43 @@ def unknown_shares(bags: BagArray, levels: Mapping[str, tuple[str, ...]]) -> Arr
     return unknown
 
 
-@compiled
-def _moments(points: Array, shares: Array, offsets: Array) -> Array:
-    """Return the (3, n, d) masses, means and variances of the n runs of points at `offsets`."""
-    moments = np.empty((3, len(offsets) - 1, points.shape[1]))
-    for run in range(len(offsets) - 1):
-        start, stop = offsets[run], offsets[run + 1]
-        for index, values in enumerate(_run_moments(points[start:stop], shares[start:stop])):
-            for j in range(points.shape[1]):
-                moments[index, run, j] = values[j]
-    return moments
+def _moments(points: Array, shares: Array, offsets: Array) -> tuple[Array, Array, Array]:
+    """Return the (n, d) masses, means and variances of the n runs of points at `offsets`.
 
-
-@compiled
-def _run_moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
-    """Return the weighted mass, mean and variance of each column, skipping NaN.
-
-    Sums are taken about the column's first value, so a constant column's variance is exactly 0.
+    NaN is skipped. Sums are taken about a run's first value, so a constant has a variance of 0.
     """
-    count, dim = points.shape
-    origin, mass, first, second = np.zeros(dim), np.zeros(dim), np.zeros(dim), np.zeros(dim)
-    for j in range(dim):
-        for i in range(count):
-            if shares[i] > 0 and not np.isnan(points[i, j]):
-                origin[j] = points[i, j]
-                break
-    for i in range(count):
-        for j in range(dim):
-            absent = np.isnan(points[i, j])
-            share = 0.0 if absent else shares[i]
-            gap = 0.0 if absent else points[i, j] - origin[j]
-            mass[j] += share
-            first[j] += share * gap
-            second[j] += share * gap * gap
+    origin, mass, first, second = np.zeros((4, len(offsets) - 1, points.shape[1]))
+    _add_powers(points, shares, offsets, origin, mass, first, second)
     total = np.where(mass > 0, mass, 1.0)
-    return mass, origin + first / total, np.maximum(second / total - (first / total) ** 2, 0.0)
+    first /= total
+    return mass, origin + first, np.maximum(second / total - first**2, 0.0)
+
+
+@compiled
+def _add_powers(
+    points: Array,
+    shares: Array,
+    offsets: Array,
+    origin: Array,
+    mass: Array,
+    first: Array,
+    second: Array,
+) -> None:
+    """Find each run's `origin`, and sum the powers 0, 1 and 2 of its points' gaps from that."""
+    for run in range(len(origin)):
+        for j in range(points.shape[1]):
+            for i in range(offsets[run], offsets[run + 1]):
+                if shares[i] > 0 and points[i, j] == points[i, j]:
+                    origin[run, j] = points[i, j]
+                    break
+        for i in range(offsets[run], offsets[run + 1]):
+            for j in range(points.shape[1]):
+                absent = points[i, j] != points[i, j]
+                share = 0.0 if absent else shares[i]
+                gap = 0.0 if absent else points[i, j] - origin[run, j]
+                mass[run, j] += share
+                first[run, j] += share * gap
+                second[run, j] += share * gap * gap
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +192,8 @@ class Scaling:
     def _encode_rows(self, bags: BagArray, rows: slice | Array, out: Array) -> None:
         picked, numbers = [bags.columns.index(name) for name in self.numeric], bags.points[rows]
         numbers = numbers if picked == [*range(bags.dim)] else numbers.take(picked, axis=1)
-        _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
+        if picked:  # Most studies have no covariates, and need not compile a loop for them.
+            _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
         if self.tails:
             out[:, self.tails.columns] = self.tails.apply(numbers)
         start = len(picked)

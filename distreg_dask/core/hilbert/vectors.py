@@ -134,7 +134,9 @@ def _recompute_pairs(
 
     With `upper`, the entries below the diagonal are skipped.
     """
-    for i in np.flatnonzero(n_inaccurate):
+    for i in range(len(tile)):
+        if n_inaccurate[i] == 0:
+            continue
         for j in range(i if upper else 0, len(right)):
             if tile[i, j] == _INACCURATE:
                 total = 0.0

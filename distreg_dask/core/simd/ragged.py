@@ -69,7 +69,16 @@ def weight_of(weights: Array, row: int) -> float:
 @compiled
 def mass_of(weights: Array, start: int, stop: int) -> float:
     """Return the total weight of the points `start` to `stop`."""
-    return weights[start:stop].sum() if len(weights) else float(stop - start)
+    return add_up(weights[start:stop]) if len(weights) else float(stop - start)
+
+
+@compiled
+def add_up(values: Array) -> float:
+    """Return ``values.sum()``, which Numba is slow to compile."""
+    total = 0.0
+    for i in range(len(values)):
+        total += values[i]
+    return total
 
 
 @compiled

@@ -22,7 +22,7 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.exponential import fast_exp
-from distreg_dask.core.simd.ragged import mass_of, weight_of
+from distreg_dask.core.simd.ragged import add_up, mass_of, weight_of
 
 # The most entries of an N × m matrix that are stored. Further rows are recomputed in every pass.
 MAX_STORED_ENTRIES = 2**21
@@ -210,7 +210,7 @@ def c_transform(problem: TransportProblem, epsilon: float, potential: Array, out
         if i >= n_stored:
             _compute_kernel_rows(problem, epsilon, offsets, i, i + 1)
         slot = min(i, n_stored)
-        out[i] = -problem.row_maxima[slot] - epsilon * np.log(problem.kernel[slot].sum())
+        out[i] = -problem.row_maxima[slot] - epsilon * np.log(add_up(problem.kernel[slot]))
 
 
 @compiled

@@ -12,6 +12,7 @@ import numpy as np
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled
+from distreg_dask.core.simd.ragged import add_up
 
 _MIN_DEGREE = 1e-270  # A sum of edge weights below this may have lost terms to underflow.
 # While every edge of the spanning tree weighs more than this, one number per atom is accurate
@@ -64,7 +65,7 @@ def newton_step(
     if edge_change > 1:
         for j in range(len(step)):
             step[j] *= (1 + np.log(edge_change)) / edge_change
-    return connected and np.isfinite(step.sum()), greatest - least
+    return connected and np.isfinite(add_up(step)), greatest - least
 
 
 @compiled
@@ -132,11 +133,11 @@ def _solve_laplacian(edge_weights: Array, fluxes: Array, by_edge: bool, step: Ar
     """
     connected, degrees = True, np.empty(len(step))
     for j in range(len(step)):
-        step[j] = fluxes[j].sum()
+        step[j] = add_up(fluxes[j])
     for atom in range(len(step) - 1, 0, -1):
         _add_fill_in(edge_weights, degrees, atom)
         edges, outflows = edge_weights[atom, :atom], fluxes[atom, :atom]
-        degree, right_side = edges.sum(), outflows.sum() if by_edge else step[atom]
+        degree, right_side = add_up(edges), add_up(outflows) if by_edge else step[atom]
         if not degree > _MIN_DEGREE:
             connected, degree = False, _MIN_DEGREE
         degrees[atom], step[atom] = degree, right_side / degree
