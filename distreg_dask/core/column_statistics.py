@@ -11,6 +11,7 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hashing import scramble
 from distreg_dask.core.scaling import moments_by_bag, unknown_shares
+from distreg_dask.core.table import name_positions
 
 # A sample keeps between one and two times this many bags, or numbers if that means fewer bags.
 SAMPLED_BAGS = 2048
@@ -75,8 +76,7 @@ class BagStatistics:
         levels: Mapping[str, tuple[str, ...]],
     ) -> BagStatistics:
         """Measure the `numeric` columns of some bags, and the text columns with known `levels`."""
-        position = {name: index for index, name in enumerate(bags.columns)}
-        picked = [position[name] for name in numeric]
+        picked = name_positions(numeric, bags.columns)
         means, variances = (moment[:, picked] for moment in moments_by_bag(bags))
         return cls(bag_keys, np.ones(len(bags)), means, variances, unknown_shares(bags, levels))
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.jit import compiled
+from distreg_dask.core.table import name_positions
 from distreg_dask.core.tails import TailTransform
 
 _BATCH_NUMBERS = 1 << 20
+# Each batch has a cost for every column, such as that of laying out a view's directions. If wider
+# points came in ever smaller batches, that would grow as the square of the columns.
+_FEWEST_BATCH_POINTS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +149,7 @@ class Scaling:
 
         Only the numeric columns in `used` are kept. They are z-scored if `standardize` is set.
         """
-        picked = [columns.index(name) for name in used]
+        picked = name_positions(used, columns)
         mean, deviation = moments.mean[picked], np.sqrt(moments.variance[picked])
         varies = deviation > 1e-13 * np.abs(mean)
         return cls(
@@ -165,21 +170,25 @@ class Scaling:
         own = self.tails.columns if self.tails else np.empty(0, np.intp)
         return Scaling(tuple(self.tamed), self.mean[own], self.shift[own], self.scale[own], {})
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         """The names of the encoded columns."""
         one_hot = (f"{name}={level}" for name, levels in self.levels.items() for level in levels)
         return (*self.numeric, *one_hot)
 
+    @property
+    def _batch_points(self) -> int:
+        return max(_FEWEST_BATCH_POINTS, _BATCH_NUMBERS // max(1, len(self.names)))
+
     def cuts(self, bags: BagArray) -> Iterator[slice]:
         """Cut bags into small batches, since encoded points can be far larger than stored ones."""
-        return batches(bags.sizes * len(self.names), _BATCH_NUMBERS)
+        return batches(bags.sizes, self._batch_points)
 
     def encode(self, bags: BagArray) -> BagArray:
         """Return the bags as float64 points with no text columns, without points of zero weight."""
         kept = None if bags.weights is None or bags.weights.all() else np.flatnonzero(bags.weights)
         points = np.empty((len(bags.points if kept is None else kept), len(self.names)))
-        step = max(1, _BATCH_NUMBERS // max(1, len(self.names)))
+        step = self._batch_points
         for start in range(0, len(points), step):  # In strips, so that a long bag is not copied.
             strip = slice(start, start + step)
             self._encode_rows(bags, strip if kept is None else kept[strip], points[strip])
@@ -190,7 +199,7 @@ class Scaling:
         return replace(encoded, offsets=offsets, weights=bags.point_weights()[kept])
 
     def _encode_rows(self, bags: BagArray, rows: slice | Array, out: Array) -> None:
-        picked, numbers = [bags.columns.index(name) for name in self.numeric], bags.points[rows]
+        picked, numbers = name_positions(self.numeric, bags.columns), bags.points[rows]
         numbers = numbers if picked == [*range(bags.dim)] else numbers.take(picked, axis=1)
         if picked:  # Most studies have no covariates, and need not compile a loop for them.
             _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)

@@ -18,6 +18,7 @@ from distreg_dask.core.arrays import Array, offsets_of
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hashing import GAMMA, scramble
 from distreg_dask.core.jit import compiled
+from distreg_dask.core.table import name_positions
 from distreg_dask.errors import InputError
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -77,7 +78,8 @@ def _hash_rows(bags: BagArray, seed: int, columns: Collection[str] | None) -> Ar
     """Hash each row. Text is hashed by its spelling, since its codes differ between batches."""
     picked = np.arange(bags.dim)
     if columns is not None and bags.columns:
-        picked = np.array([bags.columns.index(name) for name in columns if name in bags.columns])
+        numeric = set(bags.columns)
+        picked = np.array(name_positions((n for n in columns if n in numeric), bags.columns))
     salt = np.uint64(xxhash.xxh3_64_intdigest(b"subsample", seed))
     keys = _hash_numbers(bags.points, picked.astype(np.int64), salt)
     for name in sorted(bags.categories):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -118,6 +118,12 @@ def positions(values: Array, among: Array) -> Array:
         indices = places if order is None else order[places]
         found[cut][asked] = np.where(ordered[places] == wanted, indices, -1)
     return found
+
+
+def name_positions(names: Iterable[str], among: Sequence[str]) -> list[int]:
+    """Return the index of each of some `names`, which must all be `among` some distinct ones."""
+    position = {name: index for index, name in enumerate(among)}
+    return [position[name] for name in names]
 
 
 def is_among(values: Array, among: Array) -> Array:

@@ -93,7 +93,7 @@ def _is_heavy(values: Array, deviation_of_all: float) -> bool:
     if np.count_nonzero(np.diff(values)) == 1:  # No transform changes the shape of two values.
         return False
     quartile_range = values[3 * len(values) // 4] - values[len(values) // 4]
-    kurtosis = np.mean(((values - values.mean()) / deviation) ** 4)
+    kurtosis = np.mean(np.square(np.square((values - values.mean()) / deviation)))
     return bool(kurtosis > _KURTOSIS or 0 < _SPREAD_RATIO * quartile_range < deviation)
 
 

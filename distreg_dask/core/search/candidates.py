@@ -19,6 +19,7 @@ from distreg_dask.core.embeddings import (
     Spread,
 )
 from distreg_dask.core.embeddings.protocol import Embedding, Sample
+from distreg_dask.core.hilbert.support import find_support
 
 SIZE, COVARIATES = "size", "covariates"
 RAW = "raw-"
@@ -147,9 +148,8 @@ def _bandwidths(sample: Sample) -> dict[str, float]:
 
 def _exact_work(profile: Profile) -> float:
     """Estimate the multiply-adds of an exact view, which has a term per pair of distinct points."""
-    points = np.ascontiguousarray(profile.sample.points)
-    dim = points.shape[1]
-    repeats = np.unique(points.view(f"V{points.itemsize * dim}"), return_counts=True)[1]
+    points = profile.sample.points
+    dim, repeats = points.shape[1], np.bincount(find_support(points)[1])
     # The share of draws that were seen once is the chance that a further point is new, unless the
     # bags are so small that their points had to be drawn repeatedly.
     new = max(np.sum(repeats == 1) / len(points), len(repeats) / profile.sizes.sum())

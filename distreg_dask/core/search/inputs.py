@@ -64,7 +64,8 @@ class ViewDistances:
         """Return the distances among only the bags at `rows`, which must be increasing."""
         if len(rows) == len(self.norms[0]):
             return self
-        distances = [view.take(rows, axis=0).take(rows, axis=1) for view in self.distances]
+        entries = np.add.outer(rows * len(self.norms[0]), rows)
+        distances = [view.take(entries) for view in self.distances]
         return ViewDistances(self.names, distances, [view[rows] for view in self.norms], self.units)
 
     def combine(self, weights: Array) -> tuple[Array, Array]:

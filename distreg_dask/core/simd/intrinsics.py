@@ -173,9 +173,10 @@ def aligned_rows(count: int) -> Array:
 def pack_lanes(vectors: Array) -> Array:
     """Pack (L, d) vectors, one per lane, into zero-padded float32 (⌈L / WIDTH⌉, d, WIDTH)."""
     count, dim = vectors.shape
-    padded = np.pad(vectors, ((0, -count % WIDTH), (0, 0)))
-    groups = aligned_rows(padded.size // WIDTH).reshape(len(padded) // WIDTH, dim, WIDTH)
-    groups[:] = padded.reshape(len(groups), WIDTH, dim).transpose(0, 2, 1)
+    starts = range(0, count, WIDTH)
+    groups = aligned_rows(len(starts) * dim).reshape(len(starts), dim, WIDTH)
+    for group, start in zip(groups, starts, strict=True):
+        group[:, : count - start] = vectors[start : start + WIDTH].T
     return groups
 
 

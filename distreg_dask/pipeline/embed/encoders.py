@@ -1,6 +1,6 @@
 """The ``survey`` stage, which fits the encoder to the points. It never looks at a label."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial, reduce
@@ -20,6 +20,7 @@ from distreg_dask.core.scaling import Moments, Scaling, covariates_as_points
 from distreg_dask.core.search import Profile, candidate_views, raw_views, sample_size
 from distreg_dask.core.subgroups import MeanRanges, ObservedMeans
 from distreg_dask.core.subsample import quantile_points
+from distreg_dask.core.table import name_positions
 from distreg_dask.core.tails import TailTransform
 from distreg_dask.errors import InputError, suggestion
 from distreg_dask.pipeline.run import Result, Run
@@ -174,12 +175,7 @@ def compute_encoder(
         embeddings = {"embedding": settings.embedding}
         embeddings |= {"covariates": Covariates()} if covariates else {}
 
-    views = {}
-    for index, (view_name, embedding) in enumerate(embeddings.items()):
-        state = embedding.fit(sample, np.random.default_rng([settings.random_state, index]))
-        views[view_name] = View(
-            embedding, {name: np.asarray(value) for name, value in state.items()}
-        )
+    views = _fit_views(embeddings, sample, settings.random_state)
     for view_name, embedding in raw_views(len(scaling.tamed), len(covariate_scaling.tamed)).items():
         views[view_name] = View(embedding, {}, raw=True)
     limit = settings.max_points if isinstance(settings.max_points, int) else None
@@ -189,11 +185,21 @@ def compute_encoder(
     return encoder.with_code_checks(sample.points, weighted), statistics
 
 
+def _fit_views(embeddings: Mapping[str, Embedding], sample: Sample, seed: int) -> dict[str, View]:
+    views = {}
+    # Principal components come last and copy the sample, so they are fitted while memory is free.
+    for index, (view_name, embedding) in reversed(list(enumerate(embeddings.items()))):
+        state = embedding.fit(sample, np.random.default_rng([seed, index]))
+        views[view_name] = View(embedding, {key: np.asarray(value) for key, value in state.items()})
+    return {view_name: views[view_name] for view_name in embeddings}
+
+
 def _sample_numbers(run: Run, catalog: Catalog, chosen: Array, scaling: Scaling) -> Array:
     """Pool some values of the numeric columns in their own units, with NaN for missing ones."""
     # A wild value may have made the mean so large that subtracting it would erase the others.
     unshifted = replace(scaling, shift=np.zeros_like(scaling.shift))
-    numbers = _pool(run, catalog, chosen, unshifted)[:, : len(scaling.numeric)] * scaling.scale
+    numbers = _pool(run, catalog, chosen, unshifted)[:, : len(scaling.numeric)]
+    numbers *= scaling.scale
     if catalog.roles.missing == "impute":
         numbers[np.isclose(numbers, scaling.mean, rtol=1e-12, atol=0)] = np.nan
     return numbers
@@ -222,7 +228,7 @@ def _sample(
     run: Run, catalog: Catalog, chosen: Array, scaling: Scaling, moments: Moments
 ) -> Sample:
     """Summarise the encoded points, for the embeddings to be fitted to."""
-    picked = [catalog.roles.numeric.index(name) for name in scaling.numeric]
+    picked = name_positions(scaling.numeric, catalog.roles.numeric)
     totals = {name: moments.levels[name].total() for name in scaling.levels}
     shares = np.array(
         [
