@@ -92,8 +92,24 @@ def _normal_pair(stream: Array) -> tuple[float, float]:
 
 
 @compiled
-def _uniforms(stream: Array, low: float, high: float, count: int) -> Array:
-    return np.array([_uniform(stream, low, high) for _ in range(count)])
+def _draw_component(stream: Array, mean: Array, factor: Array) -> None:
+    """Fill the `mean` of a Gaussian, and the Cholesky `factor` of its covariance."""
+    dim = len(mean)
+    mixing = np.empty((dim, dim))
+    for row in range(dim):
+        mean[row] = _uniform(stream, -5.0, 5.0)
+    for row in range(dim):
+        for column in range(dim):
+            mixing[row, column] = _uniform(stream, -1.0, 1.0)
+    covariance, stretch = mixing @ mixing.T, _uniform(stream, 1.0, 4.0)
+    for row in range(dim):
+        for column in range(dim):
+            covariance[row, column] *= stretch
+        covariance[row, row] += _uniform(stream, 0.0, 1.0)
+    lower = np.linalg.cholesky(covariance)
+    for row in range(dim):
+        for column in range(dim):
+            factor[row, column] = lower[row, column]
 
 
 @compiled
@@ -108,11 +124,7 @@ def _fill_mixtures(points: Array, offsets: Array, streams: Array, max_modes: int
         count = 1 + int(_uniform(stream, 0.0, max_modes))
         counts[bag] = count
         for mode in range(count):
-            means[mode] = _uniforms(stream, -5.0, 5.0, dim)
-            mixing = _uniforms(stream, -1.0, 1.0, dim * dim).reshape(dim, dim)
-            covariance = _uniform(stream, 1.0, 4.0) * (mixing @ mixing.T)
-            covariance += np.diag(_uniforms(stream, 0.0, 1.0, dim))
-            factors[mode] = np.linalg.cholesky(covariance)
+            _draw_component(stream, means[mode], factors[mode])
         for row in range(offsets[bag], offsets[bag + 1]):
             mode = int(_uniform(stream, 0.0, count))
             for column in range(0, dim, 2):
