@@ -12,6 +12,7 @@ from distreg_dask.core.sinkhorn.dual import check_potential, refine_potential, s
 from distreg_dask.core.sinkhorn.failures import UnconvergedBags, refuse_bags_too_large_for_pot
 from distreg_dask.core.sinkhorn.float64 import c_transform, make_problem
 from distreg_dask.core.sinkhorn.pot import MAX_COSTS, solve_with_pot
+from distreg_dask.core.sinkhorn.small import solve_small_bags
 
 SOLVERS = ("newton", "pot")
 
@@ -64,7 +65,11 @@ def compute_potentials(
         converged = np.zeros(len(bags), bool)
         solve_bag = _solve_bag_with_pot
     else:
-        converged = _solve_bags(ragged, means, *reference_side, epsilon, max_iterations, potentials)
+        task = epsilon, max_iterations, potentials
+        centred = reference - reference_side.mean
+        converged = solve_small_bags(ragged, means, centred, reference_weights, *task)
+        if not converged.all():
+            _solve_bags(ragged, means, *reference_side, *task, converged)
         solve_bag = _retry_bag_from_pot
     for bag in np.flatnonzero(~converged & (sizes <= max_pot_points)):
         rows = slice(ragged.offsets[bag], ragged.offsets[bag + 1])
@@ -88,10 +93,12 @@ def _solve_bags(
     epsilon: float,
     max_iterations: int,
     potentials: Array,
-) -> Array:
-    """Fill `potentials` with the default solver, and return which bags converged."""
-    converged = np.empty(len(means), np.bool_)
+    converged: Array,
+) -> None:
+    """Fill the `potentials` of the bags that have not `converged`, and mark those that now do."""
     for bag in range(len(means)):
+        if converged[bag]:
+            continue
         start, stop = bags.offsets[bag], bags.offsets[bag + 1]
         points, weights, mean = bags.points[start:stop], bags.weights[start:stop], means[bag]
         # A Newton step costs the cube of the number of atoms, so the smaller side is the atoms.
@@ -107,7 +114,6 @@ def _solve_bags(
             bag_potential = np.zeros(len(points))
             converged[bag] = solve_dual(problem, epsilon, max_iterations, bag_potential)
             c_transform(problem, epsilon, bag_potential, potentials[bag])
-    return converged
 
 
 def _solve_bag_with_pot(

@@ -43,6 +43,23 @@ def test_potentials_match_a_dense_newton_solve(dim, fraction, reference):
     assert_matches_oracle(Sinkhorn(fraction * dim, 41, reference), arrays, weights)
 
 
+@pytest.mark.parametrize(("dim", "fraction"), [(1, 0.1), (2, 0.1), (8, 0.1), (2, 1e4)])
+def test_a_small_reference_at_a_mild_epsilon_needs_no_safeguards(dim, fraction, monkeypatch):
+    monkeypatch.delattr(potentials, "_solve_bags")
+    rng = np.random.default_rng(dim)
+    arrays = [rng.normal(0.2, size=(size, dim)) for size in (1, 2, 31, 32, 301)]
+    arrays.append(np.ones((4, dim)))
+    weights = [rng.uniform(0.01, 2, len(array)) for array in arrays]
+    assert_matches_oracle(Sinkhorn(fraction * dim, 32), arrays, weights, tolerance=1e-7)
+
+
+def test_easy_and_hard_bags_share_a_batch():
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(0, spread, (47, 2)) for spread in (1, 100, 1)]
+    embedding = Sinkhorn(0.2, reference=rng.normal(size=(20, 2)))
+    assert_matches_oracle(embedding, arrays, [rng.uniform(0.5, 2, 47) for _ in arrays])
+
+
 def test_outliers_and_distant_modes():
     rng = np.random.default_rng(0)
     modes = rng.normal(0, 0.2, (211, 2)) + rng.uniform(-9, 9, (4, 2))[rng.integers(4, size=211)]
@@ -117,7 +134,8 @@ def test_a_potential_lost_to_underflow_is_reported_although_pot_converges():
 
 
 def test_pot_rescues_bags_that_the_solver_gives_up(monkeypatch):
-    monkeypatch.setattr(potentials, "_solve_bags", lambda *_: np.zeros(2, bool))
+    monkeypatch.setattr(potentials, "solve_small_bags", lambda *_: np.zeros(2, bool))
+    monkeypatch.setattr(potentials, "_solve_bags", lambda *_: None)
     rng = np.random.default_rng(5)
     arrays = [rng.normal(size=(size, 2)) for size in (5, 40)]
     assert_matches_oracle(Sinkhorn(0.3, 11), arrays, [rng.random(5), rng.random(40)])
