@@ -10,6 +10,8 @@ from distreg_dask.core.search.prior import FLOAT32_RIDGE
 
 _CANDIDATES = 5
 _FLOAT64_PENALTY = 1.02
+_UNSOLVED_ERROR = 0.5  # What finishing a solve gains is known to about this share.
+_NEGLIGIBLE = 0.01  # No passes are spent on a gain of less than this share of the loss.
 
 
 def candidate_ridges(ridge: float, count: int) -> list[float]:
@@ -25,12 +27,29 @@ def candidate_ridges(ridge: float, count: int) -> list[float]:
     return [float(candidate) for candidate in ridges]
 
 
-def best_ridge(ridges: Sequence[float], errors: Sequence[Array], coarse: Array) -> int:
-    """Return the index of the ridge with the least squared held-out `errors`, ignoring NaN.
+def best_ridge(ridges: Sequence[float], losses: Array, coarse: Array) -> int:
+    """Return the index of the ridge with the least of the squared held-out errors, `losses`.
 
     Float64 tiles are costly, so a ridge must be 2% better if it needs them already, which the mask
     `coarse` says, or is so small that it may need them as the study grows.
     """
-    losses = np.array([np.nansum(error**2) for error in errors])
-    needs_float64 = coarse | np.less(ridges, FLOAT32_RIDGE)
-    return int(np.argmin(losses * np.where(needs_float64, _FLOAT64_PENALTY, 1)))
+    return int(np.argmin(losses * _penalties(ridges, coarse)))
+
+
+def in_doubt(ridges: Sequence[float], losses: Array, unsolved: Array) -> range:
+    """Return the ridges whose solves must go on, since finishing them might change the choice.
+
+    `unsolved` has the squared residuals, in the units of the `losses`. What a solve has yet to fit
+    adds about that much to its loss. Smaller ridges converge later, so the question is whether the
+    one after the best so far could overtake it.
+    """
+    penalties = _penalties(ridges, np.zeros(len(ridges), bool))
+    best = int(np.argmin(losses * penalties))
+    expected = (losses - unsolved) * penalties
+    hoped = expected - _UNSOLVED_ERROR * unsolved
+    is_open = (hoped[best : best + 2] < (1 - _NEGLIGIBLE) * expected[best]).any()
+    return range(best, len(ridges)) if is_open and best + 1 < len(ridges) else range(0)
+
+
+def _penalties(ridges: Sequence[float], coarse: Array) -> Array:
+    return np.where(coarse | np.less(ridges, FLOAT32_RIDGE), _FLOAT64_PENALTY, 1)

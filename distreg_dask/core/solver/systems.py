@@ -26,6 +26,18 @@ class Operator(Protocol):
     def columns(self, indices: Array) -> Array:
         """Return ``K[indices]``, of shape (len(indices), n), in the precision `dtype`."""
 
+    def dense(self) -> Array:
+        """Return all of K, in the precision `dtype`. This is one pass."""
+
+    def later_neighbours(self, count: int) -> Array:
+        """Return the (n, count) columns of each row's largest entries right of the diagonal.
+
+        A row that has too few is filled up with −1. This is one pass.
+        """
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        """Return ``K[rows, columns]``, where no row is after its column. This is one pass."""
+
 
 @dataclass(frozen=True, eq=False)
 class System:

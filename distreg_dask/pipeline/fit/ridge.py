@@ -1,18 +1,22 @@
 """Refining, on all the bags, a ridge that the search chose on a sample of them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from distreg_dask.artifacts.choices import Tuning
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.search.refinement import best_ridge, candidate_ridges
+from distreg_dask.core.search.refinement import best_ridge, candidate_ridges, in_doubt
+from distreg_dask.core.solver import StopReason
 from distreg_dask.pipeline.fit.holdout import Holdout
 from distreg_dask.pipeline.fit.precision import Float64Needed, PrecisionCheck
 from distreg_dask.pipeline.fit.solve import Solver
 from distreg_dask.pipeline.fit.training_set import TrainingSet
 
-_MAX_PASSES = 50
+# All the ridges share the first few passes. Only those that might yet be the best have the rest.
+_FIRST_PASSES, _MAX_PASSES = 12, 50
+_TITLE = "Refining the ridge"
 
 
 def refine_ridge(
@@ -24,17 +28,31 @@ def refine_ridge(
     `Float64Needed` if that ridge is too small for the tiles' precision.
     """
     ridges = candidate_ridges(tuning.ridge, len(training.rows))
-    problems = holdout.problems(ridges)
-    solutions = solver.solve("Refining the ridge", problems, _MAX_PASSES) if problems else []
-    too_coarse = np.zeros(len(ridges), bool)
-    if solutions and check.may_upgrade:
-        too_coarse = check.too_coarse(solutions)
-
     scales = np.where(training.labels.classify, 1.0, training.label_scales)
     actual = training.labels[holdout.rows]
     scales = scales / np.sqrt(actual.design.relative_weights(len(holdout.rows)))[:, None]
-    errors = [(each - actual.matrix) / scales for each in holdout.predictions(ridges, solutions)]
-    best = best_ridge(ridges, errors, too_coarse)
+
+    def losses(predictions: Sequence[Array]) -> Array:
+        return np.array([np.nansum(((each - actual.matrix) / scales) ** 2) for each in predictions])
+
+    solutions, too_coarse = [], np.zeros(len(ridges), bool)
+    if problems := holdout.problems(ridges):
+        solutions = solver.solve(_TITLE, problems, _FIRST_PASSES)
+        # A residual is relative to the errors of the intercept alone.
+        (unit,) = losses([solutions[0].intercept])
+        unsolved = [
+            unit * solution.residual**2 * (solution.stop_reason is StopReason.MAX_ITERATIONS)
+            for solution in solutions
+        ]
+        so_far = losses(holdout.predictions(ridges, solutions))
+        if doubtful := in_doubt(ridges, so_far, np.array(unsolved)):
+            resumed = [replace(problems[i], start=solutions[i].coefficients) for i in doubtful]
+            for i, found in zip(doubtful, solver.solve(_TITLE, resumed, _MAX_PASSES), strict=True):
+                solutions[i] = found
+        if check.may_upgrade:
+            too_coarse = check.too_coarse(solutions)
+
+    best = best_ridge(ridges, losses(holdout.predictions(ridges, solutions)), too_coarse)
     refined = replace(tuning, ridge=ridges[best], settled=True)
     if too_coarse[best]:
         raise Float64Needed(refined)

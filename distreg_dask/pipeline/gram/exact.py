@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise, starmap
 from weakref import proxy
 
@@ -17,10 +16,17 @@ from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.simd.products import accumulate
 from distreg_dask.core.solver import Solution, System, solve
 from distreg_dask.core.solver.block_cg import PassCallback
-from distreg_dask.core.solver.preconditioner import DenseFactor, PivotedCholesky
+from distreg_dask.core.solver.pivoted_cholesky import DenseFactor
+from distreg_dask.core.solver.preconditioners import (
+    DirectPreconditioner,
+    LowRankPreconditioner,
+    Preconditioner,
+)
+from distreg_dask.core.solver.vecchia import LargestEntries
+from distreg_dask.core.table import grouped
 from distreg_dask.pipeline.gram.factor import BlockedFactor
 from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
-from distreg_dask.pipeline.gram.operator import KernelOperator, side_by_side
+from distreg_dask.pipeline.gram.operator import KernelOperator, for_each_block, side_by_side
 from distreg_dask.pipeline.gram.parts import Sums
 from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
@@ -35,6 +41,7 @@ class ExactOperator(KernelOperator):
 
     def __init__(self, run: Run, gram: BlockedGram, kernel: Kernel) -> None:
         super().__init__(run, gram, kernel, support_blocks=len(gram.blocks))
+        self._preconditioner: Preconditioner | None = None
 
     def support(self, rows: Array) -> Array:
         return rows
@@ -47,15 +54,9 @@ class ExactOperator(KernelOperator):
         preconditioner_rank: int | None,
         on_pass: PassCallback,
     ) -> list[Solution]:
-        planned, given = self.gram.plan.preconditioner, preconditioner_rank
+        self._preconditioner = self._preconditioner or self._choose(systems, preconditioner_rank)
         solutions = solve(
-            self,
-            self._preconditioner,
-            systems,
-            rank=planned.rank if given is None else given,
-            max_rank=planned.max_rank if given is None else given,
-            max_iterations=max_iterations,
-            on_pass=on_pass,
+            self, self._preconditioner, systems, max_iterations=max_iterations, on_pass=on_pass
         )
         return [replace(each, fitted=each.fitted[:, watched]) for each in solutions]
 
@@ -70,14 +71,55 @@ class ExactOperator(KernelOperator):
     def multiply(self, vectors: Array) -> Array:
         """Return ``vectors @ K``, in one pass."""
         rows = self.gram.layout.rows
-        sums = self.map_tiles(_multiply, None, lambda block: vectors[:, rows(block)])
+        sums = self.map_tiles(
+            _multiply, None, for_each_block(lambda block: vectors[:, rows(block)])
+        )
         return side_by_side(sums, self.gram.blocks)
 
-    @cached_property
-    def _preconditioner(self) -> PivotedCholesky:
+    def dense(self) -> Array:
+        """Return all of K, in one pass."""
+        layout, matrix = self.gram.layout, np.empty((self.size, self.size), self.dtype)
+        tiles = self.map_tiles(_whole_tiles, None, len)
+        for pair in layout.pairs():
+            rows, columns = map(layout.rows, pair)
+            matrix[rows, columns], matrix[columns, rows] = tiles[pair], tiles[pair].T
+        return matrix
+
+    def later_neighbours(self, count: int) -> Array:
+        """Return the columns of each row's largest entries right of the diagonal, in one pass."""
+        offsets = for_each_block(self.gram.layout.offsets.__getitem__)
+        found = self.map_tiles(_largest_entries, count, offsets)
+        return np.vstack([LargestEntries.merge(found[block]) for block in self.gram.blocks])
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        """Return ``K[rows, columns]``, where no row is after its column, in one pass."""
+        offsets, count = self.gram.layout.offsets, len(self.gram.blocks)
+        block_of = np.repeat(np.arange(count, dtype=np.min_scalar_type(count**2)), np.diff(offsets))
+        within = (np.arange(self.size) - offsets[block_of]).astype(np.int32)
+        by_tile = {
+            divmod(tile, count): members
+            for tile, members in grouped(block_of[rows] * count + block_of[columns])
+        }
+
+        def places(pairs: Sequence[Pair]) -> dict[Pair, tuple[Array, Array]]:
+            wanted = {pair: by_tile[pair] for pair in pairs if pair in by_tile}
+            return {pair: (within[rows[own]], within[columns[own]]) for pair, own in wanted.items()}
+
+        found, values = self.map_tiles(_entries, None, places), np.empty(len(rows), self.dtype)
+        for pair, members in by_tile.items():
+            values[members] = found[pair]
+        return values
+
+    def _choose(self, systems: Sequence[System], rank: int | None) -> Preconditioner:
+        """Return the preconditioner that suits the size of the matrix, or one of a given `rank`."""
         # The operator would be freed late if its own attribute referred to it.
-        factor = BlockedFactor if self.gram.plan.preconditioner.blocked else DenseFactor
-        return PivotedCholesky(self, factor(proxy(self)), np.random.default_rng(0))
+        plan, operator = self.gram.plan.preconditioner, proxy(self)
+        if rank is None and DirectPreconditioner.is_affordable(systems, self.size, plan.spare):
+            return DirectPreconditioner(operator)
+        factor = (BlockedFactor if plan.blocked else DenseFactor)(operator)
+        if rank is None:
+            return LowRankPreconditioner(operator, factor, plan.rank, plan.max_rank, plan.spare)
+        return LowRankPreconditioner(operator, factor, rank, rank)
 
 
 def _multiply(
@@ -90,3 +132,27 @@ def _multiply(
     for pair, tile in zip(pairs, tiles.stream(pairs), strict=True):
         accumulate(tile, rows[pair[0]], rows[pair[1]], vectors, product)
     return {block: product[:, own] for block, own in rows.items()}
+
+
+def _whole_tiles(tiles: KernelTiles, pairs: Sequence[Pair], *_: object) -> Sums:
+    return dict(zip(pairs, tiles.stream(pairs), strict=True))
+
+
+def _largest_entries(
+    tiles: KernelTiles, pairs: Sequence[Pair], count: int, offsets: Mapping[int, int]
+) -> Sums:
+    """Return a list for each block of rows, so that the tasks' sums are joined."""
+    found: dict[int, LargestEntries] = {}
+    pairs = tiles.in_pass_order(pairs)
+    for (row, column), tile in zip(pairs, tiles.stream(pairs), strict=True):
+        if row not in found:
+            found[row] = LargestEntries.empty(len(tile), count, tile.dtype)
+        found[row].add(tile, offsets[column], row == column)
+    return {block: [largest] for block, largest in found.items()}
+
+
+def _entries(
+    tiles: KernelTiles, pairs: Sequence[Pair], _: None, places: Mapping[Pair, tuple[Array, Array]]
+) -> Sums:
+    pairs = tiles.in_pass_order(list(places))
+    return {pair: tile[places[pair]] for pair, tile in zip(pairs, tiles.stream(pairs), strict=True)}

@@ -17,13 +17,15 @@ from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert import Joint
 from distreg_dask.core.kernels import Kernel
 from distreg_dask.core.simd.products import along_columns, along_rows
-from distreg_dask.core.solver.preconditioner import Whiten, squared_column_norms
+from distreg_dask.core.solver.pivoted_cholesky import Whiten, squared_column_norms
 from distreg_dask.core.solver.systems import split_like, weighted_columns
+from distreg_dask.core.table import slices
 from distreg_dask.pipeline.gram.operator import KernelOperator, side_by_side
 from distreg_dask.pipeline.gram.parts import GramPart, Sums
 from distreg_dask.runtime.cache import WorkerCache
 
 _LACKING = "lacking"
+_BLOCKS_AT_ONCE = 4  # Dask holds several copies of what it brings to the driver.
 # The work on a block, given a part that holds it, its number, its columns of F as one array for
 # each step, what is shared, and its own input.
 _FactorWork = Callable[[GramPart, int, list[Array], Any, Any], Sums]
@@ -72,6 +74,16 @@ class BlockedFactor:
 
     def along_columns(self, vectors: Array) -> Array:
         return side_by_side(self._map(_along_columns, vectors, self._blocks), self._blocks)
+
+    def transposed(self) -> Array:
+        operator = self._operator
+        whole = np.empty((operator.size, self.rank), operator.dtype)
+        for turn in slices(len(self._blocks), _BLOCKS_AT_ONCE):
+            blocks = dict.fromkeys(range(turn.start, turn.stop))
+            found = self._map(_transposed, None, blocks)
+            for block in blocks:
+                whole[operator.gram.layout.rows(block)] = found[block]
+        return whole
 
     def _cut(self, array: Array) -> dict[int, Array]:
         return {block: array[..., self._operator.gram.layout.rows(block)] for block in self._blocks}
@@ -134,6 +146,10 @@ def _at_rows(part: GramPart, block: int, strips: list[Array], _: None, rows: Arr
 
 def _explained(part: GramPart, block: int, strips: list[Array], *_: None) -> Sums:
     return {block: squared_column_norms(strips[-1])}
+
+
+def _transposed(part: GramPart, block: int, strips: list[Array], *_: None) -> Sums:
+    return {block: np.vstack(strips).T.copy()}
 
 
 def _gram(part: GramPart, block: int, strips: list[Array], _: None, mask: Array) -> Sums:

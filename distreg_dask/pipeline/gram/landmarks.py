@@ -18,7 +18,7 @@ from distreg_dask.core.solver import Solution, System, solve_on_landmarks
 from distreg_dask.core.solver.block_cg import PassCallback
 from distreg_dask.core.solver.systems import split_like, weighted_columns
 from distreg_dask.pipeline.gram.kernel_tiles import KernelTiles
-from distreg_dask.pipeline.gram.operator import KernelOperator
+from distreg_dask.pipeline.gram.operator import KernelOperator, for_each_block
 from distreg_dask.pipeline.gram.parts import Sums
 from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
@@ -89,7 +89,7 @@ class LandmarkOperator(KernelOperator):
         if sums := self.map_tiles(
             _project,
             first,
-            lambda block: (vectors[:, rows(block)], picked[rows(block)]),
+            for_each_block(lambda block: (vectors[:, rows(block)], picked[rows(block)])),
             rounds=1 + vectors.nbytes // _ROUND_BYTES,
         ):
             upper = sums.pop("upper")[np.ix_(live, live)]
@@ -114,7 +114,7 @@ class LandmarkOperator(KernelOperator):
         if sums := self.map_tiles(
             _normal_matvec,
             (scattered, mask_of),
-            lambda block: (_packed(masks[:, rows(block)]), wanted.get(block)),
+            for_each_block(lambda block: (_packed(masks[:, rows(block)]), wanted.get(block))),
         ):
             product += sums["product"][:, self.landmarks]
         return np.hstack([values[:, watched[watched < first]], *(sums[b] for b in wanted)]), product

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, cached_property, partial, reduce
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,8 +26,9 @@ from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import ThreadExecutor
 
-# A task of a pass, given its tiles, their pairs, what all tasks share, and each block's own input.
-TileWork = Callable[[KernelTiles, Sequence[Pair], Any, Mapping[int, Any]], Sums]
+# A task of a pass, given its tiles, their pairs, what all tasks share, and its own input.
+TileWork = Callable[[KernelTiles, Sequence[Pair], Any, Any], Sums]
+TaskInput = Callable[[Sequence[Pair]], Any]  # Makes the own input of the task of some tiles.
 # The work on one block, given a part that holds it, its number, what is shared, and its own input.
 BlockWork = Callable[[GramPart, int, Any, Any], Sums]
 _REPAIRED = "repaired"
@@ -88,13 +90,11 @@ class KernelOperator(ABC):
         norms = {block: self.norms[block] for block in part.blocks if self.norms}
         return KernelTiles(part, self.kernel, norms, backwards=len(self.pass_seconds) % 2 == 0)
 
-    def map_tiles(
-        self, work: TileWork, shared: Any, own_input: Callable[[int], Any], rounds: int = 1
-    ) -> Sums:
+    def map_tiles(self, work: TileWork, shared: Any, own_input: TaskInput, rounds: int = 1) -> Sums:
         """Make one pass, in which each slot does the `work` on its tiles, and add up the results.
 
-        A task is sent `shared`, and ``own_input(block)`` for each block that its tiles touch. Dask
-        holds several copies of those in the driver, so large ones are sent in several `rounds`.
+        A task is sent `shared`, and the `own_input` of its tiles. Dask holds several copies of
+        those in the driver, so large ones are sent in several `rounds`.
         """
         executor, start = self.run.executor, time.perf_counter()
         if not self.pass_seconds and not self.gram.plan.stored:
@@ -106,8 +106,7 @@ class KernelOperator(ABC):
             for slot, all_pairs in self._partitions(executor.slots).items():
                 step = column * math.ceil(len(all_pairs) / column / rounds)
                 if pairs := all_pairs[turn * step : (turn + 1) * step]:
-                    tiles = self.kernel_tiles(pairs)
-                    tasks[slot] = tiles, pairs, {b: own_input(b) for b in tiles.gram.blocks}
+                    tasks[slot] = self.kernel_tiles(pairs), pairs, own_input(pairs)
             if tasks:
                 sums = add_sums(sums, executor.reduce(task, [*tasks.values()], add_sums, [*tasks]))
         self.run.computed["tiles"] += sums.pop(_REPAIRED, 0)
@@ -162,13 +161,18 @@ class KernelOperator(ABC):
         return Joint.concatenate([found[block] for block in rows])
 
 
+def for_each_block(own_input: Callable[[int], Any]) -> TaskInput:
+    """Send a task an input for each block that its tiles touch, by the block's number."""
+    return lambda pairs: {block: own_input(block) for block in sorted({*chain(*pairs)})}
+
+
 def side_by_side(sums: Sums, blocks: Iterable[int]) -> Array:
     """Join the arrays that tasks have found for some blocks, along their last axis."""
     return np.concatenate([sums[block] for block in blocks], axis=-1)
 
 
 def _run_pass_task(
-    work: TileWork, shared: Any, task: tuple[KernelTiles, Sequence[Pair], Mapping[int, Any]]
+    work: TileWork, shared: Any, task: tuple[KernelTiles, Sequence[Pair], Any]
 ) -> Sums:
     tiles, pairs, inputs = task
     return work(tiles, pairs, shared, inputs) | {_REPAIRED: tiles.repaired}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distreg_dask.artifacts.catalogs import Catalog
+from distreg_dask.core.solver.vecchia import neighbourhood_bytes
 from distreg_dask.errors import InputError, in_bytes
 from distreg_dask.runtime.budget import (
     INTERPRETER_BYTES,
@@ -107,6 +108,7 @@ class PreconditionerPlan:
     rank, max_rank : the rank that it starts with, and the greatest to which it may grow
     blocked : whether the workers hold the factor, each for its own blocks, or else the driver
     driver_bytes : the most that it takes in the driver
+    spare : how much of that is free, at the first rank, for neighbourhoods or whole factorisations
     row_bytes : what one row of the factor takes in each worker's cache
     """
 
@@ -114,6 +116,7 @@ class PreconditionerPlan:
     max_rank: int
     blocked: bool
     driver_bytes: float
+    spare: float
     row_bytes: float
 
     @classmethod
@@ -137,7 +140,10 @@ class PreconditionerPlan:
             fits &= in_task <= max(SHARD_TASK_BYTES, shape.task_bytes, tenth)
             fits &= ranks * row_bytes <= _FACTOR_SHARE * room
         max_rank = max(min(32, count), int(fits.sum()) - 1)
-        return cls(min(usual, max_rank), max_rank, blocked, float(in_driver[max_rank]), row_bytes)
+        rank = min(usual, max_rank)
+        wanted = in_driver[rank] + neighbourhood_bytes(count, 2 * rank, shape.itemsize)
+        driver_bytes = float(max(in_driver[max_rank], min(wanted, budget)))
+        return cls(rank, max_rank, blocked, driver_bytes, driver_bytes - in_driver[rank], row_bytes)
 
 
 @dataclass(frozen=True)

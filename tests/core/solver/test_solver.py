@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from distreg_dask.core.solver import StopReason, System, solve
-from distreg_dask.core.solver.preconditioner import DenseFactor, PivotedCholesky
+from distreg_dask.core.solver.pivoted_cholesky import DenseFactor
+from distreg_dask.core.solver.preconditioners import DirectPreconditioner, LowRankPreconditioner
+from distreg_dask.core.solver.vecchia import LargestEntries, Neighbourhoods
 from tests.examples import kernel_matrix
 
 
@@ -21,6 +23,17 @@ class Dense:
     def columns(self, indices):
         return self.matrix[indices]
 
+    def dense(self):
+        return self.matrix
+
+    def later_neighbours(self, count):
+        later = np.where(np.tri(self.size, dtype=bool), -np.inf, self.matrix)
+        order = np.argsort(-later, axis=1, kind="stable")[:, :count]
+        return np.where(np.take_along_axis(later, order, 1) > -np.inf, order, -1)
+
+    def entries(self, rows, columns):
+        return np.triu(self.matrix)[rows, columns]
+
 
 POINTS = np.random.default_rng(0).normal(size=(400, 3))
 MATRIX = kernel_matrix("gaussian", 1.5, POINTS, POINTS)
@@ -30,20 +43,19 @@ ALL = np.arange(400)
 
 def direct(system, matrix=MATRIX):
     block = matrix[np.ix_(system.rows, system.rows)].astype(float)
-    return np.linalg.solve(block + system.shift * np.eye(len(block)), system.targets.T).T
+    shifts = system.shift * np.eye(len(block)) / system.own_weights
+    return np.linalg.solve(block + shifts, system.targets.T).T
 
 
-def run(systems, matrix=MATRIX, rank=80, max_rank=80, max_iterations=500):
+def run(systems, matrix=MATRIX, rank=80, max_rank=80, max_iterations=500, spare=0):
+    """Solve with a low-rank preconditioner, or a direct one if there is no `rank`."""
     operator = Dense(matrix)
-    preconditioner = PivotedCholesky(operator, DenseFactor(operator), np.random.default_rng(0))
-    return solve(
-        operator,
-        preconditioner,
-        systems,
-        rank=rank,
-        max_rank=max_rank,
-        max_iterations=max_iterations,
-    ), operator
+    if rank is None:
+        preconditioner = DirectPreconditioner(operator)
+    else:
+        factor = DenseFactor(operator)
+        preconditioner = LowRankPreconditioner(operator, factor, rank, max_rank, spare)
+    return solve(operator, preconditioner, systems, max_iterations=max_iterations), operator
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -117,3 +129,52 @@ def test_a_good_start_needs_one_pass_and_a_useless_one_is_dropped():
     assert (warm.iterations, operator.passes) == (0, 1)
     (astray,), _ = run([System(ALL, Y[None], 1e-4, 1e-8, np.full((1, 400), 1e9))])
     assert astray.iterations == first.iterations
+
+
+ROUGH = kernel_matrix("matern32", 1.0, POINTS, POINTS)
+WEIGHTS = np.random.default_rng(2).uniform(0.2, 5, 400)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.parametrize("rows", [ALL, ALL[ALL % 4 > 0]])
+def test_neighbourhoods_save_half_of_the_iterations_under_a_rough_kernel(dtype, weights, rows):
+    system, matrix = System(rows, Y[None, rows], 1e-5, 1e-8, None, weights), ROUGH.astype(dtype)
+    plain, helped = (run([system], matrix, 60, 60, spare=spare)[0][0] for spare in (0, 1e9))
+    assert helped.iterations < 0.6 * plain.iterations
+    np.testing.assert_allclose(helped.coefficients, direct(system, matrix), atol=1e-4)
+
+
+def test_neighbourhoods_that_hold_every_later_bag_give_the_exact_inverse():
+    rows, features = np.array([0, 2, 3, 7, 8, 12]), 0.01 * POINTS[:13]
+    shifts, matrix = np.linspace(0.1, 0.6, 6), ROUGH[:13, :13]
+    factor, gram = Neighbourhoods.of(Dense(matrix), features).whiten(rows, shifts)
+    inverse = np.linalg.inv((matrix - features @ features.T)[np.ix_(rows, rows)] + np.diag(shifts))
+    np.testing.assert_allclose((factor.T @ factor).toarray(), inverse, atol=1e-12)
+    np.testing.assert_allclose(gram, features[rows].T @ inverse @ features[rows], atol=1e-14)
+
+
+def test_the_largest_entries_of_several_tiles_are_those_of_the_whole_rows():
+    parts = [LargestEntries.empty(150, 5, float) for _ in range(2)]
+    parts[0].add(ROUGH[:150, 300:].copy(), 300, on_diagonal=False)
+    parts[0].add(ROUGH[:150, :150].copy(), 0, on_diagonal=True)
+    parts[1].add(ROUGH[:150, 150:300].copy(), 150, on_diagonal=False)
+    expected = Dense(ROUGH).later_neighbours(5)[:150]
+    np.testing.assert_array_equal(LargestEntries.merge(parts), expected)
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+def test_a_direct_preconditioner_solves_each_set_of_rows_in_one_iteration(weights):
+    systems = [System(rows, Y[None, rows], 1e-6, 1e-8, None, weights) for rows in (ALL, ALL[::3])]
+    for system, solution in zip(systems, run(systems, rank=None)[0], strict=True):
+        assert solution.iterations == 1
+        np.testing.assert_allclose(solution.coefficients, direct(system), atol=1e-6)
+
+
+def test_a_direct_preconditioner_serves_several_ridges_and_a_singular_matrix():
+    twice = np.tile(MATRIX[:200, :200], (2, 2)).astype(np.float32)
+    systems = [System(ALL, Y[None], ridge, 1e-8) for ridge in (1e-3, 1e-4, 1e-5)]
+    for system, solution in zip(systems, run(systems, twice, rank=None)[0], strict=True):
+        np.testing.assert_allclose(solution.coefficients, direct(system, twice), atol=1e-5)
+    (hopeless,), _ = run([System(ALL, Y[None], 1e-30, 1e-8)], twice, None, max_iterations=20)
+    assert hopeless.stop_reason is not StopReason.CONVERGED

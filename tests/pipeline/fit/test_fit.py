@@ -5,7 +5,7 @@ import pytest
 
 from distreg_dask import ConvergenceError, SlicedWasserstein, Study
 from distreg_dask.core.search import candidates
-from distreg_dask.core.search.refinement import best_ridge
+from distreg_dask.core.search.refinement import best_ridge, in_doubt
 from distreg_dask.pipeline.fit import holdout
 from distreg_dask.pipeline.fit import precision as precision_check
 from distreg_dask.runtime.monitor import Monitor
@@ -141,9 +141,23 @@ def test_the_ridge_is_refined_once_whatever_the_precision(study, monkeypatch, li
 
 @pytest.mark.parametrize(("gain", "best"), [(0.005, 0), (0.05, 1)])
 def test_a_ridge_that_needs_float64_must_earn_it(gain, best):
-    errors = [np.array([1.0, np.nan]), np.array([1 - gain, np.nan])]
-    assert best_ridge([1e-4, 1e-5], errors, np.array([False, True])) == best
-    assert best_ridge([1e-4, 1e-5], errors, np.array([False, False])) == 1
+    losses = np.array([1.0, 1 - gain]) ** 2
+    assert best_ridge([1e-4, 1e-5], losses, np.array([False, True])) == best
+    assert best_ridge([1e-4, 1e-5], losses, np.array([False, False])) == 1
+
+
+@pytest.mark.parametrize(
+    ("losses", "unsolved", "resumed"),
+    [
+        ([1.2, 1.0, 1.1, 3.0], [0, 0, 0.01, 2.5], []),  # A worse ridge shields the smaller ones.
+        ([1.2, 1.0, 1.1, 3.0], [0, 0, 0.2, 2.5], [1, 2, 3]),
+        ([1.0, 1.5, 2.0, 3.0], [0.5, 0.1, 0, 0], [0, 1, 2, 3]),
+        ([4.0, 3.0, 2.0, 1.0], [0, 0, 0, 0.5], []),
+    ],
+)
+def test_a_ridge_is_solved_further_only_if_it_might_win(losses, unsolved, resumed):
+    ridges = [1e-2, 1e-3, 1e-4, 1e-5]
+    assert list(in_doubt(ridges, np.array(losses), np.array(unsolved))) == resumed
 
 
 def test_max_points_leaves_small_bags_alone_and_cuts_large_ones(study):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from distreg_dask import SlicedWasserstein, Study
+from distreg_dask.core.solver import preconditioners
 from distreg_dask.pipeline.gram import factor, plan
 from distreg_dask.runtime import cache, provider
 from distreg_dask.runtime.executor import ThreadExecutor
@@ -15,11 +16,13 @@ from tests.examples import gaussian_bags, kernel_matrix, long_table, relative_er
 BAGS, Y = gaussian_bags(400)
 SLICED = SlicedWasserstein(n_directions=6, n_quantiles=6)
 FIXED = {"kernel": "gaussian", "length_scale": 2.0, "ridge": 1e-6, "block_size": 50}
+LOW_RANK = {"preconditioner_rank": 128}
 
 
 @pytest.fixture
 def blocked(monkeypatch):
-    """Have even a small study's preconditioner held by the workers."""
+    """Have even a small study's preconditioner of low rank, and held by the workers."""
+    monkeypatch.setattr(preconditioners, "_MOST_DIRECT_BAGS", 0)
     monkeypatch.setattr(plan, "_FEW_BAGS", 0)
 
 
@@ -29,9 +32,9 @@ def fitted(folder, compute=None, **settings):
     return study, study.fit(SLICED, **FIXED | settings)
 
 
-def error_against_a_dense_solve(study):
+def error_against_a_dense_solve(study, kernel="gaussian"):
     vectors, labels = study.embeddings().compute(), study.predict()
-    matrix = kernel_matrix("gaussian", 2, vectors, vectors)
+    matrix = kernel_matrix(kernel, 2, vectors, vectors)
     centred = Y[[list(BAGS.ids).index(bag) for bag in labels["bag"]]] - Y.mean()
     expected = Y.mean() + matrix @ np.linalg.solve(matrix + 400e-6 * np.eye(400), centred)
     return relative_error(labels["y"], expected, Y)
@@ -40,13 +43,13 @@ def error_against_a_dense_solve(study):
 @pytest.fixture(scope="module")
 def iterations(tmp_path_factory):
     """Those of a solve whose preconditioner is one array in the driver."""
-    return fitted(tmp_path_factory.mktemp("dense"))[1].solver["iterations"]
+    return fitted(tmp_path_factory.mktemp("dense"), **LOW_RANK)[1].solver["iterations"]
 
 
 def test_the_workers_preconditioner_is_as_good_as_the_drivers(
     tmp_path, client, iterations, blocked
 ):
-    study, result = fitted(tmp_path, {"client": client})
+    study, result = fitted(tmp_path, {"client": client}, **LOW_RANK)
     assert abs(result.solver["iterations"] - iterations) <= 2
     assert error_against_a_dense_solve(study) < 1e-5
 
@@ -63,9 +66,25 @@ def test_workers_that_have_lost_the_preconditioner_make_it_again(
 
     calls, original = [], factor.BlockedFactor._map
     monkeypatch.setattr(factor.BlockedFactor, "_map", forgetful)
-    study, result = fitted(tmp_path, {"client": client})
+    study, result = fitted(tmp_path, {"client": client}, **LOW_RANK)
     assert calls[-1] == 4 + 1  # The four batches of pivots, and one loss.
     assert abs(result.solver["iterations"] - iterations) <= 2
+    assert error_against_a_dense_solve(study) < 1e-5
+
+
+@pytest.mark.parametrize("gram", ["memory", "disk", "recompute"])
+def test_neighbourhoods_found_by_the_workers_save_passes(tmp_path, client, blocked, gram):
+    rough = {"kernel": "matern32", "gram": gram}
+    plain = fitted(tmp_path / "plain", **rough, preconditioner_rank=256)[1].solver
+    study, result = fitted(tmp_path / "helped", {"client": client}, **rough)
+    assert result.solver["passes"] == result.solver["iterations"] + 3  # Two find the neighbours.
+    assert result.solver["iterations"] < 0.8 * plain["iterations"]
+    assert error_against_a_dense_solve(study, "matern32") < 1e-5
+
+
+def test_a_small_study_is_solved_by_one_factorisation(tmp_path, client):
+    study, result = fitted(tmp_path, {"client": client})
+    assert (result.solver["iterations"], result.solver["passes"]) == (1, 3)
     assert error_against_a_dense_solve(study) < 1e-5
 
 
