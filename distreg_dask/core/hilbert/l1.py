@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from distreg_dask.core.hilbert.coordinates import Coordinates, mirror_upper_tria
 from distreg_dask.core.jit import compiled, inlined
 from distreg_dask.core.table import slices
 
+_LINE_BYTES = 64
 _PANEL = 64  # This many columns' coordinates stay in cache while a strip of rows passes them.
 _SLOPE_ROWS = 16  # So do this many rows of weights, while all the coordinates pass them.
 
@@ -41,14 +42,14 @@ class L1Coordinates(Coordinates):
             raise ValueError(f"The shapes {self.values.shape} and {other.values.shape} mismatch.")
         # Float64 values are subtracted in float64, so that small distances stay accurate.
         common = np.result_type(self.values, other.values, tile)
-        rows = np.ascontiguousarray(self.values, common)
+        rows = _in_cache_lines(self.values, common)
         if other is self:
             for strip in self._strips():
                 _sum_absolute_differences(rows[strip], rows, tile[strip], strip.start)
             mirror_upper_triangle(tile)
             yield slice(None)
             return
-        columns = np.ascontiguousarray(other.values, common)
+        columns = _in_cache_lines(other.values, common)
         for strip in self._strips():
             _sum_absolute_differences(rows[strip], columns, tile[strip], 0)
             yield strip
@@ -80,6 +81,20 @@ class L1Coordinates(Coordinates):
     def _norms(self) -> Array:
         norms: Array = np.abs(self.values).sum(axis=1, dtype=np.float64)
         return norms
+
+
+def _in_cache_lines(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Copy rows so that each fills whole cache lines, with zeros after its end.
+
+    A loop over a row then has no remainder, and none of its loads straddles two lines.
+    """
+    per_line = _LINE_BYTES // dtype.itemsize
+    width = -(-values.shape[1] // per_line) * per_line
+    buffer = np.zeros(len(values) * width + per_line, dtype)
+    start = -buffer.ctypes.data % _LINE_BYTES // dtype.itemsize
+    padded = buffer[start : start + len(values) * width].reshape(len(values), width)
+    padded[:, : values.shape[1]] = values
+    return padded
 
 
 @compiled

@@ -279,18 +279,22 @@ def _add_inner_products(
     If `symmetric`, both sides are the same bags. Only half of the pairs of points are then visited,
     and the inner products are the result plus its transpose.
     """
-    strip, buffer = np.empty((left.support.shape[1], _STRIP)), np.empty(_STRIP)
-    means = np.empty((len(products), _STRIP))  # Each left bag's embedding, at the strip's points.
-    for start in range(0, len(right.support), _STRIP):
-        stop = min(start + _STRIP, len(right.support))
-        _transpose(right.support[start:stop], strip)
-        whole, count = (start, stop) if symmetric else (len(left.support), len(left.support))
-        _fill_means(left, whole, count, strip, laplace, bandwidth, buffer[: stop - start], means)
-        for bag in range(len(products)):
-            for point in range(start, stop):
-                mean = means[bag, point - start]
-                for entry in range(right.offsets[point], right.offsets[point + 1]):
-                    products[bag, right.bags[entry]] += right.weights[entry] * mean
+    strip, buffer = np.empty((right.support.shape[1], _STRIP)), np.empty(_STRIP)
+    n_right = products.shape[1]
+    means = np.empty((n_right, _STRIP))  # Each right bag's embedding, at the strip's points.
+    column = np.empty(n_right)
+    for start in range(0, len(left.support), _STRIP):
+        stop = min(start + _STRIP, len(left.support))
+        _transpose(left.support[start:stop], strip)
+        whole, count = (start, stop) if symmetric else (len(right.support), len(right.support))
+        _fill_means(right, whole, count, strip, laplace, bandwidth, buffer[: stop - start], means)
+        for point in range(start, stop):
+            for bag in range(n_right):
+                column[bag] = means[bag, point - start]
+            for entry in range(left.offsets[point], left.offsets[point + 1]):
+                row, weight = products[left.bags[entry]], left.weights[entry]
+                for bag in range(n_right):
+                    row[bag] += weight * column[bag]
 
 
 @compiled

@@ -19,6 +19,7 @@ from distreg_dask.core.local import Partition
 from distreg_dask.core.table import positions, slices
 from distreg_dask.pipeline.embed.bags import embed_in_space, embeddable
 from distreg_dask.pipeline.run import Run
+from distreg_dask.runtime.executor import one_blas_thread
 from distreg_storage import Store
 
 PATCH_BAGS = 2048
@@ -118,7 +119,9 @@ class EmbeddedBags:
         tasks = self.tasks(in_order)
         parts = self.run.map("Cutting patches", work, tasks, map(len, tasks))
         distances = np.concatenate(list(parts))[np.searchsorted(in_order, sample)]
-        return self._cover(Partition.fit(distances, len(self), size), self.totals, pivots)
+        with one_blas_thread():
+            partition = Partition.fit(distances, len(self), size)
+        return self._cover(partition, self.totals, pivots)
 
     def _cover(self, partition: Partition, totals: Array, pivots: Array) -> Cover:
         run, tasks, start = self.run, self.tasks(np.arange(len(self))), 0
