@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from distreg_dask.artifacts.catalogs import Catalog
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import grouped, positions
 from distreg_dask.errors import counted
+from distreg_dask.pipeline.ingest import known_files
 from distreg_dask.pipeline.ingest.change_plan import Change
 from distreg_dask.readers import Source
 from distreg_dask.readers.schema.paths import namesake_fault
@@ -104,28 +106,34 @@ def find_namesakes(
 
     Returns why each is to be skipped, by its name, and a warning for each that joins a bag which is
     made of several files already. A file that has moved, or corrects another, joins nothing: the
-    plan keeps only one of the two.
+    plan keeps only one of the two. Rows that were added by hand count as those of a file.
     """
     named = {arrival.owner: arrival for arrival in plan.arrivals if arrival.is_named_bag}
     table, stays, skipped, warnings = pool.table, plan.resolution.stays, dict[str, str](), []
+    names_by_content = cache(partial(_names_by_content, pool.catalog))
     for bag, parts in grouped(table["bag"]) if named else ():
         staying = table["owner"][parts[stays[parts]]].tolist()
         if len(staying) < 2:
             continue
         stored = [tracker[owner] for owner in table["owner"][parts].tolist() if owner > 0]
-        holders = [Source(file.name, "") for file in stored if file.number in staying]
-        is_merged, later = len({file.path for file in stored}) > 1, []
+        holders = [Source(file.name, "").display_name for file in stored if file.number in staying]
+        by_hand = parts[(table["owner"][parts] == 0) & stays[parts]]
+        contents = set(pool.catalog.parts["content"][table["part"][by_hand]].tolist())
+        unfollowed = {names_by_content().get(content, "") for content in contents}
+        holders += [_added_by_hand(name) for name in sorted(unfollowed)]
+        n_files = len({file.path for file in stored}) + len(unfollowed - {f.name for f in stored})
+        is_merged, later = n_files > 1, []
         for arrival in (named[owner] for owner in staying if owner in named):
             source = arrival.source
             is_successor = any(f is arrival.predecessor or f.name == source.name for f in stored)
             if is_successor or arrival.appended or arrival.owner in plan.resolution.held:
-                holders.append(source)
+                holders.append(source.display_name)
             else:
-                later.append((not resolver.linked_files([arrival.owner]), source))
+                later.append((not resolver.repeats_stored_rows(arrival.owner), source))
         # A file that repeats the bag's earlier rows has the first claim to it.
         for _, source in sorted(later, key=lambda pair: pair[0]):
             if holders:
-                names = holders[0].display_name, source.display_name
+                names = holders[0], source.display_name
                 if is_merged:
                     warnings.append(
                         f"{names[1]} joins {names[0]} in bag {pool.ids[bag]!r}, which is made of "
@@ -134,5 +142,17 @@ def find_namesakes(
                     )
                 else:
                     skipped[source.name] = namesake_fault(*names, pool.ids[bag], bag_from)
-            holders.append(source)
+            holders.append(source.display_name)
     return skipped, warnings
+
+
+def _names_by_content(catalog: Catalog) -> dict[int, str]:
+    files = known_files.taken_in(catalog)
+    return dict(zip(files["content"].tolist(), files["name"], strict=True))
+
+
+def _added_by_hand(name: str) -> str:
+    """Return what messages call a file that no run follows. A frame has no name."""
+    if not name:
+        return "the rows that were added by hand"
+    return f"{Source(name, '').display_name} (added by hand)"

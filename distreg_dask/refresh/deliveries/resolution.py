@@ -80,6 +80,10 @@ class Resolver:
         """Return the tracked files with which some arrivals have rows in common."""
         return {old for old, new in self._shared if new in owners and old > 0}
 
+    def repeats_stored_rows(self, owner: int) -> bool:
+        """Return whether an arrival has rows that the study holds, from a file or by hand."""
+        return any(new == owner and old >= 0 for old, new in self._shared)
+
     def neighbouring_files(self, owners: Collection[int]) -> set[int]:
         """Return the tracked files that have rows in the same bags as some arrivals."""
         table = self._pool.table

@@ -138,3 +138,67 @@ def test_an_empty_part_is_named_once_and_may_be_filled(either):
     second.to_parquet(either.path("b.parquet"))
     either.run()
     either.assert_holds(first, second)
+
+
+@pytest.mark.parametrize("is_frame", [False, True])
+def test_a_namesake_of_a_bag_that_was_added_by_hand_is_skipped(wells, is_frame):
+    wells.set("data", files="inbox/watched")
+    other = put(wells, "watched/A02.csv", bag="A02")
+    wells.run()
+    first = put(wells, "by_hand/A01.csv")
+    if is_frame:
+        wells.study.add(first[["bag", "x1", "x2"]], bag="bag")
+    else:
+        wells.study.add(wells.path("by_hand/A01.csv"))
+    second = put(wells, "watched/A01.csv")
+    holder = "the rows that were added by hand" if is_frame else "by_hand/A01.csv (added by hand)"
+    for _ in range(2):
+        (entry,) = take_in(wells.study._workspace, wells.config)[1]
+        assert f"{holder} and {wells.path('watched/A01.csv')} would both be" in entry["error"]
+        wells.assert_holds(other, first)
+    wells.study.remove(["A01"])
+    wells.run()
+    wells.assert_holds(other, second)
+
+
+def test_a_copy_of_a_file_that_was_added_by_hand_has_the_first_claim(wells):
+    wells.set("data", files="inbox/watched")
+    first = put(wells, "by_hand/A01.csv")
+    wells.study.add(wells.path("by_hand"))
+    put(wells, "watched/a/A01.csv")
+    put(wells, "watched/b/A01.csv", first)
+    (entry,) = take_in(wells.study._workspace, wells.config)[1]
+    assert entry["file"].endswith("watched/a/A01.csv")
+    wells.assert_holds(first)
+
+
+def test_a_run_follows_the_folder_that_was_added_by_hand(wells):
+    tables = [put(wells, f"plate1/{bag}.csv", bag=bag) for bag in ("A01", "A02")]
+    wells.study.add(wells.path("plate1"))
+    tables[0].loc[0, "x1"] += 1
+    put(wells, "plate1/A01.csv", tables[0])
+    wells.touch("plate1/A02.csv")
+    tables.append(put(wells, "plate1/A03.csv", bag="A03"))
+    wells.run()
+    assert not wells.skipped
+    wells.assert_holds(*tables)
+
+
+def test_the_rows_of_a_table_join_a_bag_that_was_added_by_hand(either):
+    first, second = either.draw(ids(0, 2)), either.draw(ids(1, 2))
+    first.to_csv(either.folder / "first.csv", index=False)
+    either.study.add(either.folder / "first.csv", target="y")
+    either.put("later.csv", second)
+    either.run()
+    assert not either.skipped
+    either.assert_holds(first, second)
+
+
+def test_a_bag_that_was_made_of_several_files_by_hand_stays_so(wells):
+    wells.set("data", files="inbox/watched")
+    tables = [put(wells, f"{folder}/A01.csv") for folder in ("day1", "day2", "watched/day3")]
+    for day in ("day1", "day2"):
+        wells.study.add(wells.path(day), append=True)
+    with pytest.warns(DistregWarning, match="day3/A01.csv joins"):
+        wells.run()
+    wells.assert_holds(*tables)
