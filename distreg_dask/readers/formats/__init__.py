@@ -109,8 +109,14 @@ def _detect_format(source: Source, resources: ExitStack) -> tuple[str, IO[bytes]
         # With no header to write, Spark leaves a part that has no rows without a byte.
         error = EmptyPart if stem.startswith("part-") else InputError
         raise error(f"{source.display_name} is empty.")
+    if (shown := format_of(start)) == "netcdf3":
+        raise InputError(
+            f"{source.display_name} is a netCDF-3 file, which cannot be read. Convert it to Zarr, "
+            'as with xarray.open_dataset(path).to_zarr("data.zarr"), or to netCDF-4, as with '
+            "`nccopy -k nc4`."
+        )
     if named in (None, "delimited", "zarr"):
-        named = format_of(start)
+        named = shown
     return named or "delimited", file
 
 

@@ -29,6 +29,8 @@ _SIGNATURES = {
     b"PK\x03\x04": "workbook",
     b"FCS2.0  ": "fcs",
     b"FCS3.": "fcs",
+    # These are netCDF's classic, 64-bit offset and CDF-5 formats, all of which are refused.
+    **dict.fromkeys([b"CDF\x01", b"CDF\x02", b"CDF\x05"], "netcdf3"),
 }
 _BARE_NAME = re.compile(r"[^.]+(\.c\d{3})?")
 # The names that warehouses give to shards with no extension. Any other name may be that of a copy

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray as xr
+from scipy.io import netcdf_file
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import ReadOptions, expand, limits
@@ -178,3 +179,18 @@ def test_a_lone_slide_is_not_taken_for_several_bags_in_silence(read, tmp_path):
     assert "give --bag-from file" in read(tmp_path, points="features").warnings
     result = read(tmp_path, points="features", bag_from="file")
     assert (result.rows, result.notes) == ([("a", *row) for row in POINTS.tolist()], [])
+
+
+@pytest.mark.parametrize(("version", "name"), [(1, "a.nc"), (2, "a.h5"), (5, "a")])
+def test_netcdf3_is_refused_by_name(read, tmp_path, version, name):
+    with netcdf_file(path := tmp_path / name, "w", version=min(version, 2)) as file:
+        file.createDimension("obs", len(POINTS))
+        file.createVariable("x", "f", ["obs"])[:] = POINTS[:, 0]
+    if version == 5:  # SciPy cannot write CDF-5, and only its signature is looked at.
+        path.write_bytes(b"CDF\x05" + path.read_bytes()[4:])
+    with pytest.raises(InputError, match=rf"/{name} is a netCDF-3 file.*to_zarr"):
+        read(path)
+
+
+def test_a_table_may_begin_as_netcdf3_does(read, save):
+    assert read(save("CDF1,bag\n0.5,a\n", "a.dat")).rows == [("a", 0.5)]
