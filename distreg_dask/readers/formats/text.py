@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import limits
@@ -17,7 +16,10 @@ BLOCK_CHARACTERS = limits.LINE_CHARACTERS
 
 # The decoder hands on each byte that is not UTF-8 as one of these characters.
 _ESCAPED = re.compile(r"[\udc80-\udcff]")
-_NON_ASCII = re.compile(r"([^\0-\x7f]+)")
+# Libraries choose one encoding for a file, and so misread rows that two programs have appended.
+_WINDOWS_1252 = {
+    0xDC00 + byte: bytes([byte]).decode("cp1252", "surrogateescape") for byte in range(128, 256)
+}
 
 
 def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, str]]:
@@ -59,20 +61,8 @@ def read_blocks(context: ReadContext, notes: list[str]) -> Iterator[tuple[int, s
 
 
 def _as_windows_1252(block: str, display_name: str, first_line: int, notes: list[str]) -> str:
-    """Read as Windows-1252 each stretch of non-ASCII bytes that is not UTF-8.
-
-    Libraries choose one encoding for a file, and so misread rows that two programs have appended.
-    """
-
-    @cache
-    def decode(stretch: str) -> str:
-        if not _ESCAPED.search(stretch):
-            return stretch
-        return stretch.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
-
-    pieces = _NON_ASCII.split(block)
-    pieces[1::2] = map(decode, pieces[1::2])
-    text = "".join(pieces)
+    """Read as Windows-1252 each byte that is not UTF-8."""
+    text = block.translate(_WINDOWS_1252)
     if invalid := _ESCAPED.search(text):
         row = first_line + text.count("\n", 0, invalid.start())
         raise InputError(

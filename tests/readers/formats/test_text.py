@@ -75,6 +75,12 @@ def test_windows_1252_rows_may_follow_utf8_rows(read_cells, start):
     assert "Windows-1252" in warnings
 
 
+def test_both_encodings_may_meet_in_one_cell(read_cells):
+    cells, warnings = read_cells(b"bag,word\na," + "é".encode() + "è\n".encode("cp1252"))
+    assert cells == ["éè"]
+    assert "Windows-1252" in warnings
+
+
 def test_bytes_that_fit_no_known_encoding_are_refused_with_their_row(read, save):
     path = save("bag,x\na,1\nŤuk,2\n".encode("cp1250"))
     with pytest.raises(InputError, match=r"row 3 is neither UTF-8 nor Windows-1252.*--encoding"):
