@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -161,7 +162,7 @@ def feature_lookup(features: Sequence[str]) -> ColumnLookup:
 
 def refuse_repeated(display_name: str, names: Iterable[str]) -> None:
     """Raise `InputError` if two of a table's columns have one name."""
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    if repeated := [name for name, uses in Counter(names).items() if uses > 1]:
         raise InputError(
             f"{display_name} has more than one column named {listing(repeated)}. Rename them."
         )
@@ -182,6 +183,22 @@ def column_names(header: Iterable[object]) -> tuple[str, ...]:
     """Normalize a header's cells into names. An empty cell is named after its position."""
     names = (" ".join(normalize_text(str(cell)).split()) for cell in header)
     return tuple(name or f"Unnamed: {position}" for position, name in enumerate(names))
+
+
+def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
+    """Do as `column_names` does, and give a repeated name the first free suffix: "-1", "-2"…
+
+    That is how anndata makes the names of genes unique.
+    """
+    given, distinct = column_names(names), dict[str, None]()
+    taken, suffixes = set(given), {name: count(1) for name in given}
+    for name in given:
+        spelling = name
+        while name in distinct and spelling in taken:
+            spelling = f"{name}-{next(suffixes[name])}"
+        taken.add(spelling)
+        distinct[spelling] = None
+    return tuple(distinct)
 
 
 def index_columns(names: Iterable[str]) -> tuple[str, ...]:

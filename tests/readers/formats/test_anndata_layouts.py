@@ -162,3 +162,12 @@ def test_a_chunk_over_the_limit_is_refused_before_it_is_read(read, tmp_path, arr
     zarr.create_array(path / array, chunks=(2**40,), overwrite=True, **like)
     with pytest.raises(InputError, match=f"a.zarr: a chunk of '{array}' .* limit"):
         read(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*(not unique|Suffix used):UserWarning")
+def test_repeated_genes_are_named_as_anndata_names_them(read):
+    genes = pd.DataFrame(index=["a", "a", "a-1", "a"])
+    cells = anndata.AnnData(np.eye(4), pd.DataFrame({"bag": "p"}, index=[*"wxyz"]), genes)
+    features = read(cells).schema.features
+    cells.var_names_make_unique()
+    assert features == tuple(cells.var_names)

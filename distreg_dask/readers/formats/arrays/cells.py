@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,7 @@ from distreg_dask.readers.formats.arrays.elements import (
 )
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.matrix import ColumnReader, matrix_table
-from distreg_dask.readers.table import Column, SourceTable, column_names
+from distreg_dask.readers.table import Column, SourceTable, column_names, distinct_names
 from distreg_dask.readers.transforms import Transform
 
 
@@ -62,10 +61,10 @@ def cell_table(
     if key := context.options.obsm:
         names = tuple(f"{key}_{position + 1}" for position in range(shape[1]))
     else:
-        names = _make_unique(as_strings(genes))
+        names = distinct_names(as_strings(genes))
     notes, features = [], {}
     if isinstance(points, Mapping):
-        own, readers = _make_unique(list(points)), list(points.values())
+        own, readers = distinct_names(list(points)), list(points.values())
         if len(own) < shape[1]:
             raise InputError(f"{context.display_name}: {key!r} repeats a column's name. Rename it.")
         if _goes_by_position(context, names, own):
@@ -143,13 +142,3 @@ def matrix_node(context: ReadContext, root: Any) -> Any:
             f"{suggestion('', [*keys['obsm'], *keys['layers']])}"
         )
     return root["X"]
-
-
-def _make_unique(names: list[str]) -> tuple[str, ...]:
-    """Make repeated gene symbols unique as anndata does: the second becomes "name-1"."""
-    uses: Counter[str] = Counter()
-    distinct = []
-    for name in column_names(names):
-        distinct.append(f"{name}-{uses[name]}" if uses[name] else name)
-        uses[name] += 1
-    return tuple(distinct)

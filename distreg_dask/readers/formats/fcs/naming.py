@@ -6,14 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import count
 
 from distreg_dask.errors import InputError, listing
 from distreg_dask.readers.column_lookup import ColumnLookup, fold_name
 from distreg_dask.readers.formats.context import ReadContext
 from distreg_dask.readers.formats.fcs.channels import Channel
 from distreg_dask.readers.schema.definition import Schema
-from distreg_dask.readers.table import column_names
+from distreg_dask.readers.table import distinct_names
 
 
 def detector_names(channels: Sequence[Channel]) -> tuple[str, ...]:
@@ -83,16 +82,7 @@ def _marker_names(channels: Sequence[Channel]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=16)  # A cohort's files mostly have one panel.
 def _distinct(*names: str) -> tuple[str, ...]:
-    """Give the second of two equal names the suffix "-1", as repeated genes get."""
-    given, distinct = column_names(names), dict[str, None]()
-    taken, suffixes = set(given), {name: count(1) for name in given}
-    for name in given:
-        spelling = name
-        while name in distinct and spelling in taken:
-            spelling = f"{name}-{next(suffixes[name])}"
-        taken.add(spelling)
-        distinct[spelling] = None
-    return tuple(distinct)
+    return distinct_names(names)
 
 
 def _letters(name: str) -> str:
