@@ -164,7 +164,6 @@ def test_a_chunk_over_the_limit_is_refused_before_it_is_read(read, tmp_path, arr
         read(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*(not unique|Suffix used):UserWarning")
 def test_repeated_genes_are_named_as_anndata_names_them(read):
     genes = pd.DataFrame(index=["a", "a", "a-1", "a"])
     cells = anndata.AnnData(np.eye(4), pd.DataFrame({"bag": "p"}, index=[*"wxyz"]), genes)
