@@ -1,5 +1,7 @@
 """Which of a folder's files are data, so that no row is read twice or after its deletion."""
 
+import gzip
+import re
 import shutil
 from uuid import uuid4
 
@@ -96,6 +98,28 @@ def test_a_zipped_backup_is_passed_over(tmp_path, backup):
     zarr.create_group(tmp_path / "z.zarr").create_array("points", data=np.ones((2, 2)))
     shutil.make_archive(tmp_path / backup, "zip", tmp_path / "z.zarr")
     assert listed(tmp_path) == (["z.zarr"], [f"{backup}.zip"])
+
+
+@pytest.mark.parametrize("ids", ["ab", "cd"])
+def test_a_zipped_store_that_a_pattern_takes_is_named_if_it_repeats_bags(read, tmp_path, ids):
+    store = zarr.create_group(tmp_path / "z.zarr")
+    store.create_array("points", data=np.arange(8.0).reshape(2, 2, 2))
+    store.create_array("ids", shape=2, dtype=str)[:] = np.array([*ids])
+    shutil.make_archive(tmp_path / "monday", "zip", tmp_path / "z.zarr")
+    store["ids"][:] = np.array([*"ab"])
+    warning = rf"2 bags \('a', 'b'\) are in '{tmp_path}/monday.zip' and in other files"
+    assert bool(re.search(warning, read(tmp_path / "*").warnings)) == (ids == "ab")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_named"),
+    [("a.csv.gz", True), ("backup.csv.gz", True), ("a.csv.bak", True), ("day2.csv.gz", False)],
+)
+def test_a_backup_of_a_table_is_named(read, save, tmp_path, name, is_named):
+    older = b"bag,x\na,1.5\n"
+    save(older + b"a,2.5\n", "a.csv")
+    save(gzip.compress(older) if name.endswith(".gz") else older, name)
+    assert (f"{name}' and in other files" in read(tmp_path / "*").warnings) == is_named
 
 
 @pytest.mark.parametrize("stray", ["model.h5", "runs/1.hdf5", "a.h5", "points.ipc"])

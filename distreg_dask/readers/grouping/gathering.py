@@ -18,6 +18,7 @@ from distreg_dask.readers.cell_parser import CellParser
 from distreg_dask.readers.formats import open_table
 from distreg_dask.readers.formats.fcs import ChannelTable
 from distreg_dask.readers.formats.fcs.spillover import no_matrix_error
+from distreg_dask.readers.grouping.backups import backup_warnings
 from distreg_dask.readers.grouping.blocks import PointLayout, RowBlock, StoredParts
 from distreg_dask.readers.grouping.codes import Vocabulary
 from distreg_dask.readers.grouping.external_sort import SpillFile
@@ -101,6 +102,7 @@ def gather(
         Given a `ScanJob` and a `ScanItem`, it returns the tasks to run in place of that scan.
     allow_namesakes : bool
         Read files whose names give them the same bag, and leave it to the caller to part them.
+        The caller must then also notice any file that is a backup of another.
 
     Yields
     ------
@@ -417,6 +419,8 @@ class _IntakeBuilder:
         for name in schema.covariates if schema else ():
             self._notes += field_warnings(name, parts.fields[name])
         self._notes += id_case_warnings(parts.ids)
+        if not self._allow_namesakes:
+            self._notes += backup_warnings([record.name for record in self._records], parts)
         if schema and self._filtered and not len(parts):
             self._notes.append(
                 f"None of the {counted(self._filtered, 'row')} passes --where {schema.where!r}."

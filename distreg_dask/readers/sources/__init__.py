@@ -16,7 +16,13 @@ from distreg_dask.readers.sources.expansion import (
     list_sources,
     passed_over_warnings,
 )
-from distreg_dask.readers.sources.names import FORMATS, format_of, split_name, table_files
+from distreg_dask.readers.sources.names import (
+    FORMATS,
+    format_of,
+    may_be_backup,
+    split_name,
+    table_files,
+)
 from distreg_dask.readers.sources.source import (
     Listing,
     Source,
@@ -36,6 +42,7 @@ __all__ = [
     "is_anndata_object",
     "list_sources",
     "make_stamp",
+    "may_be_backup",
     "passed_over_warnings",
     "split_name",
     "table_files",

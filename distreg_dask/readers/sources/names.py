@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import PurePosixPath
 
 COMPRESSIONS = {".gz", ".bz2", ".xz"}
@@ -78,6 +78,14 @@ def is_hidden(relative_path: str) -> bool:
         or (part.startswith("_") and not split_name(part)[1] and "=" not in part)
         for part in relative_path.split("/")
     )
+
+
+def may_be_backup(path: str, others: Container[str]) -> bool:
+    """Return whether a file is a zip archive, is named as copies are, or packs one of `others`."""
+    unpacked, ending = posixpath.splitext(path)
+    if ending.lower() in COMPRESSIONS:
+        return unpacked in others or bool(_LEFTOVER.fullmatch(f"_{split_name(path)[0]}"))
+    return ending.lower() == ".zip" or bool(_LEFTOVER.fullmatch(posixpath.basename(path)))
 
 
 def is_parquet(path: str) -> bool:
