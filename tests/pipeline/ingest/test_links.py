@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import zarr
 
-from distreg_dask import InputError, RunError, Study
+from distreg_dask import DistregWarning, InputError, RunError, Study
 from distreg_dask.readers import limits
 from tests.zarr_layouts import (
     IGNORE_ZARR_WARNINGS,
@@ -284,3 +284,28 @@ def test_a_lost_chunk_of_labels_is_not_taken_for_zeros_in_silence(study, source)
     (source / "y/c/0").unlink()
     with pytest.warns(match="'y' lacks 1 chunk, read as 0"):
         study.add(source, link=True)
+
+
+@pytest.mark.filterwarnings("ignore::distreg_dask.DistregWarning")
+@pytest.mark.parametrize("layout", ["offsets", "members"])
+def test_missing_codes_are_left_out_of_linked_bags(study, source, layout):
+    bags, folder = make_bags(4), source.with_name("study")
+    bags["b01"][0, 0] = bags["b03"][2, 1] = -9999  # The first is also its bag's label.
+    LAYOUTS[layout](source, {bag: bags[bag] for bag in ("b00", "b01", "b02")})
+    with pytest.raises(InputError, match=r"bag 'b01'.*missing"):
+        study.add(source, link=True, target="y", missing_code=-9999)
+    study.add(source, link=True, target="y", missing_code=-9999, missing="drop")
+    LAYOUTS[layout](source, bags)
+    assert study.add(source, link=True).added == 1
+    assert_holds(folder, {bag: rows[(rows != -9999).all(axis=1)] for bag, rows in bags.items()})
+    catalog = catalog_of(folder)
+    assert catalog.ids[np.isnan(catalog.fields["y"])].tolist() == ["b01"]
+
+
+def test_a_linked_store_has_its_missing_codes_matched_before_it_is_unpacked(study, source):
+    stored = np.int16([[2, 4], [-9999, 6], [8, 10], [12, 14]])
+    arrays = {"points": stored, "offsets": np.array([0, 3, 4]), "ids": np.array(["a", "b"])}
+    write_arrays(source, arrays)["points"].attrs["scale_factor"] = 0.5
+    with pytest.warns(DistregWarning, match="dropped 1 row"):
+        study.add(source, link=True, missing_code=-9999, missing="drop")
+    assert_holds(source.with_name("study"), {"a": [[1, 2], [4, 5]], "b": [[6, 7]]})
