@@ -1,6 +1,7 @@
 """The folders that lakes and warehouses write, and zipped Zarr stores."""
 
 import json
+import os
 import shutil
 import struct
 import sys
@@ -15,9 +16,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import zarr
+from s3fs import S3FileSystem
 
 from distreg_dask.errors import InputError
 from distreg_dask.readers import ReadOptions, expand, list_sources, read_targets
+from tests.services import s3_error, s3_server
 
 FRAME = pd.DataFrame({"bag": ["a", "a", "b/c", "d"], "x": [1.5, 2.0, 3.0, 4.0]})
 ROWS = list(FRAME.itertuples(index=False, name=None))
@@ -72,6 +75,53 @@ def test_a_delta_table_of_targets(tmp_path):
     deltalake.write_deltalake(tmp_path, FRAME[1:])
     deltalake.write_deltalake(tmp_path, FRAME[:1], mode="overwrite")
     assert read_targets(ReadOptions(targets=tmp_path), None, ["a"]).fields["x"].tolist() == [1.5]
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def delta_on_s3(s3, tmp_path):
+    """The URL of a table from which the last row of `FRAME` has been deleted."""
+    deltalake.write_deltalake(tmp_path, FRAME)
+    deltalake.DeltaTable(tmp_path).delete("bag = 'd'")
+    with s3.bucket() as bucket:
+        S3FileSystem().put(f"{tmp_path}/", f"{bucket}/my lake/t/", recursive=True)
+        yield f"{bucket}/my lake/t"
+
+
+def test_a_delta_table_on_s3(read, delta_on_s3, monkeypatch):
+    assert read(delta_on_s3.removesuffix("/t")).rows == ROWS[:3]
+    with pytest.raises(InputError, match=r"/t is a Delta table.*own folder"):
+        expand(f"{delta_on_s3}/*.parquet")
+    # The variable for S3 alone outranks the general one, which now leads to no bucket.
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint := os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{endpoint}/elsewhere")
+    assert read(delta_on_s3).rows == ROWS[:3]
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "false")
+    with pytest.raises(InputError, match="no TLS, which AWS_ALLOW_HTTP forbids"):
+        read(delta_on_s3)
+
+
+@pytest.mark.parametrize("ending", [".json", ".parquet"])
+def test_a_delta_table_is_not_blamed_for_its_store(read, s3, delta_on_s3, monkeypatch, ending):
+    def impatient(address, storage_options, original=deltalake.DeltaTable):
+        return original(address, storage_options=storage_options | {"max_retries": "1"})
+
+    monkeypatch.setattr(deltalake, "DeltaTable", impatient)
+    s3.imitate = lambda request: request["PATH_INFO"].endswith(ending) and answer
+    answer = s3_error(403, "AccessDenied")
+    with pytest.raises(InputError, match=r"deltalake has no access.*AWS_ACCESS_KEY_ID"):
+        read(delta_on_s3)
+    answer = s3_error(503, "SlowDown")
+    with pytest.raises(ConnectionError, match="/t could not be fetched"):
+        read(delta_on_s3, skip_bad=True)
+    answer = s3_error(404, "NoSuchKey")
+    with pytest.raises(InputError, match="Check that it is complete"):
+        read(delta_on_s3)
 
 
 def test_a_delta_table_is_never_read_without_its_log(read, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,12 +22,18 @@ from distreg_dask.readers.table import RowBatch, SourceTable, column_names, inde
 from distreg_dask.readers.vectors import list_columns
 
 _NESTED_CELLS = 1024  # A guess at the values in a list, whose length the log does not give.
+# deltalake has no types for a store's errors, so only their texts tell them apart.
+_DENIED = re.compile(
+    "lacked the necessary privileges|lacked valid authentication|while loading credentials"
+)
+_OUTAGE = re.compile(r"after \d+ retries|error sending request|status code: (5\d\d|408|429)")
 
 
 def open_delta(context: ReadContext) -> SourceTable:
     """Open the latest version of a Delta table."""
     deltalake = context.import_extra("deltalake", "delta")
-    table = deltalake.DeltaTable(_address(context))
+    with _store_errors(context):
+        table = deltalake.DeltaTable(_address(context), storage_options=_storage_options(context))
     schema = pa.schema(table.schema().to_arrow())
     names = column_names(schema.names)
 
@@ -40,8 +47,9 @@ def open_delta(context: ReadContext) -> SourceTable:
             {f"datafusion.execution.{key}": str(value) for key, value in settings.items()}
         )
         quoted = ", ".join('"' + field.name.replace('"', '""') + '"' for field in fields)
-        rows = engine.register("points", table).execute(f"select {quoted} from points")
-        return number_rows(_joined(pa.RecordBatchReader.from_stream(rows), step // 2))
+        with _store_errors(context):
+            rows = engine.register("points", table).execute(f"select {quoted} from points")
+            yield from number_rows(_joined(pa.RecordBatchReader.from_stream(rows), step // 2))
 
     return SourceTable(
         context.display_name,
@@ -66,6 +74,45 @@ def _address(context: ReadContext) -> str:
     for entry in Path(name).iterdir():  # A link to the folder itself would be resolved.
         Path(links, entry.name).symlink_to(entry)
     return links
+
+
+def _storage_options(context: ReadContext) -> dict[str, str] | None:
+    """Point deltalake at the S3 server that the environment names, on which the table was listed.
+
+    Unlike fsspec, it must be told that a server's address may begin with ``http://``.
+    """
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if not (endpoint and context.source.name.startswith(("s3://", "s3a://"))):
+        return None
+    if not endpoint.lower().startswith("http://"):
+        return {"AWS_ENDPOINT_URL": endpoint}
+    if os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("0", "false", "no", "n", "off"):
+        raise InputError(
+            f"{context.display_name} is a Delta table on a server with no TLS, which "
+            "AWS_ALLOW_HTTP forbids. Unset it, or give the server's https:// address."
+        )
+    return {"AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": "true"}
+
+
+@contextmanager
+def _store_errors(context: ReadContext) -> Iterator[None]:
+    """Keep a store's refusal or failure from being taken for damage to the table."""
+    try:
+        yield
+    except Exception as error:
+        if is_local(context.source.filesystem):
+            raise
+        if _DENIED.search(str(error)):
+            raise InputError(
+                f"{context.display_name} is a Delta table to which deltalake has no access. It "
+                "does not use fsspec's settings: put credentials that may read the table in the "
+                "environment, as with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            ) from None
+        if _OUTAGE.search(str(error)):
+            raise ConnectionError(
+                f"{context.display_name} could not be fetched (its store failed to answer)"
+            ) from None
+        raise
 
 
 def _joined(batches: Iterable[Any], least: int) -> Iterator[Any]:
