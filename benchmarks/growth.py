@@ -38,6 +38,13 @@ def _columns(folder: Path, count: int) -> Row:
     return {"target": "y"}
 
 
+def _covariates(folder: Path, count: int) -> Row:
+    table, values = _table(200, 20, 2), np.random.default_rng(1).normal(size=(200, count))
+    covariates = pd.DataFrame(values).add_prefix("c")
+    table.join(covariates, "bag").to_parquet(folder / "points.parquet")
+    return {"target": "y", "covariate": list(covariates)}
+
+
 def _categories(folder: Path, count: int) -> Row:
     table = _table(400, 50, 2)
     codes = np.random.default_rng(1).integers(count, size=len(table))
@@ -73,6 +80,7 @@ def _files(folder: Path, count: int) -> Row:
 # categories, and a target up to 256 classes.
 DIMENSIONS: dict[str, tuple[Writer, int]] = {
     "columns": (_columns, 800),
+    "covariates": (_covariates, 300),
     "categories": (_categories, 1000),
     "targets": (_targets, 10),
     "classes": (_classes, 25),

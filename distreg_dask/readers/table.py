@@ -50,9 +50,9 @@ class RowBatch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def head(self, count: int) -> RowBatch:
-        """Return the first `count` rows."""
-        columns = {name: column[:count] for name, column in self.columns.items()}
+    def head(self, count: int, *names: str) -> RowBatch:
+        """Return the first `count` rows, of only the columns with some `names` if any are given."""
+        columns = {name: self.columns[name][:count] for name in names or self.columns}
         return RowBatch(columns, self.rows[:count], self.native_numbers)
 
     def where(self, mask: Array) -> RowBatch:

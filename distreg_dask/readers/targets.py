@@ -184,8 +184,9 @@ def read_targets(
         ):
             fields[column] = values[matched]
     if (options.missing or schema.missing) != "impute":
+        of_bags = batch.where(matched) if covariates else batch
         for name, column in covariates.items():
-            _check_covariate(table, batch.where(matched), column, fields[name])
+            _check_covariate(table, of_bags, column, fields[name])
     ids = np.array([bag for bag in resolved if bag is not None], object)
     warnings = [note for name in targets for note in target_warnings(name, fields[name])]
     warnings += [note for name in covariates for note in field_warnings(name, fields[name])]
@@ -465,7 +466,7 @@ def _assign_roles(
 def _is_split_column(parser: CellParser, batch: RowBatch, column: str) -> bool:
     with suppress(InputError):
         # The first rows are enough to rule out most columns, cheaply.
-        first = parser.categories(batch.head(FEW_ROWS), column)[1]
+        first = parser.categories(batch.head(FEW_ROWS, column), column)[1]
         if is_split(column, first) or not any(first):
             return is_split(column, parser.categories(batch, column)[1])
     return False

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 
 from distreg_dask import Bags
+from distreg_dask.core.bags import BagArray
 from distreg_dask.core.hashing import order_by_hash
 from distreg_dask.core.scaling import Moments, Scaling
 from tests.examples import gaussian_bags
@@ -38,3 +39,21 @@ def test_the_random_order_depends_on_content_and_separates_equal_bags():
     assert ids[order].tolist() == ids[moved][order_by_hash(digests[moved], ids[moved], 0)].tolist()
     assert len(set(digests[order[:100]])) == 10
     assert order.tolist() != order_by_hash(digests, ids, seed=1).tolist()
+
+
+def test_names_are_compared_a_few_times_each_however_wide_the_points():
+    comparisons = []
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return str.__eq__(self, other)
+
+    names = tuple(Name(f"x{column}") for column in range(300))
+    points = np.random.default_rng(0).normal(size=(4, 300))
+    bags = BagArray(points, np.array([0, 4]), np.array(["a"], object), columns=names)
+    scaling = Scaling.of(Moments.of(bags, []), names, names[::-1], standardize=False)
+    np.testing.assert_array_equal(scaling.encode(bags).points, points[:, ::-1])
+    assert len(comparisons) < 10 * len(names)

@@ -132,7 +132,7 @@ def holds_dates(parser: CellParser, sample: RowBatch, name: str) -> bool:
     column = parser.column(sample, name)
     if pa.types.is_temporal(column.type):
         return parser.kind(sample, name) == "text"
-    texts = [text for text in parser.categories(sample.head(1000), name)[1] if text]
+    texts = [text for text in parser.categories(sample.head(1000, name), name)[1] if text]
     dates = sum(_DATE_OR_TIME.fullmatch(text) is not None for text in texts)
     return 2 * dates > len(texts) and parser.kind(sample, name) == "text"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from distreg_dask.core.durations import parse_duration
@@ -138,7 +138,7 @@ class Schema:
         seconds = (SECONDS_INTO_WINDOW,) if self.window else ()
         return self.numeric + seconds + (ROW_NUMBER if self.numbered else ())
 
-    @property
+    @cached_property
     def fields(self) -> tuple[str, ...]:
         """The columns that have a role and one value per bag, with the targets first."""
         return tuple(dict.fromkeys(self.targets + self.covariates + self.design))

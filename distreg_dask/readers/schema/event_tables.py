@@ -97,7 +97,7 @@ def columns_of_dates(table: SourceTable, parser: CellParser, batch: RowBatch) ->
     dates = []
     for name in table.columns:
         with suppress(InputError):
-            dates += [name] * holds_dates(parser, batch.head(FEW_ROWS), name)
+            dates += [name] * holds_dates(parser, batch.head(FEW_ROWS, name), name)
     return dates
 
 
