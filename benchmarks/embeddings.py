@@ -47,7 +47,7 @@ def measure() -> list[Row]:
         ]
 
 
-def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tuple[BagArray, State]:
+def workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tuple[BagArray, State]:
     """Draw Gaussian bags of differing means and spreads, and fit the embedding to them."""
     rng = np.random.default_rng(0)
     stack = rng.normal(size=(count, POINTS, dim)) * rng.uniform(0.7, 1.3, (count, 1, dim))
@@ -60,7 +60,7 @@ def _workload(embedding: Embedding, count: int, dim: int, weighted: bool) -> tup
     return BagArray(points, POINTS * np.arange(count + 1), ids, weights), embedding.fit(sample, rng)
 
 
-def _timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+def least_cpu_time(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
     """Run `work` several times, and return the least CPU time and the last result."""
     times = []
     for _ in range(repeats):
@@ -83,7 +83,7 @@ def _require(condition: bool, note: str) -> str:
 
 def _sliced(weighted: bool) -> Row:
     embedding = SlicedWasserstein(n_directions=64, n_quantiles=64)
-    bags, state = _workload(embedding, 64, 16, weighted)
+    bags, state = workload(embedding, 64, 16, weighted)
     levels = (np.arange(64) + 0.5) / 64
     weights = bags.point_weights().reshape(len(bags), POINTS)
 
@@ -94,8 +94,8 @@ def _sliced(weighted: bool) -> Row:
             rows.append(np.quantile(points @ state["directions"].T, levels, axis=0, **options).T)
         return np.reshape(rows, (len(bags), -1)) / 64
 
-    peer_seconds, theirs = _timed(loop, 3)
-    seconds, ours = _timed(partial(embedding.transform, bags, state), 10)
+    peer_seconds, theirs = least_cpu_time(loop, 3)
+    seconds, ours = least_cpu_time(partial(embedding.transform, bags, state), 10)
     some = bags[:6]
     truth = [
         ot.sliced_wasserstein_distance(
@@ -118,9 +118,9 @@ def _sliced(weighted: bool) -> Row:
 def _l1_tile() -> Row:
     """Time one tile of L¹ distances as a whole, and not per bag."""
     rows, columns = np.random.default_rng(0).normal(size=(2, 2048, 256)).astype(np.float32)
-    peer_seconds, theirs = _timed(partial(cdist, rows, columns, "cityblock"), 2)
+    peer_seconds, theirs = least_cpu_time(partial(cdist, rows, columns, "cityblock"), 2)
     tile = partial(L1Coordinates(rows).squared_distances, L1Coordinates(columns), np.float32)
-    seconds, ours = _timed(tile, 5)
+    seconds, ours = least_cpu_time(tile, 5)
     error = np.abs(ours / theirs - 1).max()
     note = _require(error < 1e-5, f"relative error {error:.0e}")
     work = "a float32 tile of L¹ distances, 2,048² × 256"
@@ -129,13 +129,15 @@ def _l1_tile() -> Row:
 
 def _mean() -> Row:
     embedding = MeanEmbedding(n_features=1024)
-    bags, state = _workload(embedding, 64, 16, False)
+    bags, state = workload(embedding, 64, 16, False)
     gamma = 0.5 / state["bandwidth"].item() ** 2
     singles = [points.astype(np.float32) for points in bags]
     sampler = RBFSampler(gamma=gamma, n_components=1024, random_state=0).fit(singles[0])
 
-    peer_seconds, theirs = _timed(lambda: [sampler.transform(x).mean(axis=0) for x in singles], 3)
-    seconds, ours = _timed(partial(embedding.transform, bags, state), 10)
+    peer_seconds, theirs = least_cpu_time(
+        lambda: [sampler.transform(x).mean(axis=0) for x in singles], 3
+    )
+    seconds, ours = least_cpu_time(partial(embedding.transform, bags, state), 10)
     some = bags[:6]
     products = np.array(
         [[np.exp(-gamma * cdist(x, y, "sqeuclidean")).mean() for y in some] for x in some]
@@ -170,7 +172,7 @@ def _sinkhorn(dim: int, peers: list[str]) -> list[Row]:
     """Compare with each peer, at the loosest power-of-ten threshold that is accurate enough."""
     epsilon = 0.01 * dim
     embedding = Sinkhorn(epsilon=epsilon, n_reference=128)
-    bags, state = _workload(embedding, 64, dim, False)
+    bags, state = workload(embedding, 64, dim, False)
     bags, shares = bags[:4], state["reference_weights"]
 
     def run(peer: str, threshold: float) -> Array:
@@ -178,13 +180,13 @@ def _sinkhorn(dim: int, peers: list[str]) -> list[Row]:
         return _pot(peer, costs, shares, epsilon, threshold)
 
     truth = run("ot.sinkhorn", 1e-11)
-    seconds, ours = _timed(partial(embedding.transform, bags, state), 10)
+    seconds, ours = least_cpu_time(partial(embedding.transform, bags, state), 10)
     error = np.linalg.norm(ours - truth, axis=1).max()
     rows, exponent = [], 4
     for peer in peers:
         while True:
             repeats = 3 if peer == "ot.sinkhorn" else 1
-            peer_seconds, theirs = _timed(partial(run, peer, 10.0**-exponent), repeats)
+            peer_seconds, theirs = least_cpu_time(partial(run, peer, 10.0**-exponent), repeats)
             peer_error = np.linalg.norm(theirs - truth, axis=1).max()
             if peer_error < SINKHORN_ACCURACY or exponent == 9:
                 break
