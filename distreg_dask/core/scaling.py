@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from distreg_dask.core.arrays import Array, batches
 from distreg_dask.core.bags import BagArray, Categorical
 from distreg_dask.core.jit import compiled
+from distreg_dask.core.table import name_positions
 from distreg_dask.core.tails import TailTransform
 
 _BATCH_NUMBERS = 1 << 20
+# Each batch has a cost for every column, such as that of laying out a view's directions. If wider
+# points came in ever smaller batches, that would grow as the square of the columns.
+_FEWEST_BATCH_POINTS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +52,8 @@ class Moments:
             column = bags.categories[name]
             masses = np.bincount(column.codes, shares, len(column.levels))
             levels[name] = +Counter(dict(zip(column.levels, masses, strict=True)))
-        mass, mean, variance = _moments(bags.points, shares, np.array([0, len(shares)]))[:, 0]
-        return cls(mass, mean, variance, levels)
+        mass, mean, variance = _moments(bags.points, shares, np.array([0, len(shares)]))
+        return cls(mass[0], mean[0], variance[0], levels)
 
     def __add__(self, other: Moments) -> Moments:
         mass = self.mass + other.mass
@@ -74,41 +79,43 @@ def unknown_shares(bags: BagArray, levels: Mapping[str, tuple[str, ...]]) -> Arr
     return unknown
 
 
-@compiled
-def _moments(points: Array, shares: Array, offsets: Array) -> Array:
-    """Return the (3, n, d) masses, means and variances of the n runs of points at `offsets`."""
-    moments = np.empty((3, len(offsets) - 1, points.shape[1]))
-    for run in range(len(offsets) - 1):
-        start, stop = offsets[run], offsets[run + 1]
-        for index, values in enumerate(_run_moments(points[start:stop], shares[start:stop])):
-            for j in range(points.shape[1]):
-                moments[index, run, j] = values[j]
-    return moments
+def _moments(points: Array, shares: Array, offsets: Array) -> tuple[Array, Array, Array]:
+    """Return the (n, d) masses, means and variances of the n runs of points at `offsets`.
 
-
-@compiled
-def _run_moments(points: Array, shares: Array) -> tuple[Array, Array, Array]:
-    """Return the weighted mass, mean and variance of each column, skipping NaN.
-
-    Sums are taken about the column's first value, so a constant column's variance is exactly 0.
+    NaN is skipped. Sums are taken about a run's first value, so a constant has a variance of 0.
     """
-    count, dim = points.shape
-    origin, mass, first, second = np.zeros(dim), np.zeros(dim), np.zeros(dim), np.zeros(dim)
-    for j in range(dim):
-        for i in range(count):
-            if shares[i] > 0 and not np.isnan(points[i, j]):
-                origin[j] = points[i, j]
-                break
-    for i in range(count):
-        for j in range(dim):
-            absent = np.isnan(points[i, j])
-            share = 0.0 if absent else shares[i]
-            gap = 0.0 if absent else points[i, j] - origin[j]
-            mass[j] += share
-            first[j] += share * gap
-            second[j] += share * gap * gap
+    origin, mass, first, second = np.zeros((4, len(offsets) - 1, points.shape[1]))
+    _add_powers(points, shares, offsets, origin, mass, first, second)
     total = np.where(mass > 0, mass, 1.0)
-    return mass, origin + first / total, np.maximum(second / total - (first / total) ** 2, 0.0)
+    first /= total
+    return mass, origin + first, np.maximum(second / total - first**2, 0.0)
+
+
+@compiled
+def _add_powers(
+    points: Array,
+    shares: Array,
+    offsets: Array,
+    origin: Array,
+    mass: Array,
+    first: Array,
+    second: Array,
+) -> None:
+    """Find each run's `origin`, and sum the powers 0, 1 and 2 of its points' gaps from that."""
+    for run in range(len(origin)):
+        for j in range(points.shape[1]):
+            for i in range(offsets[run], offsets[run + 1]):
+                if shares[i] > 0 and points[i, j] == points[i, j]:
+                    origin[run, j] = points[i, j]
+                    break
+        for i in range(offsets[run], offsets[run + 1]):
+            for j in range(points.shape[1]):
+                absent = points[i, j] != points[i, j]
+                share = 0.0 if absent else shares[i]
+                gap = 0.0 if absent else points[i, j] - origin[run, j]
+                mass[run, j] += share
+                first[run, j] += share * gap
+                second[run, j] += share * gap * gap
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +149,7 @@ class Scaling:
 
         Only the numeric columns in `used` are kept. They are z-scored if `standardize` is set.
         """
-        picked = [columns.index(name) for name in used]
+        picked = name_positions(used, columns)
         mean, deviation = moments.mean[picked], np.sqrt(moments.variance[picked])
         varies = deviation > 1e-13 * np.abs(mean)
         return cls(
@@ -163,21 +170,25 @@ class Scaling:
         own = self.tails.columns if self.tails else np.empty(0, np.intp)
         return Scaling(tuple(self.tamed), self.mean[own], self.shift[own], self.scale[own], {})
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         """The names of the encoded columns."""
         one_hot = (f"{name}={level}" for name, levels in self.levels.items() for level in levels)
         return (*self.numeric, *one_hot)
 
+    @property
+    def _batch_points(self) -> int:
+        return max(_FEWEST_BATCH_POINTS, _BATCH_NUMBERS // max(1, len(self.names)))
+
     def cuts(self, bags: BagArray) -> Iterator[slice]:
         """Cut bags into small batches, since encoded points can be far larger than stored ones."""
-        return batches(bags.sizes * len(self.names), _BATCH_NUMBERS)
+        return batches(bags.sizes, self._batch_points)
 
     def encode(self, bags: BagArray) -> BagArray:
         """Return the bags as float64 points with no text columns, without points of zero weight."""
         kept = None if bags.weights is None or bags.weights.all() else np.flatnonzero(bags.weights)
         points = np.empty((len(bags.points if kept is None else kept), len(self.names)))
-        step = max(1, _BATCH_NUMBERS // max(1, len(self.names)))
+        step = self._batch_points
         for start in range(0, len(points), step):  # In strips, so that a long bag is not copied.
             strip = slice(start, start + step)
             self._encode_rows(bags, strip if kept is None else kept[strip], points[strip])
@@ -188,9 +199,10 @@ class Scaling:
         return replace(encoded, offsets=offsets, weights=bags.point_weights()[kept])
 
     def _encode_rows(self, bags: BagArray, rows: slice | Array, out: Array) -> None:
-        picked, numbers = [bags.columns.index(name) for name in self.numeric], bags.points[rows]
+        picked, numbers = name_positions(self.numeric, bags.columns), bags.points[rows]
         numbers = numbers if picked == [*range(bags.dim)] else numbers.take(picked, axis=1)
-        _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
+        if picked:  # Most studies have no covariates, and need not compile a loop for them.
+            _standardise(numbers, self.mean, self.shift, 1 / self.scale, out)
         if self.tails:
             out[:, self.tails.columns] = self.tails.apply(numbers)
         start = len(picked)
