@@ -13,6 +13,7 @@ from distreg_dask.core.arrays import Array, offsets_of, ranges
 from distreg_dask.core.hilbert.support import find_support
 from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.exponential import fast_exp
+from distreg_dask.core.simd.ragged import add_up
 
 _STORED_KERNELS = ("gaussian", "laplace")  # A kernel is stored as its position here.
 
@@ -192,7 +193,7 @@ def _merge_repeats(
                 positions[code], merged[count] = count, code
                 count += 1
             normalised[positions[code]] += weights[row]
-        total = normalised[bounds[bag] : count].sum()
+        total = add_up(normalised[bounds[bag] : count])
         for position in range(bounds[bag], count):
             normalised[position] /= total
         bounds[bag + 1] = count
