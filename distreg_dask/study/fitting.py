@@ -162,7 +162,7 @@ class FittingMethods(StudyBase):
         max_iterations : int, default 1000
             The number of iterations after which the solver fails.
         preconditioner_rank : int or "auto"
-            The rank of the solver's pivoted Cholesky preconditioner.
+            A fixed rank for the solver's pivoted Cholesky preconditioner.
         gram : {"auto", "memory", "disk", "recompute"}
             Where the Gram matrix is kept between the solver's passes over it.
         block_size : int or "auto"

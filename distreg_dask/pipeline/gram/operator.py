@@ -206,5 +206,6 @@ def _predict_in_float64(
 def _nearest(part: GramPart, block: int, shared: tuple[Joint, Array], others: Array) -> Sums:
     queries, groups = shared
     tile = queries.squared_distances(part.embedded(block), part.dtype)
-    counted = (others >= 0) & (others != groups[:, None])
-    return {block: tile.min(axis=1, where=counted, initial=np.inf).astype(np.float64)}
+    tile[:, others < 0] = np.inf
+    np.putmask(tile, others == groups[:, None], np.inf)
+    return {block: tile.min(axis=1).astype(np.float64)}
