@@ -26,13 +26,17 @@ def make(target, folder):
     """Run a target in the environment that is running the tests, on less data."""
     variables = [f"VENV={sys.prefix}", f"DEMO={folder / 'demo'}", "ARGS=tests/core/test_theory.py"]
     command = ["make", "-C", ROOT, f"--old-file={sys.prefix}/.ready", target, "JOBS=0", *variables]
-    return run(command, BAGS="150", POINTS="100", PREFECT_HOME=str(folder / "prefect"))
+    printed = run(command, BAGS="200", POINTS="100", PREFECT_HOME=str(folder / "prefect"))
+    if target == "demo":
+        assert float(re.search(r"200 new bags: R² (\S+);", printed)[1]) > 0.25
+        assert (folder / "demo/report.html").stat().st_size > 10_000
 
 
 def run(command, **environment):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT")}
     done = subprocess.run(command, env=clean | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
     return done.stdout
 
 

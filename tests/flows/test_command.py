@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -17,7 +16,6 @@ from distreg_flows.naming import study_slug
 from tests.services import (
     FIXED,
     PATIENCE,
-    ROOT,
     OutsideCluster,
     background,
     deliver,
@@ -202,23 +200,3 @@ def test_only_transient_errors_are_retried_and_none_repeats_a_secret():
     assert not any(map(is_transient, permanent))
     with pytest.raises(OSError, match=r"^lost s3://bucket/a\.csv$"), redact_errors():
         raise ConnectionError("lost s3://key:secret@bucket/a.csv")
-
-
-def test_the_demo_needs_no_server_and_scores_bags_that_it_never_saw(tmp_path):
-    environment = {key: value for key, value in os.environ.items() if "PREFECT" not in key} | {
-        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
-        "PREFECT_HOME": str(tmp_path / "prefect"),
-        "BAGS": "200",
-        "POINTS": "100",
-    }
-    done = subprocess.run(
-        ["sh", ROOT / "examples/demo/run.sh", tmp_path, "--set", "embedding.name=sliced"],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=3 * PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "Traceback" not in done.stderr
-    assert float(re.search(r"200 new bags: R² (\S+);", done.stdout.splitlines()[-1])[1]) > 0.25
-    assert (tmp_path / "report.html").stat().st_size > 10_000
