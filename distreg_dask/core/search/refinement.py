@@ -10,7 +10,9 @@ from distreg_dask.core.search.prior import FLOAT32_RIDGE
 
 _CANDIDATES = 5
 _FLOAT64_PENALTY = 1.02
-_UNSOLVED_ERROR = 0.5  # What finishing a solve gains is known to about this share.
+# What finishing a solve gains is known to within the first share of itself, but only while it is
+# less than the second share of the loss.
+_UNSOLVED_ERROR, _MOST_UNSOLVED = 0.5, 0.03
 _NEGLIGIBLE = 0.01  # No passes are spent on a gain of less than this share of the loss.
 
 
@@ -47,7 +49,8 @@ def in_doubt(ridges: Sequence[float], losses: Array, unsolved: Array) -> range:
     best = int(np.argmin(losses * penalties))
     expected = (losses - unsolved) * penalties
     hoped = expected - _UNSOLVED_ERROR * unsolved
-    is_open = (hoped[best : best + 2] < (1 - _NEGLIGIBLE) * expected[best]).any()
+    could_win = hoped < (1 - _NEGLIGIBLE) * expected[best]
+    is_open = (could_win | (unsolved > _MOST_UNSOLVED * losses[best]))[best : best + 2].any()
     return range(best, len(ridges)) if is_open and best + 1 < len(ridges) else range(0)
 
 

@@ -30,6 +30,7 @@ _RANK_GROWTH = 3
 # A solve takes about 8√κ passes, where κ is the condition number that the low-rank factor leaves.
 # Above these values of κ, the neighbourhoods and twice the rank save more than they cost.
 _WORTH_NEIGHBOURS, _WORTH_DOUBLING = 8.0, 30.0
+_MOST_ROW_SETS = 4  # Each set of rows needs a sparse inverse of its own, which costs a few passes.
 # Vecchia's approximation overstates the correlations that it does not see. Adding this share of
 # the remainder's mean variance to the diagonal damps them.
 _DAMPING = 0.5
@@ -48,7 +49,10 @@ class Preconditioner(Protocol):
 
 
 class DirectPreconditioner:
-    """A Cholesky factor of the whole matrix of each set of rows, which all its ridges share."""
+    """A Cholesky factor of the whole matrix of each set of rows, which all its ridges share.
+
+    It is that of the middle ridge of the first systems on those rows.
+    """
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
@@ -56,7 +60,10 @@ class DirectPreconditioner:
 
     @staticmethod
     def is_affordable(systems: Sequence[System], size: int, memory: float) -> bool:
-        """Return whether the factors of some systems, and of later ones, fit in `memory` bytes."""
+        """Return whether the factors of some systems, and of later ones, fit in `memory` bytes.
+
+        The matrix is there twice as it arrives. A later solve adds the rows that were held out.
+        """
         sizes = np.array([len(own[0].rows) for own in _by_rows(systems).values()], float)
         return size <= _MOST_DIRECT_BAGS and 8 * (2 * size**2 + 3 * sizes @ sizes) <= memory
 
@@ -112,14 +119,18 @@ class LowRankPreconditioner:
         self._operator, self._factor, self._spare = operator, factor, spare
         self._cholesky = PivotedCholesky(operator, factor, np.random.default_rng(0))
         self._rank, self._max_rank = min(rank, max_rank), min(max_rank, operator.size)
-        self._revision, self._neighbourhoods = factor.revision, list[Neighbourhoods]()
+        self._revision = factor.revision
+        self._neighbourhoods: Neighbourhoods | None = None
         self._grams: dict[bytes, Array] = {}
         self._shared: dict[bytes, _Woodbury] = {}
         self._inverses = WeakKeyDictionary[System, _Woodbury]()
 
     def apply(self, systems: Sequence[System], vectors: Sequence[Array]) -> list[Array]:
         """Use the Woodbury identity, in which all the systems share two products with F."""
-        if self._factor.rank < self._rank:
+        is_first, doubled = not self._factor.rank, min(2 * self._rank, self._max_rank)
+        self._grow(systems)
+        if is_first and self._suit_neighbours(systems, doubled, _WORTH_DOUBLING):
+            self._rank = doubled
             self._grow(systems)
         if not self._factor.rank:
             return list(vectors)
@@ -143,22 +154,30 @@ class LowRankPreconditioner:
         self._rank = min(self._max_rank, self._rank * _RANK_GROWTH)
         return True
 
-    def _grow(self, systems: Sequence[System]) -> None:
-        """Grow F to its rank. The first time, hard systems double it if there is room."""
-        rows = np.flatnonzero(distinct_masks(systems, self._operator.size)[0].any(axis=0))
-        is_first, doubled = not self._factor.rank, min(2 * self._rank, self._max_rank)
-        self._cholesky.grow(self._rank, rows)
-        if is_first and self._has_room(doubled) and self._condition(systems) > _WORTH_DOUBLING:
-            self._rank = doubled
-            self._cholesky.grow(doubled, rows)
+    def finds_hard(self, systems: Sequence[System]) -> bool:
+        """Return whether F alone would leave some systems many passes."""
+        self._grow(systems)
+        return self._condition(systems) > _WORTH_NEIGHBOURS
 
-    def _has_room(self, rank: int) -> bool:
-        """Return whether the neighbourhoods of a factor of this `rank` fit in memory."""
+    def _grow(self, systems: Sequence[System]) -> None:
+        if self._factor.rank < self._rank:
+            rows = distinct_masks(systems, self._operator.size)[0].any(axis=0)
+            self._cholesky.grow(self._rank, np.flatnonzero(rows))
+
+    def _suit_neighbours(self, systems: Sequence[System], rank: int, least: float) -> bool:
+        """Return whether they fit at this `rank`, for systems of at `least` some condition."""
         size, itemsize = self._operator.size, np.dtype(self._operator.dtype).itemsize
-        return neighbourhood_bytes(size, rank, itemsize) <= self._spare
+        return (
+            len(_by_rows(systems)) <= _MOST_ROW_SETS
+            and neighbourhood_bytes(size, rank, itemsize) <= self._spare
+            and self._condition(systems) > least
+        )
 
     def _condition(self, systems: Sequence[System]) -> float:
-        """Estimate the largest condition number that F and a diagonal D leave."""
+        """Estimate the largest condition number that F and a diagonal D leave.
+
+        The least eigenvalues of what F misses are taken to be a tenth of their mean.
+        """
         return self._cholesky.next_eigenvalue / min(
             _middle_shift(own) / float(np.mean(own[0].own_weights)) + self._missed(own[0]) / 10
             for own in _by_rows(systems).values()
@@ -169,28 +188,29 @@ class LowRankPreconditioner:
 
     def _inverses_of(self, systems: Sequence[System]) -> list[_Woodbury]:
         if self._revision != self._factor.revision:
-            self._revision = self._factor.revision
-            for stale in (self._grams, self._shared, self._inverses, self._neighbourhoods):
+            self._revision, self._neighbourhoods = self._factor.revision, None
+            for stale in (self._grams, self._shared, self._inverses):
                 stale.clear()
         if new := [system for system in systems if system not in self._inverses]:
-            if not self._neighbourhoods and self._are_worth_neighbours(new):
-                features = self._factor.transposed()
-                self._neighbourhoods.append(Neighbourhoods.of(self._operator, features))
+            rank = self._factor.rank
+            if not self._neighbourhoods and self._suit_neighbours(new, rank, _WORTH_NEIGHBOURS):
+                self._neighbourhoods = Neighbourhoods.of(self._operator, self._factor.transposed())
             for key, own in _by_rows(new).items():
                 if self._neighbourhoods and key not in self._shared:
-                    self._shared[key] = self._with_neighbours(own[0], _middle_shift(own))
+                    self._shared[key] = self._with_neighbours(self._neighbourhoods, own)
                 for system in own:
                     self._inverses[system] = self._shared.get(key) or self._with_diagonal(system)
         return [self._inverses[system] for system in systems]
 
-    def _are_worth_neighbours(self, systems: Sequence[System]) -> bool:
-        return self._has_room(self._factor.rank) and self._condition(systems) > _WORTH_NEIGHBOURS
-
-    def _with_neighbours(self, system: System, shift: float) -> _Woodbury:
-        shifts = shift / system.own_weights + _DAMPING * self._missed(system)
+    def _with_neighbours(
+        self, neighbourhoods: Neighbourhoods, alike: Sequence[System]
+    ) -> _Woodbury:
+        """Make the inverse that all ridges share on the rows of some systems, later ones too."""
+        system = alike[0]
+        shifts = _middle_shift(alike) / system.own_weights + _DAMPING * self._missed(system)
         diagonal, rounding = self._operator.diagonal(), 16 * np.finfo(self._operator.dtype).eps
         floor = max(_LEAST_SHIFT * diagonal.sum(), rounding * diagonal.max())
-        sparse_factor, gram = self._neighbourhoods[0].whiten(system.rows, np.maximum(shifts, floor))
+        sparse_factor, gram = neighbourhoods.whiten(system.rows, np.maximum(shifts, floor))
         return _Woodbury(sparse_factor, whitener(gram + np.eye(len(gram)), 0.0))
 
     def _with_diagonal(self, system: System) -> _Woodbury:

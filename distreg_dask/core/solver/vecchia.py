@@ -26,7 +26,7 @@ _RUN = 64  # Most runs of this many entries have none that is among the largest,
 
 
 def neighbourhood_bytes(n_bags: int, rank: int, itemsize: int) -> int:
-    """Return the most memory that a factor's `Neighbourhoods` take, as they are found and used."""
+    """Return the most memory that `Neighbourhoods` take, with the inverses made from them."""
     return n_bags * (rank * itemsize + (NEIGHBOURS + 1) ** 2 * (16 + itemsize)) + 64 * rank**2
 
 

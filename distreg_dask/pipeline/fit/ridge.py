@@ -38,11 +38,11 @@ def refine_ridge(
     solutions, too_coarse = [], np.zeros(len(ridges), bool)
     if problems := holdout.problems(ridges):
         solutions = solver.solve(_TITLE, problems, _FIRST_PASSES)
-        # A residual is relative to the errors of the intercept alone.
-        (unit,) = losses([solutions[0].intercept])
+        # A relative residual of 1 is that of predicting the intercept alone.
+        unit = losses([solutions[0].intercept]).item()
         unsolved = [
-            unit * solution.residual**2 * (solution.stop_reason is StopReason.MAX_ITERATIONS)
-            for solution in solutions
+            unit * each.residual**2 if each.stop_reason is StopReason.MAX_ITERATIONS else 0.0
+            for each in solutions
         ]
         so_far = losses(holdout.predictions(ridges, solutions))
         if doubtful := in_doubt(ridges, so_far, np.array(unsolved)):

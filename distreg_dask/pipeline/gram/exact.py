@@ -32,6 +32,9 @@ from distreg_dask.pipeline.gram.tiles import BlockedGram
 from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import one_blas_thread
 
+# Up to this many bags, a whole factorisation costs about as much as an easy solve.
+_QUICK_TO_FACTORISE = 2048
+
 
 class ExactOperator(KernelOperator):
     """The solver's `Operator`, on the tiles of the upper triangle. A pass is one task per slot."""
@@ -114,12 +117,15 @@ class ExactOperator(KernelOperator):
         """Return the preconditioner that suits the size of the matrix, or one of a given `rank`."""
         # The operator would be freed late if its own attribute referred to it.
         plan, operator = self.gram.plan.preconditioner, proxy(self)
-        if rank is None and DirectPreconditioner.is_affordable(systems, self.size, plan.spare):
-            return DirectPreconditioner(operator)
         factor = (BlockedFactor if plan.blocked else DenseFactor)(operator)
-        if rank is None:
-            return LowRankPreconditioner(operator, factor, plan.rank, plan.max_rank, plan.spare)
-        return LowRankPreconditioner(operator, factor, rank, rank)
+        if rank is not None:
+            return LowRankPreconditioner(operator, factor, rank, rank)
+        low_rank = LowRankPreconditioner(operator, factor, plan.rank, plan.max_rank, plan.spare)
+        if DirectPreconditioner.is_affordable(systems, self.size, plan.spare) and (
+            self.size <= _QUICK_TO_FACTORISE or low_rank.finds_hard(systems)
+        ):
+            return DirectPreconditioner(operator)
+        return low_rank
 
 
 def _multiply(

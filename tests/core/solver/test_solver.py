@@ -145,6 +145,17 @@ def test_neighbourhoods_save_half_of_the_iterations_under_a_rough_kernel(dtype, 
     np.testing.assert_allclose(helped.coefficients, direct(system, matrix), atol=1e-4)
 
 
+@pytest.mark.parametrize(("sets", "doubled"), [(2, True), (6, False)])
+def test_the_rank_of_many_sets_of_rows_is_not_doubled(sets, doubled):
+    operator = Dense(ROUGH)
+    factor, rows = DenseFactor(operator), [np.delete(ALL, gap) for gap in range(sets)]
+    systems = [System(own, Y[None, own], 1e-6, 1e-2) for own in rows]
+    solve(
+        operator, LowRankPreconditioner(operator, factor, 32, 400, 1e9), systems, max_iterations=9
+    )
+    assert factor.rank == (64 if doubled else 32)
+
+
 def test_neighbourhoods_that_hold_every_later_bag_give_the_exact_inverse():
     rows, features = np.array([0, 2, 3, 7, 8, 12]), 0.01 * POINTS[:13]
     shifts, matrix = np.linspace(0.1, 0.6, 6), ROUGH[:13, :13]

@@ -8,7 +8,7 @@ import pytest
 
 from distreg_dask import SlicedWasserstein, Study
 from distreg_dask.core.solver import preconditioners
-from distreg_dask.pipeline.gram import factor, plan
+from distreg_dask.pipeline.gram import exact, factor, plan
 from distreg_dask.runtime import cache, provider
 from distreg_dask.runtime.executor import ThreadExecutor
 from tests.examples import gaussian_bags, kernel_matrix, long_table, relative_error
@@ -86,6 +86,16 @@ def test_a_small_study_is_solved_by_one_factorisation(tmp_path, client):
     study, result = fitted(tmp_path, {"client": client})
     assert (result.solver["iterations"], result.solver["passes"]) == (1, 3)
     assert error_against_a_dense_solve(study) < 1e-5
+
+
+@pytest.mark.parametrize(("kernel", "is_factorised"), [("linear", False), ("matern32", True)])
+def test_a_larger_study_is_factorised_only_if_it_is_hard(
+    tmp_path, monkeypatch, kernel, is_factorised
+):
+    monkeypatch.setattr(exact, "_QUICK_TO_FACTORISE", 100)
+    solver = fitted(tmp_path, kernel=kernel)[1].solver
+    gathered_the_matrix = solver["passes"] == solver["iterations"] + 2
+    assert gathered_the_matrix == is_factorised
 
 
 class Recording(ThreadExecutor):
