@@ -84,38 +84,38 @@ def _moments(points: Array, shares: Array, offsets: Array) -> tuple[Array, Array
 
     NaN is skipped. Sums are taken about a run's first value, so a constant has a variance of 0.
     """
-    origin, mass, first, second = np.zeros((4, len(offsets) - 1, points.shape[1]))
-    _add_powers(points, shares, offsets, origin, mass, first, second)
+    origin, mass, first, second = sums = np.empty((4, len(offsets) - 1, points.shape[1]))
+    _sum_powers(points, shares, offsets, sums)
     total = np.where(mass > 0, mass, 1.0)
     first /= total
     return mass, origin + first, np.maximum(second / total - first**2, 0.0)
 
 
 @compiled
-def _add_powers(
-    points: Array,
-    shares: Array,
-    offsets: Array,
-    origin: Array,
-    mass: Array,
-    first: Array,
-    second: Array,
-) -> None:
-    """Find each run's `origin`, and sum the powers 0, 1 and 2 of its points' gaps from that."""
-    for run in range(len(origin)):
-        for j in range(points.shape[1]):
-            for i in range(offsets[run], offsets[run + 1]):
-                if shares[i] > 0 and points[i, j] == points[i, j]:
-                    origin[run, j] = points[i, j]
+def _sum_powers(points: Array, shares: Array, offsets: Array, sums: Array) -> None:
+    """Fill `sums` with each run's origin, and the sums of the powers 0, 1 and 2 of gaps from it."""
+    dim = points.shape[1]
+    for run in range(len(offsets) - 1):
+        start, stop = offsets[run], offsets[run + 1]
+        own, own_shares = points[start:stop], shares[start:stop]
+        # New arrays can overlap no others, which spares the inner loop a test of that.
+        origin, mass, first, second = np.zeros(dim), np.zeros(dim), np.zeros(dim), np.zeros(dim)
+        for j in range(dim):
+            for i in range(len(own)):
+                if own_shares[i] > 0 and not np.isnan(own[i, j]):
+                    origin[j] = own[i, j]
                     break
-        for i in range(offsets[run], offsets[run + 1]):
-            for j in range(points.shape[1]):
-                absent = points[i, j] != points[i, j]
-                share = 0.0 if absent else shares[i]
-                gap = 0.0 if absent else points[i, j] - origin[run, j]
-                mass[run, j] += share
-                first[run, j] += share * gap
-                second[run, j] += share * gap * gap
+        for i in range(len(own)):
+            for j in range(dim):
+                absent = np.isnan(own[i, j])
+                share = 0.0 if absent else own_shares[i]
+                gap = 0.0 if absent else own[i, j] - origin[j]
+                mass[j] += share
+                first[j] += share * gap
+                second[j] += share * gap * gap
+        for j in range(dim):
+            sums[0, run, j], sums[1, run, j] = origin[j], mass[j]
+            sums[2, run, j], sums[3, run, j] = first[j], second[j]
 
 
 @dataclass(frozen=True, eq=False)
