@@ -1,4 +1,4 @@
-"""Every comparison with a peer, in one run: ``python -m benchmarks``. It takes a few minutes."""
+"""The comparisons with peers that are installed: ``python -m benchmarks``. It takes ten minutes."""
 
 from benchmarks import embeddings, solver, stages
 from benchmarks.instruments import hardware, print_comparisons
