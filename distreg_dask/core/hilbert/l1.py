@@ -13,9 +13,9 @@ import numpy as np
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.hilbert.coordinates import Coordinates, mirror_upper_triangle
 from distreg_dask.core.jit import compiled, inlined
+from distreg_dask.core.simd.intrinsics import aligned_rows
 from distreg_dask.core.table import slices
 
-_LINE_BYTES = 64
 _PANEL = 64  # This many columns' coordinates stay in cache while a strip of rows passes them.
 _SLOPE_ROWS = 16  # So do this many rows of weights, while all the coordinates pass them.
 
@@ -88,11 +88,7 @@ def _in_cache_lines(values: Array, dtype: np.dtype[Any]) -> Array:
 
     A loop over a row then has no remainder, and none of its loads straddles two lines.
     """
-    per_line = _LINE_BYTES // dtype.itemsize
-    width = -(-values.shape[1] // per_line) * per_line
-    buffer = np.zeros(len(values) * width + per_line, dtype)
-    start = -buffer.ctypes.data % _LINE_BYTES // dtype.itemsize
-    padded = buffer[start : start + len(values) * width].reshape(len(values), width)
+    padded = aligned_rows(len(values), values.shape[1], dtype)
     padded[:, : values.shape[1]] = values
     return padded
 

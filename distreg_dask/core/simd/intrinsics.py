@@ -16,11 +16,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import DTypeLike
 
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.jit import compiled
 
 WIDTH = 16
+_LINE_BYTES = 64
 
 Lanes: TypeAlias = Any
 
@@ -163,11 +165,14 @@ _overload_operator(operator.sub, "fsub")
 _overload_operator(operator.mul, "fmul")
 
 
-def aligned_rows(count: int) -> Array:
-    """Return a zeroed (count, WIDTH) float32 array in which no row straddles two cache lines."""
-    buffer = np.zeros((count + 1) * WIDTH, np.float32)
-    start = -buffer.ctypes.data % (4 * WIDTH) // 4
-    return buffer[start : start + count * WIDTH].reshape(count, WIDTH)
+def aligned_rows(count: int, width: int = WIDTH, dtype: DTypeLike = np.float32) -> Array:
+    """Return `count` rows of zeros, each of `width` or as many more as fill whole cache lines."""
+    itemsize = np.dtype(dtype).itemsize
+    per_line = _LINE_BYTES // itemsize
+    width += -width % per_line
+    buffer = np.zeros(count * width + per_line, dtype)
+    start = -buffer.ctypes.data % _LINE_BYTES // itemsize
+    return buffer[start : start + count * width].reshape(count, width)
 
 
 def pack_lanes(vectors: Array) -> Array:

@@ -1,7 +1,7 @@
 """The approximate inverses that make conjugate gradients converge in few passes.
 
-Each is made only when a system first needs a step, so a solve that starts at its answer pays for
-none. It then serves all later solves on the same operator.
+Each is made when a system first needs a step, or when `finds_hard` is asked, and then serves all
+later solves on the same operator.
 """
 
 from collections.abc import Sequence
@@ -165,7 +165,7 @@ class LowRankPreconditioner:
             self._cholesky.grow(self._rank, np.flatnonzero(rows))
 
     def _suit_neighbours(self, systems: Sequence[System], rank: int, least: float) -> bool:
-        """Return whether they fit at this `rank`, for systems of at `least` some condition."""
+        """Return whether neighbourhoods fit at a `rank`, and the condition is above `least`."""
         size, itemsize = self._operator.size, np.dtype(self._operator.dtype).itemsize
         return (
             len(_by_rows(systems)) <= _MOST_ROW_SETS

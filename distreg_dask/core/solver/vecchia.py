@@ -2,7 +2,7 @@
 
 That remainder is mostly between bags that lie close. So each bag is regressed on a few of its
 neighbours among the later bags, which gives a sparse Cholesky factor of the inverse. This is
-Vecchia's approximation, used on a Schur complement as in Zhao et al. (arXiv:2304.05460).
+Vecchia's approximation, used on a Schur complement.
 """
 
 from __future__ import annotations
@@ -49,13 +49,10 @@ class LargestEntries:
     @staticmethod
     def merge(parts: Sequence[LargestEntries]) -> Array:
         """Return the columns of the largest entries of all the parts, which have the same rows."""
-        values, columns = (np.hstack(each) for each in zip(*map(_fields, parts), strict=True))
+        values = np.hstack([part.values for part in parts])
+        columns = np.hstack([part.columns for part in parts])
         best = np.lexsort((columns, -values))[:, : parts[0].values.shape[1]]
         return np.take_along_axis(columns, best, axis=1)
-
-
-def _fields(largest: LargestEntries) -> tuple[Array, Array]:
-    return largest.values, largest.columns
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,7 +82,7 @@ class ExactOperator(KernelOperator):
     def dense(self) -> Array:
         """Return all of K, in one pass."""
         layout, matrix = self.gram.layout, np.empty((self.size, self.size), self.dtype)
-        tiles = self.map_tiles(_whole_tiles, None, len)
+        tiles = self.map_tiles(_whole_tiles, None, lambda pairs: None)
         for pair in layout.pairs():
             rows, columns = map(layout.rows, pair)
             matrix[rows, columns], matrix[columns, rows] = tiles[pair], tiles[pair].T
