@@ -1,5 +1,6 @@
 """The ``distreg`` command. Its modules import the rest of the package only when a command runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -108,4 +109,10 @@ def main() -> NoReturn:
     """Run the command line of this process and exit. This is the ``distreg`` console script."""
     # By default SIGTERM would skip the clean-up of leases, partial files, workers and servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(execute(sys.argv[1:]))
+    # The libraries' objects are many and never garbage. Searching them again and again as they are
+    # imported, and once more at exit, would add about a second to every command.
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 100)
+    status = execute(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

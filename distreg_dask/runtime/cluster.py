@@ -32,6 +32,8 @@ _LARGE_TASKS = {
 }
 # A terminal sends Ctrl-C to the workers too, but it is this process that should stop them.
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+# A worker would otherwise search the libraries' objects for garbage at exit, for most of a second.
+_EXIT_QUICKLY = "import atexit, gc; atexit.register(gc.freeze)"
 
 
 @contextmanager
@@ -78,7 +80,7 @@ def _local_cluster(workers: int, memory: int | None, dashboard: bool) -> Iterato
                 dashboard_address="127.0.0.1:0",  # None would still listen on port 8787.
                 scheduler_kwargs={"dashboard": dashboard},
                 silence_logs=logging.CRITICAL,
-                preload=[_IGNORE_CTRL_C],
+                preload=[_IGNORE_CTRL_C, _EXIT_QUICKLY],
             )
     except RuntimeError as error:
         raise RunError(
