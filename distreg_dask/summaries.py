@@ -184,9 +184,9 @@ def describe_decision(decision: Decision, accepted: bool) -> list[str]:
     if not decision.changed:
         nothing = f"There is nothing to {'accept' if accepted else 'withdraw'}."
         return [nothing, *(decision.notes or ["No breach stands from the last run."])]
-    lines = [f"{'Accepted' if accepted else 'Rejected'}: {text}" for text in decision.breaches]
-    if decision.files:
-        lines.append(f"{'Accepted' if accepted else 'Withdrew'} {listing(decision.files, 20)}.")
+    verb = "Accepted" if accepted else "Rejected"
+    lines = [f"{verb}: {text}" for text in decision.breaches]
+    lines += [f"{verb} {listing(decision.files, 20)}."] if decision.files else []
     lines += describe_addition(decision.add) if decision.add else []
     if decision.candidate and not accepted:
         lines.append(f"Model {decision.candidate} will never enter service.")

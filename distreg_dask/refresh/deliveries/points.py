@@ -107,6 +107,7 @@ class PointsPlanner:
             self._ignore(arrival, "rejected", "")
         arrivals = [arrival for arrival in self._arrivals if arrival.digest not in rejected]
         missing, held = list(self._missing), set[int]()
+        listed = {source.name for source, _ in self._differences.listed}
         while True:
             # What has gone may live on in a file that is held, so it waits for the decision too.
             waiting = self._resolver.neighbouring_files(held)
@@ -128,9 +129,9 @@ class PointsPlanner:
                 self._row_for(arrival).hold(arrival.digest, reason)
                 held.add(arrival.owner)
             for file in (file for file in plan.deleted if file.number in reasons):
-                file.hold(
-                    DELETION, f"{file.name} is gone, but its rows stay. {reasons[file.number]}"
-                )
+                which = "An earlier file called " if file.name in listed else ""
+                reason = f"{which}{file.name} is gone, but its rows stay. {reasons[file.number]}"
+                file.hold(DELETION, reason)
                 missing.remove(file)
             if not reasons:
                 try:

@@ -300,3 +300,12 @@ def test_an_aggregated_target_follows_the_rows(either):
     either.run()
     means = pd.concat(tables).groupby("bag")["y"].mean()
     np.testing.assert_allclose(pd.Series(either.labels())[means.index], means)
+
+
+def test_a_breach_tells_an_earlier_file_from_the_one_that_has_its_name(inbox):
+    delivered(inbox, inbox.draw(ids(0, 10)))
+    inbox.put("0.csv", inbox.draw(ids(10, 20)))
+    inbox.run()
+    inbox.set("data", sync="mirror")
+    inbox.run()
+    assert inbox.held()["0.csv"].startswith("An earlier file called ")
