@@ -104,11 +104,11 @@ class ReadOptions:
     targets_sheet : str, optional
         The workbook sheet that holds the --targets table.
     points : str, optional
-        The name of the array of points in a Zarr group or .npz file. By default, "points".
+        The name of the array of points in a Zarr group, .npz or HDF5 file. By default, "points".
     offsets : str, optional
-        The name of the array of the bags' n + 1 boundaries in a Zarr group or .npz file.
+        The name of the array of the bags' n + 1 boundaries, or of their n lengths, in such a file.
     ids : str, optional
-        The name of the array of the bags' ids in a Zarr group or .npz file.
+        The name of the array of the bags' ids in such a file.
     obsm : str, optional
         Take AnnData's points from this obsm key instead of X.
     layer : str, optional

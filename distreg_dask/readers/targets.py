@@ -188,7 +188,7 @@ def read_targets(
         for name, column in covariates.items():
             _check_covariate(table, of_bags, column, fields[name])
     ids = np.array([bag for bag in resolved if bag is not None], object)
-    warnings = [note for name in targets for note in target_warnings(name, fields[name])]
+    warnings = list(target_warnings({name: fields[name] for name in targets}))
     warnings += [note for name in covariates for note in field_warnings(name, fields[name])]
     if leaked_targets := ColumnLookup(schema.features, "the study").matching(*targets):
         warnings.append(

@@ -85,3 +85,12 @@ def test_a_study_takes_later_labels_with_a_code_of_their_own(tmp_path, save):
     with pytest.warns(match="marked as missing"):
         study.add(targets=save("bag,y\na,-9999\nb,2\n"), missing_code=-9999)
     assert study.bags().set_index("bag").y.dropna().to_dict() == {"b": 2}
+
+
+def test_many_targets_with_gaps_share_one_warning(tmp_path):
+    targets = {f"y{number}": [1.0, float("nan")] for number in range(40)}
+    with pytest.warns(match="marked as missing|lack 37 more targets: 'y3'") as caught:
+        Study(tmp_path / "study", workers=0).add(
+            {"bag": ["a", "b"], "x": [1.5, 2.5], **targets}, target=list(targets)
+        )
+    assert len(caught) == 4

@@ -414,8 +414,8 @@ class _IntakeBuilder:
         self._parts.clear()
         for name in schema.categorical if schema else ():
             self._notes += category_warnings(name, self._levels.get(name, Vocabulary()).texts)
-        for name in schema.targets if schema else ():
-            self._notes += target_warnings(name, parts.fields[name])
+        targets = schema.targets if schema else ()
+        self._notes += target_warnings({name: parts.fields[name] for name in targets})
         for name in schema.covariates if schema else ():
             self._notes += field_warnings(name, parts.fields[name])
         self._notes += id_case_warnings(parts.ids)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.labels import is_given
 from distreg_dask.core.table import slices
 from distreg_dask.errors import counted, listing
 from distreg_dask.readers.cell_parser import CellParser, is_text
@@ -19,6 +20,7 @@ from distreg_dask.readers.schema.definition import Schema
 from distreg_dask.readers.table import RowBatch, SourceTable
 
 FEW_ROWS = 20  # With fewer, any column may look like ids or codes by chance.
+_NAMED_TARGETS = 3  # So many targets with gaps get a warning each, and the rest share one.
 
 _ID_NAME = re.compile(r"(^|[ .])(id|index|idx|row|rowid|rownames|serial|key)$")
 _SPLIT_NAME = re.compile(r"((cv|data|train test) )?split|(cv ?|k ?)?fold")
@@ -209,12 +211,19 @@ def field_warnings(name: str, values: Array) -> Iterator[str]:
     return _code_warnings({name: values})
 
 
-def target_warnings(name: str, values: Array) -> Iterator[str]:
-    """Warn of a target that only some bags have, and as `field_warnings` does."""
-    unlabelled = int((values == "" if values.dtype == object else np.isnan(values)).sum())
-    if 0 < unlabelled < len(values):
-        yield f"Target {name!r} is empty or marked as missing for {counted(unlabelled, 'bag')}."
-    yield from field_warnings(name, values)
+def target_warnings(targets: Mapping[str, Array]) -> Iterator[str]:
+    """Warn of the targets that only some bags have, and as `field_warnings` does."""
+    gaps = {
+        name: count
+        for name, values in targets.items()
+        if 0 < (count := int((~is_given(values)).sum())) < len(values)
+    }
+    for name in list(gaps)[:_NAMED_TARGETS]:
+        yield f"Target {name!r} is empty or marked as missing for {counted(gaps[name], 'bag')}."
+    if others := list(gaps)[_NAMED_TARGETS:]:
+        yield f"Some bags also lack {counted(len(others), 'more target')}: {listing(others)}."
+    for name, values in targets.items():
+        yield from field_warnings(name, values)
 
 
 def id_case_warnings(ids: Array) -> Iterator[str]:
