@@ -32,6 +32,7 @@ from distreg_dask.pipeline.fit.local.solve import MOST_TASK_BYTES, solve_bytes
 from distreg_dask.pipeline.fit.precision import default_dtype
 from distreg_dask.pipeline.fit.search import centres_of
 from distreg_dask.pipeline.fit.solvers import planned_solver
+from distreg_dask.pipeline.gram.exact import QUICK_TO_FACTORISE
 from distreg_dask.pipeline.gram.plan import (
     GramPlan,
     GramShape,
@@ -63,7 +64,7 @@ class Forecast:
         The number of labelled bags.
     settings : dict
         ``solver``, ``landmarks``, ``precision``, ``gram``, ``block_size`` and the preconditioner's
-        ``rank``.
+        first ``rank``, which is the number of bags if the whole matrix is to be factorised.
     stages : dict
         By stage, the bytes of ``memory`` of all processes together and of new ``disk``, and the
         rough ``seconds``.
@@ -141,8 +142,10 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     passes = shape.entries * (
         fetch * (cached_share + (1 - cached_share) * _PASSES) + product * _PASSES
     )
-    side = shape.landmarks or plan.preconditioner.rank
-    factoring = (8 * side**3 if shape.landmarks else 4 * shape.n_bags * side**2) * flop
+    rank = settings.regression.preconditioner_rank
+    if rank is None:
+        rank = shape.n_bags if shape.n_bags <= QUICK_TO_FACTORISE else plan.preconditioner.rank
+    factoring = flop * (8 * shape.landmarks**3 or min(4 * shape.n_bags * rank**2, shape.n_bags**3))
     shared_factoring = factoring * (plan.preconditioner.row_bytes > 0)
     new_tiles = shape.tile_bytes * new_share * plan.stored
     tiling = new_tiles * (distance / shape.itemsize + 1 / _WRITE_BYTES_PER_SECOND)
@@ -195,7 +198,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
         "precision": shape.dtype,
         "gram": plan.source,
         "block_size": shape.block_size,
-        "rank": None if shape.landmarks else plan.preconditioner.rank,
+        "rank": None if shape.landmarks else rank,
     }
     if solver == "local":
         members, side = OVERLAP * len(labelled), shape.n_bags

@@ -33,7 +33,7 @@ from distreg_dask.pipeline.run import Run
 from distreg_dask.runtime.executor import one_blas_thread
 
 # Up to this many bags, a whole factorisation costs about as much as an easy solve.
-_QUICK_TO_FACTORISE = 2048
+QUICK_TO_FACTORISE = 2048
 
 
 class ExactOperator(KernelOperator):
@@ -122,7 +122,7 @@ class ExactOperator(KernelOperator):
             return LowRankPreconditioner(operator, factor, rank, rank)
         low_rank = LowRankPreconditioner(operator, factor, plan.rank, plan.max_rank, plan.spare)
         if DirectPreconditioner.is_affordable(systems, self.size, plan.spare) and (
-            self.size <= _QUICK_TO_FACTORISE or low_rank.finds_hard(systems)
+            self.size <= QUICK_TO_FACTORISE or low_rank.finds_hard(systems)
         ):
             return DirectPreconditioner(operator)
         return low_rank

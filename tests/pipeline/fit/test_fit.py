@@ -182,6 +182,8 @@ def test_a_dry_run_writes_nothing_and_knows_what_is_done(study):
     assert files_of(study) == before
     assert plan.stages["gram"]["disk"] == 90 * 90 * 8
     assert plan.stages["embed"]["disk"] == 90 * 36 * 8
+    assert plan.settings["rank"] == 90
+    assert study.plan(SLICED, **FIXED, preconditioner_rank=7).settings["rank"] == 7
     study.fit(SLICED, **FIXED)
     again = study.plan(SLICED, **FIXED).stages
     assert [*again] == ["embed", "gram", "solve"]

@@ -92,7 +92,7 @@ def test_a_small_study_is_solved_by_one_factorisation(tmp_path, client):
 def test_a_larger_study_is_factorised_only_if_it_is_hard(
     tmp_path, monkeypatch, kernel, is_factorised
 ):
-    monkeypatch.setattr(exact, "_QUICK_TO_FACTORISE", 100)
+    monkeypatch.setattr(exact, "QUICK_TO_FACTORISE", 100)
     solver = fitted(tmp_path, kernel=kernel)[1].solver
     gathered_the_matrix = solver["passes"] == solver["iterations"] + 2
     assert gathered_the_matrix == is_factorised
