@@ -73,8 +73,7 @@ class Run:
                 return work()
             finally:
                 self.seconds[name] += time.perf_counter() - start
-                if self.executor.remote:  # Threads of this process would use that memory again.
-                    release_free_memory()
+                release_free_memory()
 
         return self.monitor.stage(name, timed)
 
