@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.cholesky import shifted_cholesky
 from distreg_dask.core.labels import INDEPENDENT, Design
 from distreg_dask.errors import InputError
 
@@ -101,14 +102,7 @@ def shifted_inverse(kernel_matrix: Array, shift: float) -> tuple[Array, float]:
             "The kernel between bags is not finite. Look for extreme values in the points, or set "
             "embedding.standardize = true."
         )
-    shift = max(shift, 1e-13 * float(np.trace(kernel_matrix)), 1e-30)
-    while True:
-        shifted = np.array(kernel_matrix.T, dtype=np.float64, order="F")
-        shifted[np.diag_indices_from(shifted)] += shift
-        factor, failed = lapack.dpotrf(shifted, lower=True, overwrite_a=True)
-        if not failed:
-            break
-        shift *= 10
+    factor = shifted_cholesky(kernel_matrix, max(shift, 1e-13 * float(np.trace(kernel_matrix))))
     log_determinant = 2 * float(np.log(np.diag(factor)).sum())
     lower = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
     inverse = np.add(lower.T, lower, order="C")

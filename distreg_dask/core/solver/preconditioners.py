@@ -11,18 +11,13 @@ from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.linalg import cho_solve, lapack
+from scipy.linalg import cho_solve
 from scipy.sparse import csr_array, diags_array
 
 from distreg_dask.core.arrays import Array
+from distreg_dask.core.cholesky import shifted_cholesky
 from distreg_dask.core.solver.pivoted_cholesky import Factor, PivotedCholesky, whitener
-from distreg_dask.core.solver.systems import (
-    Operator,
-    System,
-    distinct_masks,
-    split_like,
-    weighted_masks,
-)
+from distreg_dask.core.solver.systems import Operator, System, split_like, weighted_masks
 from distreg_dask.core.solver.vecchia import Neighbourhoods, neighbourhood_bytes
 
 _MOST_DIRECT_BAGS = 4096
@@ -84,15 +79,9 @@ class DirectPreconditioner:
         return self._operator.dense()
 
     def _factorise(self, system: System, shift: float) -> Array:
-        """Factorise a system's matrix, with a larger `shift` if rounding has made it indefinite."""
-        shift = max(shift, np.finfo(self._matrix.dtype).eps * self._matrix.diagonal().max(), 1e-30)
-        while True:
-            matrix = self._matrix[system.rows].take(system.rows, axis=1).astype(float, copy=False).T
-            matrix[np.diag_indices_from(matrix)] += shift / system.own_weights
-            factor, failed = lapack.dpotrf(matrix, lower=True, overwrite_a=True, clean=False)
-            if not failed or not np.isfinite(shift):
-                return np.asarray(factor)
-            shift *= 10
+        shift = max(shift, np.finfo(self._matrix.dtype).eps * self._matrix.diagonal().max())
+        own = self._matrix[system.rows].take(system.rows, axis=1)
+        return shifted_cholesky(own, shift / system.own_weights)
 
 
 class _Woodbury(NamedTuple):
@@ -161,8 +150,8 @@ class LowRankPreconditioner:
 
     def _grow(self, systems: Sequence[System]) -> None:
         if self._factor.rank < self._rank:
-            rows = distinct_masks(systems, self._operator.size)[0].any(axis=0)
-            self._cholesky.grow(self._rank, np.flatnonzero(rows))
+            rows = np.unique(np.concatenate([own[0].rows for own in _by_rows(systems).values()]))
+            self._cholesky.grow(self._rank, rows)
 
     def _suit_neighbours(self, systems: Sequence[System], rank: int, least: float) -> bool:
         """Return whether neighbourhoods fit at a `rank`, and the condition is above `least`."""
