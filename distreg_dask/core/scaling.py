@@ -85,7 +85,8 @@ def _moments(points: Array, shares: Array, offsets: Array) -> tuple[Array, Array
     NaN is skipped. Sums are taken about a run's first value, so a constant has a variance of 0.
     """
     origin, mass, first, second = sums = np.empty((4, len(offsets) - 1, points.shape[1]))
-    _sum_powers(points, shares, offsets, sums)
+    if sums.size:  # Most studies have no covariates, and need not compile the loop for those.
+        _sum_powers(points, shares, offsets, sums)
     total = np.where(mass > 0, mass, 1.0)
     first /= total
     return mass, origin + first, np.maximum(second / total - first**2, 0.0)
