@@ -18,6 +18,8 @@ from distreg_storage import Store, ZarrStore
 from distreg_storage.overlay import OverlayFiles
 
 Result = TypeVar("Result")
+# A briefer stage on threads leaves little memory to give back, and would be slowed by doing so.
+_BRIEF_SECONDS = 1.0
 
 
 class BagTally:
@@ -72,8 +74,9 @@ class Run:
             try:
                 return work()
             finally:
-                self.seconds[name] += time.perf_counter() - start
-                release_free_memory()
+                self.seconds[name] += (seconds := time.perf_counter() - start)
+                if self.executor.remote or seconds > _BRIEF_SECONDS:
+                    release_free_memory()
 
         return self.monitor.stage(name, timed)
 

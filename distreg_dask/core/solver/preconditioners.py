@@ -17,7 +17,7 @@ from scipy.sparse import csr_array, diags_array
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.cholesky import shifted_cholesky
 from distreg_dask.core.solver.pivoted_cholesky import Factor, PivotedCholesky, whitener
-from distreg_dask.core.solver.systems import Operator, System, split_like, weighted_masks
+from distreg_dask.core.solver.systems import Operator, System, by_rows, split_like, weighted_masks
 from distreg_dask.core.solver.vecchia import Neighbourhoods, neighbourhood_bytes
 
 _MOST_DIRECT_BAGS = 4096
@@ -54,16 +54,16 @@ class DirectPreconditioner:
         self._factors: dict[bytes, Array] = {}
 
     @staticmethod
-    def is_affordable(systems: Sequence[System], size: int, memory: float) -> bool:
-        """Return whether the factors of some systems, and of later ones, fit in `memory` bytes.
+    def is_affordable(row_counts: Sequence[int], size: int, memory: float) -> bool:
+        """Return whether the factors of some sets of rows, and later ones, fit in `memory` bytes.
 
         The matrix is there twice as it arrives. A later solve adds the rows that were held out.
         """
-        sizes = np.array([len(own[0].rows) for own in _by_rows(systems).values()], float)
+        sizes = np.array(row_counts, float)
         return size <= _MOST_DIRECT_BAGS and 8 * (2 * size**2 + 3 * sizes @ sizes) <= memory
 
     def apply(self, systems: Sequence[System], vectors: Sequence[Array]) -> list[Array]:
-        for key, own in _by_rows(systems).items():
+        for key, own in by_rows(systems).items():
             if key not in self._factors:
                 self._factors[key] = self._factorise(own[0], _middle_shift(own))
         return [
@@ -150,14 +150,14 @@ class LowRankPreconditioner:
 
     def _grow(self, systems: Sequence[System]) -> None:
         if self._factor.rank < self._rank:
-            rows = np.unique(np.concatenate([own[0].rows for own in _by_rows(systems).values()]))
+            rows = np.unique(np.concatenate([own[0].rows for own in by_rows(systems).values()]))
             self._cholesky.grow(self._rank, rows)
 
     def _suit_neighbours(self, systems: Sequence[System], rank: int, least: float) -> bool:
         """Return whether neighbourhoods fit at a `rank`, and the condition is above `least`."""
         size, itemsize = self._operator.size, np.dtype(self._operator.dtype).itemsize
         return (
-            len(_by_rows(systems)) <= _MOST_ROW_SETS
+            len(by_rows(systems)) <= _MOST_ROW_SETS
             and neighbourhood_bytes(size, rank, itemsize) <= self._spare
             and self._condition(systems) > least
         )
@@ -169,7 +169,7 @@ class LowRankPreconditioner:
         """
         return self._cholesky.next_eigenvalue / min(
             _middle_shift(own) / float(np.mean(own[0].own_weights)) + self._missed(own[0]) / 10
-            for own in _by_rows(systems).values()
+            for own in by_rows(systems).values()
         )
 
     def _missed(self, system: System) -> float:
@@ -184,7 +184,7 @@ class LowRankPreconditioner:
             rank = self._factor.rank
             if not self._neighbourhoods and self._suit_neighbours(new, rank, _WORTH_NEIGHBOURS):
                 self._neighbourhoods = Neighbourhoods.of(self._operator, self._factor.transposed())
-            for key, own in _by_rows(new).items():
+            for key, own in by_rows(new).items():
                 if self._neighbourhoods and key not in self._shared:
                     self._shared[key] = self._with_neighbours(self._neighbourhoods, own)
                 for system in own:
@@ -220,14 +220,6 @@ class LowRankPreconditioner:
             # Only the first, which is over all the columns, and the latest are kept.
             self._grams = dict(islice(self._grams.items(), 1)) | {key: self._factor.gram(mask)}
         return self._grams[key]
-
-
-def _by_rows(systems: Sequence[System]) -> dict[bytes, list[System]]:
-    """Group the systems that differ only in their ridges and targets."""
-    groups: dict[bytes, list[System]] = {}
-    for system in systems:
-        groups.setdefault(system.rows.tobytes(), []).append(system)
-    return groups
 
 
 def _middle_shift(systems: Sequence[System]) -> float:

@@ -115,6 +115,14 @@ class Solution:
     stop_reason: StopReason
 
 
+def by_rows(systems: Sequence[System]) -> dict[bytes, list[System]]:
+    """Group the systems that differ only in their ridges and targets."""
+    groups: dict[bytes, list[System]] = {}
+    for system in systems:
+        groups.setdefault(system.rows.tobytes(), []).append(system)
+    return groups
+
+
 def distinct_masks(systems: Sequence[System], size: int) -> tuple[Array, Array]:
     """Return (d, size) masks of the systems' rows, and the index of each system's own.
 

@@ -21,6 +21,7 @@ from distreg_dask.core.labels import Labels
 from distreg_dask.core.local.partition import OVERLAP
 from distreg_dask.core.search import sample_size
 from distreg_dask.core.simd.products import accumulate
+from distreg_dask.core.solver.preconditioners import DirectPreconditioner
 from distreg_dask.core.table import is_among
 from distreg_dask.pipeline.embed import encoders
 from distreg_dask.pipeline.embed.bags import NARROW_VIEW, SMALL_STUDY
@@ -142,10 +143,11 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
     passes = shape.entries * (
         fetch * (cached_share + (1 - cached_share) * _PASSES) + product * _PASSES
     )
-    rank = settings.regression.preconditioner_rank
-    if rank is None:
-        rank = shape.n_bags if shape.n_bags <= QUICK_TO_FACTORISE else plan.preconditioner.rank
-    factoring = flop * (8 * shape.landmarks**3 or min(4 * shape.n_bags * rank**2, shape.n_bags**3))
+    asked_rank, count = settings.regression.preconditioner_rank, shape.n_bags
+    rank = min(count, plan.preconditioner.rank if asked_rank is None else asked_rank)
+    factoring = (8 * shape.landmarks**3 or 4 * count * rank**2) * flop
+    if asked_rank is None and not shape.landmarks and _is_factorised(labels, plan):
+        rank, factoring = count, count**3 * flop
     shared_factoring = factoring * (plan.preconditioner.row_bytes > 0)
     new_tiles = shape.tile_bytes * new_share * plan.stored
     tiling = new_tiles * (distance / shape.itemsize + 1 / _WRITE_BYTES_PER_SECOND)
@@ -225,6 +227,13 @@ def _initial_shape(catalog: Catalog, labels: Labels, settings: Settings, width: 
     block_size = settings.compute.block_size or layouts.default_block_size(n_labelled)
     landmarks = landmark_count(settings.regression, n_labelled)
     return GramShape(n_labelled, width, block_size, dtype, landmarks, bag_bytes=held)
+
+
+def _is_factorised(labels: Labels, plan: GramPlan) -> bool:
+    """Return whether the exact solve will factorise the whole matrix, however easy that is."""
+    count, sizes = int(labels.labelled.sum()), [len(rows) for rows, _ in labels.patterns()]
+    spare = plan.preconditioner.spare
+    return count <= QUICK_TO_FACTORISE and DirectPreconditioner.is_affordable(sizes, count, spare)
 
 
 def _unembedded(run: Run, catalog: Catalog, encoder: Encoder) -> Array:

@@ -22,6 +22,7 @@ from distreg_dask.core.solver.preconditioners import (
     LowRankPreconditioner,
     Preconditioner,
 )
+from distreg_dask.core.solver.systems import by_rows
 from distreg_dask.core.solver.vecchia import LargestEntries
 from distreg_dask.core.table import grouped
 from distreg_dask.pipeline.gram.factor import BlockedFactor
@@ -121,7 +122,8 @@ class ExactOperator(KernelOperator):
         if rank is not None:
             return LowRankPreconditioner(operator, factor, rank, rank)
         low_rank = LowRankPreconditioner(operator, factor, plan.rank, plan.max_rank, plan.spare)
-        if DirectPreconditioner.is_affordable(systems, self.size, plan.spare) and (
+        row_counts = [len(own[0].rows) for own in by_rows(systems).values()]
+        if DirectPreconditioner.is_affordable(row_counts, self.size, plan.spare) and (
             self.size <= QUICK_TO_FACTORISE or low_rank.finds_hard(systems)
         ):
             return DirectPreconditioner(operator)
