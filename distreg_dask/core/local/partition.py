@@ -19,7 +19,7 @@ OVERLAP = 2.0  # The number of patches that cover the average bag.
 _WIDEST_BAND = 0.2  # The largest share of a cut's bags that go to both of its sides.
 _SMALLEST_PATCH = 0.25  # No cut leaves less than this share of the size that was asked for.
 _ROUNDING = 1e-6  # Relative differences below this may be those of float32 embeddings.
-_TYPICAL_BAGS = 64  # Medians that need only be rough are taken over this many bags.
+_TYPICAL_BAGS = 64  # The size of the distances that are rounded is taken from this many bags.
 _WILD_PIVOT = 100  # A pivot whose squared distances are this many times the usual is not used.
 
 
@@ -149,7 +149,7 @@ def _principal_axis(coordinates: Array) -> Array:
 
     Otherwise a single wild bag would give the direction, and it would say nothing of the rest.
     """
-    centred = coordinates - np.median(coordinates[:_TYPICAL_BAGS], axis=0)
+    centred = coordinates - np.median(coordinates, axis=0)
     lengths = np.linalg.norm(centred, axis=1)
     if reach := np.quantile(lengths, 0.99):
         centred *= (reach / np.maximum(lengths, reach))[:, None]
