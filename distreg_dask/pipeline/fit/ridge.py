@@ -14,8 +14,9 @@ from distreg_dask.pipeline.fit.precision import Float64Needed, PrecisionCheck
 from distreg_dask.pipeline.fit.solve import Solver
 from distreg_dask.pipeline.fit.training_set import TrainingSet
 
-# All the ridges share the first few passes. Only those that might yet be the best have the rest.
-_FIRST_PASSES, _MAX_PASSES = 12, 50
+# All the ridges share the first passes. Only those that might yet be the best go on to each
+# further round.
+_FIRST_PASSES, _FURTHER_PASSES = 12, (12, 38)
 _TITLE = "Refining the ridge"
 
 
@@ -40,14 +41,16 @@ def refine_ridge(
         solutions = solver.solve(_TITLE, problems, _FIRST_PASSES)
         # A relative residual of 1 is that of predicting the intercept alone.
         unit = losses([solutions[0].intercept]).item()
-        unsolved = [
-            unit * each.residual**2 if each.stop_reason is StopReason.MAX_ITERATIONS else 0.0
-            for each in solutions
-        ]
-        so_far = losses(holdout.predictions(ridges, solutions))
-        if doubtful := in_doubt(ridges, so_far, np.array(unsolved)):
+        for passes in _FURTHER_PASSES:
+            unsolved = [
+                unit * each.residual**2 if each.stop_reason is StopReason.MAX_ITERATIONS else 0.0
+                for each in solutions
+            ]
+            so_far = losses(holdout.predictions(ridges, solutions))
+            if not (doubtful := in_doubt(ridges, so_far, np.array(unsolved))):
+                break
             resumed = [replace(problems[i], start=solutions[i].coefficients) for i in doubtful]
-            for i, found in zip(doubtful, solver.solve(_TITLE, resumed, _MAX_PASSES), strict=True):
+            for i, found in zip(doubtful, solver.solve(_TITLE, resumed, passes), strict=True):
                 solutions[i] = found
         if check.may_upgrade:
             too_coarse = check.too_coarse(solutions)
