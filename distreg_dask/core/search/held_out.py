@@ -7,8 +7,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.cholesky import shifted_cholesky
 from distreg_dask.core.labels import INDEPENDENT, Design
+from distreg_dask.core.solver.cholesky import shifted_cholesky
 from distreg_dask.errors import InputError
 
 

@@ -15,7 +15,7 @@ from scipy.linalg import cho_solve
 from scipy.sparse import csr_array, diags_array
 
 from distreg_dask.core.arrays import Array
-from distreg_dask.core.cholesky import shifted_cholesky
+from distreg_dask.core.solver.cholesky import shifted_cholesky
 from distreg_dask.core.solver.pivoted_cholesky import Factor, PivotedCholesky, whitener
 from distreg_dask.core.solver.systems import Operator, System, by_rows, split_like, weighted_masks
 from distreg_dask.core.solver.vecchia import Neighbourhoods, neighbourhood_bytes
