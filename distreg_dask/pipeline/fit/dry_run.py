@@ -144,10 +144,13 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
         fetch * (cached_share + (1 - cached_share) * _PASSES) + product * _PASSES
     )
     asked_rank, count = settings.regression.preconditioner_rank, shape.n_bags
-    rank = min(count, plan.preconditioner.rank if asked_rank is None else asked_rank)
-    factoring = (8 * shape.landmarks**3 or 4 * count * rank**2) * flop
-    if asked_rank is None and not shape.landmarks and _is_factorised(labels, plan):
+    if shape.landmarks:
+        rank, factoring = None, 8 * shape.landmarks**3 * flop
+    elif asked_rank is None and _is_factorised(labels, plan):
         rank, factoring = count, count**3 * flop
+    else:
+        rank = min(count, plan.preconditioner.rank if asked_rank is None else asked_rank)
+        factoring = 4 * count * rank**2 * flop
     shared_factoring = factoring * (plan.preconditioner.row_bytes > 0)
     new_tiles = shape.tile_bytes * new_share * plan.stored
     tiling = new_tiles * (distance / shape.itemsize + 1 / _WRITE_BYTES_PER_SECOND)
@@ -200,7 +203,7 @@ def forecast(run: Run, settings: Settings, retune: bool = False) -> Forecast:
         "precision": shape.dtype,
         "gram": plan.source,
         "block_size": shape.block_size,
-        "rank": None if shape.landmarks else rank,
+        "rank": rank,
     }
     if solver == "local":
         members, side = OVERLAP * len(labelled), shape.n_bags
