@@ -39,3 +39,8 @@ def batches(costs: Array, limit: float) -> Iterator[slice]:
         stop = max(start + 1, fitting)
         yield slice(start, stop)
         start = stop
+
+
+def row_by_row(rows: Array, vectors: Array) -> Array:
+    """Return ``rows @ vectors.T``. Unlike BLAS, this rounds a row alike in a batch of any size."""
+    return np.asarray(np.einsum("ik,jk->ij", *map(np.ascontiguousarray, (rows, vectors))))

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distreg_dask.core.arrays import Array
+from distreg_dask.core.arrays import Array, row_by_row
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.embeddings.base import BaseEmbedding
 from distreg_dask.core.embeddings.directions import draw_directions
@@ -14,7 +14,6 @@ from distreg_dask.core.embeddings.projections import Projections
 from distreg_dask.core.embeddings.protocol import Sample, State
 from distreg_dask.core.embeddings.quantiles import centred_quantiles
 from distreg_dask.core.hilbert import L1Coordinates
-from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.ragged import as_ragged, bag_means
 
 
@@ -197,18 +196,6 @@ def _scaled_quantiles(bags: BagArray, state: State, power: int) -> Array:
     means = bag_means(checked)
     levels = state.get("levels", np.empty(0))
     quantiles = centred_quantiles(checked, means, directions, n_quantiles, levels)
-    _restore_means(quantiles, means, directions, 1 / width ** (1 / power))
+    quantiles += row_by_row(means, directions)[:, :, None]
+    quantiles *= 1 / width ** (1 / power)
     return quantiles.reshape(len(bags), width)
-
-
-@compiled
-def _restore_means(quantiles: Array, means: Array, directions: Array, scale: float) -> None:
-    """Add each bag's projected mean to its centred quantiles, and `scale` them, in place."""
-    n_bags, n_directions, n_quantiles = quantiles.shape
-    for bag in range(n_bags):
-        for direction in range(n_directions):
-            mean = 0.0
-            for k in range(means.shape[1]):
-                mean += means[bag, k] * directions[direction, k]
-            for q in range(n_quantiles):
-                quantiles[bag, direction, q] = scale * (quantiles[bag, direction, q] + mean)

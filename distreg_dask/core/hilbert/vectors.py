@@ -74,7 +74,8 @@ class Vectors(Coordinates):
 
     @cached_property
     def _norms(self) -> Array:
-        return _squared_norms(np.ascontiguousarray(self.values))
+        values = np.ascontiguousarray(self.values)
+        return np.asarray(np.einsum("ij,ij->i", values, values, dtype=np.float64))
 
 
 def _recompute_clusters(tile: Array, left: Array, right: Array, n_inaccurate: Array) -> None:
@@ -93,17 +94,6 @@ def _recompute_clusters(tile: Array, left: Array, right: Array, n_inaccurate: Ar
         origin = left[pivot].astype(np.float64)
         shifted_left, shifted_right = Vectors(left[rows] - origin), Vectors(right[columns] - origin)
         _scatter(tile, rows, columns, shifted_left.squared_distances(shifted_right, np.float64))
-
-
-@compiled
-def _squared_norms(values: Array) -> Array:
-    norms = np.empty(len(values))
-    for i in range(len(values)):
-        total = 0.0
-        for k in range(values.shape[1]):
-            total += np.float64(values[i, k]) ** 2
-        norms[i] = total
-    return norms
 
 
 @compiled

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distreg_dask.core.arrays import Array
+from distreg_dask.core.arrays import Array, row_by_row
 from distreg_dask.core.bags import BagArray
 from distreg_dask.core.jit import compiled
 from distreg_dask.core.simd.ragged import Ragged, as_ragged, bag_means
@@ -57,7 +57,7 @@ def compute_potentials(
     means, sizes = bag_means(ragged), np.diff(ragged.offsets)
     whole_reference = Ragged(reference, np.array([0, len(reference)]), reference_weights)
     reference_side = _Side(reference, reference_weights, bag_means(whole_reference)[0])
-    max_pot_points = MAX_COSTS // len(reference)
+    centred, max_pot_points = reference - reference_side.mean, MAX_COSTS // len(reference)
 
     potentials = np.zeros((len(bags), len(reference)))
     if solver == "pot":
@@ -66,7 +66,6 @@ def compute_potentials(
         solve_bag = _solve_bag_with_pot
     else:
         task = epsilon, max_iterations, potentials
-        centred = reference - reference_side.mean
         converged = solve_small_bags(ragged, means, centred, reference_weights, *task)
         if not converged.all():
             _solve_bags(ragged, means, *reference_side, *task, converged)
@@ -78,9 +77,11 @@ def compute_potentials(
     if not converged.all():
         raise UnconvergedBags(bags.ids[~converged], epsilon, max_iterations, solver)
 
-    origin = reference_side.mean
-    _restore_costs(potentials, means - origin, reference - origin, reference_weights)
-    return potentials
+    # The solvers use the cost −x·y between centred points. What else of ½‖x − y‖² depends on y is
+    # ½‖y‖² − mean·y.
+    potentials += (centred**2).sum(axis=1) / 2 - row_by_row(means - reference_side.mean, centred)
+    potentials -= row_by_row(potentials, reference_weights[None])
+    return np.asarray(potentials * np.sqrt(reference_weights))
 
 
 @compiled
@@ -139,21 +140,3 @@ def _retry_bag_from_pot(
     problem = make_problem(*bag, *reference)
     out[:] = solve_with_pot(problem, epsilon, max_iterations)
     return refine_potential(problem, epsilon, max_iterations, out)
-
-
-@compiled
-def _restore_costs(potentials: Array, means: Array, reference: Array, weights: Array) -> None:
-    """Turn the solvers' potentials into the embedding, in place.
-
-    The solvers use the cost −x·y between centred points. This adds the rest of ½‖x − y‖² that
-    depends on y, which is ½‖y‖² − mean·y. It then centres each potential under the reference's
-    `weights`, and scales it by their square roots.
-    """
-    for bag in range(len(potentials)):
-        potential, average = potentials[bag], 0.0
-        for j in range(len(weights)):
-            for k in range(reference.shape[1]):
-                potential[j] += (reference[j, k] / 2 - means[bag, k]) * reference[j, k]
-            average += weights[j] * potential[j]
-        for j in range(len(weights)):
-            potential[j] = np.sqrt(weights[j]) * (potential[j] - average)
