@@ -38,9 +38,17 @@ def frozen_key(catalog: Catalog, settings: EmbeddingSettings) -> str:
 
 
 def freeze(
-    run: Run, catalog: Catalog, catalog_rows: Array, settings: EmbeddingSettings, retune: bool
+    run: Run,
+    catalog: Catalog,
+    catalog_rows: Array,
+    settings: EmbeddingSettings,
+    retune: bool,
+    needs_vectors: bool,
 ) -> FrozenEncoder:
-    """Fit an encoder to some bags and weigh its views, and return the one that is then frozen."""
+    """Fit an encoder to some bags and weigh its views, and return the one that is then frozen.
+
+    If the caller `needs_vectors`, an encoder that gives none is refused and is not frozen.
+    """
     key = frozen_key(catalog, settings)
     # A document that is there already names an encoder that is lost, changed or unwanted.
     replacing = run.store.read(key) is not None
@@ -65,14 +73,25 @@ def freeze(
 
     names = tuple(name for name in candidates.views if name in encoder.views)
     frozen = FrozenEncoder(Space.new(encoder, geometry), names, len(catalog_rows), columns)
+    if needs_vectors:
+        require_vectors(frozen.space)
     run.confirm()
     if not frozen_encoders.write(run.store, key, frozen, replacing):
-        return freeze(run, catalog, catalog_rows, settings, retune=False)
+        return freeze(run, catalog, catalog_rows, settings, False, needs_vectors)
     run.note(
         f"Froze the encoder {frozen.space.name[:8]} on {counted(frozen.n_bags, 'bag')}. Vectors "
         "are comparable only if they come from the same encoder."
     )
     return frozen
+
+
+def require_vectors(space: Space) -> None:
+    """Raise `InputError` if a view has distances only."""
+    if not space.geometry.all_coordinates:
+        raise InputError(
+            f"The embedding {next(iter(space.weights()))!r} has distances, but no vectors to "
+            "write. Name another embedding, such as 'mean' or 'sliced', or give no output."
+        )
 
 
 def encoder_for_fit(

@@ -16,7 +16,7 @@ from distreg_dask.core.sinkhorn.failures import with_optional_sinkhorn
 from distreg_dask.errors import InputError, counted, listing, without_secrets
 from distreg_dask.pipeline.embed.bags import embed, has_covariates
 from distreg_dask.pipeline.embed.encoders import used_columns
-from distreg_dask.pipeline.embed.freezing import freeze, frozen_key
+from distreg_dask.pipeline.embed.freezing import freeze, frozen_key, require_vectors
 from distreg_dask.pipeline.embed.vector_output import VectorTable, VectorWriter, open_vector_output
 from distreg_dask.pipeline.ingest.links.checks import require_unchanged
 from distreg_dask.pipeline.outputs import refuse_added_file
@@ -87,11 +87,13 @@ def update_embeddings(
 
     def attempt(write: VectorWriter | None) -> EmbedResult:
         frozen = None if retune else frozen_encoders.read(run.store, frozen_key(catalog, settings))
-        frozen = frozen or freeze(working_on(catalog_rows), catalog, catalog_rows, settings, retune)
+        frozen = frozen or freeze(
+            working_on(catalog_rows), catalog, catalog_rows, settings, retune, write is not None
+        )
         space, encoder = frozen.space, frozen.to_embed(len(catalog))
         table = VectorTable(catalog, catalog_rows, space)
         if write is not None:
-            table.require_vectors()
+            require_vectors(space)
         index = EmbeddingIndex.of(run.store, {name: space.folders[name] for name in encoder.views})
         if len(missing := catalog_rows[~index.holds(catalog.bag_keys[catalog_rows])]):
             work = partial(embed, working_on(missing), catalog, catalog_rows=missing)

@@ -20,7 +20,6 @@ from distreg_dask.artifacts.embeddings import Block, EmbeddingIndex
 from distreg_dask.artifacts.keys import note_key
 from distreg_dask.core.arrays import Array
 from distreg_dask.core.table import Table
-from distreg_dask.errors import InputError
 from distreg_dask.output.files import output_kind, parquet_bytes, part_name, write_tables
 from distreg_dask.output.folders import OutputFolder, OutputStaging, StagedFile
 from distreg_dask.pipeline.embed.export import as_table, as_vectors
@@ -59,14 +58,6 @@ class VectorTable:
         """The rows of each file. Zarr pads the last chunk, so a small table gets a small one."""
         most = int(np.clip(CHUNK_BYTES // (8 * self.space.geometry.width), 1, _MOST_CHUNK_ROWS))
         return min(most, 1 << (len(self.catalog_rows) - 1).bit_length())
-
-    def require_vectors(self) -> None:
-        """Raise `InputError` if a view has distances only."""
-        if not self.space.geometry.all_coordinates:
-            raise InputError(
-                f"The embedding {next(iter(self.space.weights()))!r} has distances, but no vectors "
-                "to write. Name another embedding, such as 'mean' or 'sliced', or give no output."
-            )
 
     def chunks(self) -> list[Array]:
         """Return the catalog rows of each file."""

@@ -256,6 +256,9 @@ def test_the_command(study, tmp_path):
     assert files_in(tmp_path) == before
     assert "no vectors" in refusal("embed study --embedding exact -o v.zarr")
     assert len(read("v.zarr")) == 20
+    assert not distreg("embed study --embedding exact --forget")["forgotten"]
+    distreg("embed study --embedding exact")
+    assert "no vectors" in refusal("embed study --embedding exact -o v.zarr")
 
     store, settings = ZarrStore.at("study"), Config.load(None, {"embedding": {"name": "exact"}})
     key = freezing.frozen_key(catalogs.load(store), settings.settings.embedding)
