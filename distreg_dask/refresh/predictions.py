@@ -66,7 +66,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         catalog = catalogs.load(run.store)
         predictor = Predictor(run, model, catalog, workspace.executor_for)
         wanted = PredictRequest(
-            files, options, False, asked.interval, asked.columns, keep_table=False
+            files, options, asked.unlabelled, asked.interval, asked.columns, keep_table=False
         )
         wanted = replace(wanted, additive=asked.additive)
         PredictionColumns.of(model, wanted)  # So that no file gets the blame.
@@ -93,11 +93,7 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
             name: error for name, (stamp, error) in known.items() if stamps.get(name) == stamp
         }
         wanted = replace(wanted, output=output)
-        result = (
-            _of_files(predictor, wanted, errors)
-            if files
-            else _predict_own_bags(predictor, wanted, asked.unlabelled)
-        )
+        result = _of_files(predictor, wanted, errors) if files else _of_own_bags(predictor, wanted)
 
         skipped = [{"file": name, "error": error} for name, error in sorted(errors.items())]
         scoring = Scoring(without_secrets(output), model.number, skipped_files=skipped)
@@ -116,13 +112,12 @@ def _score(workspace: Workspace, config: Config, entry: Entry) -> Scoring | None
         return scoring
 
 
-def _predict_own_bags(
-    predictor: Predictor, request: PredictRequest, unlabelled: bool
-) -> PredictResult:
+def _of_own_bags(predictor: Predictor, request: PredictRequest) -> PredictResult:
     """A bag that awaits a covariate cannot be scored as yet."""
     catalog = predictor.catalog
     ready = embeddable(catalog, predictor.model.space.encoder)
-    return predictor.of_stored(ready[~(catalog.labelled & unlabelled)[ready]], request).result
+    rows = ready[~catalog.labelled[ready]] if request.unlabelled else ready
+    return predictor.of_stored(rows, request).result
 
 
 def _of_files(

@@ -231,7 +231,9 @@ def test_unlabelled_bags_are_scored_and_the_output_is_never_taken_in(tmp_path, s
         result = refresh(predict={"unlabelled": True, "output": "inbox/out.csv"})
         assert (result.fit.created, result.predict.written) == (False, written)
         assert (result.review.n_new, result.skipped_files) == (3, [])
-    assert pd.read_csv(tmp_path / "inbox/out.csv")["bag"].tolist() == ["b40", "b41", "b42"]
+    table = pd.read_csv(tmp_path / "inbox/out.csv")
+    assert table["bag"].tolist() == ["b40", "b41", "b42"]
+    assert list(table) == list(study.predict(unlabelled=True))
 
 
 def test_disk_use_levels_off_when_bags_keep_changing(tmp_path, study, refresh):
