@@ -11,7 +11,7 @@ from distreg_dask.core.embeddings import (
     RESERVED,
     Embedding,
     built_in_class,
-    embedding_class,
+    stored_class,
 )
 from distreg_dask.core.embeddings.code_check import Probe, code_digest
 from distreg_dask.core.encoder import Encoder, Geometry, LearnedWeights, View
@@ -70,7 +70,7 @@ def restore_embedding(arrays: Mapping[str, Array], document: Document) -> Embedd
     if document.get("built_in"):
         kind = built_in_class(name)
     else:
-        kind = _given_classes.get(name) or embedding_class(name, among=RESERVED)
+        kind = _given_classes.get(name) or stored_class(name)
     try:
         return kind(**document["arguments"], **arrays)
     except TypeError as error:

@@ -213,5 +213,5 @@ def test_an_own_embedding_may_keep_a_name_that_a_later_built_in_one_has(tmp_path
         np.testing.assert_allclose(loaded.predict(NEW), predictions)
 
     records._given_classes.clear()  # As in a new process, to which the user's class is unknown.
-    with pytest.raises(InputError, match="no embedding named 'marginal'"):
+    with pytest.raises(InputError, match=r"no embedding named 'marginal' here\. Install the"):
         DistributionRegressor.load(tmp_path / "own.zip")

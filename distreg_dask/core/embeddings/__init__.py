@@ -40,6 +40,7 @@ __all__ = [
     "UnsettledBags",
     "built_in_class",
     "embedding_class",
+    "stored_class",
 ]
 
 # Earlier releases export these two classes under these names, so the names stay.
@@ -78,20 +79,36 @@ def built_in_class(name: str) -> type[Embedding]:
     raise InputError(f"There is no built-in embedding named {name!r}. Upgrade distreg.")
 
 
-def embedding_class(name: str, among: Sequence[type[Embedding]] = BUILT_IN) -> type[Embedding]:
+def embedding_class(name: str) -> type[Embedding]:
+    """Return the embedding that a user names: one that a package registers, or one of ours."""
+    if found := _find(name, BUILT_IN):
+        return found
+    plugins = entry_points(group=ENTRY_POINT_GROUP)
+    names = [*(embedding.name for embedding in BUILT_IN), *sorted(plugins.names)]
+    raise InputError(
+        f"There is no embedding named {name!r}. {suggestion(name, names)} To use your own, "
+        f"install a package that lists it in the entry-point group {ENTRY_POINT_GROUP!r}."
+    )
+
+
+def stored_class(name: str) -> type[Embedding]:
+    """Return the embedding that a stored encoder names, for which no other can stand in."""
+    if found := _find(name, RESERVED):
+        return found
+    raise InputError(
+        f"The model needs an embedding of your own, but there is no embedding named {name!r} "
+        f"here. Install the package that lists it in the entry-point group {ENTRY_POINT_GROUP!r}."
+    )
+
+
+def _find(name: str, among: Sequence[type[Embedding]]) -> type[Embedding] | None:
     """Return the embedding of that name: one that a package registers, or one `among` ours."""
     built_in = {embedding.name: embedding for embedding in among}
     if built_in.get(name) in RESERVED:
         return built_in[name]
     plugins = entry_points(group=ENTRY_POINT_GROUP)
     if name not in plugins.names:
-        if name in built_in:
-            return built_in[name]
-        raise InputError(
-            f"There is no embedding named {name!r}. "
-            f"{suggestion(name, [*built_in, *sorted(plugins.names)])} To use your own, install "
-            f"a package that lists it in the entry-point group {ENTRY_POINT_GROUP!r}."
-        )
+        return built_in.get(name)
     entry = f"The entry point {name!r} ({plugins[name].value})"
     try:
         plugin: type[Embedding] = plugins[name].load()
