@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -55,7 +56,8 @@ class Population:
     of_class : str or None
         For a target with classes, the one whose probability the population raises.
     name : str
-        Its traits in words, such as ``CD34 high, CD117 high``.
+        Its traits in words, such as ``CD34 high, CD117 high``. If an earlier population of the
+        target has the same words, a number follows them, as in ``CD34 high (2)``.
     traits : list of Trait
     influence : float
         The mean influence of its points.
@@ -126,7 +128,7 @@ def find_populations(model: Model, sample: InfluenceSample) -> list[FoundPopulat
     for entries in filter(None, ranked.values()):
         first, *others = sorted(entries, key=lambda entry: -entry[0])[:_MOST_POPULATIONS]
         kept += [first[1], *(found for rank, found in others if rank > _NEGLIGIBLE * abs(first[0]))]
-    return kept
+    return list(_with_distinct_names(kept))
 
 
 def in_own_units(scaling: Scaling, points: Array, columns: Array) -> Array:
@@ -160,6 +162,16 @@ def _of_output(
         found = Population(target.name, of_class, _name(scaling, traits), traits, *figures)
         rank = float(importance(*np.array(figures, float)))
         yield rank, FoundPopulation(found, output, clustering, number)
+
+
+def _with_distinct_names(populations: Iterable[FoundPopulation]) -> Iterator[FoundPopulation]:
+    seen = Counter[tuple[str, str]]()
+    for found in populations:
+        name = found.population.name
+        key = found.population.target, name
+        seen[key] += 1
+        name = f"{name} ({seen[key]})" if seen[key] > 1 else name
+        yield replace(found, population=replace(found.population, name=name))
 
 
 def _traits(

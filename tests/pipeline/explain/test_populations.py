@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.explain import MARKERS, cohort, read_cells
 from distreg_dask import Study
+from distreg_dask.pipeline.explain import populations
 from tests.commands import attempt, distreg
 
 SMOOTH = {"embedding": "mean", "n_features": 128, "kernel": "gaussian"}
@@ -47,6 +48,17 @@ def test_a_population_is_described_in_the_users_units_and_shown_in_the_report(tm
     assert "<b>" not in page
     assert "5 of 5<small>stable" in page
     assert "Influence describes the model, not a cause" in page
+
+
+def test_populations_with_the_same_traits_get_different_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(populations, "_MOST_COLUMNS", 1)
+    table = patients()
+    is_planted = table["c"] < -2.5
+    table["a"] += 6 * is_planted * np.resize([1, -1], len(table))
+    table["<b>"] += 200 * is_planted
+    names = [each.name for each in fitted(tmp_path, table, **SMOOTH).populations(folds=0)]
+    assert len(set(names)) == len(names)
+    assert f"{names[0]} (2)" in names
 
 
 def test_files_are_tested_only_on_request_and_one_sided_ones_are_warned_of(tmp_path):
