@@ -1,12 +1,14 @@
 """Checkpoints, frozen choices, precision and memory, as a fit meets them."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from distreg_dask import ConvergenceError, SlicedWasserstein, Study
 from distreg_dask.core.search import candidates
 from distreg_dask.core.search.refinement import best_ridge, in_doubt
-from distreg_dask.pipeline.fit import holdout
+from distreg_dask.pipeline.fit import holdout, ridge
 from distreg_dask.pipeline.fit import precision as precision_check
 from distreg_dask.runtime.monitor import Monitor
 from tests.examples import (
@@ -21,6 +23,16 @@ from tests.examples import (
 BAGS, Y = gaussian_bags(200)
 SLICED = SlicedWasserstein(n_directions=6, n_quantiles=6)
 FIXED = {"kernel": "gaussian", "length_scale": 1.0, "ridge": 1e-5}
+
+
+class Listener(Monitor):
+    def __init__(self):
+        super().__init__()
+        self.titles = Counter()
+
+    def progress(self, title, total):
+        self.titles[title] += 1
+        return super().progress(title, total)
 
 
 @pytest.fixture
@@ -127,16 +139,35 @@ def test_the_ridge_is_refined_once_whatever_the_precision(study, monkeypatch, li
     monkeypatch.setattr(precision_check, "SMALL_STUDY", 10)
     monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", 50)
     monkeypatch.setattr(precision_check, "MAX_ROUNDING", limit)
-    titles = []
-
-    class Listener(Monitor):
-        def progress(self, title, total):
-            titles.append(title)
-            return super().progress(title, total)
-
-    result = Study(study.location, progress=Listener()).fit(SLICED, kernel="laplace")
+    listener = Listener()
+    result = Study(study.location, progress=listener).fit(SLICED, kernel="laplace")
     assert result.settings["precision"] == precision
-    assert (titles.count("Refining the ridge"), titles.count("Solving")) == (1, 1)
+    assert (listener.titles["Refining the ridge"], listener.titles["Solving"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("further", "rounds", "is_right"), [((1,), 2, False), ((1, 200), 3, True), ((200, 1), 2, True)]
+)
+def test_the_refinement_goes_on_only_while_a_ridge_is_in_doubt(
+    tmp_path, monkeypatch, further, rounds, is_right
+):
+    monkeypatch.setattr(candidates, "SAMPLED_BAGS", 30)
+    monkeypatch.setattr(holdout, "_LEAVE_ONE_OUT_BAGS", 50)
+    table = long_table(BAGS)
+    table["y"] = np.sin(2 * table.groupby("bag")["x1"].transform("mean"))
+
+    def refine(name, **solver):
+        listener = Listener()
+        study = Study(tmp_path / name, progress=listener)
+        study.add(table, target="y")
+        result = study.fit(SLICED, kernel="gaussian", length_scale=3.0, **solver)
+        return result.settings["ridge"], listener.titles["Refining the ridge"]
+
+    factorised, _ = refine("factorised")
+    monkeypatch.setattr(ridge, "_FIRST_PASSES", 1)
+    monkeypatch.setattr(ridge, "_FURTHER_PASSES", further)
+    chosen, count = refine("slow", preconditioner_rank=1)
+    assert (count, chosen == factorised) == (rounds, is_right)
 
 
 @pytest.mark.parametrize(("gain", "best"), [(0.005, 0), (0.05, 1)])
