@@ -93,3 +93,16 @@ class Helper(CPUDispatcher):  # type: ignore[misc]
     def get_call_template(self, arguments: Any, keywords: Any) -> Any:
         """Type a call, without compiling a further copy for each constant that is passed."""
         return super().get_call_template(tuple(map(unliteral, arguments)), keywords)
+
+
+def with_roomy_stack(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that recurses deeply, as Numba's compiler does.
+
+    CPython maps 16 kB for its frames whenever a call outgrows the last such chunk, and unmaps it on
+    return. A first fit would do so 100,000 times. This frame claims half a megabyte that it never
+    touches, and so gets a chunk with nearly as much again for the calls below it.
+    """
+    return function(*arguments)
+
+
+with_roomy_stack.__code__ = with_roomy_stack.__code__.replace(co_stacksize=2**16)

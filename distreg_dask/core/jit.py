@@ -21,7 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import register_jitable
 
-from distreg_dask.core.compiler import Helper, LoopCompiler
+from distreg_dask.core.compiler import Helper, LoopCompiler, with_roomy_stack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -167,7 +167,7 @@ class _Loop(CPUDispatcher):  # type: ignore[misc]
         """Load the machine code for a signature, or else compile and save it."""
         is_shared = isinstance(self._cache, _StampedCache)
         with global_compiler_lock, self._cache.locked() if is_shared else nullcontext():
-            return super().compile(signature)
+            return with_roomy_stack(super().compile, signature)
 
 
 def _compile_with_cache(function: Function, **options: Any) -> Function:

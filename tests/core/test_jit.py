@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import distreg_dask
+from distreg_dask.core.compiler import with_roomy_stack
 from distreg_dask.core.jit import compiled, find_dependencies
 
 PACKAGE = Path(distreg_dask.__file__).parent
@@ -217,3 +218,18 @@ def test_the_stamp_covers_every_import_of_every_compiled_module():
 def test_no_module_uses_numbas_own_cache():
     files = [file for file in PACKAGE.rglob("*.py") if "cache=True" in file.read_text()]
     assert set(files) <= {PACKAGE / "core/jit.py"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts a thread's page faults.")
+def test_deep_calls_on_a_roomy_stack_map_no_memory():
+    import resource
+
+    def descend(depth):
+        return depth and 1 + descend(depth - 1)
+
+    def page_faults():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        assert sum(descend(600) for _ in range(200)) == 120_000
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert with_roomy_stack(page_faults) < 200
